@@ -1,0 +1,4 @@
+//! Ferrule: a software RDMA device that stock libibverbs loads as a provider.
+//!
+//! Each module imports only from those listed before it: `wire`, `host`, `memory`, `verbs`,
+//! `transport`, `link`, `engine`, `abi`, `standin`.
