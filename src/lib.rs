@@ -2,3 +2,5 @@
 //!
 //! Each module imports only from those listed before it: `wire`, `host`, `memory`, `verbs`,
 //! `transport`, `link`, `engine`, `abi`, `standin`.
+
+pub mod wire;

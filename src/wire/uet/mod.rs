@@ -1,0 +1,104 @@
+//! Ultra Ethernet Transport packets: the PDS and SES headers and the CRC trailer.
+//!
+//! ```text
+//! IP | UDP or entropy header | PDS | [SES | payload] | CRC-32C
+//! ```
+
+pub mod pds;
+mod psn;
+pub mod ses;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+
+use arrayvec::ArrayVec;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use pds::Pds;
+pub use psn::Psn;
+pub use ses::Ses;
+
+/// The UDP destination port of every packet, replies included.
+pub const UDP_PORT: u16 = 4793;
+/// The IP protocol of native framing. None is assigned; the reference implementation uses this.
+pub const IP_PROTOCOL: u8 = 253;
+/// The length of the header that takes UDP's place in native framing.
+pub const ENTROPY_HEADER_LEN: usize = 4;
+/// The length of the trailer, which holds [`crc`] with its most significant byte first.
+pub const CRC_LEN: usize = 4;
+/// Room for any PDS header followed by any SES header.
+pub const MAX_HEADER_LEN: usize = 76;
+
+/// The PDS and SES headers of one packet, as sent.
+pub type HeaderBytes = ArrayVec<u8, MAX_HEADER_LEN>;
+
+/// The header that precedes PDS in native framing.
+pub fn entropy_header(entropy: u16) -> [u8; ENTROPY_HEADER_LEN] {
+    (u32::from(entropy) << 16).to_be_bytes()
+}
+
+/// The value of a packet's trailer.
+///
+/// `framing` is the UDP header with a checksum of 0, or the entropy header. `packet` runs from the
+/// PDS header up to the trailer.
+pub fn crc(src: IpAddr, dst: IpAddr, framing: &[u8], packet: &[u8]) -> u32 {
+    let append_address = |crc, address| match address {
+        IpAddr::V4(address) => crc32c::crc32c_append(crc, &address.octets()),
+        IpAddr::V6(address) => crc32c::crc32c_append(crc, &address.octets()),
+    };
+    let addresses = append_address(append_address(0, src), dst);
+    crc32c::crc32c_append(crc32c::crc32c_append(addresses, framing), packet)
+}
+
+/// Why bytes are not a packet that we can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// The packet ends inside a header.
+    Truncated,
+    /// A PDS type, SES format or SES version that we do not speak.
+    Unsupported,
+}
+
+/// A packet from its PDS header up to its trailer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet<'a> {
+    pub pds: Pds,
+    pub ses: Ses,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    #[inline]
+    pub fn parse(mut bytes: &'a [u8]) -> Result<Self, Error> {
+        let (pds, next_header) = Pds::parse(&mut bytes)?;
+        let ses = Ses::parse(next_header, &mut bytes)?;
+        Ok(Self { pds, ses, payload: bytes })
+    }
+}
+
+/// Lays out a packet's headers. NACKs and control packets take `Ses::None`.
+#[inline]
+pub fn headers(pds: &Pds, ses: &Ses) -> HeaderBytes {
+    let mut bytes = HeaderBytes::new();
+    pds.emit(ses.next_header(), &mut bytes);
+    ses.emit(&mut bytes);
+    bytes
+}
+
+#[inline]
+fn take<T: FromBytes>(bytes: &mut &[u8]) -> Result<T, Error> {
+    let (layout, rest) = T::read_from_prefix(bytes).map_err(|_| Error::Truncated)?;
+    *bytes = rest;
+    Ok(layout)
+}
+
+#[inline]
+fn put<T: IntoBytes + Immutable>(bytes: &mut HeaderBytes, layout: T) {
+    bytes.try_extend_from_slice(layout.as_bytes()).expect("MAX_HEADER_LEN covers every header");
+}
+
+/// `bit` if `set`, else 0.
+fn flag<T: Default>(set: bool, bit: T) -> T {
+    if set { bit } else { T::default() }
+}
