@@ -1,0 +1,40 @@
+# Cargo does the building. This file drives it and lays out the installation.
+cmake_minimum_required(VERSION 3.21)
+
+file(STRINGS Cargo.toml version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(Ferrule VERSION ${version} LANGUAGES C
+  DESCRIPTION "A software RDMA device for libibverbs, with the Ultra Ethernet verbs")
+
+find_program(CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin" REQUIRED)
+find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h HINTS ENV IBVERBS_INCLUDE_DIR REQUIRED
+  DOC "The folder of rdma-core's infiniband/verbs.h, from which Ferrule's header is made")
+
+# Every build type but Debug is optimised, the empty one included.
+set(profile "$<IF:$<CONFIG:Debug>,dev,release>")
+
+# The build folder is laid out like a prefix, so bin/ferrule and lib/pkgconfig work in place.
+set(stage "${PROJECT_BINARY_DIR}")
+add_custom_target(ferrule-cargo ALL
+  COMMAND "${CMAKE_COMMAND}" "-DCARGO=${CARGO}" "-DPROFILE=${profile}"
+    "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DSTAGE=${stage}"
+    "-DIBVERBS_INCLUDE_DIR=${IBVERBS_INCLUDE_DIR}"
+    -P "${PROJECT_SOURCE_DIR}/cmake/cargo-build.cmake"
+  BYPRODUCTS "${stage}/bin/ferrule" "${stage}/lib/libferrule.so"
+  USES_TERMINAL VERBATIM)
+configure_file(cmake/ferrule.pc.in "${stage}/lib/pkgconfig/ferrule.pc" @ONLY)
+
+# As a plain provider, libibverbs looks for the library under the number of its private ABI.
+file(MAKE_DIRECTORY "${stage}/lib/libibverbs")
+foreach(abi 34 57 59 64 65)
+  file(CREATE_LINK ../libferrule.so "${stage}/lib/libibverbs/libferrule-rdmav${abi}.so" SYMBOLIC)
+endforeach()
+
+# The headers have a folder of their own: only programs that ask for them see this verbs.h.
+# The driver file stays out of /etc for the same reason.
+install(PROGRAMS "${stage}/bin/ferrule" DESTINATION bin)
+install(FILES "${stage}/lib/libferrule.so" DESTINATION lib)
+install(DIRECTORY "${stage}/lib/libibverbs" "${stage}/lib/pkgconfig" DESTINATION lib)
+install(DIRECTORY "${stage}/include/ferrule" DESTINATION include)
+install(FILES provider-cfg/ferrule.driver DESTINATION share/ferrule)
+install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION share/doc/ferrule)

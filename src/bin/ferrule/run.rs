@@ -1,0 +1,69 @@
+//! `ferrule run`: sets the environment and becomes the command.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::Failure;
+
+const LIBRARY: &str = "libferrule.so";
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<(), Failure> {
+        let (program, arguments) = self.command.split_first().ok_or("no command was given")?;
+        let mut command = Command::new(program);
+        preload(&mut command, &find_library()?)?;
+        let error = command.args(arguments).exec();
+        // The statuses that a shell gives.
+        let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+        Err(Failure { message: format!("cannot run {}: {error}", program.display()), status })
+    }
+}
+
+/// Finds the library beside this program, as Cargo leaves it, or in the prefix's `lib`.
+fn find_library() -> Result<PathBuf, Failure> {
+    let program = env::current_exe()?;
+    let folder = program.parent().ok_or("this program is in no folder")?;
+    let places = [folder.to_owned(), folder.with_file_name("lib")];
+    let found = places.iter().map(|place| place.join(LIBRARY)).find(|path| path.is_file());
+    let [beside, lib] = places.each_ref().map(|place| place.display());
+    Ok(found.ok_or_else(|| format!("{LIBRARY} is in neither {beside} nor {lib}"))?)
+}
+
+/// Adds the library to `LD_PRELOAD`, last because a sanitizer's runtime insists on being first.
+fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
+    let is_separator = |byte: &u8| b" :".contains(byte);
+    let path = library.as_os_str().as_bytes();
+    let mut name = path;
+    if path.iter().any(is_separator) {
+        // LD_PRELOAD has no quoting, but the search path may hold a space.
+        if path.contains(&b':') {
+            return Err(format!("cannot preload {}: it has a colon", library.display()).into());
+        }
+        let mut search_path = OsString::from(library.parent().unwrap_or(library));
+        if let Some(rest) = env::var_os("LD_LIBRARY_PATH").filter(|rest| !rest.is_empty()) {
+            search_path.extend([":".into(), rest]);
+        }
+        command.env("LD_LIBRARY_PATH", search_path);
+        name = LIBRARY.as_bytes();
+    }
+
+    // A Ferrule from an outer `ferrule run` gives way: a process must not hold two.
+    let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let mut entries: Vec<&[u8]> = inherited.as_bytes().split(is_separator).collect();
+    entries.retain(|entry| !entry.is_empty() && !entry.ends_with(LIBRARY.as_bytes()));
+    entries.push(name);
+    command.env("LD_PRELOAD", std::ffi::OsStr::from_bytes(&entries.join(&b':')));
+    Ok(())
+}
