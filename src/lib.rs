@@ -3,4 +3,8 @@
 //! Each module imports only from those listed before it: `wire`, `host`, `memory`, `verbs`,
 //! `transport`, `link`, `engine`, `abi`, `standin`.
 
+pub mod host;
+pub mod memory;
+pub mod transport;
+pub mod verbs;
 pub mod wire;

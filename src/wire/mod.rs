@@ -1,4 +1,19 @@
-//! Packet layouts and checksums. No state.
+//! Packet layouts and checksums. Nothing here has state.
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+pub(crate) mod captures;
+pub mod icrc;
+pub mod ip;
+pub mod roce;
+mod slot;
 pub mod uet;
+
+pub use slot::Slot;
+
+/// The longest run of transport headers that any packet we accept can have.
+pub const MAX_HEADER: usize = 96;
+/// The largest payload of one packet.
+pub const MAX_PAYLOAD: usize = 4096;
+/// Both protocols end a packet with a 32-bit checksum.
+pub const TRAILER: usize = 4;

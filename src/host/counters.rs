@@ -1,0 +1,91 @@
+//! The process's counters. Their names are part of the interface.
+
+use std::fmt::Write;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// On a cache line of its own, since senders and receivers count on different threads.
+#[repr(align(64))]
+struct Cell(AtomicU64);
+
+macro_rules! counters {
+    ($($variant:ident $name:literal $meaning:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Counter {
+            $(#[doc = $meaning] $variant,)+
+        }
+
+        /// Every counter with its name and meaning.
+        pub const ALL: &[(Counter, &str, &str)] = &[$((Counter::$variant, $name, $meaning),)+];
+    };
+}
+
+counters! {
+    RawTxPackets "raw_tx_packets" "Packets sent on raw sockets",
+    UdpTxPackets "udp_tx_packets" "Packets sent on UDP sockets",
+    ShmTxPackets "shm_tx_packets" "Packets sent through shared memory",
+    RawRxPackets "raw_rx_packets" "Packets received on raw sockets",
+    UdpRxPackets "udp_rx_packets" "Packets received on UDP sockets",
+    ShmRxPackets "shm_rx_packets" "Packets received through shared memory",
+    RelayedPackets "relayed_packets" "Packets passed on to the process that owns them",
+    TxErrors "tx_errors" "Packets that a link could not send",
+    Retransmits "retransmits" "Packets sent again",
+    Timeouts "timeouts" "Times that an acknowledgement was overdue",
+    CrcErrors "crc_errors" "Packets dropped for a wrong checksum",
+    MalformedPackets "malformed_packets" "Packets dropped because they did not parse",
+    UnknownQpPackets "unknown_qp_packets" "Packets for a QP that is absent, not ready or of another type",
+    WrongSourcePackets "wrong_source_packets" "Packets for a connected QP from another address than its peer's",
+    PkeyViolations "pkey_violations" "Packets dropped for a wrong P_Key",
+    QkeyViolations "qkey_violations" "Datagrams dropped for a wrong Q_Key",
+    DuplicatePackets "duplicate_packets" "Requests that had arrived before",
+    OutOfSequencePackets "out_of_sequence_packets" "Packets that arrived after a gap",
+    NoReceiveDrops "no_receive_drops" "UC and UD messages that found no posted receive",
+    RnrNaksSent "rnr_naks_sent" "Reliable messages put off for lack of a posted receive",
+    RnrNaksReceived "rnr_naks_received" "Messages of ours that a peer put off",
+    RefusedRequests "refused_requests" "Requests of peers that broke a rule",
+    ErrorCompletions "error_completions" "Completions with an error, flushed ones apart",
+}
+
+static CELLS: [Cell; ALL.len()] = [const { Cell(AtomicU64::new(0)) }; ALL.len()];
+
+impl Counter {
+    #[inline]
+    pub fn add(self, count: u64) {
+        CELLS[self as usize].0.fetch_add(count, Relaxed);
+    }
+
+    #[inline]
+    pub fn increment(self) {
+        self.add(1);
+    }
+
+    pub fn get(self) -> u64 {
+        CELLS[self as usize].0.load(Relaxed)
+    }
+}
+
+/// Every value by name, led by the totals over all links.
+pub fn snapshot() -> Vec<(&'static str, u64)> {
+    use Counter::*;
+    let values: Vec<_> = ALL.iter().map(|&(counter, name, _)| (name, counter.get())).collect();
+    let sum = |parts: [Counter; 3]| parts.iter().map(|&part| values[part as usize].1).sum();
+    let totals = vec![
+        ("tx_packets", sum([RawTxPackets, UdpTxPackets, ShmTxPackets])),
+        ("rx_packets", sum([RawRxPackets, UdpRxPackets, ShmRxPackets])),
+    ];
+    [totals, values].concat()
+}
+
+/// The snapshot as a flat JSON object.
+pub fn json() -> String {
+    let mut text = String::new();
+    for (name, value) in snapshot() {
+        let separator = if text.is_empty() { "{" } else { ", " };
+        let _ = write!(text, "{separator}\"{name}\": {value}");
+    }
+    text + "}"
+}
+
+/// For a forked child, whose parent's traffic is not its own. Touches only static memory.
+pub(super) fn reset() {
+    CELLS.iter().for_each(|cell| cell.0.store(0, Relaxed));
+}

@@ -1,0 +1,70 @@
+//! What a forked child keeps: none of our descriptors, counters or process-wide state.
+
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// Tells whether something was made in this process or in an ancestor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u32);
+
+impl Generation {
+    pub fn current() -> Self {
+        static WATCHING: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
+        WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != GENERATION.load(Ordering::Relaxed)
+    }
+}
+
+/// Touches static memory only: after `ibv_fork_init` the child's heap has holes.
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    super::fd::close_all();
+    super::counters::reset();
+}
+
+/// A static value that a forked child makes anew. The parent's may be locked by a thread that
+/// the child does not have, or lie in a page that it did not inherit.
+pub struct PerProcess<T> {
+    value: AtomicPtr<T>,
+    /// The generation that made `value` plus one, or `MAKING` added to it while that goes on.
+    stamp: AtomicU32,
+}
+
+const MAKING: u32 = 1 << 31;
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    #[expect(clippy::new_without_default, reason = "it is only ever a static")]
+    pub const fn new() -> Self {
+        Self { value: AtomicPtr::new(std::ptr::null_mut()), stamp: AtomicU32::new(0) }
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        let ours = Generation::current().0 + 1;
+        loop {
+            if let Some(value) = self.existing() {
+                return value;
+            }
+            let start = |seen| (seen & !MAKING != ours).then_some(ours | MAKING);
+            if self.stamp.fetch_update(Ordering::Relaxed, Ordering::Relaxed, start).is_ok() {
+                self.value.store(Box::into_raw(Box::default()), Ordering::Relaxed);
+                self.stamp.store(ours, Ordering::Release); // pairs with `existing`
+            } else {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// The value, if this process has made one. Async-signal-safe.
+    pub fn existing(&'static self) -> Option<&'static T> {
+        let made = self.stamp.load(Ordering::Acquire) == GENERATION.load(Ordering::Relaxed) + 1;
+        // SAFETY: the stamp says that this process stored a box, and none is ever freed.
+        made.then(|| unsafe { &*self.value.load(Ordering::Relaxed) })
+    }
+}

@@ -1,0 +1,26 @@
+//! The machine and the process we live in: system calls, settings, interfaces, claims shared
+//! with other processes, counters and messages.
+
+pub mod claim;
+pub mod clock;
+pub mod counters;
+mod error;
+pub mod fd;
+pub mod fork;
+pub mod interfaces;
+pub mod local;
+pub mod log;
+pub mod mapping;
+pub mod settings;
+pub mod sync;
+pub mod thread;
+
+pub use error::{Error, Result};
+pub(crate) use error::{bail, ensure, error};
+
+/// A number that a peer cannot predict.
+pub fn random() -> u64 {
+    use std::hash::BuildHasher;
+    // `RandomState` is SipHash under a key from the kernel, which a forked child inherits.
+    std::hash::RandomState::new().hash_one((std::process::id(), clock::now()))
+}

@@ -1,0 +1,165 @@
+//! The `FERRULE_*` variables. One table defines them, the launcher's options and their help.
+
+mod limits;
+mod table;
+mod values;
+
+pub use limits::Limits;
+pub use table::ALL;
+
+use super::log;
+use once_cell::sync::Lazy;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+const PREFIX: &str = "FERRULE_";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Link {
+    #[default]
+    Auto,
+    Raw,
+    Udp,
+}
+
+/// One entry of `--netdev`, which makes one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Netdev {
+    Name(String),
+    Address(IpAddr),
+}
+
+impl std::fmt::Display for Netdev {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(f),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub netdev: Vec<Netdev>,
+    pub link: Link,
+    /// Send and receive single packets, never segmented bursts.
+    pub no_offload: bool,
+    pub log: log::Level,
+    pub stats_dir: Option<PathBuf>,
+    pub limits: Limits,
+}
+
+/// A setting: the option `--stats-dir` and the variable `FERRULE_STATS_DIR` are one.
+pub struct Setting {
+    pub option: &'static str,
+    pub value_name: &'static str,
+    pub help: &'static str,
+    /// Gets a trimmed value that is not empty. Fails with the values that it accepts.
+    apply: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+impl Setting {
+    pub fn variable(&self) -> String {
+        format!("{PREFIX}{}", self.option.to_uppercase().replace('-', "_"))
+    }
+}
+
+/// What a set of variables says.
+#[derive(Debug, Default)]
+pub struct Parsed {
+    pub settings: Settings,
+    /// A line for each value that is not accepted. With any, there is no device.
+    pub errors: Vec<String>,
+    /// A line for each `FERRULE_` name that is not a setting.
+    pub warnings: Vec<String>,
+}
+
+/// Reads the `FERRULE_` variables among `variables`. An empty one is the same as none.
+pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
+    let mut parsed = Parsed::default();
+    for (name, value) in variables {
+        if !name.to_uppercase().starts_with(PREFIX) {
+            continue;
+        }
+        let Some(setting) = ALL.iter().find(|setting| setting.variable() == name) else {
+            let distance =
+                |known: &String| strsim::damerau_levenshtein(known, &name.to_uppercase());
+            let nearest = ALL.iter().map(Setting::variable).min_by_key(distance);
+            let hint = nearest.filter(|known| distance(known) <= 3);
+            let hint = hint.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
+            parsed.warnings.push(format!("{name} is not a setting and is ignored{hint}"));
+            continue;
+        };
+        let value = value.trim();
+        if !value.is_empty()
+            && let Err(accepted) = (setting.apply)(&mut parsed.settings, value)
+        {
+            let (option, value) = (setting.option, value.escape_debug());
+            parsed
+                .errors
+                .push(format!("{name} (--{option}) cannot be '{value}'; accepted: {accepted}"));
+        }
+    }
+    parsed
+}
+
+/// The process's environment, with what is not UTF-8 replaced.
+pub fn environment() -> impl Iterator<Item = (String, String)> {
+    let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
+static PROCESS: Lazy<Parsed> = Lazy::new(|| {
+    let parsed = parse(environment());
+    if parsed.settings.log != log::Level::Off {
+        for line in parsed.errors.iter().chain(&parsed.warnings) {
+            log::line(format_args!("{line}"));
+        }
+    }
+    parsed
+});
+
+/// This process's settings, read at the first call.
+#[inline]
+pub fn get() -> &'static Settings {
+    &PROCESS.settings
+}
+
+pub fn are_valid() -> bool {
+    PROCESS.errors.is_empty()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse_one(name: &str, value: &str) -> Parsed {
+        parse([(name.into(), value.into())])
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        assert_eq!(parse_one("FERRULE_LINK", " UDP ").settings.link, Link::Udp);
+        assert_eq!(parse_one("FERRULE_LINK", "").settings, Settings::default());
+        assert!(parse_one("FERRULE_OFFLOAD", "No").settings.no_offload);
+        assert_eq!(
+            parse_one("FERRULE_MAX_LOCKED_MEMORY", "64 KiB").settings.limits.max_locked_memory,
+            65536
+        );
+        let expected = [Netdev::Name("lo".into()), Netdev::Address("::1".parse().unwrap())];
+        assert_eq!(parse_one("FERRULE_NETDEV", "lo , [::1],").settings.netdev, expected);
+    }
+
+    #[test]
+    fn a_bad_value_gets_one_line_with_the_accepted_ones() {
+        let line = "FERRULE_LINK (--link) cannot be 'tcp'; accepted: auto, raw, udp";
+        assert_eq!(parse_one("FERRULE_LINK", "tcp").errors, [line]);
+        assert_eq!(parse_one("FERRULE_MAX_SGE", "33").errors.len(), 1);
+    }
+
+    #[test]
+    fn a_misspelt_name_is_pointed_out() {
+        let line = "FERRULE_LNIK is not a setting and is ignored; did you mean FERRULE_LINK?";
+        assert_eq!(parse_one("FERRULE_LNIK", "udp").warnings, [line]);
+    }
+}

@@ -1,0 +1,87 @@
+//! Every setting.
+
+use super::values::{bytes, choice, netdevs, number, switch};
+use super::{Limits, Link, Setting};
+use crate::host::log::Level;
+
+/// A setting that lowers one of the [`Limits`].
+macro_rules! limit {
+    ($option:literal, $field:ident, $lowest:literal, $help:literal) => {
+        Setting {
+            option: $option,
+            value_name: "N",
+            help: $help,
+            apply: |all, text| {
+                number(text, $lowest..=Limits::HIGHEST.$field).map(|n| all.limits.$field = n)
+            },
+        }
+    };
+}
+
+pub const ALL: &[Setting] = &[
+    Setting {
+        option: "netdev",
+        value_name: "LIST",
+        help: "Interface names or single addresses, comma separated; each makes one device. \
+               Default: every running interface, and loopback only if there is no other",
+        apply: |all, text| netdevs(text).map(|list| all.netdev = list),
+    },
+    Setting {
+        option: "link",
+        value_name: "auto|raw|udp",
+        help: "Put every packet on raw or on UDP sockets. Default: auto, which is shared memory \
+               on one device, and otherwise raw with CAP_NET_RAW, else udp",
+        apply: |all, text| {
+            let links = [("auto", Link::Auto), ("raw", Link::Raw), ("udp", Link::Udp)];
+            choice(text, &links).map(|link| all.link = link)
+        },
+    },
+    Setting {
+        option: "offload",
+        value_name: "on|off",
+        help: "Send runs of packets as one segmented burst. Turn it off to see single packets \
+               in tcpdump. Default: on",
+        apply: |all, text| switch(text).map(|on| all.no_offload = !on),
+    },
+    Setting {
+        option: "log",
+        value_name: "off|warn|debug",
+        help: "What to say on stderr. Default: warn, which explains failures",
+        apply: |all, text| {
+            let levels = [("off", Level::Off), ("warn", Level::Warn), ("debug", Level::Debug)];
+            choice(text, &levels).map(|level| all.log = level)
+        },
+    },
+    Setting {
+        option: "stats-dir",
+        value_name: "DIR",
+        help: "Each process that opened a device leaves its counters in DIR/<pid>.json at exit",
+        apply: |all, text| {
+            let path = std::path::absolute(text).map_err(|_| "the path of a folder")?;
+            all.stats_dir = Some(path);
+            Ok(())
+        },
+    },
+    limit!("max-inline-data", max_inline_data, 0, "Lower the most inline bytes in a send"),
+    limit!("max-sge", max_sge, 1, "Lower the most scatter/gather entries in a work request"),
+    limit!("max-qp", max_qp, 1, "Lower the most queue pairs in a process"),
+    Setting {
+        option: "max-mtu",
+        value_name: "BYTES",
+        help: "Lower the port's MTU",
+        apply: |all, text| {
+            let sizes =
+                [("256", 256), ("512", 512), ("1024", 1024), ("2048", 2048), ("4096", 4096)];
+            choice(text, &sizes).map(|mtu| all.limits.max_mtu = mtu)
+        },
+    },
+    Setting {
+        option: "max-locked-memory",
+        value_name: "BYTES",
+        help: "Limit the memory that a process has registered at once. Default: no limit",
+        apply: |all, text| bytes(text).map(|bytes| all.limits.max_locked_memory = bytes),
+    },
+    limit!("max-job-ids", max_job_ids, 1, "Lower the most jobs on a device"),
+    limit!("max-job-keys", max_job_keys, 1, "Lower the most job keys on a device"),
+    limit!("max-addr-entries", max_addr_entries, 1, "Lower the most entries in an address table"),
+];

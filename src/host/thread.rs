@@ -1,0 +1,71 @@
+//! Our threads and the application's: signals, cancellation and scheduling.
+
+use super::fd::syscall;
+use std::io;
+use std::thread::JoinHandle;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
+}
+
+/// Holds off cancellation of the calling thread, for slow paths that use `std::fs` or other
+/// code with cancellation points.
+pub struct NoCancel(libc::c_int);
+
+impl NoCancel {
+    pub fn begin() -> Self {
+        const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
+        let mut old = 0;
+        // SAFETY: `old` is a valid place for the result.
+        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old) };
+        Self(old)
+    }
+}
+
+impl Drop for NoCancel {
+    fn drop(&mut self) {
+        // SAFETY: restores a state that the same function reported.
+        unsafe { pthread_setcancelstate(self.0, &mut 0) };
+    }
+}
+
+/// Starts a thread that never takes one of the application's signals.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: the sets are plain C structures, and the caller's mask is restored.
+    unsafe {
+        let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
+        thread
+    }
+}
+
+/// Asks for the shortest time slice, with which a waking thread preempts one that spins, and
+/// for punctual timers. Kernels before 6.12 ignore the first.
+pub fn prefer_latency() {
+    const SLICE_NS: u64 = 100_000;
+    const TIMER_SLACK_NS: u64 = 5_000;
+    // SAFETY: `attributes` is a plain C structure of the size given; the rest are integers.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attributes);
+        if syscall!(SYS_sched_getattr, 0, &raw mut attributes, size, 0).is_ok() {
+            attributes.sched_runtime = SLICE_NS;
+            let _ = syscall!(SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+        let _ = syscall!(SYS_prctl, libc::PR_SET_TIMERSLACK, TIMER_SLACK_NS, 0, 0, 0);
+    }
+}
+
+/// Calls `handler` when the process calls `exit`.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the handler stays valid.
+    unsafe { libc::atexit(handler) };
+}
+
+pub fn effective_uid() -> u32 {
+    // SAFETY: the call has no arguments and cannot fail.
+    unsafe { libc::geteuid() }
+}

@@ -1,0 +1,172 @@
+//! Borrowed runs of bytes, and the copies between them.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+
+/// Bytes that can be read for `'a`, though someone else may be changing them.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Source<'a> {
+    /// # Safety
+    /// `len` bytes from `start` stay mapped and readable for `'a`.
+    #[inline]
+    pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Panics if the range lies outside, like slicing.
+    #[inline]
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self { start: self.start.wrapping_add(range.start), len: range.len(), ..self }
+    }
+
+    /// Copies as much of the start as fits, so that it can be checked and then trusted.
+    #[inline]
+    pub fn read_start(self, buffer: &mut [u8]) -> &[u8] {
+        let len = self.len.min(buffer.len());
+        Dest::from(&mut buffer[..len]).copy_from(self.slice(0..len));
+        &buffer[..len]
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        self.read_start(&mut bytes);
+        bytes
+    }
+}
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+/// Bytes that can be written for `'a`, though someone else may be using them.
+#[derive(Debug)]
+pub struct Dest<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Dest<'a> {
+    /// # Safety
+    /// `len` bytes from `start` stay mapped and writable for `'a`, and no Rust reference other
+    /// than to atomics covers them.
+    #[inline]
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Splits off the first `len` bytes. Panics if there are fewer.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Self {
+        assert!(len <= self.len);
+        let front = Self { start: self.start, len, borrow: PhantomData };
+        (self.start, self.len) = (self.start.wrapping_add(len), self.len - len);
+        front
+    }
+
+    /// Panics unless the lengths are equal.
+    #[inline]
+    pub fn copy_from(self, source: Source<'_>) {
+        assert_eq!(self.len, source.len);
+        // SAFETY: both spans are valid for this length, and `copy` allows them to overlap.
+        unsafe { std::ptr::copy(source.start, self.start, self.len) }
+    }
+
+    /// Like `copy_from`, for memory that the application may be watching: the end is stored
+    /// last, as the widest aligned word that fits, so that a flag there is never seen early or
+    /// torn.
+    #[inline]
+    pub fn deliver(mut self, source: Source<'_>) {
+        assert_eq!(self.len, source.len);
+        let Some(widest) = self.len.checked_ilog2() else { return };
+        let alignment = (self.start as usize + self.len).trailing_zeros();
+        let body = self.len - (1 << alignment.min(widest).min(3));
+        if body > 0 {
+            self.take(body).copy_from(source.slice(0..body));
+        }
+        let from = source.start.wrapping_add(body);
+        macro_rules! store {
+            ($atomic:ident, $word:ty) => {
+                $atomic::from_ptr(self.start.cast())
+                    .store(from.cast::<$word>().read_unaligned(), Ordering::Release)
+            };
+        }
+        // SAFETY: `self.len` bytes remain on both sides, and ours are aligned to that size.
+        unsafe {
+            match self.len {
+                8 => store!(AtomicU64, u64),
+                4 => store!(AtomicU32, u32),
+                2 => store!(AtomicU16, u16),
+                _ => store!(AtomicU8, u8),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn zero(self) {
+        // SAFETY: the span is writable.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+
+    /// The span as an atomic, if it is one aligned word.
+    pub fn into_atomic(self) -> Option<&'a AtomicU64> {
+        let word = self.start.cast::<u64>();
+        // SAFETY: the span is valid for `'a`; its size and alignment are checked here.
+        (self.len == 8 && word.addr().is_multiple_of(8))
+            .then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Dest<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delivery_writes_exactly_its_bytes_at_every_alignment() {
+        let message: Vec<u8> = (1..=24).collect();
+        for (offset, len) in (0..16).flat_map(|offset| (0..=24).map(move |len| (offset, len))) {
+            let (mut actual, mut expected) = ([0; 48], [0; 48]);
+            Dest::from(&mut actual[offset..offset + len]).deliver(message[..len].into());
+            expected[offset..offset + len].copy_from_slice(&message[..len]);
+            assert_eq!(actual, expected);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What one process's objects on a device share: the port, the limits and the key space.
+
+use super::keys::Keys;
+use crate::host::interfaces::{DeviceInfo, GidEntry};
+use crate::host::settings::Limits;
+use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use crate::host::{self, Result, ensure, error};
+use rustc_hash::FxHashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A device has one port.
+pub const PORT: u32 = 1;
+
+/// What the limits count.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Resource {
+    Pd,
+    Mr,
+    Mw,
+    Cq,
+    Qp,
+    Srq,
+    Ah,
+    LockedMemory,
+    DeviceMemory,
+}
+
+#[derive(Debug)]
+pub struct Adapter {
+    pub info: DeviceInfo,
+    pub limits: Limits,
+    used: [AtomicU64; Resource::DeviceMemory as usize + 1],
+    key_indices: Mutex<FxHashSet<u32>>,
+}
+
+impl Adapter {
+    pub fn new(info: DeviceInfo, limits: Limits) -> Arc<Self> {
+        Arc::new(Self { info, limits, used: Default::default(), key_indices: Mutex::default() })
+    }
+
+    pub fn check_port(&self, port: u32) -> Result<()> {
+        ensure!(port == PORT, EINVAL, "port {port} does not exist; {} has port 1", self.info.name);
+        Ok(())
+    }
+
+    /// The entry that a QP, an AH or a job names as its source.
+    pub fn source_gid(&self, index: u8) -> Result<GidEntry> {
+        let DeviceInfo { name, gids, .. } = &self.info;
+        let last = gids.len() - 1;
+        let entry = gids.get(usize::from(index)).copied();
+        entry
+            .ok_or_else(|| error!(EINVAL, "sgid_index is {index}, but {name} has GIDs 0 to {last}"))
+    }
+
+    pub(super) fn take(self: &Arc<Self>, resource: Resource, amount: u64) -> Result<Ticket> {
+        let limits = &self.limits;
+        let (name, limit) = match resource {
+            Resource::Pd => ("max_pd", limits.max_pd.into()),
+            Resource::Mr => ("max_mr", limits.max_mr.into()),
+            Resource::Mw => ("max_mw", limits.max_mw.into()),
+            Resource::Cq => ("max_cq", limits.max_cq.into()),
+            Resource::Qp => ("max_qp", limits.max_qp.into()),
+            Resource::Srq => ("max_srq", limits.max_srq.into()),
+            Resource::Ah => ("max_ah", limits.max_ah.into()),
+            Resource::LockedMemory => ("FERRULE_MAX_LOCKED_MEMORY", limits.max_locked_memory),
+            Resource::DeviceMemory => ("max_dm_size", limits.max_dm_size),
+        };
+        let add = |used: u64| used.checked_add(amount).filter(|&total| total <= limit);
+        match self.used[resource as usize].fetch_update(Relaxed, Relaxed, add) {
+            Ok(_) => Ok(Ticket { adapter: self.clone(), resource, amount }),
+            Err(used) => {
+                Err(error!(ENOMEM, "{name} is {limit}; {used} in use, {amount} more asked for"))
+            }
+        }
+    }
+
+    /// An unpredictable key whose upper 24 bits no live key of this adapter has.
+    pub(super) fn new_key(self: &Arc<Self>) -> KeyLease {
+        let mut indices = self.key_indices.lock();
+        // The limits leave half of the indices free, so this takes two tries on average.
+        loop {
+            let key = host::random() as u32;
+            if key >> 8 != 0 && indices.insert(key >> 8) {
+                return KeyLease { adapter: self.clone(), key };
+            }
+        }
+    }
+}
+
+/// A share of a limit, returned on drop.
+#[derive(Debug)]
+pub(super) struct Ticket {
+    adapter: Arc<Adapter>,
+    resource: Resource,
+    amount: u64,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.adapter.used[self.resource as usize].fetch_sub(self.amount, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct KeyLease {
+    adapter: Arc<Adapter>,
+    pub key: u32,
+}
+
+impl Drop for KeyLease {
+    fn drop(&mut self) {
+        self.adapter.key_indices.lock().remove(&(self.key >> 8));
+    }
+}
+
+/// A protection domain. It owns the table of its keys, so a key of another domain is not found.
+#[derive(Debug)]
+pub struct Pd {
+    ticket: Ticket,
+    keys: RwLock<Keys>,
+}
+
+impl Pd {
+    pub fn new(adapter: &Arc<Adapter>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { ticket: adapter.take(Resource::Pd, 1)?, keys: RwLock::default() }))
+    }
+
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        &self.ticket.adapter
+    }
+
+    /// Memory is copied under this guard, so deregistration waits for copies in progress.
+    #[inline]
+    pub fn keys(&self) -> RwLockReadGuard<'_, Keys> {
+        self.keys.read()
+    }
+
+    pub fn keys_mut(&self) -> RwLockWriteGuard<'_, Keys> {
+        self.keys.write()
+    }
+}

@@ -1,0 +1,263 @@
+//! Completion queues.
+
+use super::adapter::{Adapter, Resource, Ticket};
+use super::types::{Event, Notify};
+use crate::host::log::warning;
+use crate::host::sync::SpinLock;
+use crate::host::{Result, clock, ensure, error};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// `enum ibv_wc_status`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Status {
+    #[default]
+    Success = 0,
+    LocalLength = 1,
+    LocalQpOperation = 2,
+    LocalProtection = 4,
+    Flushed = 5,
+    MwBind = 6,
+    BadResponse = 7,
+    LocalAccess = 8,
+    RemoteInvalidRequest = 9,
+    RemoteAccess = 10,
+    RemoteOperation = 11,
+    RetryExceeded = 12,
+    RnrRetryExceeded = 13,
+    General = 21,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Success => "SUCCESS",
+            Self::LocalLength => "LOC_LEN_ERR",
+            Self::LocalQpOperation => "LOC_QP_OP_ERR",
+            Self::LocalProtection => "LOC_PROT_ERR",
+            Self::Flushed => "WR_FLUSH_ERR",
+            Self::MwBind => "MW_BIND_ERR",
+            Self::BadResponse => "BAD_RESP_ERR",
+            Self::LocalAccess => "LOC_ACCESS_ERR",
+            Self::RemoteInvalidRequest => "REM_INV_REQ_ERR",
+            Self::RemoteAccess => "REM_ACCESS_ERR",
+            Self::RemoteOperation => "REM_OP_ERR",
+            Self::RetryExceeded => "RETRY_EXC_ERR",
+            Self::RnrRetryExceeded => "RNR_RETRY_EXC_ERR",
+            Self::General => "GENERAL_ERR",
+        })
+    }
+}
+
+/// `enum ibv_wc_opcode`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum CompletionOpcode {
+    #[default]
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    BindMw = 5,
+    LocalInvalidate = 6,
+    Flush = 8,
+    AtomicWrite = 9,
+    Receive = 128,
+    ReceiveWriteImmediate = 129,
+}
+
+bitflags::bitflags! {
+    /// `enum ibv_wc_flags`
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct CompletionFlags: u8 {
+        const GRH = 1 << 0;
+        const WITH_IMM = 1 << 1;
+        const WITH_INV = 1 << 3;
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Completion {
+    pub wr_id: u64,
+    /// The immediate as a number (not in network order), or the invalidated key.
+    pub immediate: u64,
+    /// Nanoseconds on the monotonic clock, if the CQ was asked for them.
+    pub timestamp: u64,
+    pub byte_len: u32,
+    pub qp_num: u32,
+    /// The sender's QP number, or on RU its source id.
+    pub src_qp: u32,
+    pub job_id: u32,
+    pub status: Status,
+    pub opcode: CompletionOpcode,
+    pub flags: CompletionFlags,
+    pub sl: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CqOptions {
+    pub timestamps: bool,
+    /// When full, lose the oldest entry rather than fail.
+    pub ignore_overrun: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+struct Queue {
+    entries: VecDeque<Completion>,
+    capacity: usize,
+    armed: Armed,
+    overrun: bool,
+}
+
+pub struct Cq {
+    queue: SpinLock<Queue>,
+    /// How many entries were ever added and removed. Written under the lock; they publish no
+    /// data, so they are read without it.
+    added: AtomicU64,
+    removed: AtomicU64,
+    options: CqOptions,
+    notify: Notify,
+    adapter: Arc<Adapter>,
+    _ticket: Ticket,
+}
+
+impl Cq {
+    pub fn new(
+        adapter: &Arc<Adapter>,
+        size: i64,
+        options: CqOptions,
+        notify: Notify,
+    ) -> Result<Arc<Self>> {
+        let (entries, capacity) = allocate(adapter, size)?;
+        Ok(Arc::new(Self {
+            queue: SpinLock::new(Queue { entries, capacity, armed: Armed::No, overrun: false }),
+            added: AtomicU64::new(0),
+            removed: AtomicU64::new(0),
+            options,
+            notify,
+            adapter: adapter.clone(),
+            _ticket: adapter.take(Resource::Cq, 1)?,
+        }))
+    }
+
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        &self.adapter
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.queue.lock().capacity
+    }
+
+    pub fn resize(&self, size: i64) -> Result<()> {
+        let (mut entries, capacity) = allocate(&self.adapter, size)?;
+        let mut queue = self.queue.lock();
+        let waiting = queue.entries.len();
+        ensure!(waiting as i64 <= size, EINVAL, "{waiting} unpolled completions do not fit {size}");
+        entries.append(&mut queue.entries);
+        std::mem::swap(&mut queue.entries, &mut entries);
+        queue.capacity = capacity;
+        Ok(())
+    }
+
+    /// Asks for one event, at the next completion or the next solicited or failed one.
+    pub fn arm(&self, solicited_only: bool) {
+        let mut queue = self.queue.lock();
+        queue.armed = queue.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });
+    }
+
+    /// How many completions wait to be polled.
+    #[inline]
+    pub fn backlog(&self) -> u64 {
+        self.added.load(Relaxed).saturating_sub(self.removed.load(Relaxed))
+    }
+
+    /// Whether the completion for which `push` returned this number has been polled.
+    #[inline]
+    pub fn was_polled(&self, number: u64) -> bool {
+        number < self.removed.load(Relaxed)
+    }
+
+    /// Passes up to `limit` completions to `take`, which must not block; returns how many.
+    #[inline]
+    pub fn poll(&self, limit: usize, mut take: impl FnMut(&Completion)) -> usize {
+        if self.backlog() == 0 {
+            return 0;
+        }
+        let mut queue = self.queue.lock();
+        let count = limit.min(queue.entries.len());
+        for _ in 0..count {
+            queue.entries.pop_front().inspect(&mut take);
+        }
+        self.removed.store(self.removed.load(Relaxed) + count as u64, Relaxed);
+        count
+    }
+
+    /// Returns the completion's number, or `None` if the CQ has overrun.
+    #[inline]
+    pub(super) fn push(&self, mut completion: Completion, solicited: bool) -> Option<u64> {
+        if self.options.timestamps {
+            completion.timestamp = clock::now().0;
+        }
+        let mut queue = self.queue.lock();
+        if queue.overrun || queue.entries.len() == queue.capacity {
+            if !self.options.ignore_overrun {
+                let (first, capacity) =
+                    (!std::mem::replace(&mut queue.overrun, true), queue.capacity);
+                drop(queue);
+                if first {
+                    let qp = completion.qp_num;
+                    warning!(
+                        "QP {qp:#x} overran a CQ of {capacity} entries; poll it or enlarge it"
+                    );
+                    (self.notify)(Event::CqError);
+                }
+                return None;
+            }
+            queue.entries.pop_front();
+            self.removed.store(self.removed.load(Relaxed) + 1, Relaxed);
+        }
+        let urgent = solicited || completion.status != Status::Success;
+        queue.entries.push_back(completion);
+        let number = self.added.load(Relaxed);
+        self.added.store(number + 1, Relaxed);
+        if queue.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+            queue.armed = Armed::No;
+            drop(queue);
+            (self.notify)(Event::Completion);
+        }
+        Some(number)
+    }
+
+    /// Removes the completions of a QP that is reset or destroyed, as NICs do: their `wr_id`s
+    /// may be dangling by the time they would be polled.
+    pub(super) fn forget(&self, qp_num: u32) {
+        let mut queue = self.queue.lock();
+        let before = queue.entries.len();
+        queue.entries.retain(|completion| completion.qp_num != qp_num);
+        let forgotten = (before - queue.entries.len()) as u64;
+        self.removed.store(self.removed.load(Relaxed) + forgotten, Relaxed);
+    }
+}
+
+/// Sizes are one less than a power of two, as on most NICs and on Soft-RoCE.
+fn allocate(adapter: &Adapter, size: i64) -> Result<(VecDeque<Completion>, usize)> {
+    let limit = adapter.limits.max_cqe;
+    if !(1..=limit.into()).contains(&size) {
+        return Err(error!(EINVAL, "cqe is {size}; it must be from 1 to max_cqe, {limit}"));
+    }
+    let capacity = (size as usize + 1).next_power_of_two() - 1;
+    let mut entries = VecDeque::new();
+    entries
+        .try_reserve_exact(capacity)
+        .map_err(|_| error!(ENOMEM, "no memory for {size} entries"))?;
+    Ok((entries, capacity))
+}

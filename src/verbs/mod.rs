@@ -1,0 +1,43 @@
+//! The verbs objects and their rules. Nothing here knows a packet.
+//!
+//! Flags and enumerations have the numbers of `<infiniband/verbs.h>`. An object holds an `Arc`
+//! of each object that it depends on, so the reference count is also the "busy" count.
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod address;
+mod cq;
+mod dm;
+mod keys;
+mod mr;
+mod mw;
+mod qp;
+mod qp_attr;
+mod recv;
+mod send;
+mod send_queue;
+mod types;
+
+pub use adapter::{Adapter, PORT, Pd};
+pub use address::{AddressVector, Ah, AhAttr};
+pub use cq::{Completion, CompletionFlags, CompletionOpcode, Cq, CqOptions, Status};
+pub use dm::DeviceMemory;
+pub use keys::{Accessor, Denial, Keys};
+pub use mr::{Mr, MrChange, MrSpec};
+pub use mw::{Bind, Mw, MwKind};
+pub use qp::{Qp, QpCaps, QpInit};
+pub use qp_attr::{AttrMask, QpAttr};
+pub use recv::{RecvWqe, Srq, SrqAttr};
+pub use send::{Data, Operation, Payload, Remote, SendFlags, SendSlots, SendWqe, SendWr, Target};
+pub use send_queue::SendQueue;
+pub use types::{Access, Event, Notify, QpState, QpType, Sge};
+
+use crate::host::{Result, ensure};
+use std::sync::Arc;
+
+/// EBUSY if another object still depends on this one, which the caller is about to destroy.
+pub fn ensure_unused<T>(object: &Arc<T>, name: &str) -> Result<()> {
+    let users = Arc::strong_count(object) - 1;
+    ensure!(users == 0, EBUSY, "{users} other objects still use the {name}; destroy them first");
+    Ok(())
+}

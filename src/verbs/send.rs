@@ -1,0 +1,251 @@
+//! Send work requests, and the storage for those that are posted.
+
+use super::address::AddressVector;
+use super::cq::{Completion, CompletionOpcode};
+use super::keys::{Denial, Keys};
+use super::mw::Bind;
+use super::qp::QpCaps;
+use super::types::{QpType, Sge};
+use crate::host::{Result, ensure, error};
+use crate::memory::{Dest, Source};
+
+bitflags::bitflags! {
+    /// `enum ibv_send_flags`
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u32 {
+        const FENCE = 1 << 0;
+        const SIGNALED = 1 << 1;
+        const SOLICITED = 1 << 2;
+        const INLINE = 1 << 3;
+        const SGE64 = 1 << 5;
+        const DELIVERY_COMPLETE = 1 << 6;
+    }
+}
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u64,
+}
+
+/// Immediates are numbers, not bytes in network order; a 32-bit one is the low half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send {
+        immediate: Option<u64>,
+    },
+    SendInvalidate {
+        key: u32,
+    },
+    Write {
+        remote: Remote,
+        immediate: Option<u64>,
+    },
+    Read {
+        remote: Remote,
+    },
+    CompareSwap {
+        remote: Remote,
+        compare: u64,
+        swap: u64,
+    },
+    FetchAdd {
+        remote: Remote,
+        add: u64,
+    },
+    /// Its eight bytes are the request's data, inline or not.
+    AtomicWrite {
+        remote: Remote,
+    },
+    /// `placement` is `enum ibv_placement_type`, `selectivity` `enum ibv_selectivity_level`.
+    Flush {
+        remote: Remote,
+        len: u32,
+        placement: u8,
+        selectivity: u8,
+    },
+    LocalInvalidate {
+        key: u32,
+    },
+    Bind(Bind),
+}
+
+impl Operation {
+    pub fn completion_opcode(&self) -> CompletionOpcode {
+        match self {
+            Self::Send { .. } | Self::SendInvalidate { .. } => CompletionOpcode::Send,
+            Self::Write { .. } => CompletionOpcode::Write,
+            Self::Read { .. } => CompletionOpcode::Read,
+            Self::CompareSwap { .. } => CompletionOpcode::CompareSwap,
+            Self::FetchAdd { .. } => CompletionOpcode::FetchAdd,
+            Self::AtomicWrite { .. } => CompletionOpcode::AtomicWrite,
+            Self::Flush { .. } => CompletionOpcode::Flush,
+            Self::LocalInvalidate { .. } => CompletionOpcode::LocalInvalidate,
+            Self::Bind(_) => CompletionOpcode::BindMw,
+        }
+    }
+
+    /// The table of ibv_post_send(3), and RU's.
+    #[inline]
+    pub fn is_valid_on(&self, kind: QpType) -> bool {
+        match self {
+            Self::Send { .. } => true,
+            Self::Write { .. } => kind != QpType::Ud,
+            Self::Read { .. } => matches!(kind, QpType::Rc | QpType::Ru),
+            Self::LocalInvalidate { .. } | Self::Bind(_) => matches!(kind, QpType::Rc | QpType::Uc),
+            _ => kind == QpType::Rc,
+        }
+    }
+
+    /// Whether its data is where the answer goes.
+    #[inline]
+    pub fn fetches(&self) -> bool {
+        matches!(self, Self::Read { .. } | Self::CompareSwap { .. } | Self::FetchAdd { .. })
+    }
+}
+
+/// Whom a request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// The peer of an RC or UC QP.
+    Connected,
+    Datagram {
+        vector: AddressVector,
+        qpn: u32,
+        qkey: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendWr {
+    pub wr_id: u64,
+    /// With `INLINE`, the data is [`Data::Inline`].
+    pub flags: SendFlags,
+    pub operation: Operation,
+    pub target: Target,
+}
+
+/// The data of a request that is being posted.
+#[derive(Clone, Copy, Debug)]
+pub enum Data<'a> {
+    Sges(&'a [Sge]),
+    /// Copied at once.
+    Inline(&'a [Source<'a>]),
+}
+
+/// A posted request.
+#[derive(Clone, Copy, Debug)]
+pub struct SendWqe {
+    pub wr: SendWr,
+    /// Of its data; it saturates, far above the largest message.
+    pub len: u32,
+    /// `None` if its data is inline.
+    sge_count: Option<u8>,
+}
+
+impl SendWqe {
+    pub fn completion(&self) -> Completion {
+        let opcode = self.wr.operation.completion_opcode();
+        Completion { wr_id: self.wr.wr_id, opcode, byte_len: self.len, ..Completion::default() }
+    }
+}
+
+/// The data of a posted request.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    Sges(&'a [Sge]),
+    Inline(&'a [u8]),
+}
+
+impl<'a> Payload<'a> {
+    /// Fills `dest` from `offset` on.
+    #[inline]
+    pub fn read(self, keys: &Keys, offset: u32, dest: Dest<'_>) -> Result<(), Denial> {
+        match self {
+            Self::Sges(list) => keys.gather(list, offset.into(), dest),
+            Self::Inline(bytes) => {
+                let bytes = &bytes[offset as usize..][..dest.len()];
+                dest.copy_from(bytes.into());
+                Ok(())
+            }
+        }
+    }
+
+    /// None if it is inline.
+    #[inline]
+    pub fn sges(self) -> &'a [Sge] {
+        if let Self::Sges(list) = self { list } else { &[] }
+    }
+}
+
+/// Numbered places for posted requests. A place is first used after all lower ones, so that a
+/// deep queue costs memory only as far as it fills.
+#[derive(Debug)]
+pub struct SendSlots {
+    wqes: Vec<SendWqe>,
+    sges: Vec<Sge>,
+    inline: Vec<u8>,
+    max_sge: usize,
+    max_inline: usize,
+}
+
+impl SendSlots {
+    pub fn new(count: usize, caps: &QpCaps) -> Result<Self> {
+        let (max_sge, max_inline) = (caps.max_send_sge as usize, caps.max_inline_data as usize);
+        let (mut wqes, mut sges, mut inline) = (Vec::new(), Vec::new(), Vec::new());
+        wqes.try_reserve_exact(count)
+            .and_then(|()| sges.try_reserve_exact(count * max_sge))
+            .and_then(|()| inline.try_reserve_exact(count * max_inline))
+            .map_err(|_| error!(ENOMEM, "no memory for {count} sends"))?;
+        Ok(Self { wqes, sges, inline, max_sge, max_inline })
+    }
+
+    /// Checks a request against the QP's capabilities and copies it into place `index`.
+    #[inline]
+    pub fn store(&mut self, index: usize, wr: &SendWr, data: Data<'_>) -> Result<()> {
+        let (max_sge, max_inline) = (self.max_sge, self.max_inline);
+        if index == self.wqes.len() {
+            self.wqes.push(SendWqe { wr: *wr, len: 0, sge_count: None });
+            self.sges.resize(self.wqes.len() * max_sge, Sge::default());
+            self.inline.resize(self.wqes.len() * max_inline, 0);
+        }
+        let (len, sge_count) = match data {
+            Data::Sges(list) => {
+                let count = list.len();
+                ensure!(count <= max_sge, EINVAL, "num_sge is {count}; max_send_sge is {max_sge}");
+                let places = self.sges[index * max_sge..].iter_mut();
+                places.zip(list).for_each(|(place, sge)| *place = *sge);
+                (Sge::total(list).try_into().unwrap_or(u32::MAX), Some(count as u8))
+            }
+            Data::Inline(parts) => {
+                ensure!(!wr.operation.fetches(), EINVAL, "a read or an atomic cannot be inline");
+                let len = parts.iter().fold(0usize, |len, part| len.saturating_add(part.len()));
+                ensure!(
+                    len <= max_inline,
+                    EINVAL,
+                    "{len} inline bytes; max_inline_data is {max_inline}"
+                );
+                let mut dest = Dest::from(&mut self.inline[index * max_inline..][..len]);
+                parts.iter().for_each(|&part| dest.take(part.len()).copy_from(part));
+                (len as u32, None)
+            }
+        };
+        self.wqes[index] = SendWqe { wr: *wr, len, sge_count };
+        Ok(())
+    }
+
+    #[inline]
+    pub fn wqe(&self, index: usize) -> &SendWqe {
+        &self.wqes[index]
+    }
+
+    #[inline]
+    pub fn payload(&self, index: usize) -> Payload<'_> {
+        let wqe = &self.wqes[index];
+        match wqe.sge_count {
+            Some(count) => Payload::Sges(&self.sges[index * self.max_sge..][..count.into()]),
+            None => Payload::Inline(&self.inline[index * self.max_inline..][..wqe.len as usize]),
+        }
+    }
+}

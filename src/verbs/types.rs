@@ -1,0 +1,98 @@
+//! Small types that several objects share.
+
+bitflags::bitflags! {
+    /// `enum ibv_access_flags`
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        const LOCAL_WRITE = 1 << 0;
+        const REMOTE_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_ATOMIC = 1 << 3;
+        const MW_BIND = 1 << 4;
+        const ZERO_BASED = 1 << 5;
+        const ON_DEMAND = 1 << 6;
+        const HUGETLB = 1 << 7;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
+        /// Hints that a device may ignore, such as relaxed ordering.
+        const OPTIONAL = 0x3ff << 20;
+    }
+}
+
+impl Access {
+    /// The rights with which a peer changes memory; they need `LOCAL_WRITE` (IBTA 10.6.3.1).
+    pub const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
+}
+
+impl std::fmt::Display for Access {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.is_empty() { f.write_str("no rights") } else { self.0.fmt(f) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpType {
+    Rc = 2,
+    Uc = 3,
+    Ud = 4,
+    Ru = 11,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QpState {
+    #[default]
+    Reset,
+    Init,
+    Rtr,
+    Rts,
+    Sqd,
+    Sqe,
+    Error,
+}
+
+impl QpState {
+    pub const ALL: [Self; 7] =
+        [Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Error];
+
+    /// Whether packets are processed.
+    pub fn receives(self) -> bool {
+        matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
+    }
+}
+
+/// A scatter/gather entry, with a 32-bit or a 64-bit key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sge {
+    pub address: u64,
+    pub len: u32,
+    pub key: u64,
+}
+
+impl Sge {
+    #[inline]
+    pub fn total(list: &[Self]) -> u64 {
+        list.iter().map(|sge| u64::from(sge.len)).sum()
+    }
+}
+
+/// Something that happened to an object: `enum ibv_event_type`, or a completion event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    CqError = 0,
+    QpFatal = 1,
+    QpRequestError = 2,
+    QpAccessError = 3,
+    CommunicationEstablished = 4,
+    SqDrained = 5,
+    PortActive = 9,
+    PortError = 10,
+    SrqLimitReached = 15,
+    LastWqeReached = 16,
+    GidChange = 18,
+    /// For the CQ's completion channel.
+    Completion = -1,
+}
+
+/// Where one object's events go. It is called with locks held, so it must not block or call a
+/// verb. It is never called after its object was destroyed.
+pub type Notify = Box<dyn Fn(Event) + Send + Sync>;

@@ -1,0 +1,132 @@
+//! RoCEv2's invariant CRC (IBTA annex A17.3.3): CRC-32 over the IP, UDP and transport headers
+//! and the payload, with the fields that routers may change set to all ones.
+
+use super::TRAILER;
+use super::ip::{Envelope, IPV4_HEADER, IPV6_HEADER, UDP_HEADER};
+use super::roce::BTH_LEN;
+
+/// The masked stand-in for InfiniBand's local route header.
+const LRH: usize = 8;
+/// CRC-32's polynomial, reflected: bit 31 is x^0.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const ONE: u32 = 1 << 31;
+
+/// The trailer for `packet`, which runs from the BTH to the end of the padding.
+pub fn compute(envelope: &Envelope, ip_id: u16, packet: &[u8]) -> [u8; TRAILER] {
+    let len = packet.len() + TRAILER;
+    let ip = envelope.ip_header(len, ip_id);
+    let (bth, rest) = packet.split_at(packet.len().min(BTH_LEN));
+
+    let mut head = [0xff; LRH + IPV6_HEADER + UDP_HEADER + BTH_LEN];
+    let udp_at = LRH + ip.len();
+    let bth_at = udp_at + UDP_HEADER;
+    head[LRH..udp_at].copy_from_slice(&ip);
+    if ip.len() == IPV4_HEADER {
+        for variant in [1, 8, 10, 11] {
+            head[LRH + variant] = 0xff;
+        }
+    } else {
+        head[LRH..LRH + 4].copy_from_slice(&[0x6f, 0xff, 0xff, 0xff]);
+        head[LRH + 7] = 0xff;
+    }
+    head[udp_at..udp_at + 6].copy_from_slice(&envelope.framing(len)[..6]);
+    head[bth_at..bth_at + bth.len()].copy_from_slice(bth);
+    head[bth_at + 4] = 0xff;
+
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(&head[..bth_at + bth.len()]);
+    crc.update(rest);
+    crc.finalize().to_le_bytes()
+}
+
+/// Checks a packet that still has its trailer, and returns the IPv4 id that it was sent with.
+///
+/// A UDP socket does not show the id. If `guess` is wrong and `exact` is false, the id is solved
+/// for, which spends 16 of the checksum's 32 bits.
+pub fn verify(envelope: &Envelope, guess: u16, exact: bool, packet: &[u8]) -> Option<u16> {
+    let (body, trailer) = packet.split_last_chunk::<TRAILER>()?;
+    let difference =
+        u32::from_le_bytes(compute(envelope, guess, body)) ^ u32::from_le_bytes(*trailer);
+    if difference == 0 {
+        return Some(guess);
+    }
+    if exact || envelope.dst.is_ipv6() {
+        return None;
+    }
+    // A CRC is linear: undo the shifting by every byte from the id on, and what remains is the
+    // difference of the two ids.
+    let from_id = IPV4_HEADER - 4 + UDP_HEADER + body.len();
+    let residue = (0..UNSHIFT.len())
+        .filter(|bit| from_id >> bit & 1 == 1)
+        .fold(difference, |residue, bit| multiply(residue, UNSHIFT[bit]));
+    u16::try_from(residue).ok().map(|change| guess ^ change.swap_bytes())
+}
+
+/// Entry n is x^(-8 * 2^n): it undoes 2^n bytes.
+const UNSHIFT: [u32; 17] = {
+    let inverse_of_x = POLYNOMIAL << 1 | 1;
+    let mut power = ONE;
+    let mut bit = 0;
+    while bit < 8 {
+        power = multiply(power, inverse_of_x);
+        bit += 1;
+    }
+    let mut table = [power; 17];
+    let mut n = 1;
+    while n < table.len() {
+        table[n] = multiply(table[n - 1], table[n - 1]);
+        n += 1;
+    }
+    table
+};
+
+const fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    while a != 0 {
+        product ^= b * (a >> 31);
+        a <<= 1;
+        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
+    }
+    product
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::captures;
+
+    #[test]
+    fn reproduces_every_captured_trailer() {
+        for frame in captures::VALID.into_iter().flat_map(captures::read) {
+            let (body, trailer) = frame.packet.split_last_chunk().unwrap();
+            assert_eq!(&compute(&frame.envelope, frame.id, body), trailer);
+        }
+    }
+
+    #[test]
+    fn solves_for_an_id_that_the_socket_hides() {
+        for frame in captures::VALID.into_iter().flat_map(captures::read) {
+            assert_eq!(verify(&frame.envelope, 7, false, &frame.packet), Some(frame.id));
+        }
+    }
+
+    #[test]
+    fn refuses_a_flipped_bit() {
+        let frame = &captures::read("rc-send")[0];
+        for byte in (0..frame.packet.len()).filter(|&byte| byte != 4) {
+            let mut packet = frame.packet.clone();
+            packet[byte] ^= 0x10;
+            assert_eq!(verify(&frame.envelope, frame.id, false, &packet), None);
+        }
+    }
+
+    #[test]
+    fn agrees_with_soft_roce_on_which_packets_are_damaged() {
+        let frames = captures::read("udp-socket-ud");
+        let damaged = frames.iter().filter(|frame| {
+            // Some were sent without DF, which no RoCEv2 sender does; rxe dropped those too.
+            frame.ip[6] != 0x40 || verify(&frame.envelope, frame.id, true, &frame.packet).is_none()
+        });
+        assert_eq!((damaged.count(), frames.len()), (19, 102));
+    }
+}

@@ -1,0 +1,357 @@
+//! The InfiniBand transport headers that RoCEv2 carries (IBTA 9.2 and 9.3).
+
+mod numbers;
+mod opcode;
+
+pub use numbers::{Psn, Qpn};
+pub use opcode::{Extra, Opcode, Operation, Position, Service};
+
+pub const BTH_LEN: usize = 12;
+/// Where the BTH keeps the three bytes of the destination QP number.
+pub const DEST_QP_OFFSET: usize = 5;
+/// The BTH and an AtomicETH.
+pub const MAX_HEADERS_LEN: usize = 40;
+/// Full membership of the default partition, the only one a port has.
+pub const DEFAULT_PKEY: u16 = 0xffff;
+
+const SOLICITED: u32 = 1 << 23;
+const MIGRATED: u32 = 1 << 22;
+const PAD_SHIFT: u32 = 20;
+const VERSION_MASK: u32 = 0xf << 16;
+const ACK_REQUEST: u32 = 1 << 31;
+
+/// Why a responder refused a request (IBTA 9.7.5.2.4).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    Sequence = 0,
+    InvalidRequest = 1,
+    RemoteAccess = 2,
+    RemoteOperation = 3,
+}
+
+/// The first byte of an AETH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    /// We give no end-to-end credits, and ignore those we get.
+    Ack,
+    /// Receiver not ready, with the code of the time to wait.
+    Rnr(u8),
+    Nak(Nak),
+}
+
+impl Syndrome {
+    fn decode(byte: u8) -> Option<Self> {
+        Some(match byte {
+            0x00..0x20 => Self::Ack,
+            0x20..0x40 => Self::Rnr(byte & 0x1f),
+            0x60 => Self::Nak(Nak::Sequence),
+            0x61 => Self::Nak(Nak::InvalidRequest),
+            0x62 => Self::Nak(Nak::RemoteAccess),
+            0x63 => Self::Nak(Nak::RemoteOperation),
+            _ => return None,
+        })
+    }
+
+    fn encode(self) -> u8 {
+        match self {
+            Self::Ack => 0x1f,
+            Self::Rnr(timer) => 0x20 | (timer & 0x1f),
+            Self::Nak(code) => 0x60 | code as u8,
+        }
+    }
+}
+
+/// All headers of one packet. The opcode says which fields are on the wire; the others are zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Headers {
+    pub opcode: Opcode,
+    pub solicited: bool,
+    pub migrated: bool,
+    pub ack_request: bool,
+    pub pkey: u16,
+    pub dest_qp: Qpn,
+    pub psn: Psn,
+    /// DETH.
+    pub qkey: u32,
+    pub src_qp: Qpn,
+    /// RETH and AtomicETH.
+    pub address: u64,
+    pub rkey: u32,
+    pub length: u32,
+    /// AtomicETH's swap or add value, or AtomicAckETH's original value.
+    pub operand: u64,
+    pub compare: u64,
+    /// AETH.
+    pub syndrome: Syndrome,
+    pub msn: u32,
+    /// ImmDt, IETH or FETH.
+    pub word: u32,
+}
+
+/// The extension headers, in the order in which they follow the BTH.
+struct Layout {
+    deth: bool,
+    feth: bool,
+    reth: bool,
+    atomic_eth: bool,
+    aeth: bool,
+    atomic_ack_eth: bool,
+    extra: bool,
+    /// A notification's 16 reserved bytes.
+    reserved: bool,
+}
+
+impl Layout {
+    #[inline]
+    fn of(opcode: Opcode) -> Self {
+        use Operation::*;
+        let Opcode { service, operation, position, extra } = opcode;
+        Self {
+            deth: service == Service::Ud,
+            feth: operation == Flush,
+            reth: matches!(operation, Write | Read | Flush | AtomicWrite) && position.is_first(),
+            atomic_eth: matches!(operation, CompareSwap | FetchAdd),
+            aeth: opcode.is_response() && position != Position::Middle,
+            atomic_ack_eth: operation == AtomicAck,
+            extra: extra != Extra::None,
+            reserved: operation == Notification,
+        }
+    }
+}
+
+impl Headers {
+    #[inline]
+    pub fn new(opcode: Opcode, dest_qp: Qpn, psn: Psn) -> Self {
+        Self {
+            opcode,
+            solicited: false,
+            migrated: false,
+            ack_request: false,
+            pkey: DEFAULT_PKEY,
+            dest_qp,
+            psn,
+            qkey: 0,
+            src_qp: Qpn::new(0),
+            address: 0,
+            rkey: 0,
+            length: 0,
+            operand: 0,
+            compare: 0,
+            syndrome: Syndrome::Ack,
+            msn: 0,
+            word: 0,
+        }
+    }
+
+    /// Parses the start of a packet that is `len` bytes long without its ICRC. Returns the
+    /// headers and where the payload lies.
+    #[inline]
+    pub fn parse(start: &[u8], len: usize) -> Option<(Self, std::ops::Range<usize>)> {
+        let mut input = Reader(start);
+        let (first, second, third) = (input.u32()?, input.u32()?, input.u32()?);
+        let opcode = Opcode::decode((first >> 24) as u8)?;
+        let mut headers = Self {
+            solicited: first & SOLICITED != 0,
+            migrated: first & MIGRATED != 0,
+            ack_request: third & ACK_REQUEST != 0,
+            pkey: first as u16,
+            ..Self::new(opcode, Qpn::new(second), Psn::new(third))
+        };
+        let layout = Layout::of(opcode);
+        if layout.deth {
+            (headers.qkey, headers.src_qp) = (input.u32()?, Qpn::new(input.u32()?));
+        }
+        if layout.feth {
+            headers.word = input.u32()?;
+        }
+        if layout.reth || layout.atomic_eth {
+            (headers.address, headers.rkey) = (input.u64()?, input.u32()?);
+        }
+        if layout.reth {
+            headers.length = input.u32()?;
+        }
+        if layout.atomic_eth {
+            (headers.operand, headers.compare) = (input.u64()?, input.u64()?);
+        }
+        if layout.aeth {
+            let word = input.u32()?;
+            headers.syndrome = Syndrome::decode((word >> 24) as u8)?;
+            headers.msn = word & 0x00ff_ffff;
+        }
+        if layout.atomic_ack_eth {
+            headers.operand = input.u64()?;
+        }
+        if layout.extra {
+            headers.word = input.u32()?;
+        }
+        if layout.reserved {
+            input.take::<16>()?;
+        }
+
+        let payload_at = start.len() - input.0.len();
+        let payload_len = len.checked_sub(payload_at + (first >> PAD_SHIFT & 3) as usize)?;
+        let valid = first & VERSION_MASK == 0
+            && len.is_multiple_of(4)
+            && (payload_len == 0 || opcode.has_payload());
+        valid.then_some((headers, payload_at..payload_at + payload_len))
+    }
+
+    /// Writes the headers of a packet with `payload_len` bytes, which [`padding`] must follow.
+    #[inline]
+    pub fn emit<'a>(&self, payload_len: usize, buffer: &'a mut [u8; MAX_HEADERS_LEN]) -> &'a [u8] {
+        let flag = |set: bool, bit: u32| u32::from(set) * bit;
+        let mut output = Writer { buffer, len: 0 };
+        output.u32(
+            u32::from(self.opcode.encode()) << 24
+                | flag(self.solicited, SOLICITED)
+                | flag(self.migrated, MIGRATED)
+                | (padding(payload_len) as u32) << PAD_SHIFT
+                | u32::from(self.pkey),
+        );
+        output.u32(self.dest_qp.get());
+        output.u32(flag(self.ack_request, ACK_REQUEST) | self.psn.get());
+        let layout = Layout::of(self.opcode);
+        if layout.deth {
+            output.u32(self.qkey).u32(self.src_qp.get());
+        }
+        if layout.feth {
+            output.u32(self.word);
+        }
+        if layout.reth {
+            output.u64(self.address).u32(self.rkey).u32(self.length);
+        }
+        if layout.atomic_eth {
+            output.u64(self.address).u32(self.rkey).u64(self.operand).u64(self.compare);
+        }
+        if layout.aeth {
+            output.u32(u32::from(self.syndrome.encode()) << 24 | (self.msn & 0x00ff_ffff));
+        }
+        if layout.atomic_ack_eth {
+            output.u64(self.operand);
+        }
+        if layout.extra {
+            output.u32(self.word);
+        }
+        if layout.reserved {
+            output.u64(0).u64(0);
+        }
+        let len = output.len;
+        &buffer[..len]
+    }
+}
+
+/// How many zero bytes bring a payload to a multiple of four.
+pub const fn padding(payload_len: usize) -> usize {
+    payload_len.wrapping_neg() % 4
+}
+
+/// The destination of a packet that has not been parsed.
+#[inline]
+pub fn dest_qp(packet: &[u8]) -> Option<Qpn> {
+    Reader(packet.get(DEST_QP_OFFSET - 1..)?).u32().map(Qpn::new)
+}
+
+/// The UDP source port that Linux gives a flow: a fold of its flow label or, without one, of its
+/// two QP numbers.
+pub fn source_port(flow_label: u32, local: Qpn, remote: Qpn) -> u16 {
+    let mut label = u64::from(flow_label);
+    if label == 0 {
+        label = u64::from(local.get()) * u64::from(remote.get());
+        label ^= label >> 20;
+        label ^= label >> 40;
+    }
+    let label = label & 0xf_ffff;
+    0xc000 | ((label & 0x3fff) ^ (label >> 14)) as u16
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (field, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*field)
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    fn u64(&mut self) -> Option<u64> {
+        self.take().map(u64::from_be_bytes)
+    }
+}
+
+struct Writer<'a> {
+    buffer: &'a mut [u8; MAX_HEADERS_LEN],
+    len: usize,
+}
+
+impl Writer<'_> {
+    fn put<const N: usize>(&mut self, field: [u8; N]) -> &mut Self {
+        self.buffer[self.len..self.len + N].copy_from_slice(&field);
+        self.len += N;
+        self
+    }
+
+    fn u32(&mut self, value: u32) -> &mut Self {
+        self.put(value.to_be_bytes())
+    }
+
+    fn u64(&mut self, value: u64) -> &mut Self {
+        self.put(value.to_be_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{TRAILER, captures};
+    use proptest::prelude::*;
+
+    fn parse(frame: &captures::Frame) -> (Headers, std::ops::Range<usize>) {
+        Headers::parse(&frame.packet, frame.packet.len() - TRAILER).unwrap()
+    }
+
+    #[test]
+    fn every_captured_packet_parses_and_is_written_back_the_same() {
+        for frame in captures::VALID.into_iter().flat_map(captures::read) {
+            let (headers, payload) = parse(&frame);
+            let mut buffer = [0; MAX_HEADERS_LEN];
+            assert_eq!(headers.emit(payload.len(), &mut buffer), &frame.packet[..payload.start]);
+        }
+    }
+
+    #[test]
+    fn fields_mean_what_the_captured_program_asked_for() {
+        let (write, payload) = parse(&captures::read("rc-write-imm")[0]);
+        assert_eq!((write.opcode.operation, write.psn), (Operation::Write, Psn::new(0x100)));
+        assert_eq!((write.length, write.word, payload.len()), (64, 0x1234_5678, 64));
+
+        assert_eq!(parse(&captures::read("ud-send")[0]).0.qkey, 0x1111_1111);
+        assert_eq!(parse(&captures::read("rc-atomic")[0]).0.operand, 1);
+        assert_eq!(parse(&captures::read("rc-rnr-nak")[1]).0.syndrome, Syndrome::Rnr(0x1a));
+        let (refusal, _) = parse(&captures::read("rc-access-nak")[1]);
+        assert_eq!(refusal.syndrome, Syndrome::Nak(Nak::RemoteAccess));
+    }
+
+    #[test]
+    fn the_source_port_is_that_of_linux() {
+        assert_eq!(source_port(0, Qpn::new(17), Qpn::new(17)), 0xc000 + 289);
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_parses_survives_a_round_trip(
+            mut packet in prop::collection::vec(any::<u8>(), 2..64),
+            opcode in 0..0x82u8,
+        ) {
+            (packet[0], packet[1]) = (opcode, packet[1] & 0xf0);
+            if let Some((headers, payload)) = Headers::parse(&packet, packet.len()) {
+                let mut buffer = [0; MAX_HEADERS_LEN];
+                let written = headers.emit(payload.len(), &mut buffer);
+                prop_assert_eq!(Headers::parse(written, packet.len()), Some((headers, payload)));
+            }
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! How the processes that share an address divide its identifiers.
+
+/// One process's place on an address: the top seven bits of its QP numbers and PDC ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Slot(u8);
+
+impl Slot {
+    pub const COUNT: usize = 128;
+
+    pub fn new(number: usize) -> Option<Self> {
+        (number < Self::COUNT).then_some(Self(number as u8))
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT as u8).map(Self)
+    }
+
+    /// The slot named by the most significant byte of an identifier.
+    pub const fn from_top_byte(byte: u8) -> Self {
+        Self(byte >> 1)
+    }
+
+    pub const fn number(self) -> u8 {
+        self.0
+    }
+}
+
+impl std::fmt::Display for Slot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
