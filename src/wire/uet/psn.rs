@@ -16,6 +16,14 @@ impl Psn {
         self.since(other) > 0
     }
 
+    pub fn earlier(self, other: Psn) -> Psn {
+        if self.is_after(other) { other } else { self }
+    }
+
+    pub fn later(self, other: Psn) -> Psn {
+        if self.is_after(other) { self } else { other }
+    }
+
     pub(super) fn offset_by(self, offset: i16) -> Psn {
         Psn(self.0.wrapping_add_signed(offset.into()))
     }
