@@ -11,7 +11,9 @@ pub mod interfaces;
 pub mod local;
 pub mod log;
 pub mod mapping;
+pub mod quota;
 pub mod settings;
+pub mod shared_job;
 pub mod sync;
 pub mod thread;
 

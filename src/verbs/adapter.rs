@@ -1,10 +1,12 @@
 //! What one process's objects on a device share: the port, the limits and the key space.
 
 use super::keys::Keys;
+use super::ru::PidHold;
 use crate::host::interfaces::{DeviceInfo, GidEntry};
+use crate::host::quota::Quota;
 use crate::host::settings::Limits;
 use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use crate::host::{self, Result, ensure, error};
+use crate::host::{self, Result, claim, ensure, error};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -32,11 +34,19 @@ pub struct Adapter {
     pub limits: Limits,
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
     key_indices: Mutex<FxHashSet<u32>>,
+    pub(super) job_keys: Mutex<Quota>,
 }
 
 impl Adapter {
     pub fn new(info: DeviceInfo, limits: Limits) -> Arc<Self> {
-        Arc::new(Self { info, limits, used: Default::default(), key_indices: Mutex::default() })
+        let job_keys = Mutex::new(Quota::new(claim::name(info.primary(), "job-keys")));
+        Arc::new(Self {
+            info,
+            limits,
+            used: Default::default(),
+            key_indices: Mutex::default(),
+            job_keys,
+        })
     }
 
     pub fn check_port(&self, port: u32) -> Result<()> {
@@ -119,11 +129,13 @@ impl Drop for KeyLease {
 pub struct Pd {
     ticket: Ticket,
     keys: RwLock<Keys>,
+    pub(super) pid: Mutex<Option<PidHold>>,
 }
 
 impl Pd {
     pub fn new(adapter: &Arc<Adapter>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { ticket: adapter.take(Resource::Pd, 1)?, keys: RwLock::default() }))
+        let ticket = adapter.take(Resource::Pd, 1)?;
+        Ok(Arc::new(Self { ticket, keys: RwLock::default(), pid: Mutex::default() }))
     }
 
     pub fn adapter(&self) -> &Arc<Adapter> {

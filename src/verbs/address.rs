@@ -1,6 +1,7 @@
 //! Address vectors and address handles.
 
 use super::adapter::{Adapter, Pd, Resource, Ticket};
+use super::job::{Peer, PeerAttr};
 use crate::host::{Result, ensure};
 use crate::wire::ip::{self, Protocol};
 use std::net::IpAddr;
@@ -70,6 +71,8 @@ impl AhAttr {
 #[derive(Debug)]
 pub struct Ah {
     pub vector: AddressVector,
+    /// Present in an extended handle.
+    pub peer: Option<Peer>,
     pub pd: Arc<Pd>,
     _ticket: Ticket,
 }
@@ -77,6 +80,16 @@ pub struct Ah {
 impl Ah {
     pub fn new(pd: &Arc<Pd>, attr: &AhAttr) -> Result<Self> {
         let vector = attr.resolve(pd.adapter())?;
-        Ok(Self { vector, pd: pd.clone(), _ticket: pd.adapter().take(Resource::Ah, 1)? })
+        Ok(Self {
+            vector,
+            peer: None,
+            pd: pd.clone(),
+            _ticket: pd.adapter().take(Resource::Ah, 1)?,
+        })
+    }
+
+    /// `ibv_create_ah_ex`
+    pub fn extended(pd: &Arc<Pd>, attr: &PeerAttr) -> Result<Self> {
+        Ok(Self { peer: Some(attr.resolve(pd.adapter())?), ..Self::new(pd, &attr.ah)? })
     }
 }

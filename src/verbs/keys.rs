@@ -1,10 +1,13 @@
 //! A protection domain's keys, and the checks that stand before every access to memory.
 
+use super::job::Job;
 use super::mw::MwKind;
 use super::types::{Access, Sge};
+use crate::host::{self, ensure};
 use crate::memory::{Dest, Region, Source};
 use rustc_hash::FxHashMap;
 use std::fmt;
+use std::sync::Arc;
 
 /// Marks a 64-bit key of ours, whose low half is the 32-bit key. It lies in the vendor bits of a
 /// UET memory key, which caller-chosen keys leave clear.
@@ -85,6 +88,8 @@ pub struct Keys {
     entries: FxHashMap<u32, Entry>,
     /// Caller-chosen remote keys, each with the key of its region.
     pub(super) chosen: FxHashMap<u64, u32>,
+    /// The job of each job key.
+    pub(super) jobs: FxHashMap<u32, Arc<Job>>,
 }
 
 impl Keys {
@@ -101,6 +106,21 @@ impl Keys {
             parent.children -= 1;
         }
         Some(entry)
+    }
+
+    pub(super) fn detach_regions(&mut self, qp: u32) {
+        let regions = self.entries.values_mut().filter(|entry| entry.holder == Holder::Region);
+        for grant in regions.filter_map(|entry| entry.grant.as_mut()) {
+            grant.qp.take_if(|attached| *attached == qp);
+        }
+    }
+
+    /// Makes `chosen` another remote key of the region whose own key is `key`.
+    pub(super) fn choose(&mut self, chosen: u64, key: u32) -> host::Result<()> {
+        let is_free = !self.chosen.contains_key(&chosen) && self.find(chosen).is_none();
+        ensure!(is_free, EEXIST, "rkey {chosen:#x} is in use in this PD");
+        self.chosen.insert(chosen, key);
+        Ok(())
     }
 
     /// The entry of a key's object, whatever the key's low byte.

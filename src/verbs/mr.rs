@@ -1,6 +1,7 @@
 //! Memory regions.
 
 use super::adapter::{KeyLease, Pd, Resource, Ticket};
+use super::job::{self, JobKey};
 use super::keys::{Entry, Grant, Holder, WIDE};
 use super::types::Access;
 use crate::host::{Result, bail, ensure, error};
@@ -51,6 +52,38 @@ impl MrSpec {
     }
 }
 
+/// What Ultra Ethernet adds to `ibv_reg_mr_ex`.
+#[derive(Debug, Default)]
+pub struct MrOptions<'a> {
+    /// Peers reach the region only with this key's JobID.
+    pub job_key: Option<Arc<JobKey>>,
+    /// A remote key of the caller's choice.
+    pub rkey: Option<u64>,
+    /// `cur_mr`, of which the new region is a part.
+    pub parent: Option<&'a Mr>,
+}
+
+impl Grant {
+    /// Checks that a derived region gives no more than this one, its parent.
+    fn check_derived(&self, derived: &Self) -> Result<()> {
+        let (hints, len) =
+            (Access::ZERO_BASED | Access::HUGETLB | Access::OPTIONAL, derived.memory.len());
+        let extra = derived.access - self.access - hints;
+        ensure!(extra.is_empty(), EINVAL, "cur_mr lacks the access flags {:#x}", extra.bits());
+        for (name, start, outer) in [
+            ("iova", derived.iova, self.iova),
+            ("address", derived.memory.address(), self.memory.address()),
+        ] {
+            let inside = start >= outer && start + len <= outer + self.memory.len();
+            ensure!(inside, EINVAL, "{len} bytes from {name} {start:#x} are not all inside cur_mr");
+        }
+        if let Some(job) = self.job.filter(|&job| Some(job) != derived.job) {
+            bail!(EINVAL, "cur_mr is of job {job}, so a region derived from it must be too");
+        }
+        Ok(())
+    }
+}
+
 /// What `ibv_rereg_mr` is asked to change.
 #[derive(Debug, Default)]
 pub struct MrChange {
@@ -65,17 +98,43 @@ pub struct Mr {
     pd: Arc<Pd>,
     lease: KeyLease,
     locked: Option<Ticket>,
+    chosen_rkey: Option<u64>,
+    job_key: Option<Arc<JobKey>>,
+    /// Shared with its parent and with the regions derived from it.
+    family: Arc<()>,
     _ticket: Ticket,
 }
 
 impl Mr {
     pub fn new(pd: &Arc<Pd>, spec: MrSpec) -> Result<Self> {
-        let locked = pd.adapter().take(Resource::LockedMemory, spec.memory.len())?;
-        Self::enter(pd, Holder::Region, Some(spec.into_grant()?), Some(locked))
+        Self::with_options(pd, spec, MrOptions::default())
+    }
+
+    pub fn with_options(pd: &Arc<Pd>, spec: MrSpec, options: MrOptions<'_>) -> Result<Self> {
+        let MrOptions { job_key, rkey, parent } = options;
+        ensure!(rkey != Some(0), EINVAL, "a chosen rkey cannot be 0");
+        let job = job_key.as_ref().map(|key| key.job_id_in(pd)).transpose()?;
+        let grant = Grant { job: job.map(job::on_the_wire), ..spec.into_grant()? };
+        let locked = match parent {
+            None => Some(pd.adapter().take(Resource::LockedMemory, grant.memory.len())?),
+            Some(parent) => {
+                let keys = pd.keys();
+                let outer = keys.find(parent.key().into()).and_then(|entry| entry.grant.as_ref());
+                let foreign = || error!(EINVAL, "cur_mr is of another PD, or has no memory");
+                outer.ok_or_else(foreign)?.check_derived(&grant)?;
+                None
+            }
+        };
+        let mut mr = Self::enter(pd, Holder::Region, Some(grant), locked, parent)?;
+        if let Some(rkey) = rkey {
+            pd.keys_mut().choose(rkey, mr.key())?;
+        }
+        (mr.chosen_rkey, mr.job_key) = (rkey, job_key);
+        Ok(mr)
     }
 
     pub fn null(pd: &Arc<Pd>) -> Result<Self> {
-        Self::enter(pd, Holder::Null, None, None)
+        Self::enter(pd, Holder::Null, None, None, None)
     }
 
     fn enter(
@@ -83,11 +142,22 @@ impl Mr {
         holder: Holder,
         grant: Option<Grant>,
         locked: Option<Ticket>,
+        parent: Option<&Self>,
     ) -> Result<Self> {
         let ticket = pd.adapter().take(Resource::Mr, 1)?;
         let lease = pd.adapter().new_key();
-        pd.keys_mut().insert(Entry { key: lease.key, holder, grant, parent: None, children: 0 });
-        Ok(Self { pd: pd.clone(), lease, locked, _ticket: ticket })
+        let family = parent.map_or_else(Arc::default, |parent| parent.family.clone());
+        let parent = parent.map(Self::key);
+        pd.keys_mut().insert(Entry { key: lease.key, holder, grant, parent, children: 0 });
+        Ok(Self {
+            pd: pd.clone(),
+            lease,
+            locked,
+            chosen_rkey: None,
+            job_key: None,
+            family,
+            _ticket: ticket,
+        })
     }
 
     pub fn pd(&self) -> &Arc<Pd> {
@@ -103,9 +173,20 @@ impl Mr {
         WIDE | u64::from(self.key())
     }
 
+    pub fn rkey64(&self) -> u64 {
+        self.chosen_rkey.unwrap_or(self.key64())
+    }
+
+    fn attached_qp(&self) -> Option<u32> {
+        self.pd.keys().find(self.key().into())?.grant.as_ref()?.qp
+    }
+
     /// EBUSY unless it may be deregistered now.
     pub fn ensure_unused(&self) -> Result<()> {
         let key = self.key();
+        if let Some(qp) = self.attached_qp() {
+            bail!(EBUSY, "MR {key:#x} is attached to QP {qp:#x}; detach it first");
+        }
         let children = self.pd.keys().find(key.into()).map_or(0, |entry| entry.children);
         ensure!(
             children == 0,
@@ -117,8 +198,15 @@ impl Mr {
 
     /// Re-registers it under the same keys. A failure changes nothing.
     pub fn change(&mut self, change: MrChange) -> Result<()> {
-        self.ensure_unused()?;
         let key = self.key();
+        for (applies, why) in [
+            (self.attached_qp().is_some(), "is attached to a QP"),
+            (self.job_key.is_some(), "has a job key"),
+            (Arc::strong_count(&self.family) > 1, "is derived or has derived regions"),
+        ] {
+            ensure!(!applies, EINVAL, "MR {key:#x} {why}, so it cannot be re-registered");
+        }
+        self.ensure_unused()?;
         let entry = self.pd.keys().find(key.into()).cloned();
         let Some(Entry { grant: Some(old), .. }) = &entry else {
             bail!(EINVAL, "MR {key:#x} has no memory to re-register");
@@ -137,7 +225,10 @@ impl Mr {
         let grant = Some(spec.into_grant()?);
 
         if !Arc::ptr_eq(&pd, &self.pd) {
-            self.pd.keys_mut().remove(key);
+            if let Some(rkey) = self.chosen_rkey {
+                pd.keys_mut().choose(rkey, key)?;
+            }
+            self.leave_pd();
         }
         pd.keys_mut().insert(Entry {
             key,
@@ -150,10 +241,18 @@ impl Mr {
         self.locked = locked.or(self.locked.take());
         Ok(())
     }
+
+    fn leave_pd(&self) {
+        let mut keys = self.pd.keys_mut();
+        keys.remove(self.key());
+        if let Some(rkey) = self.chosen_rkey {
+            keys.chosen.remove(&rkey);
+        }
+    }
 }
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        self.pd.keys_mut().remove(self.key());
+        self.leave_pd();
     }
 }

@@ -1,12 +1,13 @@
 //! What queue pairs of every type have: attributes, a state, receives and completions.
 
-use super::adapter::{Pd, Resource, Ticket};
+use super::adapter::{PORT, Pd, Resource, Ticket};
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode, Cq, Status};
 use super::qp_attr::{self, AttrMask, QpAttr};
 use super::recv::{RecvQueue, RecvWqe, Srq};
+use super::ru;
 use super::send::{SendFlags, SendWqe, SendWr};
-use super::types::{Event, Notify, QpState, QpType, Sge};
+use super::types::{Access, Event, Notify, QpState, QpType, Sge};
 use crate::host::counters::Counter;
 use crate::host::log::warning;
 use crate::host::settings::Limits;
@@ -93,7 +94,7 @@ impl Qp {
         ensure!(one_device, EINVAL, "a CQ or the SRQ is of another device than the PD");
         let caps = caps.granted(&adapter.limits, srq.is_some())?;
         Ok(Self {
-            attr: Self::initial_attr(&pd),
+            attr: Self::initial_attr(kind, &pd),
             receives: RecvQueue::new(caps.max_recv_wr, caps.max_recv_sge)?,
             _ticket: adapter.take(Resource::Qp, 1)?,
             peer: None,
@@ -110,8 +111,14 @@ impl Qp {
         })
     }
 
-    fn initial_attr(pd: &Pd) -> QpAttr {
-        QpAttr { path_mtu: QpAttr::mtu_code(pd.adapter().info.active_mtu()), ..QpAttr::default() }
+    fn initial_attr(kind: QpType, pd: &Pd) -> QpAttr {
+        let path_mtu = QpAttr::mtu_code(pd.adapter().info.active_mtu());
+        let mut attr = QpAttr { path_mtu, ..QpAttr::default() };
+        // An RU QP works without ever being given these.
+        if kind == QpType::Ru {
+            (attr.port_num, attr.access) = (PORT as u8, Access::REMOTE_READ | Access::REMOTE_WRITE);
+        }
+        attr
     }
 
     #[inline]
@@ -131,7 +138,10 @@ impl Qp {
             let assumed = new.cur_state;
             ensure!(assumed == from, EINVAL, "cur_qp_state is {assumed:?}, but it is in {from:?}");
         }
-        qp_attr::check_transition(self.kind, from, to, mask)?;
+        match self.kind {
+            QpType::Ru => ru::check_transition(from, to, mask)?,
+            kind => qp_attr::check_transition(kind, from, to, mask)?,
+        }
         if self.attr.sq_draining && !matches!(to, QpState::Reset | QpState::Error | QpState::Rts) {
             bail!(EINVAL, "its send queue is still draining");
         }
@@ -159,7 +169,8 @@ impl Qp {
     }
 
     fn reset(&mut self) {
-        (self.attr, self.peer, self.flushing) = (Self::initial_attr(&self.pd), None, false);
+        (self.attr, self.peer, self.flushing) =
+            (Self::initial_attr(self.kind, &self.pd), None, false);
         self.receives.clear();
         self.send_cq.forget(self.number);
         self.recv_cq.forget(self.number);

@@ -5,6 +5,7 @@ use super::cq::{Completion, CompletionOpcode};
 use super::keys::{Denial, Keys};
 use super::mw::Bind;
 use super::qp::QpCaps;
+use super::ru::RuAddress;
 use super::types::{QpType, Sge};
 use crate::host::{Result, ensure, error};
 use crate::memory::{Dest, Source};
@@ -114,6 +115,11 @@ pub enum Target {
         vector: AddressVector,
         qpn: u32,
         qkey: u32,
+    },
+    /// The peer of a request on an RU QP.
+    Job {
+        address: RuAddress,
+        jkey: u32,
     },
 }
 

@@ -1,0 +1,227 @@
+//! RU queue pairs: reliable, unconnected, and unordered unless their semantics say otherwise.
+
+mod number;
+mod semantics;
+mod send_pool;
+
+pub(super) use number::PidHold;
+pub use number::{RuNumber, pid_claim};
+pub use semantics::{Order, Semantics, SemanticsMask, Usage};
+pub use send_pool::SendPool;
+
+use super::{Access, AttrMask, Data, JobKey, Mr, Operation, Peer, Qp, QpAttr, QpInit, QpState};
+use super::{RecvWqe, SendWr, Status, Target};
+use crate::host::{Error, Result, bail, ensure, error};
+use crate::wire::Slot;
+use number::NumberLease;
+use std::sync::Arc;
+
+/// What `ibv_create_qp_ex` takes for RU alone.
+#[derive(Debug, Default)]
+pub struct RuInit {
+    /// `source_qpn`
+    pub number: Option<u32>,
+    pub job_key: Option<Arc<JobKey>>,
+    pub src_id: u32,
+    pub semantics: Semantics,
+    pub attr: QpAttr,
+    pub attr_mask: AttrMask,
+}
+
+/// How a request names its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RuAddress {
+    Handle(Peer),
+    /// In the table of the request's job.
+    Index(u32),
+}
+
+/// Where a posted request goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub peer: Peer,
+    pub job_id: u32,
+}
+
+/// Checks that `mask` suits an RU QP's change of state.
+pub(super) fn check_transition(from: QpState, to: QpState, mask: AttrMask) -> Result<()> {
+    use {AttrMask as M, QpState::*};
+    ensure!(mask.contains(M::STATE), EINVAL, "each change of an RU QP needs IBV_QP_STATE");
+    let extra = mask - (M::STATE | M::PKEY_INDEX | M::PORT | M::ACCESS_FLAGS | M::PATH_MTU);
+    ensure!(extra.is_empty(), EINVAL, "an RU QP does not take {extra}");
+    match (from, to) {
+        (_, Init | Rtr | Sqd | Sqe) => bail!(EOPNOTSUPP, "an RU QP has no state {to:?}"),
+        (Error, Rts) => bail!(EINVAL, "the way from Error to Rts is through Reset"),
+        (_, Reset | Rts | Error) => Ok(()),
+    }
+}
+
+pub struct RuQp {
+    pub qp: Qp,
+    pub sends: SendPool,
+    pub src_id: u32,
+    pub semantics: Semantics,
+    /// Of the key that it was created with.
+    pub job_id: Option<u32>,
+    /// Receives that were taken for messages that then failed through no fault of theirs.
+    returned: Vec<RecvWqe>,
+    lease: NumberLease,
+    _job_key: Option<Arc<JobKey>>,
+}
+
+impl RuQp {
+    /// Makes a QP in RTS. `slot` is this process's.
+    pub fn new(init: QpInit, ru: RuInit, slot: Slot) -> Result<Self> {
+        let job_id = ru.job_key.as_ref().map(|key| key.job_id_in(&init.pd)).transpose()?;
+        let semantics = ru.semantics.granted(init.pd.adapter())?;
+        let state = ru.attr.state;
+        let other_state = ru.attr_mask.contains(AttrMask::STATE) && state != QpState::Rts;
+        ensure!(!other_state, EINVAL, "qp_state is {state:?}, but an RU QP starts in Rts");
+
+        // The number comes last, because the PD keeps its PIDonFEP. Until then this is one that
+        // no QP has, so that a failure forgets nobody's completions.
+        let mut qp = Qp::new(u32::MAX, init)?;
+        let attr = QpAttr { state: QpState::Rts, ..ru.attr };
+        qp.apply(qp.plan(&attr, ru.attr_mask | AttrMask::STATE)?);
+        let sends = SendPool::new(&qp)?;
+        let lease = NumberLease::take(&qp.pd, ru.number, job_id.is_some(), slot)?;
+        qp.number = lease.number.get();
+        let RuInit { src_id, job_key: _job_key, .. } = ru;
+        Ok(Self { qp, sends, src_id, semantics, job_id, returned: Vec::new(), lease, _job_key })
+    }
+
+    pub fn number(&self) -> RuNumber {
+        self.lease.number
+    }
+
+    /// The largest payload of its packets.
+    #[inline]
+    pub fn mtu(&self) -> u32 {
+        self.qp.attr.mtu().min(self.semantics.max_pdu)
+    }
+
+    /// Stages a request for the transport.
+    #[inline]
+    pub fn post_send(&mut self, wr: &SendWr, data: Data<'_>) -> Result<()> {
+        self.qp.check_send(wr)?;
+        let is_addressed = matches!(wr.target, Target::Job { .. });
+        ensure!(is_addressed, EINVAL, "a request on an RU QP needs a peer and a job key");
+        if let Operation::Send { immediate: Some(value) }
+        | Operation::Write { immediate: Some(value), .. } = wr.operation
+        {
+            let fits = self.semantics.imm_data_size == 64 || value >> 32 == 0;
+            ensure!(fits, EINVAL, "immediate {value:#x} is wider than the QP's imm_data_size, 32");
+        }
+        self.sends.post(&self.qp, wr, data)
+    }
+
+    /// Checks a staged request and finds its peer. A request that cannot leave is completed.
+    #[inline]
+    pub fn route(&mut self, place: u32) -> Option<Route> {
+        let mut job_id = self.job_id.unwrap_or(0);
+        let status = if self.qp.state() == QpState::Error {
+            Status::Flushed
+        } else {
+            match self.check_request(place, &mut job_id) {
+                Ok(peer) => return Some(Route { peer, job_id }),
+                Err((status, reason)) => {
+                    let wr_id = self.sends.wqe(place).wr.wr_id;
+                    self.qp.explain(wr_id, status, format_args!("{reason}"));
+                    status
+                }
+            }
+        };
+        self.sends.complete(&mut self.qp, place, status, job_id);
+        None
+    }
+
+    #[inline]
+    fn check_request(&self, place: u32, job_id: &mut u32) -> Result<Peer, (Status, Error)> {
+        let (wqe, adapter, keys) = (self.sends.wqe(place), self.qp.pd.adapter(), self.qp.pd.keys());
+        let Target::Job { address, jkey } = wqe.wr.target else {
+            unreachable!("post_send takes no other target")
+        };
+        let job = keys.jobs.get(&jkey).ok_or_else(|| {
+            (Status::LocalAccess, error!(EINVAL, "jkey {jkey:#x} is not a job key of the QP's PD"))
+        })?;
+        *job_id = job.id();
+        let peer = match address {
+            RuAddress::Handle(peer) => Ok(peer),
+            RuAddress::Index(index) => job.query(index).and_then(|entry| entry.resolve(adapter)),
+        };
+        let peer = peer.map_err(|reason| (Status::LocalQpOperation, reason))?;
+
+        let (len, most) = (wqe.len, adapter.limits.max_msg_size);
+        if len > most {
+            return Err((Status::LocalLength, error!(EINVAL, "{len} bytes; max_msg_sz is {most}")));
+        }
+        let needed = if wqe.wr.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        keys.check_local(self.sends.payload(place).sges(), needed)
+            .map_err(|denial| (Status::LocalProtection, error!(EINVAL, "{denial}")))?;
+        Ok(peer)
+    }
+
+    #[inline]
+    pub fn take_receive(&mut self, into: &mut RecvWqe) -> bool {
+        self.returned.pop().map(|wqe| *into = wqe).is_some() || self.qp.take_receive(into)
+    }
+
+    /// Makes a receive the next to be taken again.
+    pub fn return_receive(&mut self, wqe: RecvWqe) {
+        self.returned.push(wqe);
+    }
+
+    /// Ends or forgets its requests after a move to Error or Reset, once the transport has let go
+    /// of them.
+    pub fn finish_stop(&mut self) {
+        if self.qp.state() == QpState::Error {
+            self.sends.flush(&mut self.qp, self.job_id.unwrap_or(0));
+            for wqe in self.returned.drain(..) {
+                self.qp.fail_receive(wqe.wr_id, Status::Flushed);
+            }
+            self.qp.finish_flush();
+        } else {
+            self.sends.clear();
+            self.returned.clear();
+        }
+    }
+
+    /// From now on peers reach the region through this QP alone.
+    pub fn attach(&self, mr: &Mr) -> Result<()> {
+        let key = mr.key();
+        ensure!(Arc::ptr_eq(mr.pd(), &self.qp.pd), EINVAL, "MR {key:#x} is of another PD");
+        let mut keys = self.qp.pd.keys_mut();
+        let Some(grant) = keys.by_index(key).and_then(|entry| entry.grant.as_mut()) else {
+            bail!(EINVAL, "MR {key:#x} has no memory to attach");
+        };
+        if let Some(job) = grant.job.filter(|&job| Some(job) != self.wire_job_id()) {
+            bail!(EINVAL, "MR {key:#x} is of job {job}, and the QP is not");
+        }
+        if let Some(other) = grant.qp {
+            bail!(EBUSY, "MR {key:#x} is attached to QP {other:#x} already");
+        }
+        grant.qp = Some(self.qp.number);
+        Ok(())
+    }
+
+    pub fn detach(&self, mr: &Mr) -> Result<()> {
+        let (key, number) = (mr.key(), self.qp.number);
+        let mut keys = self.qp.pd.keys_mut();
+        let grant = keys.by_index(key).and_then(|entry| entry.grant.as_mut());
+        let detached = grant.and_then(|grant| grant.qp.take_if(|qp| *qp == number));
+        ensure!(detached.is_some(), EINVAL, "MR {key:#x} is not attached to QP {number:#x}");
+        Ok(())
+    }
+
+    /// Its JobID as requests carry it.
+    #[inline]
+    pub fn wire_job_id(&self) -> Option<u32> {
+        self.job_id.map(super::job::on_the_wire)
+    }
+}
+
+impl Drop for RuQp {
+    fn drop(&mut self) {
+        self.qp.pd.keys_mut().detach_regions(self.qp.number);
+    }
+}

@@ -1,0 +1,128 @@
+//! The numbers of RU queue pairs, and a PD's hold on the PIDonFEP in them.
+
+use crate::host::claim::{self, SignedClaim};
+use crate::host::{self, Result, bail, ensure, error};
+use crate::verbs::{Adapter, Pd};
+use crate::wire::Slot;
+use rustc_hash::FxHashSet;
+use std::sync::Arc;
+
+const ABSOLUTE: u32 = 1 << 31;
+const RESERVED: u32 = 0x7f00_0000;
+/// How many values a PIDonFEP or a resource index can take.
+const FIELD: u16 = 1 << 12;
+
+/// A structured QP number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RuNumber(u32);
+
+impl RuNumber {
+    pub fn new(number: u32) -> Result<Self> {
+        ensure!(number & RESERVED == 0, EINVAL, "QPN {number:#x} has reserved bits (30 to 24) set");
+        Ok(Self(number))
+    }
+
+    pub fn from_parts(relative: bool, resource_index: u16, pid_on_fep: u16) -> Self {
+        let fields = u32::from(resource_index % FIELD) << 12 | u32::from(pid_on_fep % FIELD);
+        Self(if relative { fields } else { ABSOLUTE | fields })
+    }
+
+    pub fn get(self) -> u32 {
+        self.0
+    }
+
+    /// Whether it has meaning only inside the job of its QP.
+    pub fn is_relative(self) -> bool {
+        self.0 & ABSOLUTE == 0
+    }
+
+    pub fn resource_index(self) -> u16 {
+        (self.0 >> 12) as u16 % FIELD
+    }
+
+    pub fn pid_on_fep(self) -> u16 {
+        self.0 as u16 % FIELD
+    }
+}
+
+/// The name of the signed claim by which a process holds a PIDonFEP.
+pub fn pid_claim(adapter: &Adapter, pid_on_fep: u16) -> String {
+    claim::name(adapter.info.primary(), format_args!("pid/{pid_on_fep}"))
+}
+
+/// The PIDonFEP that a PD has from its first RU QP on. All numbers with it are the PD's, which
+/// makes them unique on the device.
+#[derive(Debug)]
+pub(in crate::verbs) struct PidHold {
+    pid: u16,
+    numbers: FxHashSet<RuNumber>,
+    last_index: u16,
+    _claim: SignedClaim,
+}
+
+impl PidHold {
+    fn take(adapter: &Adapter, pid: u16, slot: Slot) -> Result<Option<Self>> {
+        let claim = SignedClaim::take(&pid_claim(adapter, pid), slot)?;
+        Ok(claim.map(|_claim| Self { pid, numbers: FxHashSet::default(), last_index: 0, _claim }))
+    }
+
+    /// Starts in the upper half, away from the ranks that programs choose for themselves.
+    fn take_any(adapter: &Adapter, slot: Slot) -> Result<Self> {
+        let start = FIELD / 2 + host::random() as u16 % (FIELD / 2);
+        let mut pids = (0..FIELD).map(|step| (start + FIELD - step) % FIELD);
+        let hold = pids.find_map(|pid| Self::take(adapter, pid, slot).transpose());
+        hold.unwrap_or_else(|| bail!(ENOSPC, "every PIDonFEP of {} is taken", adapter.info.name))
+    }
+
+    fn free_number(&mut self, relative: bool) -> Result<RuNumber> {
+        for _ in 0..FIELD {
+            self.last_index = (self.last_index + 1) % FIELD;
+            let number = RuNumber::from_parts(relative, self.last_index, self.pid);
+            if !self.numbers.contains(&number) {
+                return Ok(number);
+            }
+        }
+        bail!(ENOSPC, "the PD has an RU QP at each of its {FIELD} resource indices")
+    }
+}
+
+/// A number in use.
+#[derive(Debug)]
+pub(super) struct NumberLease {
+    pd: Arc<Pd>,
+    pub number: RuNumber,
+}
+
+impl NumberLease {
+    /// `slot` is this process's. A number that we choose is relative if the QP has a job.
+    pub fn take(pd: &Arc<Pd>, wanted: Option<u32>, has_job: bool, slot: Slot) -> Result<Self> {
+        let wanted = wanted.map(RuNumber::new).transpose()?;
+        if let Some(RuNumber(number)) = wanted.filter(|number| number.is_relative() && !has_job) {
+            bail!(EINVAL, "QPN {number:#x} is relative, which needs a job key; or set bit 31");
+        }
+        let mut hold = pd.pid.lock();
+        let hold = match (&mut *hold, wanted.map(RuNumber::pid_on_fep)) {
+            (Some(hold), _) => hold,
+            (empty, None) => empty.insert(PidHold::take_any(pd.adapter(), slot)?),
+            (empty, Some(pid)) => {
+                let name = &pd.adapter().info.name;
+                let in_use = || error!(EADDRINUSE, "another PD on {name} holds PIDonFEP {pid}");
+                empty.insert(PidHold::take(pd.adapter(), pid, slot)?.ok_or_else(in_use)?)
+            }
+        };
+        let number = wanted.map_or_else(|| hold.free_number(has_job), Ok)?;
+        let (RuNumber(qpn), pid) = (number, hold.pid);
+        let is_ours = number.pid_on_fep() == pid;
+        ensure!(is_ours, EINVAL, "QPN {qpn:#x} lacks PIDonFEP {pid}, which its PD has for life");
+        ensure!(hold.numbers.insert(number), EADDRINUSE, "QPN {qpn:#x} is in use");
+        Ok(Self { pd: pd.clone(), number })
+    }
+}
+
+impl Drop for NumberLease {
+    fn drop(&mut self) {
+        if let Some(hold) = &mut *self.pd.pid.lock() {
+            hold.numbers.remove(&self.number);
+        }
+    }
+}
