@@ -1,0 +1,246 @@
+//! Two queue pairs on a simulated network, in virtual time.
+
+use super::*;
+use crate::transport::sim::{Faults, Host, Network};
+use crate::verbs::{Access, Completion, CompletionOpcode, Operation, SendFlags, Status, Target};
+use proptest::prelude::*;
+use std::time::Duration;
+
+const MTU: usize = 256;
+/// Each request has this much memory to itself, on both hosts.
+const CELL: usize = 20 * 1024;
+const REQUESTS: usize = 40;
+const BAD: Faults = Faults { loss: 0.1, duplication: 0.1, reordering: 0.1, blocking: 0.05 };
+
+struct Pair {
+    network: Network,
+    hosts: [Host; 2],
+    qps: [RoceQp; 2],
+    window: u32,
+}
+
+impl Pair {
+    fn new(kind: QpType, seed: u64, faults: Faults, adjust: impl Fn(&mut QpAttr)) -> Self {
+        let mut network = Network::new(seed, faults);
+        let hosts = [1, 2].map(|n| Host::new([10, 0, 0, n].into(), (2 * REQUESTS + 1) * CELL));
+        // Just below the wrap, so that most runs cross it.
+        let psn = 0xff_ffff - network.random.u32(..200);
+        let qps = [0, 1].map(|side| {
+            let init = hosts[side].qp_init(kind, REQUESTS as u32);
+            let mut qp = RoceQp::new(Qp::new(10 + side as u32, init).unwrap()).unwrap();
+            let mut attr = QpAttr {
+                state: QpState::Rts,
+                path_mtu: QpAttr::mtu_code(MTU as u32),
+                dest_qp_num: 11 - side as u32,
+                rq_psn: psn,
+                sq_psn: psn,
+                access: Access::REMOTE_READ | Access::REMOTE_CHANGE,
+                max_rd_atomic: 4,
+                max_dest_rd_atomic: 4,
+                min_rnr_timer: 1,
+                timeout: 18,
+                retry_cnt: 7,
+                rnr_retry: 7,
+                ..QpAttr::default()
+            };
+            adjust(&mut attr);
+            let peer = hosts[side].ah_attr(hosts[1 - side].address).resolve(qp.qp.pd.adapter());
+            qp.modify((attr, Some(peer.unwrap())), AttrMask::RQ_PSN | AttrMask::SQ_PSN);
+            qp
+        });
+        Self { window: network.random.u32(1..100), network, hosts, qps }
+    }
+
+    fn post(&mut self, side: usize, wr_id: usize, operation: Operation, len: usize) {
+        let (at, cut) = (wr_id * CELL, len / 3);
+        let sges = [self.hosts[side].sge(at, cut), self.hosts[side].sge(at + cut, len - cut)];
+        let wr = SendWr {
+            wr_id: wr_id as u64,
+            flags: SendFlags::empty(),
+            operation,
+            target: Target::Connected,
+        };
+        self.qps[side].post(&wr, Data::Sges(&sges)).unwrap();
+        self.qps[side].posted(self.network.now);
+    }
+
+    fn post_receive(&mut self, side: usize, cell: usize) {
+        let sge = self.hosts[side].sge(cell * CELL, CELL);
+        self.qps[side].qp.post_receive(cell as u64, &[sge]).unwrap();
+    }
+
+    /// Runs until nothing is left to happen, or `limit` has passed.
+    fn run(&mut self, limit: Duration) {
+        let end = self.network.now + limit;
+        loop {
+            let now = self.network.now;
+            while let Some(datagram) = self.network.receive() {
+                let (headers, range) =
+                    Headers::parse(&datagram.bytes, datagram.bytes.len()).unwrap();
+                let (envelope, payload) = (&datagram.envelope, datagram.bytes[range].into());
+                let arrival = Arrival { envelope, headers: &headers, payload, len: 0 };
+                self.qps[headers.dest_qp.get() as usize - 10].receive(
+                    &arrival,
+                    now,
+                    &mut self.network,
+                );
+            }
+            let mut next = Time::NEVER;
+            for qp in &mut self.qps {
+                qp.expire(now);
+                let packets = self.window.saturating_sub(qp.in_flight());
+                let window = Window { packets, ack_every: self.window / 4, lossless: false };
+                let held_back = (qp.send_requests(now, window, &mut self.network) && packets > 0)
+                    | qp.send_responses(now, &mut self.network);
+                next = next.min(if held_back {
+                    now + Duration::from_micros(1)
+                } else {
+                    qp.deadline()
+                });
+            }
+            next = next.min(self.network.next_arrival());
+            if next > end {
+                return;
+            }
+            self.network.now = next.max(now);
+        }
+    }
+}
+
+fn length(random: &mut fastrand::Rng) -> usize {
+    let anything = random.usize(..=CELL);
+    random.choice([0, 1, MTU - 1, MTU, MTU + 1, anything, anything]).unwrap()
+}
+
+fn bytes(random: &mut fastrand::Rng, len: usize) -> Vec<u8> {
+    std::iter::repeat_with(|| random.u8(..)).take(len).collect()
+}
+
+fn is_receive(completion: &Completion) -> bool {
+    completion.opcode as u8 >= CompletionOpcode::Receive as u8
+}
+
+/// Requests of every kind from host 0, with the receives posted late.
+fn reliable_run(seed: u64, faults: Faults) {
+    let mut pair = Pair::new(QpType::Rc, seed, faults, |_| {});
+    let mut random = fastrand::Rng::with_seed(seed);
+    let counter = pair.hosts[1].remote(2 * REQUESTS * CELL);
+    // (host, offset, bytes) that must be there in the end, and (length, immediate) per receive.
+    let (mut contents, mut receives, mut count) = (Vec::new(), Vec::new(), 0u64);
+    for id in 0..REQUESTS {
+        let len = length(&mut random);
+        let (at, mut data) = (id * CELL, bytes(&mut random, len));
+        let (remote, immediate) = (pair.hosts[1].remote(at), random.bool().then_some(id as u64));
+        let (operation, from, to) = match random.u8(..5) {
+            0 => (Operation::Send { immediate }, Some(0), (1, (REQUESTS + receives.len()) * CELL)),
+            1 => (Operation::Write { remote, immediate }, Some(0), (1, at)),
+            2 => (Operation::Read { remote }, Some(1), (0, at)),
+            3 => (Operation::FetchAdd { remote: counter, add: 1 }, None, (0, at)),
+            _ => (
+                Operation::CompareSwap { remote: counter, compare: count, swap: count + 1 },
+                None,
+                (0, at),
+            ),
+        };
+        match from {
+            Some(host) => pair.hosts[host].write(at, &data),
+            None => (data, count) = (count.to_ne_bytes().into(), count + 1),
+        }
+        if matches!(operation, Operation::Send { .. } | Operation::Write { immediate: Some(_), .. })
+        {
+            receives.push((len as u32, immediate.unwrap_or(0)));
+        }
+        pair.post(0, id, operation, data.len());
+        contents.push((to.0, to.1, data));
+    }
+    contents.push((1, counter.address as usize, count.to_ne_bytes().into()));
+    for cell in REQUESTS..2 * REQUESTS {
+        pair.run(Duration::from_micros(100));
+        pair.post_receive(1, cell);
+    }
+    pair.run(Duration::from_secs(600));
+
+    let sent: Vec<_> = pair.hosts[0].completions().iter().map(|c| (c.wr_id, c.status)).collect();
+    assert_eq!(sent, (0..REQUESTS as u64).map(|id| (id, Status::Success)).collect::<Vec<_>>());
+    let received = pair.hosts[1].completions();
+    assert!(received.iter().all(|c| c.status == Status::Success && is_receive(c)));
+    assert_eq!(received.iter().map(|c| (c.byte_len, c.immediate)).collect::<Vec<_>>(), receives);
+    for (host, at, data) in contents {
+        assert!(pair.hosts[host].read(at, data.len()) == data, "host {host} differs at {at}");
+    }
+    assert_eq!(pair.qps.each_ref().map(RoceQp::deadline), [Time::NEVER; 2]);
+}
+
+proptest! {
+    #[test]
+    fn rc_executes_each_request_once_and_in_order_on_a_bad_link(seed: u64) {
+        reliable_run(seed, BAD);
+    }
+
+    #[test]
+    fn rc_executes_each_request_once_and_in_order_on_a_clean_link(seed: u64) {
+        reliable_run(seed, Faults::default());
+    }
+
+    #[test]
+    fn uc_delivers_whole_messages_or_nothing(seed: u64) {
+        let faults = Faults { loss: 0.01, duplication: 0.01, reordering: 0.01, blocking: 0.05 };
+        let mut pair = Pair::new(QpType::Uc, seed, faults, |_| {});
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut messages = Vec::new();
+        for id in 0..REQUESTS {
+            let len = length(&mut random);
+            messages.push(bytes(&mut random, len));
+            pair.hosts[0].write(id * CELL, &messages[id]);
+            pair.post_receive(1, id);
+            pair.post(0, id, Operation::Send { immediate: Some(id as u64) }, len);
+        }
+        pair.run(Duration::from_secs(1));
+
+        prop_assert_eq!(pair.hosts[0].completions().len(), REQUESTS);
+        let received = pair.hosts[1].completions();
+        prop_assert!(!received.is_empty());
+        for completion in received {
+            let data = pair.hosts[1].read(completion.wr_id as usize * CELL, completion.byte_len as usize);
+            prop_assert!(data == messages[completion.immediate as usize]);
+        }
+    }
+}
+
+fn statuses(host: &Host) -> Vec<Status> {
+    host.completions().iter().map(|completion| completion.status).collect()
+}
+
+#[test]
+fn a_silent_peer_is_given_exactly_its_tries() {
+    let dead = Faults { loss: 1.0, ..Faults::default() };
+    let mut pair = Pair::new(QpType::Rc, 1, dead, |attr| (attr.timeout, attr.retry_cnt) = (14, 2));
+    let start = pair.network.now;
+    pair.post(0, 0, Operation::Send { immediate: None }, 8);
+    pair.post(0, 1, Operation::Send { immediate: None }, 8);
+    pair.run(Duration::from_secs(10));
+    assert_eq!(statuses(&pair.hosts[0]), [Status::RetryExceeded, Status::Flushed]);
+    assert_eq!(pair.network.now - start, 3 * Duration::from_nanos(4096 << 14));
+}
+
+#[test]
+fn rnr_retry_counts_resends() {
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |attr| attr.rnr_retry = 2);
+    pair.post(0, 0, Operation::Send { immediate: None }, 8);
+    pair.run(Duration::from_secs(10));
+    assert_eq!(statuses(&pair.hosts[0]), [Status::RnrRetryExceeded]);
+    assert_eq!(pair.network.sent, 6, "three sends and three NAKs");
+}
+
+#[test]
+fn a_write_past_the_region_changes_nothing_and_fails_both_ends() {
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
+    let at = pair.hosts[1].memory.len() as usize - 3 * MTU;
+    let remote = pair.hosts[1].remote(at);
+    pair.hosts[0].write(0, &[1; 4 * MTU]);
+    pair.post(0, 0, Operation::Write { remote, immediate: None }, 3 * MTU + 1);
+    pair.run(Duration::from_secs(10));
+    assert_eq!(statuses(&pair.hosts[0]), [Status::RemoteAccess]);
+    assert_eq!(*pair.hosts[1].events.lock(), [Event::QpAccessError]);
+    assert_eq!(pair.hosts[1].read(at, 3 * MTU), [0; 3 * MTU]);
+}
