@@ -3,7 +3,9 @@
 //! Each module imports only from those listed before it: `wire`, `host`, `memory`, `verbs`,
 //! `transport`, `link`, `engine`, `abi`, `standin`.
 
+pub mod engine;
 pub mod host;
+pub mod link;
 pub mod memory;
 pub mod transport;
 pub mod verbs;

@@ -95,6 +95,19 @@ impl Fd {
         Ok(count as usize)
     }
 
+    /// Throws away the messages that wait on a socket.
+    pub fn discard_queued(&self) {
+        // More than a full buffer holds, yet an end if someone keeps sending.
+        for _ in 0..1 << 15 {
+            // SAFETY: the call is given no buffer.
+            if unsafe { syscall!(SYS_recvfrom, self.raw(), 0, 0, libc::MSG_DONTWAIT, 0, 0) }
+                .is_err()
+            {
+                break;
+            }
+        }
+    }
+
     pub fn readable(&self) -> libc::pollfd {
         libc::pollfd { fd: self.raw(), events: libc::POLLIN, revents: 0 }
     }

@@ -1,5 +1,6 @@
 //! Which devices exist: their interfaces, addresses and GID tables.
 
+use super::fd::{Fd, syscall};
 use super::settings::{self, Netdev};
 use super::{Result, bail, error, log, thread::NoCancel};
 use crate::wire::ip::{self, Protocol};
@@ -97,7 +98,7 @@ pub fn discover(settings: &settings::Settings) -> Result<Vec<DeviceInfo>> {
 
 /// Whether we have CAP_NET_RAW. The probe is a socket that can receive nothing.
 pub fn may_open_raw_sockets() -> bool {
-    super::fd::Fd::socket(libc::AF_INET, libc::SOCK_RAW, libc::IPPROTO_RAW).is_ok()
+    Fd::socket(libc::AF_INET, libc::SOCK_RAW, libc::IPPROTO_RAW).is_ok()
 }
 
 fn select(wanted: &[Netdev], all: Vec<Interface>, default: Option<&str>) -> Result<Vec<Interface>> {
@@ -154,6 +155,32 @@ impl Interface {
     }
 }
 
+/// Becomes readable when an interface or an address changes.
+pub struct Changes(Fd);
+
+impl Changes {
+    pub fn subscribe() -> std::io::Result<Self> {
+        let socket = Fd::socket(libc::AF_NETLINK, libc::SOCK_RAW, libc::NETLINK_ROUTE)?;
+        // SAFETY: zero is a valid netlink address, and the kernel only reads it.
+        unsafe {
+            let mut address: libc::sockaddr_nl = std::mem::zeroed();
+            address.nl_family = libc::AF_NETLINK as _;
+            address.nl_groups =
+                (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
+            syscall!(SYS_bind, socket.raw(), &raw const address, size_of_val(&address))?;
+        }
+        Ok(Self(socket))
+    }
+
+    pub fn fd(&self) -> &Fd {
+        &self.0
+    }
+
+    pub fn clear(&self) {
+        self.0.discard_queued();
+    }
+}
+
 /// Every interface of the network namespace.
 pub fn scan() -> Result<Vec<Interface>> {
     let _guard = NoCancel::begin();
@@ -191,15 +218,14 @@ pub fn scan() -> Result<Vec<Interface>> {
 }
 
 fn describe(name: &str, flags: i32) -> Interface {
-    let socket = super::fd::Fd::socket(libc::AF_INET, libc::SOCK_DGRAM, 0).ok();
+    let socket = Fd::socket(libc::AF_INET, libc::SOCK_DGRAM, 0).ok();
     let query = |command: libc::c_ulong| {
         // SAFETY: zero is a valid `ifreq`, and both commands leave one int at the union's start.
         unsafe {
             let mut request: libc::ifreq = std::mem::zeroed();
             let letters = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1).zip(name.bytes());
             letters.for_each(|(place, byte)| *place = byte as _);
-            super::fd::syscall!(SYS_ioctl, socket.as_ref()?.raw(), command, &raw mut request)
-                .ok()?;
+            syscall!(SYS_ioctl, socket.as_ref()?.raw(), command, &raw mut request).ok()?;
             Some(request.ifr_ifru.ifru_mtu as u32)
         }
     };

@@ -35,6 +35,18 @@ pub struct Packet<'a> {
     pub bytes: Source<'a>,
 }
 
+impl<'a> Packet<'a> {
+    /// For bytes that nobody else can change.
+    #[inline]
+    pub fn new(envelope: Envelope, bytes: &'a [u8]) -> Self {
+        Self {
+            envelope,
+            head: &bytes[..bytes.len().min(crate::wire::MAX_HEADER)],
+            bytes: bytes.into(),
+        }
+    }
+}
+
 /// Why a packet was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NotSent {

@@ -31,8 +31,7 @@ pub struct Datagram {
 
 impl Datagram {
     pub fn packet(&self) -> Packet<'_> {
-        let head = &self.bytes[..self.bytes.len().min(wire::MAX_HEADER)];
-        Packet { envelope: self.envelope, head, bytes: self.bytes[..].into() }
+        Packet::new(self.envelope, &self.bytes)
     }
 }
 

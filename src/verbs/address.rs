@@ -37,9 +37,6 @@ pub struct AddressVector {
 
 impl AhAttr {
     pub fn resolve(&self, adapter: &Adapter) -> Result<AddressVector> {
-        /// What Linux takes from the route when a program gives none.
-        const DEFAULT_HOP_LIMIT: u8 = 64;
-
         adapter.check_port(self.port_num.into())?;
         ensure!(
             self.is_global,
@@ -47,10 +44,15 @@ impl AhAttr {
             "is_global is 0, but an Ethernet port needs a GRH and a GID"
         );
         let source = adapter.source_gid(self.sgid_index)?;
-        let (src, dst) = (source.address, ip::address_of(self.dgid));
+        let (mut src, dst) = (source.address, ip::address_of(self.dgid));
+        if dst.is_multicast() && src.is_ipv4() != dst.is_ipv4() {
+            // Programs choose a group without regard to their GID's IP version.
+            let mut ours = adapter.info.interface.addresses.iter().copied();
+            src = ours.find(|ours| ours.is_ipv4() == dst.is_ipv4()).unwrap_or(src);
+        }
         ensure!(!dst.is_unspecified(), EINVAL, "the destination GID is zero");
         ensure!(
-            src.is_ipv4() == dst.is_ipv4() || dst.is_multicast(),
+            src.is_ipv4() == dst.is_ipv4(),
             EINVAL,
             "GID {} is {src} and cannot reach {dst}; choose a GID of the same IP version",
             self.sgid_index
@@ -62,7 +64,7 @@ impl AhAttr {
             dst,
             protocol: source.protocol,
             traffic_class: self.traffic_class,
-            hop_limit: if routed { DEFAULT_HOP_LIMIT } else { self.hop_limit },
+            hop_limit: if routed { ip::DEFAULT_HOP_LIMIT } else { self.hop_limit },
             flow_label: self.flow_label,
         })
     }

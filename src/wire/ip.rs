@@ -12,6 +12,8 @@ pub const PROTOCOL_UET: u8 = 253;
 /// The ECN field of a traffic class, and its "congestion experienced" value.
 pub const ECN_CE: u8 = 0b11;
 pub const ECN_CAPABLE: u8 = 0b10;
+/// What Linux takes from the route when a program gives none.
+pub const DEFAULT_HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u16 = 0x4000;
 
 /// What a packet is, and so how it is framed.
@@ -106,7 +108,12 @@ impl Envelope {
         grh
     }
 
-    /// The envelope of an answer.
+    /// The envelope of an answer that starts its own way back, with nothing of this one's.
+    pub fn answer(&self) -> Self {
+        Self { traffic_class: 0, hop_limit: DEFAULT_HOP_LIMIT, ..self.reversed() }
+    }
+
+    /// The same envelope, the other way.
     pub fn reversed(&self) -> Self {
         Self { src: self.dst, dst: self.src, ..*self }
     }

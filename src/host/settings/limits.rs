@@ -14,6 +14,8 @@ pub struct Limits {
     pub max_ah: u32,
     pub max_srq: u32,
     pub max_srq_wr: u32,
+    pub max_mcast_grp: u32,
+    pub max_mcast_qp_attach: u32,
     /// Reads and atomics in flight on one QP, in either role.
     pub max_rd_atomic: u8,
     pub max_msg_size: u32,
@@ -41,6 +43,8 @@ impl Limits {
         max_ah: 1 << 24,
         max_srq: 1 << 20,
         max_srq_wr: 1 << 20,
+        max_mcast_grp: 256,
+        max_mcast_qp_attach: 1024,
         max_rd_atomic: 128,
         max_msg_size: 1 << 30,
         max_mtu: 4096,

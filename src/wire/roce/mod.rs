@@ -143,6 +143,12 @@ impl Headers {
         }
     }
 
+    /// Whether it is an unreliable packet whose sender wants to hear that it was read.
+    #[inline]
+    pub fn is_marked(&self) -> bool {
+        self.migrated && self.ack_request && self.opcode.service != Service::Rc
+    }
+
     /// Parses the start of a packet that is `len` bytes long without its ICRC. Returns the
     /// headers and where the payload lies.
     #[inline]
@@ -249,6 +255,22 @@ pub const fn padding(payload_len: usize) -> usize {
 #[inline]
 pub fn dest_qp(packet: &[u8]) -> Option<Qpn> {
     Reader(packet.get(DEST_QP_OFFSET - 1..)?).u32().map(Qpn::new)
+}
+
+/// The PSN of a packet that has not been parsed, if it is of UC or UD and not for QP 1.
+#[inline]
+pub fn unreliable_psn(packet: &[u8]) -> Option<Psn> {
+    let mut input = Reader(packet);
+    let service = Opcode::decode((input.u32()? >> 24) as u8)?.service;
+    let is_data =
+        matches!(service, Service::Uc | Service::Ud) && Qpn::new(input.u32()?) != Qpn::GSI;
+    is_data.then(|| input.u32().map(Psn::new))?
+}
+
+/// Sets MigReq and AckReq in a packet that has been written; see [`Headers::is_marked`].
+pub fn mark(packet: &mut [u8]) {
+    packet[1] |= (MIGRATED >> 16) as u8;
+    packet[8] |= (ACK_REQUEST >> 24) as u8;
 }
 
 /// The UDP source port that Linux gives a flow: a fold of its flow label or, without one, of its

@@ -1,0 +1,121 @@
+//! Opening and closing a device, and polling its completion queues.
+
+use super::{Engine, exit};
+use crate::host::fork::{Generation, PerProcess};
+use crate::host::interfaces::{self, Changes};
+use crate::host::log::warning;
+use crate::host::sync::Mutex;
+use crate::host::thread::{self, NoCancel};
+use crate::host::{self, Result, error, settings};
+use crate::link::Links;
+use crate::verbs::{Adapter, Completion, Cq};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+type Numbered = (usize, Weak<Device>);
+
+/// The devices that this process has open.
+pub(super) static OPEN: PerProcess<Mutex<Vec<Numbered>>> = PerProcess::new();
+
+/// A device as this process has it open, however many contexts that is. Dropping the last
+/// reference ends its thread and gives up its slot.
+pub struct Device {
+    pub(super) engine: Arc<Engine>,
+    pub(super) next_qp: AtomicU32,
+    thread: Option<JoinHandle<()>>,
+    generation: Generation,
+}
+
+impl Device {
+    /// `number` is an index into [`interfaces::devices`].
+    pub fn open(number: usize) -> Result<Arc<Self>> {
+        let _guard = NoCancel::begin();
+        let mut open = OPEN.get().lock();
+        open.retain(|(_, device)| device.strong_count() > 0);
+        if let Some(device) =
+            open.iter().find(|entry| entry.0 == number).and_then(|entry| entry.1.upgrade())
+        {
+            return Ok(device);
+        }
+        let device = Arc::new(Self::start(number)?);
+        open.push((number, Arc::downgrade(&device)));
+        exit::register();
+        Ok(device)
+    }
+
+    fn start(number: usize) -> Result<Self> {
+        let info = interfaces::devices().get(number);
+        let (info, settings) =
+            (info.ok_or_else(|| error!(ENODEV, "there is no device {number}"))?, settings::get());
+        let engine = Arc::new(Engine {
+            adapter: Adapter::new(info.clone(), settings.limits),
+            links: Links::new(info, settings)?,
+            stations: Default::default(),
+            budgets: Default::default(),
+            groups: Default::default(),
+            timers: Default::default(),
+            corked: Default::default(),
+            has_corked: Default::default(),
+            port: Default::default(),
+            progress: Default::default(),
+        });
+        let changes = Changes::subscribe().ok();
+        engine.refresh_port();
+        let worker = engine.clone();
+        let thread = thread::spawn(&info.name, move || {
+            // A panic loses one packet or timer. Many mean that something is broken for good.
+            for _ in 0..16 {
+                if catch_unwind(AssertUnwindSafe(|| worker.run(changes.as_ref()))).is_ok() {
+                    return;
+                }
+            }
+            warning!("the progress thread of {} keeps failing and stops", worker.adapter.info.name);
+        })?;
+        Ok(Self {
+            engine,
+            // At random, so that packets for the slot's last owner find no QP.
+            next_qp: AtomicU32::new(host::random() as u32),
+            thread: Some(thread),
+            generation: Generation::current(),
+        })
+    }
+
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        &self.engine.adapter
+    }
+
+    /// Whether an ancestor opened it. Then none of its objects may be used or dropped: their
+    /// locks may be held by threads that this process does not have.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
+    /// Like [`Cq::poll`], but an empty CQ makes the caller receive.
+    #[inline]
+    pub fn poll(&self, cq: &Cq, limit: usize, take: impl FnMut(&Completion)) -> usize {
+        if cq.backlog() == 0 {
+            self.engine.assist();
+        }
+        cq.poll(limit, take)
+    }
+
+    pub fn arm(&self, cq: &Cq, solicited_only: bool) {
+        cq.arm(solicited_only);
+        self.engine.progress.hand_over(&self.engine.links);
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        let (_guard, thread) = (NoCancel::begin(), self.thread.take());
+        if self.is_inherited() {
+            return std::mem::forget((thread, self.engine.clone()));
+        }
+        self.engine.wind_down();
+        self.engine.progress.stop(&self.engine.links);
+        thread.map(JoinHandle::join);
+    }
+}

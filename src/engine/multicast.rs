@@ -1,0 +1,67 @@
+//! Which of this process's UD queue pairs are attached to which multicast groups.
+
+use super::Engine;
+use crate::host::sync::{Mutex, RwLock};
+use crate::host::{Result, bail, ensure};
+use rustc_hash::FxHashMap;
+use std::net::IpAddr;
+
+#[derive(Default)]
+pub struct Groups {
+    members: RwLock<FxHashMap<IpAddr, Vec<u32>>>,
+    /// Held across a change, which also takes the inbox's lock and so cannot hold `members`.
+    changing: Mutex<()>,
+}
+
+impl Groups {
+    pub fn members(&self, group: IpAddr) -> Vec<u32> {
+        self.members.read().get(&group).cloned().unwrap_or_default()
+    }
+
+    pub fn of(&self, qp: u32) -> Vec<IpAddr> {
+        let members = self.members.read();
+        members.iter().filter(|(_, qps)| qps.contains(&qp)).map(|(&group, _)| group).collect()
+    }
+}
+
+impl Engine {
+    /// Attaching twice is the same as attaching once (IBTA 11.3.1).
+    pub(super) fn attach(&self, group: IpAddr, qp: u32) -> Result<()> {
+        ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast GID");
+        ensure!(
+            group.is_ipv4() || !self.adapter.info.interface.loopback,
+            EOPNOTSUPP,
+            "Linux has no IPv6 multicast on loopback; use an IPv4 group such as ::ffff:239.1.2.3"
+        );
+        let (limits, _changing) = (&self.adapter.limits, self.groups.changing.lock());
+        let members = self.groups.members(group);
+        if members.contains(&qp) {
+            return Ok(());
+        }
+        let (most_qps, most_groups) = (limits.max_mcast_qp_attach, limits.max_mcast_grp);
+        ensure!(members.len() < most_qps as usize, ENOMEM, "max_mcast_qp_attach is {most_qps}");
+        if members.is_empty() {
+            let groups = self.groups.members.read().len();
+            ensure!(groups < most_groups as usize, ENOMEM, "max_mcast_grp is {most_groups}");
+            self.links.join_group(group)?;
+        }
+        self.groups.members.write().entry(group).or_default().push(qp);
+        Ok(())
+    }
+
+    pub(super) fn detach(&self, group: IpAddr, qp: u32) -> Result<()> {
+        let _changing = self.groups.changing.lock();
+        let mut members = self.groups.members(group);
+        let Some(index) = members.iter().position(|&member| member == qp) else {
+            bail!(EINVAL, "QP {qp:#x} is not attached to {group}");
+        };
+        members.remove(index);
+        if members.is_empty() {
+            self.groups.members.write().remove(&group);
+            self.links.leave_group(group);
+        } else {
+            self.groups.members.write().insert(group, members);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Whether the port is up, and telling those who asked when that changes.
+
+use super::{Device, Engine};
+use crate::host::interfaces;
+use crate::host::log::debug;
+use crate::host::sync::Mutex;
+use crate::verbs::{Event, Notify};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct PortState {
+    is_down: AtomicBool,
+    /// The interface's addresses when we last looked.
+    addresses: Mutex<Option<Vec<IpAddr>>>,
+    subscribers: Mutex<Vec<Arc<Notify>>>,
+}
+
+/// Dropping it ends the events.
+pub struct Subscription {
+    device: Arc<Device>,
+    notify: Arc<Notify>,
+}
+
+impl Device {
+    pub fn subscribe(self: &Arc<Self>, notify: Notify) -> Subscription {
+        let notify = Arc::new(notify);
+        self.engine.port.subscribers.lock().push(notify.clone());
+        Subscription { device: self.clone(), notify }
+    }
+
+    pub fn port_is_active(&self) -> bool {
+        !self.engine.port.is_down.load(Relaxed)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.device
+            .engine
+            .port
+            .subscribers
+            .lock()
+            .retain(|other| !Arc::ptr_eq(other, &self.notify));
+    }
+}
+
+impl Engine {
+    /// Looks at the interface, and raises an event for each change since the last look.
+    pub(super) fn refresh_port(&self) {
+        let Ok(all) = interfaces::scan() else { return };
+        let (info, port) = (&self.adapter.info, &self.port);
+        // By name, since reconnecting a container gives it a new interface of the same name.
+        let interface =
+            all.into_iter().find(|now| now.name == info.interface.name).unwrap_or_default();
+        let raise = |event| {
+            debug!("{}: {event:?}", info.name);
+            port.subscribers.lock().iter().for_each(|notify| notify(event));
+        };
+        if port.is_down.swap(!interface.running, Relaxed) == interface.running {
+            raise(if interface.running { Event::PortActive } else { Event::PortError });
+        }
+        let before = port.addresses.lock().replace(interface.addresses.clone());
+        if before.is_some_and(|before| before != interface.addresses) {
+            raise(Event::GidChange);
+        }
+    }
+}

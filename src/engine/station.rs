@@ -1,0 +1,231 @@
+//! A RoCE queue pair at work: its state machine, joined to a link, a budget and a timer.
+
+use super::Engine;
+use super::budget::Budget;
+use super::timers::{Alarm, Timer};
+use crate::host::clock::{self, Time};
+use crate::host::sync::{Mutex, MutexGuard};
+use crate::link::{Capacity, RouteCache, Transmitter};
+use crate::transport::roce::{RoceQp, Window};
+use crate::verbs::QpType;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// UC and UD send this many packets at a time, so that a long message does not keep the caller
+/// from receiving.
+const UNRELIABLE_TURN: Window = Window { packets: 256, ack_every: 0, lossless: false };
+/// A full link is tried again after a quarter of the time that it has been full, within these.
+const RETRY_SOONEST: Duration = Duration::from_micros(2);
+const RETRY_LATEST: Duration = Duration::from_millis(1);
+
+/// On sockets, once this many requests have each been posted right after the last, the next ones
+/// wait for company: until the program polls, the batch is full, or a moment has passed.
+const CORK_AFTER: u32 = 3;
+const CORK_GAP: Duration = Duration::from_micros(2);
+const CORK_BATCH: u32 = 48;
+const CORK_TIME: Duration = Duration::from_micros(30);
+
+/// Empty once the QP has been destroyed.
+pub struct Station(Mutex<Option<Active>>);
+
+pub struct Active {
+    pub roce: RoceQp,
+    pub route: RouteCache,
+    /// Since when the link has waited for the program to post a receive.
+    pub starved_since: Option<Time>,
+    /// RC only, from RTR on.
+    budget: Option<Arc<Budget>>,
+    /// Our part of the budget.
+    held: u32,
+    is_waiting: bool,
+    blocked_since: Option<Time>,
+    alarm: Alarm,
+    /// When the last post ended, and how many have come in quick succession.
+    last_post: Time,
+    quick_posts: u32,
+}
+
+impl Station {
+    pub fn new(roce: RoceQp) -> Self {
+        Self(Mutex::new(Some(Active {
+            roce,
+            route: RouteCache::default(),
+            starved_since: None,
+            budget: None,
+            held: 0,
+            is_waiting: false,
+            blocked_since: None,
+            alarm: Alarm::default(),
+            last_post: Time(0),
+            quick_posts: 0,
+        })))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Option<Active>> {
+        self.0.lock()
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, Option<Active>>> {
+        self.0.try_lock()
+    }
+
+    /// Lets `change` act on the QP, then sends what it can.
+    pub fn run(&self, engine: &Engine, now: Time, change: impl FnOnce(&mut Active)) {
+        let turns = self.lock().as_mut().and_then(|active| {
+            change(active);
+            active.transmit(engine, now, false)
+        });
+        Turns::give(turns, engine, now);
+    }
+
+    pub fn on_timer(&self, engine: &Engine, now: Time) {
+        self.run(engine, now, |active| {
+            if active.alarm.ring(now) {
+                active.roce.expire(now);
+            }
+        });
+    }
+}
+
+/// A budget with room for the QPs that wait for it. They run once the caller holds no QP.
+#[must_use]
+pub struct Turns(Arc<Budget>);
+
+impl Turns {
+    #[inline]
+    pub fn give(turns: Option<Self>, engine: &Engine, now: Time) {
+        if let Some(turns) = turns {
+            turns.give_with(engine, now, |number| engine.station(number));
+        }
+    }
+
+    pub fn give_with(self, engine: &Engine, now: Time, find: impl Fn(u32) -> Option<Arc<Station>>) {
+        while let Some(number) = self.0.next_turn() {
+            if let Some(station) = find(number)
+                && let Some(active) = station.lock().as_mut()
+                && active.budget.as_ref().is_some_and(|budget| Arc::ptr_eq(budget, &self.0))
+            {
+                active.is_waiting = false;
+                // This loop gives the turns that follow.
+                drop(active.transmit(engine, now, true));
+            }
+        }
+    }
+}
+
+impl Active {
+    /// Joins the budget for the QP's peer, after a change of state or of peer.
+    pub fn reconnect(&mut self, engine: &Engine) -> Option<Turns> {
+        let path = self.roce.path().filter(|_| self.roce.qp.kind == QpType::Rc);
+        let budget = path.map(|path| engine.budgets.for_path(&engine.links, path));
+        if budget.as_ref().map(Arc::as_ptr) == self.budget.as_ref().map(Arc::as_ptr) {
+            return None;
+        }
+        let turns = self.leave_budget();
+        self.budget = budget;
+        turns
+    }
+
+    pub fn leave_budget(&mut self) -> Option<Turns> {
+        let budget = self.budget.take()?;
+        budget.settle(std::mem::take(&mut self.held), 0);
+        self.is_waiting = false;
+        Some(Turns(budget))
+    }
+
+    /// Sends the requests that have just been posted, or lets them wait for more.
+    #[inline]
+    pub fn after_post(&mut self, engine: &Engine, count: u32) -> Option<Turns> {
+        let now = clock::now();
+        self.roce.posted(now);
+        let uses_ring =
+            self.budget.as_ref().map_or(self.route.is_shared_memory(), |b| b.is_shared_memory());
+        if uses_ring {
+            return self.transmit(engine, now, false);
+        }
+        let before = if now - self.last_post < CORK_GAP { self.quick_posts } else { 0 };
+        let quick_posts = before + count;
+        if (CORK_AFTER..CORK_AFTER + CORK_BATCH - count.min(CORK_BATCH)).contains(&before) {
+            if before == CORK_AFTER {
+                engine.cork(self.roce.qp.number);
+                self.arm(engine, now + CORK_TIME, now);
+            }
+            (self.last_post, self.quick_posts) = (now, quick_posts);
+            return None;
+        }
+        let turns = self.transmit(engine, now, false);
+        (self.last_post, self.quick_posts) = (clock::now(), quick_posts.min(CORK_AFTER));
+        turns
+    }
+
+    /// Sends what is due and allowed, and sets the timer for what is not.
+    #[inline]
+    pub fn transmit(&mut self, engine: &Engine, now: Time, has_turn: bool) -> Option<Turns> {
+        let cost = Capacity::cost(self.roce.qp.attr.mtu());
+        self.account(cost, now);
+        self.quick_posts = 0;
+        let window =
+            self.budget.as_ref().map_or(UNRELIABLE_TURN, |b| b.window(self.held, cost, has_turn));
+        let before = self.roce.in_flight();
+
+        // Requests go first: the peer may be waiting for an answer, and seldom for its ACK.
+        let mut out = Transmitter::new(&engine.links, &mut self.route, now);
+        let has_more = self.roce.send_requests(now, window, &mut out);
+        let mut is_blocked = self.roce.send_responses(now, &mut out);
+        let made_progress = out.has_sent();
+        drop(out);
+        self.account(cost, now);
+
+        match &self.budget {
+            Some(budget)
+                if has_more && self.roce.in_flight().saturating_sub(before) >= window.packets =>
+            {
+                if !std::mem::replace(&mut self.is_waiting, true) {
+                    budget.wait(self.roce.qp.number);
+                }
+            }
+            _ => is_blocked |= has_more,
+        }
+        let mut deadline = self.roce.deadline();
+        if is_blocked {
+            let since = self.blocked_since.filter(|_| !made_progress).unwrap_or(now);
+            let retry = now + ((now - since) / 4).clamp(RETRY_SOONEST, RETRY_LATEST);
+            // An ACK that is due and blocked waits for the retry too.
+            deadline = if deadline <= now { retry } else { deadline.min(retry) };
+            self.blocked_since = Some(since);
+        } else {
+            self.blocked_since = None;
+        }
+        self.arm(engine, deadline, now);
+        self.budget.as_ref().filter(|budget| budget.has_turn_to_give()).cloned().map(Turns)
+    }
+
+    /// Brings our part of the budget up to date.
+    #[inline]
+    fn account(&mut self, cost: u32, now: Time) {
+        let Some(budget) = &self.budget else { return };
+        let held = self.roce.in_flight().saturating_mul(cost);
+        match self.roce.take_loss() {
+            Some(loss) => budget.cut(loss, now),
+            None if held < self.held => budget.reward(self.held - held),
+            None => {}
+        }
+        if held != self.held {
+            budget.settle(std::mem::replace(&mut self.held, held), held);
+        }
+    }
+
+    #[inline]
+    fn arm(&mut self, engine: &Engine, deadline: Time, now: Time) {
+        if let Some(deadline) = self.alarm.set(deadline, now) {
+            engine.schedule(Timer::Qp(self.roce.qp.number), deadline);
+        }
+    }
+
+    /// Sends the ACK that is owed and the requests that were held back, before the QP stops.
+    pub fn settle_debts(&mut self, engine: &Engine) -> Option<Turns> {
+        self.roce.hurry_ack();
+        self.transmit(engine, clock::now(), false)
+    }
+}

@@ -1,0 +1,159 @@
+//! Which link leads to a process, remembered for each that we send to.
+
+use super::neighbour::Neighbour;
+use super::pacer::Pacer;
+use super::{Links, Port};
+use crate::host::log::{debug, warning};
+use crate::host::sync::{Mutex, RwLock, SpinLock};
+use crate::transport::Path;
+use crate::wire::Slot;
+use crate::wire::ip::Protocol;
+use crate::wire::roce::Psn;
+use rustc_hash::FxHashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+/// Beyond this many, the routes that no sender has cached are forgotten.
+const MAX_ROUTES: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    protocol: Protocol,
+    src: IpAddr,
+    dst: IpAddr,
+    slot: Option<Slot>,
+}
+
+pub(super) enum Via {
+    Shm(Arc<Neighbour>),
+    Socket { port: Arc<Port>, pacer: SpinLock<Pacer>, is_local: bool },
+}
+
+pub(super) struct Route {
+    key: Key,
+    pub via: Via,
+}
+
+impl Route {
+    #[inline]
+    pub fn serves(&self, Path { envelope, slot }: &Path) -> bool {
+        let Key { protocol, src, dst, slot: ours } = &self.key;
+        (protocol, ours) == (&envelope.protocol, slot)
+            && (src, dst) == (&envelope.src, &envelope.dst)
+            && !matches!(&self.via, Via::Shm(neighbour) if neighbour.is_gone())
+    }
+}
+
+/// The route that a sender used last. Keeping one spares it the shared table.
+#[derive(Default)]
+pub struct RouteCache(pub(super) Option<Arc<Route>>);
+
+impl RouteCache {
+    #[inline]
+    pub fn is_shared_memory(&self) -> bool {
+        self.0.as_ref().is_some_and(|route| matches!(route.via, Via::Shm(_)))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Routes {
+    table: RwLock<FxHashMap<Key, Arc<Route>>>,
+    neighbours: Mutex<FxHashMap<(IpAddr, IpAddr, Slot), Arc<Neighbour>>>,
+}
+
+/// How much may be on its way to one process.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// In bytes of socket buffer; see [`Capacity::cost`].
+    pub bytes: u32,
+    pub is_shared_memory: bool,
+}
+
+impl Capacity {
+    /// What a packet takes of a socket's buffer, which the kernel allocates in powers of two.
+    pub const fn cost(payload: u32) -> u32 {
+        2 * payload + 512
+    }
+}
+
+impl Links {
+    /// Takes the peer's buffer to be like our own. Where it is smaller, loss will tell.
+    pub fn capacity(&self, path: &Path) -> Capacity {
+        const RING: u32 = 768 << 10;
+        const MOST: u32 = 2 << 20;
+        let is_shared_memory = self.is_shared_memory(path.envelope.dst);
+        let port =
+            self.port(path.envelope.protocol, path.envelope.src).filter(|_| !is_shared_memory);
+        let bytes = port.map_or(RING, |port| (port.receive_buffer / 4 * 3).min(MOST));
+        Capacity { bytes, is_shared_memory }
+    }
+
+    /// A peer has read our unreliable packets up to the marked one with this PSN.
+    pub fn confirm(&self, peer: IpAddr, psn: Psn) {
+        for route in self.routes.table.read().values().filter(|route| route.key.dst == peer) {
+            if let Via::Socket { pacer, .. } = &route.via {
+                pacer.lock().confirm(psn);
+            }
+        }
+    }
+
+    /// `None` if the packet can only be dropped.
+    pub(super) fn route(&self, path: &Path) -> Option<Arc<Route>> {
+        let Path { envelope, slot } = *path;
+        let key @ Key { protocol, src, dst, .. } =
+            Key { protocol: envelope.protocol, src: envelope.src, dst: envelope.dst, slot };
+        if let Some(route) = self.routes.table.read().get(&key).filter(|route| route.serves(path)) {
+            return Some(route.clone());
+        }
+        let via = if self.is_shared_memory(dst) {
+            // A packet that names no slot comes to us, and we relay it like one from a socket.
+            Via::Shm(self.neighbour(src, dst, slot.unwrap_or(self.slot))?)
+        } else if let Some(port) = self.port(protocol, src) {
+            let is_local = dst.is_loopback() || self.addresses.contains(&dst);
+            Via::Socket { port, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())), is_local }
+        } else {
+            warning!(
+                "cannot reach {dst}: the sockets on {src} could not be had, most likely because \
+                 another user has them; use another address, or see FERRULE_LOG=debug"
+            );
+            return None;
+        };
+        let (route, mut table) = (Arc::new(Route { key, via }), self.routes.table.write());
+        if table.len() >= MAX_ROUTES && table.len() == table.capacity() {
+            table.retain(|_, route| Arc::strong_count(route) > 1);
+        }
+        table.insert(key, route.clone());
+        Some(route)
+    }
+
+    pub(super) fn neighbour(&self, src: IpAddr, dst: IpAddr, slot: Slot) -> Option<Arc<Neighbour>> {
+        let mut neighbours = self.routes.neighbours.lock();
+        if let Some(known) = neighbours.get(&(src, dst, slot)).filter(|known| !known.is_gone()) {
+            return Some(known.clone());
+        }
+        let connected = Neighbour::connect(src, dst, slot).inspect_err(|error| {
+            if error.kind() == std::io::ErrorKind::ConnectionRefused {
+                debug!("no process has slot {slot} of {dst}");
+            } else {
+                warning!("cannot share memory with slot {slot} of {dst}: {error}");
+            }
+        });
+        let neighbour = Arc::new(connected.ok()?);
+        neighbours.insert((src, dst, slot), neighbour.clone());
+        self.bell.ring();
+        Some(neighbour)
+    }
+
+    /// The neighbours to watch for a hang-up. Forgets those that are gone, with their rings.
+    pub(super) fn live_neighbours(&self, into: &mut Vec<Arc<Neighbour>>) {
+        let mut neighbours = self.routes.neighbours.lock();
+        let before = neighbours.len();
+        neighbours.retain(|_, neighbour| !neighbour.is_gone());
+        if neighbours.len() < before {
+            let is_gone = |route: &Route| matches!(&route.via, Via::Shm(n) if n.is_gone());
+            self.routes.table.write().retain(|_, route| !is_gone(route));
+        }
+        into.clear();
+        into.extend(neighbours.values().cloned());
+    }
+}

@@ -1,0 +1,147 @@
+//! Sharing a UDP port among the processes on an address.
+//!
+//! The port's sockets form an `SO_REUSEPORT` group, in which a BPF program picks the place that
+//! belongs to a packet's slot. Closing a socket would renumber the others, so none is closed
+//! while the group lives: each is parked in the queue of a socket pair that all members hold, one
+//! per message in the order of their places, and its user takes a copy with `MSG_PEEK`. The group
+//! grows as higher slots join, and ends with its last member.
+
+use super::{Config, sys};
+use crate::host::claim::{self, Claim};
+use crate::host::fd::{self, Fd};
+use crate::host::local::LocalSocket;
+use crate::host::{Error, Result, bail, clock};
+use crate::link::neighbour::{self, Message};
+use crate::link::steering;
+use crate::wire::Slot;
+use crate::wire::ip::Protocol;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// How long other processes may keep us waiting, for the lock or for an answer.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the port may stay taken with no member in sight: the last one may be exiting.
+const ORPHAN_TIMEOUT: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
+
+pub struct Membership {
+    /// The writing and the reading end.
+    parking: [LocalSocket; 2],
+    /// Gets the packets that name no slot. Every member reads it.
+    pub common: Fd,
+    /// If the kernel cannot steer, the common socket is the only one and packets are relayed.
+    pub is_steered: bool,
+}
+
+impl Membership {
+    pub fn parking(&self) -> [&Fd; 2] {
+        self.parking.each_ref().map(LocalSocket::fd)
+    }
+}
+
+/// Returns the membership, our slot's socket, and the lock on the group.
+pub fn join(
+    protocol: Protocol,
+    address: IpAddr,
+    port: u16,
+    config: &Config,
+) -> Result<(Membership, Fd, Claim)> {
+    let failed =
+        |error: io::Error| Error::system(&error, format_args!("cannot bind {address} port {port}"));
+    let lock = lock(address, port)?;
+    let started = clock::now();
+    let parking = loop {
+        // Only a socket that does not share shows whether the port is free.
+        match sys::udp_socket(address, port, config.interface, None) {
+            Ok(_probe) => break LocalSocket::pair()?.into(),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(failed(error)),
+        }
+        if let Some(parking) = ask_members(protocol, address, config.slot)? {
+            break parking;
+        }
+        if clock::now() - started > ORPHAN_TIMEOUT {
+            bail!(
+                EADDRINUSE,
+                "{address} port {port} is taken by another program, by the kernel's Soft-RoCE or by \
+                 a stopped process; use another address, such as --netdev 127.0.0.2"
+            );
+        }
+        fd::sleep(RETRY_INTERVAL);
+    };
+
+    let take =
+        |place| take_socket(&parking, place, address, port, config.interface).map_err(failed);
+    let common = take(0)?;
+    let program = steering::group_program(protocol);
+    let is_steered = sys::attach(&common, libc::SO_ATTACH_REUSEPORT_CBPF, &program).is_ok();
+    let own = take(if is_steered { steering::place(config.slot) } else { 0 })?;
+    Ok((Membership { parking, common, is_steered }, own, lock))
+}
+
+fn lock(address: IpAddr, port: u16) -> Result<Claim> {
+    let (name, started) = (claim::name(address, format_args!("udp/{port}")), clock::now());
+    loop {
+        if let Some(claim) = Claim::take(&name)? {
+            return Ok(claim);
+        }
+        if clock::now() - started > 2 * TIMEOUT {
+            bail!(ETIMEDOUT, "a process has stopped while it set up {address} port {port}");
+        }
+        fd::sleep(RETRY_INTERVAL);
+    }
+}
+
+/// Asks every neighbour at once, since some may be stopped, and takes the first that is a member.
+fn ask_members(
+    protocol: Protocol,
+    address: IpAddr,
+    ours: Slot,
+) -> Result<Option<[LocalSocket; 2]>> {
+    let ask = |slot| {
+        let socket = neighbour::call(address, slot).ok()?;
+        Message::WantGroup(protocol).send(&socket, &[]).ok().map(|()| socket)
+    };
+    let mut asked: Vec<_> = Slot::all().filter(|&slot| slot != ours).filter_map(ask).collect();
+    let deadline = clock::now() + TIMEOUT;
+    while !asked.is_empty() && clock::now() < deadline {
+        let mut fds: Vec<_> = asked.iter().map(|socket| socket.fd().readable()).collect();
+        fd::poll(&mut fds, Some(deadline - clock::now()));
+        let Some(ready) = fds.iter().position(|fd| fd.revents != 0) else { continue };
+        let mut buffer = [0; 8];
+        let Ok((len, parking)) = asked.swap_remove(ready).receive(&mut buffer) else { continue };
+        if Message::parse(&buffer[..len], address) == Ok(Message::Group { other_user: true }) {
+            bail!(
+                EACCES,
+                "another user's processes have the sockets on {address}; run as that user, or use \
+                 another address, such as --netdev 127.0.0.2"
+            );
+        }
+        if let Ok(parking) = parking.into_inner() {
+            return Ok(Some(parking.map(LocalSocket::from)));
+        }
+    }
+    Ok(None)
+}
+
+/// A copy of the socket at `place`, after making those up to it that do not exist.
+fn take_socket(
+    [writer, reader]: &[LocalSocket; 2],
+    place: usize,
+    address: IpAddr,
+    port: u16,
+    interface: u32,
+) -> io::Result<Fd> {
+    // Each message is one byte long, so bytes count sockets.
+    for _ in reader.fd().queued()?..=place {
+        let socket = sys::udp_socket(address, port, interface, Some(libc::SO_REUSEPORT))?;
+        writer.send(&[0], &[&socket])?;
+    }
+    let sought = reader.fd().set_option(libc::SOL_SOCKET, libc::SO_PEEK_OFF, place as libc::c_int);
+    if place > 0 {
+        sought?;
+    }
+    let (_, mut fds) = reader.peek(&mut [0])?;
+    fds.pop().ok_or(io::Error::from_raw_os_error(libc::EMFILE))
+}

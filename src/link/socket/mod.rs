@@ -1,0 +1,184 @@
+//! The `raw` and `udp` links: the sockets for one protocol on one address.
+
+mod checksum;
+mod group;
+mod receive;
+mod send;
+mod sys;
+
+pub use receive::SocketReader;
+pub use send::SendBatch;
+
+use super::steering;
+use crate::host::fd::Fd;
+use crate::host::sync::Mutex;
+use crate::host::{Error, Result, ensure};
+use crate::wire::Slot;
+use crate::wire::ip::Protocol;
+use group::Membership;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+/// The most source ports that the `udp` link opens for UET's entropy values.
+const MAX_ENTROPY_SOCKETS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Raw,
+    Udp,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub slot: Slot,
+    pub kind: Kind,
+    pub interface: u32,
+    pub offload: bool,
+}
+
+pub struct Port {
+    pub protocol: Protocol,
+    pub address: IpAddr,
+    pub kind: Kind,
+    /// The size that the kernel granted.
+    pub receive_buffer: u32,
+    interface: u32,
+    /// Receives this process's packets, and sends.
+    socket: Fd,
+    membership: Option<Membership>,
+    /// Cleared when the kernel refuses a burst.
+    bursts: AtomicBool,
+    /// By source port; `None` where another program has it.
+    entropy: Mutex<Vec<(u16, Option<Arc<Fd>>)>>,
+}
+
+impl Port {
+    /// `publish` gets the port before any other process can ask us for its group.
+    pub fn open(
+        protocol: Protocol,
+        address: IpAddr,
+        config: &Config,
+        publish: impl FnOnce(Self),
+    ) -> Result<()> {
+        let failed = |error: io::Error| {
+            Error::system(&error, format_args!("cannot open a socket on {address}"))
+        };
+        let raw = (config.kind == Kind::Raw || protocol == Protocol::UetIp)
+            .then(|| raw_socket(protocol, address, Some(config.slot), config.interface))
+            .transpose()?;
+        let Some(number) = protocol.udp_port() else {
+            raw.map(|raw| Self::new(protocol, address, config, raw, None).map(publish))
+                .transpose()
+                .map_err(failed)?;
+            return Ok(());
+        };
+        let (membership, own, _lock) = group::join(protocol, address, number, config)?;
+        let port = match raw {
+            Some(raw) => {
+                ensure!(
+                    membership.is_steered,
+                    EOPNOTSUPP,
+                    "this kernel cannot steer packets; use --link udp"
+                );
+                // It only keeps the kernel from answering "port unreachable".
+                sys::attach(&own, libc::SO_ATTACH_FILTER, &steering::drop_all()).map_err(failed)?;
+                sys::coalesce(&own, true);
+                Self::new(protocol, address, config, raw, Some(membership))
+            }
+            None => {
+                // The slot's last owner may have left a filter and packets.
+                let _ = own.set_option(libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
+                if membership.is_steered {
+                    own.discard_queued();
+                    sys::coalesce(&own, config.offload);
+                }
+                Self::new(protocol, address, config, own, Some(membership))
+            }
+        };
+        port.map(publish).map_err(failed)
+    }
+
+    /// A port that receives one RoCE multicast group. Every process has its own, and gets a copy.
+    pub fn multicast(group: IpAddr, config: &Config) -> Result<Self> {
+        let (protocol, interface) = (Protocol::Roce, config.interface);
+        let failed = |error: io::Error| Error::system(&error, format_args!("cannot join {group}"));
+        let socket = match config.kind {
+            Kind::Raw => raw_socket(protocol, group, None, interface)?,
+            Kind::Udp => {
+                let number = protocol.udp_port().unwrap_or_default();
+                sys::udp_socket(group, number, interface, Some(libc::SO_REUSEADDR))
+                    .map_err(failed)?
+            }
+        };
+        sys::join_multicast(&socket, group, interface).map_err(failed)?;
+        Self::new(protocol, group, config, socket, None).map_err(failed)
+    }
+
+    fn new(
+        protocol: Protocol,
+        address: IpAddr,
+        config: &Config,
+        socket: Fd,
+        membership: Option<Membership>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            protocol,
+            address,
+            kind: config.kind,
+            receive_buffer: socket.option(libc::SOL_SOCKET, libc::SO_RCVBUF)?,
+            interface: config.interface,
+            socket,
+            membership,
+            bursts: AtomicBool::new(config.offload),
+            entropy: Mutex::default(),
+        })
+    }
+
+    pub fn fd(&self) -> &Fd {
+        &self.socket
+    }
+
+    /// What a process needs to join this port's group.
+    pub(super) fn parking(&self) -> Option<[&Fd; 2]> {
+        self.membership.as_ref().map(Membership::parking)
+    }
+
+    /// A UDP socket that sends from `src_port`, if one can be had. Processes share these ports,
+    /// and nothing is received on them.
+    fn entropy_socket(&self, src_port: u16) -> Option<Arc<Fd>> {
+        let mut sockets = self.entropy.lock();
+        if let Some((_, socket)) = sockets.iter().find(|&&(port, _)| port == src_port) {
+            return socket.clone();
+        }
+        // A peer chooses the port of our replies, and must not make us take a service's.
+        if sockets.len() == MAX_ENTROPY_SOCKETS || src_port < 0xc000 {
+            return None;
+        }
+        let socket =
+            sys::udp_socket(self.address, src_port, self.interface, Some(libc::SO_REUSEADDR))
+                .and_then(|fd| {
+                    sys::attach(&fd, libc::SO_ATTACH_FILTER, &steering::drop_all()).map(|()| fd)
+                });
+        let socket = socket.ok().map(Arc::new);
+        sockets.push((src_port, socket.clone()));
+        socket
+    }
+}
+
+fn raw_socket(
+    protocol: Protocol,
+    address: IpAddr,
+    slot: Option<Slot>,
+    interface: u32,
+) -> Result<Fd> {
+    let filter = steering::raw_filter(protocol, address.is_ipv4(), slot);
+    sys::raw_socket(address, protocol.ip_protocol(), interface, &filter).map_err(|error| {
+        let cure = match error.kind() {
+            io::ErrorKind::PermissionDenied => " without CAP_NET_RAW; use --link udp",
+            _ => "",
+        };
+        Error::system(&error, format_args!("cannot open a raw socket on {address}{cure}"))
+    })
+}

@@ -1,0 +1,214 @@
+//! Receiving datagrams in batches, and cutting them into checked packets.
+
+use super::checksum::{self, IpId};
+use super::sys::{self, Address, Control};
+use super::{Kind, Port};
+use crate::host::counters::Counter;
+use crate::host::fd::{Fd, syscall};
+use crate::link::Flow;
+use crate::transport::Packet;
+use crate::wire::TRAILER;
+use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Datagrams per system call, and the room for each. Pages are used only as far as they fill.
+const BATCH: usize = 8;
+const DATAGRAM: usize = 1 << 16;
+
+/// What the kernel tells about one datagram.
+#[derive(Clone, Copy)]
+struct Details {
+    from: Address,
+    control: [Control; 3],
+    data: [libc::iovec; 1],
+}
+
+/// The buffers of `recvmmsg`, and the headers that point into them.
+struct Buffers {
+    bytes: Vec<u8>,
+    details: Vec<Details>,
+    messages: Vec<libc::mmsghdr>,
+}
+
+// SAFETY: its pointers lead only into its own heap allocations.
+unsafe impl Send for Buffers {}
+
+impl Buffers {
+    fn new() -> Self {
+        let mut bytes = vec![0; BATCH * DATAGRAM];
+        let blank = |buffer: &mut [u8]| Details {
+            from: Address::new(std::net::Ipv4Addr::UNSPECIFIED.into(), 0, 0),
+            control: [Control::new(0, 0, &[]); 3],
+            data: [libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() }],
+        };
+        let mut details: Vec<_> = bytes.chunks_exact_mut(DATAGRAM).map(blank).collect();
+        let messages = details.iter_mut().map(Details::message).collect();
+        Self { bytes, details, messages }
+    }
+}
+
+impl Details {
+    fn message(&mut self) -> libc::mmsghdr {
+        sys::message(&raw mut self.from, &mut self.data, &mut self.control)
+    }
+}
+
+/// What is left of a datagram.
+struct Pending {
+    envelope: Envelope,
+    bytes: Range<usize>,
+    id: IpId,
+    /// The length of its packets, once that is known.
+    segment: Option<usize>,
+}
+
+pub struct SocketReader {
+    pub port: Arc<Port>,
+    is_common: bool,
+    buffers: Buffers,
+    pending: VecDeque<Pending>,
+    /// The packet length in the last burst that we had to cut ourselves.
+    last_segment: usize,
+}
+
+impl SocketReader {
+    pub fn own(port: Arc<Port>) -> Self {
+        let (buffers, pending) = (Buffers::new(), VecDeque::with_capacity(BATCH));
+        Self { port, is_common: false, buffers, pending, last_segment: 0 }
+    }
+
+    /// For the socket of the port's group that gets the packets which name no slot.
+    pub fn common(port: Arc<Port>) -> Option<Self> {
+        let has_one = port.membership.as_ref().is_some_and(|membership| membership.is_steered);
+        has_one.then(|| Self { is_common: true, ..Self::own(port) })
+    }
+
+    pub fn fd(&self) -> &Fd {
+        match &self.port.membership {
+            Some(membership) if self.is_common => &membership.common,
+            _ => &self.port.socket,
+        }
+    }
+
+    fn kind(&self) -> Kind {
+        if self.is_common { Kind::Udp } else { self.port.kind }
+    }
+
+    /// Whether a packet has left the socket and has not been taken.
+    pub fn has_packet(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Returns how many packets were taken or dropped.
+    pub fn drain(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
+        let (mut taken, mut dropped) = (0, 0);
+        while let Some(pending) = self.pending.front_mut() {
+            let bytes = &self.buffers.bytes[pending.bytes.clone()];
+            let (len, id) = pending.next_packet(bytes, &mut self.last_segment);
+            if let Some(id) = id {
+                if deliver(&Packet::new(pending.envelope, &bytes[..len - TRAILER])) == Flow::Wait {
+                    break;
+                }
+                (pending.id.value, taken) = (id, taken + 1);
+            } else {
+                let is_runt = len < checksum::MIN_PACKET;
+                if is_runt { Counter::MalformedPackets } else { Counter::CrcErrors }.increment();
+                dropped += 1;
+            }
+            pending.id.value = pending.id.value.wrapping_add(1);
+            pending.bytes.start += len;
+            if pending.bytes.is_empty() {
+                self.pending.pop_front();
+            }
+        }
+        if taken > 0 {
+            if self.kind() == Kind::Raw { Counter::RawRxPackets } else { Counter::UdpRxPackets }
+                .add(taken);
+        }
+        taken + dropped
+    }
+
+    /// Reads the socket, unless packets are left from last time. Returns `has_packet`.
+    pub fn collect(&mut self) -> bool {
+        if self.has_packet() {
+            return true;
+        }
+        let (fd, messages) = (self.fd().raw(), self.buffers.messages.as_mut_ptr());
+        // SAFETY: the messages point into `buffers`, of which nothing is borrowed now.
+        let count = unsafe { syscall!(SYS_recvmmsg, fd, messages, BATCH, libc::MSG_DONTWAIT, 0) };
+        for index in 0..count.unwrap_or(0) {
+            match self.describe(index) {
+                Some(pending) => self.pending.push_back(pending),
+                None => Counter::MalformedPackets.increment(),
+            }
+            self.buffers.messages[index] = self.buffers.details[index].message();
+        }
+        self.has_packet()
+    }
+
+    fn describe(&self, index: usize) -> Option<Pending> {
+        let (message, details) = (&self.buffers.messages[index], &self.buffers.details[index]);
+        let (Port { protocol, address: dst, .. }, (src, src_port)) =
+            (&*self.port, details.from.get()?);
+        let mut pending = Pending {
+            envelope: Envelope {
+                protocol: *protocol,
+                src,
+                dst: *dst,
+                src_port,
+                traffic_class: 0,
+                hop_limit: 0,
+            },
+            bytes: index * DATAGRAM..index * DATAGRAM + message.msg_len as usize,
+            id: IpId { value: 0, is_known: false },
+            segment: None,
+        };
+        let names = sys::names(*dst);
+        let controls = message.msg_hdr.msg_controllen.div_ceil(size_of::<Control>());
+        for (level, name, value) in details.control.iter().take(controls).map(Control::get) {
+            match (level == names.level, name) {
+                (true, name) if name == names.traffic_class => {
+                    pending.envelope.traffic_class = value as u8
+                }
+                (true, name) if name == names.hop_limit => pending.envelope.hop_limit = value as u8,
+                (false, libc::UDP_GRO) if value > 0 => pending.segment = Some(value as usize),
+                _ => {}
+            }
+        }
+        if self.kind() == Kind::Raw {
+            let mut bytes = &self.buffers.bytes[pending.bytes.clone()];
+            if dst.is_ipv4() {
+                pending.id = IpId { value: Ipv4Header::parse(bytes)?.id, is_known: true };
+                bytes = &bytes[IPV4_HEADER..];
+            }
+            let (framing, packets) = bytes.split_at_checked(protocol.framing_len())?;
+            pending.envelope.src_port = u16::from_be_bytes([framing[0], framing[1]]);
+            pending.bytes.start = pending.bytes.end - packets.len();
+        }
+        Some(pending)
+    }
+}
+
+impl Pending {
+    /// The length of the next packet in `bytes`, and its IPv4 id if it is sound.
+    fn next_packet(&mut self, bytes: &[u8], hint: &mut usize) -> (usize, Option<u16>) {
+        let len = self.segment.map_or(bytes.len(), |segment| segment.min(bytes.len()));
+        let fits = (checksum::MIN_PACKET..=checksum::MAX_PACKET).contains(&len);
+        let verify = |id| fits.then(|| checksum::verify(&self.envelope, id, &bytes[..len]))?;
+        if self.segment.is_some() {
+            // Coalescing keeps only the first id, and the others need not follow from it.
+            return (len, verify(IpId { is_known: false, ..self.id }));
+        }
+        // Solving for the id comes last, since one burst in 65536 would pass for a packet.
+        if let Some(id) = verify(IpId { is_known: true, ..self.id }) {
+            return (len, Some(id));
+        }
+        if let Some(first) = checksum::first_of_burst(&self.envelope, self.id, bytes, *hint) {
+            (self.segment, *hint) = (Some(first), first);
+            return (first, Some(self.id.value));
+        }
+        (len, if self.id.is_known { None } else { verify(self.id) })
+    }
+}

@@ -1,0 +1,218 @@
+//! Sending the packets of one flow with one system call.
+
+use super::sys::{self, Address, Control};
+use super::{Kind, Port, checksum};
+use crate::host::counters::Counter;
+use crate::host::fd::{Fd, syscall};
+use crate::host::log::{debug, warning};
+use crate::memory::Dest;
+use crate::wire::TRAILER;
+use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol, UDP_HEADER};
+use arrayvec::ArrayVec;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The kernel's limits for one segmented datagram.
+const MAX_PACKETS: usize = 64;
+const MAX_BYTES: usize = 65535 - 40 - UDP_HEADER;
+/// Fewer packets leave one by one, so that a short exchange reads as it should in tcpdump, which
+/// sees a burst unsplit.
+const MIN_FOR_BURSTS: usize = 8;
+
+pub struct SendBatch {
+    envelope: Option<Envelope>,
+    /// The packets, each with room for its trailer, end to end.
+    bytes: Box<[u8]>,
+    /// Where each ends.
+    ends: ArrayVec<usize, MAX_PACKETS>,
+}
+
+impl Default for SendBatch {
+    fn default() -> Self {
+        Self { envelope: None, bytes: vec![0; MAX_BYTES].into(), ends: ArrayVec::new() }
+    }
+}
+
+/// One datagram: a packet, or a burst of packets of which only the last may be shorter.
+struct Datagram {
+    packets: Range<usize>,
+    framing: ArrayVec<u8, UDP_HEADER>,
+    data: ArrayVec<libc::iovec, 2>,
+    control: ArrayVec<Control, 3>,
+}
+
+impl SendBatch {
+    fn start(&self, packet: usize) -> usize {
+        packet.checked_sub(1).map_or(0, |previous| self.ends[previous])
+    }
+
+    fn len(&self, packet: usize) -> usize {
+        self.ends[packet] - self.start(packet)
+    }
+
+    /// Whether a packet can join. The receiving kernel steers a burst by its first packet.
+    pub fn has_room(&self, envelope: &Envelope, header: &[u8], len: usize) -> bool {
+        let Some(&used) = self.ends.last() else { return true };
+        !self.ends.is_full()
+            && used + len + TRAILER <= MAX_BYTES
+            && self.envelope.as_ref() == Some(envelope)
+            && checksum::flow(envelope.protocol, header)
+                == checksum::flow(envelope.protocol, &self.bytes)
+    }
+
+    pub fn push<E>(
+        &mut self,
+        envelope: &Envelope,
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<&mut [u8], E> {
+        let start = self.start(self.ends.len());
+        let packet = &mut self.bytes[start..start + len];
+        fill(Dest::from(&mut *packet))?;
+        self.envelope = Some(*envelope);
+        self.ends.push(start + len + TRAILER);
+        Ok(packet)
+    }
+
+    /// Sends and empties the batch. What the kernel refuses is lost, like any packet.
+    pub fn send(&mut self, port: &Port, is_local: bool) {
+        let Some(mut envelope) = self.envelope.take() else { return };
+        let mut entropy_socket = None;
+        if port.kind == Kind::Udp {
+            if port.protocol == Protocol::UetUdp {
+                entropy_socket = port.entropy_socket(envelope.src_port);
+            }
+            if entropy_socket.is_none() {
+                envelope.src_port = port.protocol.udp_port().unwrap_or_default();
+            }
+        }
+        let socket = entropy_socket.as_deref().unwrap_or(&port.socket);
+        // The kernel segments only for UDP sockets. On its way through loopback a burst is one
+        // long packet anyway, and that a raw socket can send too.
+        let bursts = self.ends.len() >= MIN_FOR_BURSTS && (port.kind == Kind::Udp || is_local);
+
+        let mut next = 0;
+        while next < self.ends.len() {
+            let bursts = bursts && port.bursts.load(Relaxed);
+            let Err((packets, error)) = self.send_from(next, port, socket, &envelope, bursts)
+            else {
+                break;
+            };
+            if packets.len() > 1
+                && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE))
+            {
+                debug!("the kernel refuses bursts ({error}); sending single packets");
+                port.bursts.store(false, Relaxed);
+                next = packets.start;
+            } else {
+                report(&envelope, packets.len(), &error);
+                next = packets.end;
+            }
+        }
+        self.ends.clear();
+    }
+
+    /// Sends the packets from number `first` on, until a datagram fails.
+    fn send_from(
+        &mut self,
+        first: usize,
+        port: &Port,
+        socket: &Fd,
+        envelope: &Envelope,
+        bursts: bool,
+    ) -> Result<(), (Range<usize>, io::Error)> {
+        let mut datagrams = ArrayVec::<Datagram, MAX_PACKETS>::new();
+        let mut next = first;
+        while next < self.ends.len() {
+            let (size, mut end) = (self.len(next), next + 1);
+            while bursts
+                && end < self.ends.len()
+                && self.len(end - 1) == size
+                && self.len(end) <= size
+            {
+                end += 1;
+            }
+            datagrams.push(self.seal(next..end, port.kind, envelope));
+            next = end;
+        }
+
+        let number = if port.kind == Kind::Udp { port.protocol.udp_port() } else { None };
+        let mut address = Address::new(envelope.dst, number.unwrap_or(0), port.interface);
+        let mut messages = ArrayVec::<libc::mmsghdr, MAX_PACKETS>::new();
+        for Datagram { packets, framing, data, control } in &mut datagrams {
+            let bytes = &self.bytes[self.start(packets.start)..self.start(packets.end)];
+            let parts = [&framing[..], bytes].into_iter().filter(|part| !part.is_empty());
+            data.extend(parts.map(|part| libc::iovec {
+                iov_base: part.as_ptr().cast_mut().cast(),
+                iov_len: part.len(),
+            }));
+            messages.push(sys::message(&raw mut address, data, control));
+        }
+
+        let counter =
+            if port.kind == Kind::Raw { Counter::RawTxPackets } else { Counter::UdpTxPackets };
+        let mut done = 0;
+        while done < messages.len() {
+            let rest = &mut messages[done..];
+            // SAFETY: the messages point to `address`, `datagrams` and `self.bytes`, all alive.
+            let sent = unsafe {
+                syscall!(
+                    SYS_sendmmsg,
+                    socket.raw(),
+                    rest.as_mut_ptr(),
+                    rest.len(),
+                    libc::MSG_DONTWAIT
+                )
+            };
+            let sent = sent.map_err(|error| (datagrams[done].packets.clone(), error))?;
+            counter.add(
+                datagrams[done..done + sent].iter().map(|sent| sent.packets.len() as u64).sum(),
+            );
+            done += sent;
+        }
+        Ok(())
+    }
+
+    /// Gives the packets their trailers. An unconnected socket that forbids fragments numbers
+    /// each datagram's segments from 0.
+    fn seal(&mut self, packets: Range<usize>, kind: Kind, envelope: &Envelope) -> Datagram {
+        for (id, packet) in packets.clone().enumerate() {
+            let range = self.start(packet)..self.ends[packet];
+            checksum::seal(envelope, id as u16, &mut self.bytes[range]);
+        }
+        let (names, mut control) = (sys::names(envelope.dst), ArrayVec::new());
+        for (name, value, default) in [
+            (names.traffic_class, envelope.traffic_class, 0),
+            (names.hop_limit, envelope.hop_limit.max(1), DEFAULT_HOP_LIMIT),
+        ] {
+            if value != default {
+                control.push(Control::new(
+                    names.level,
+                    name,
+                    &libc::c_int::from(value).to_ne_bytes(),
+                ));
+            }
+        }
+        let mut framing = ArrayVec::new();
+        if kind == Kind::Raw {
+            framing = envelope.framing(self.start(packets.end) - self.start(packets.start));
+        } else if packets.len() > 1 {
+            let size = self.len(packets.start) as u16;
+            control.push(Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &size.to_ne_bytes()));
+        }
+        Datagram { packets, framing, data: ArrayVec::new(), control }
+    }
+}
+
+#[cold]
+fn report(envelope: &Envelope, packets: usize, error: &io::Error) {
+    Counter::TxErrors.add(packets as u64);
+    let Envelope { src, dst, .. } = envelope;
+    // A full queue or the firewall is loss on the way, which the transports deal with.
+    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOBUFS | libc::EPERM)) {
+        debug!("a packet from {src} to {dst} was dropped: {error}");
+    } else {
+        warning!("cannot send from {src} to {dst}: {error}");
+    }
+}

@@ -1,0 +1,232 @@
+//! Creating IP sockets, and their addresses and control messages in the kernel's layout.
+
+use crate::host::fd::{Fd, syscall};
+use crate::wire::ip::DEFAULT_HOP_LIMIT;
+use libc::{c_int, sock_filter};
+use std::io;
+use std::net::IpAddr;
+
+/// The kernel grants no more than `rmem_max` unless we have CAP_NET_ADMIN.
+const BUFFER_BYTES: c_int = 4 << 20;
+
+/// A `sockaddr_in` or a `sockaddr_in6`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub union Address {
+    v4: libc::sockaddr_in,
+    v6: libc::sockaddr_in6,
+}
+
+impl Address {
+    pub const LEN: u32 = size_of::<Self>() as u32;
+
+    /// The interface matters only to link-local addresses.
+    pub fn new(address: IpAddr, port: u16, interface: u32) -> Self {
+        // SAFETY: zero is a valid socket address.
+        let mut this: Self = unsafe { std::mem::zeroed() };
+        match address {
+            IpAddr::V4(v4) => {
+                this.v4.sin_family = libc::AF_INET as _;
+                this.v4.sin_port = port.to_be();
+                this.v4.sin_addr.s_addr = u32::from(v4).to_be();
+            }
+            IpAddr::V6(v6) => {
+                this.v6.sin6_family = libc::AF_INET6 as _;
+                this.v6.sin6_port = port.to_be();
+                this.v6.sin6_addr.s6_addr = v6.octets();
+                this.v6.sin6_scope_id = interface;
+            }
+        }
+        this
+    }
+
+    pub fn get(&self) -> Option<(IpAddr, u16)> {
+        // SAFETY: the union is initialised throughout, and both forms keep the port in one place.
+        unsafe {
+            let address = crate::host::interfaces::ip_address((&raw const *self).cast())?;
+            Some((address, u16::from_be(self.v4.sin_port)))
+        }
+    }
+}
+
+/// The level and names of the options that the two IP versions spell differently.
+pub struct Names {
+    family: c_int,
+    pub level: c_int,
+    pub traffic_class: c_int,
+    pub hop_limit: c_int,
+    /// Set on every socket. Forbidding fragments also makes the IPv4 id predictable.
+    defaults: [(c_int, c_int); 5],
+}
+
+pub fn names(address: IpAddr) -> &'static Names {
+    use libc::*;
+    const HOPS: c_int = DEFAULT_HOP_LIMIT as c_int;
+    match address {
+        IpAddr::V4(_) => &Names {
+            family: AF_INET,
+            level: IPPROTO_IP,
+            traffic_class: IP_TOS,
+            hop_limit: IP_TTL,
+            defaults: [
+                (IP_MTU_DISCOVER, IP_PMTUDISC_DO),
+                (IP_TTL, HOPS),
+                (IP_MULTICAST_TTL, HOPS),
+                (IP_RECVTOS, 1),
+                (IP_RECVTTL, 1),
+            ],
+        },
+        IpAddr::V6(_) => &Names {
+            family: AF_INET6,
+            level: IPPROTO_IPV6,
+            traffic_class: IPV6_TCLASS,
+            hop_limit: IPV6_HOPLIMIT,
+            defaults: [
+                (IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO),
+                (IPV6_UNICAST_HOPS, HOPS),
+                (IPV6_MULTICAST_HOPS, HOPS),
+                (IPV6_RECVTCLASS, 1),
+                (IPV6_RECVHOPLIMIT, 1),
+            ],
+        },
+    }
+}
+
+/// Options are best effort: sandboxes lack some, and packets still flow without them.
+fn configure(socket: &Fd, address: IpAddr, interface: u32) {
+    let names = names(address);
+    for (name, value) in names.defaults {
+        let _ = socket.set_option(names.level, name, value);
+    }
+    for name in [libc::SO_RCVBUF, libc::SO_SNDBUF] {
+        let _ = socket.set_option(libc::SOL_SOCKET, name, BUFFER_BYTES);
+    }
+    let _ = match address {
+        IpAddr::V4(_) => {
+            socket.set_option(names.level, libc::IP_MULTICAST_IF, group_request(0, interface))
+        }
+        IpAddr::V6(_) => socket.set_option(names.level, libc::IPV6_MULTICAST_IF, interface),
+    };
+    // An IPv6 address is tentative for a second or two after its interface comes up.
+    let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_FREEBIND, 1);
+}
+
+fn bind(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
+    let address = Address::new(address, port, interface);
+    // SAFETY: the kernel reads the address.
+    unsafe { syscall!(SYS_bind, socket.raw(), &raw const address, Address::LEN) }.map(drop)
+}
+
+/// `sharing` is `SO_REUSEPORT`, `SO_REUSEADDR` or nothing.
+pub fn udp_socket(
+    address: IpAddr,
+    port: u16,
+    interface: u32,
+    sharing: Option<c_int>,
+) -> io::Result<Fd> {
+    const UDP_NO_CHECK6_RX: c_int = 102;
+    let socket = Fd::socket(names(address).family, libc::SOCK_DGRAM, 0)?;
+    configure(&socket, address, interface);
+    // Both protocols have a checksum of their own, and peers leave UDP's at zero.
+    let _ = socket.set_option(libc::SOL_UDP, UDP_NO_CHECK6_RX, 1);
+    sharing.map(|option| socket.set_option(libc::SOL_SOCKET, option, 1)).transpose()?;
+    bind(&socket, address, port, interface)?;
+    Ok(socket)
+}
+
+/// The kernel writes the IP header of what it sends, so routing and the firewall apply.
+pub fn raw_socket(
+    address: IpAddr,
+    protocol: u8,
+    interface: u32,
+    filter: &[sock_filter],
+) -> io::Result<Fd> {
+    let socket = Fd::socket(names(address).family, libc::SOCK_RAW, protocol.into())?;
+    attach(&socket, libc::SO_ATTACH_FILTER, filter)?;
+    configure(&socket, address, interface);
+    bind(&socket, address, 0, interface)?;
+    // Until now it has been receiving for every address.
+    socket.discard_queued();
+    Ok(socket)
+}
+
+pub fn attach(socket: &Fd, option: c_int, program: &[sock_filter]) -> io::Result<()> {
+    let program =
+        libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    socket.set_option(libc::SOL_SOCKET, option, program)
+}
+
+/// Whether a burst is received whole.
+pub fn coalesce(socket: &Fd, on: bool) {
+    let _ = socket.set_option(libc::SOL_UDP, libc::UDP_GRO, c_int::from(on));
+}
+
+fn group_request(group: u32, interface: u32) -> libc::ip_mreqn {
+    libc::ip_mreqn {
+        imr_multiaddr: libc::in_addr { s_addr: group.to_be() },
+        imr_address: libc::in_addr { s_addr: 0 },
+        imr_ifindex: interface as c_int,
+    }
+}
+
+pub fn join_multicast(socket: &Fd, group: IpAddr, interface: u32) -> io::Result<()> {
+    match group {
+        IpAddr::V4(group) => {
+            // Otherwise it would hear the group on every interface where anyone has joined it.
+            let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0);
+            socket.set_option(
+                libc::IPPROTO_IP,
+                libc::IP_ADD_MEMBERSHIP,
+                group_request(group.into(), interface),
+            )
+        }
+        IpAddr::V6(group) => {
+            let _ = socket.set_option(libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_ALL, 0);
+            let ipv6mr_multiaddr = libc::in6_addr { s6_addr: group.octets() };
+            let request = libc::ipv6_mreq { ipv6mr_multiaddr, ipv6mr_interface: interface };
+            socket.set_option(libc::IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, request)
+        }
+    }
+}
+
+/// A control message with a value of up to four bytes, which all of ours have.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Control {
+    header: libc::cmsghdr,
+    value: [u8; 4],
+}
+
+impl Control {
+    pub fn new(level: c_int, name: c_int, bytes: &[u8]) -> Self {
+        // SAFETY: zero is valid for this C structure.
+        let mut this: Self = unsafe { std::mem::zeroed() };
+        (this.header.cmsg_level, this.header.cmsg_type) = (level, name);
+        this.header.cmsg_len = size_of::<libc::cmsghdr>() + bytes.len();
+        this.value[..bytes.len()].copy_from_slice(bytes);
+        this
+    }
+
+    /// Its level, name and value. IPv4 gives the TOS as one byte, and all else is an int.
+    pub fn get(&self) -> (c_int, c_int, c_int) {
+        let is_byte = self.header.cmsg_len == size_of::<libc::cmsghdr>() + 1;
+        let value = if is_byte { self.value[0].into() } else { c_int::from_ne_bytes(self.value) };
+        (self.header.cmsg_level, self.header.cmsg_type, value)
+    }
+}
+
+/// A message header for these parts, which must outlive its use.
+pub fn message(
+    address: *mut Address,
+    data: &mut [libc::iovec],
+    control: &mut [Control],
+) -> libc::mmsghdr {
+    // SAFETY: zero is valid for this C structure.
+    let mut message: libc::mmsghdr = unsafe { std::mem::zeroed() };
+    let header = &mut message.msg_hdr;
+    (header.msg_name, header.msg_namelen) = (address.cast(), Address::LEN);
+    (header.msg_iov, header.msg_iovlen) = (data.as_mut_ptr(), data.len());
+    (header.msg_control, header.msg_controllen) =
+        (control.as_mut_ptr().cast(), size_of_val(control));
+    message
+}

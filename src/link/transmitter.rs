@@ -1,0 +1,138 @@
+//! The outlet that transports send through.
+
+use super::pacer::Verdict;
+use super::ring::Label;
+use super::route::{Route, Via};
+use super::socket::SendBatch;
+use super::{Capacity, Links, RouteCache};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::memory::Dest;
+use crate::transport::{NotSent, Outlet, Path};
+use crate::verbs::Denial;
+use crate::wire::ip::{Envelope, Protocol};
+use crate::wire::roce;
+
+/// Gathers packets while they go the same way. Dropping it sends them.
+pub struct Transmitter<'a> {
+    links: &'a Links,
+    cache: &'a mut RouteCache,
+    now: Time,
+    /// Packets for the cached route: how many are in its ring, or those that await its socket.
+    in_ring: u64,
+    batch: Option<Box<SendBatch>>,
+    has_sent: bool,
+}
+
+impl<'a> Transmitter<'a> {
+    #[inline]
+    pub fn new(links: &'a Links, cache: &'a mut RouteCache, now: Time) -> Self {
+        Self { links, cache, now, in_ring: 0, batch: None, has_sent: false }
+    }
+
+    #[inline]
+    pub fn has_sent(&self) -> bool {
+        self.has_sent
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        match self.cache.0.as_deref() {
+            Some(Route { via: Via::Shm(neighbour), .. }) if self.in_ring > 0 => {
+                neighbour.wake();
+                Counter::ShmTxPackets.add(std::mem::take(&mut self.in_ring));
+            }
+            Some(Route { via: Via::Socket { port, is_local, .. }, .. }) => {
+                if let Some(mut batch) = self.batch.take() {
+                    batch.send(port, *is_local);
+                    self.links.spare_batches.lock().push(batch);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn reroute(&mut self, path: &Path) {
+        self.flush();
+        self.cache.0 = self.links.route(path);
+    }
+}
+
+impl Drop for Transmitter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+impl Outlet for Transmitter<'_> {
+    #[inline]
+    fn send(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        payload_len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
+    ) -> Result<(), NotSent> {
+        if !self.cache.0.as_ref().is_some_and(|route| route.serves(path)) {
+            self.reroute(path);
+        }
+        let envelope @ Envelope { protocol, src_port, traffic_class, hop_limit, .. } =
+            path.envelope;
+        let padding = if protocol == Protocol::Roce { roce::padding(payload_len) } else { 0 };
+        let len = header.len() + payload_len + padding;
+        let write = |mut dest: Dest<'_>| {
+            dest.take(header.len()).copy_from(header.into());
+            fill(dest.take(payload_len)).map_err(NotSent::Denied)?;
+            if padding > 0 {
+                dest.zero();
+            }
+            Ok(())
+        };
+
+        match self.cache.0.as_deref().map(|route| &route.via) {
+            Some(Via::Shm(neighbour)) => {
+                let label = Label { protocol, src_port, traffic_class, hop_limit };
+                let pushed = neighbour.ring.lock().push(label, len, write);
+                if neighbour.is_stuck(pushed.is_some(), self.now) {
+                    Counter::TxErrors.increment();
+                    return Ok(());
+                }
+                pushed.ok_or(NotSent::Blocked)??;
+                self.in_ring += 1;
+                // The reader should not sleep through the start of a long run.
+                if self.in_ring == 4 {
+                    neighbour.wake();
+                }
+            }
+            Some(Via::Socket { port, pacer, is_local }) => {
+                let unreliable =
+                    roce::unreliable_psn(header).filter(|_| protocol == Protocol::Roce);
+                let verdict = unreliable
+                    .map(|psn| pacer.lock().admit(psn, Capacity::cost(len as u32), self.now));
+                if verdict == Some(Verdict::Wait) {
+                    return Err(NotSent::Blocked);
+                }
+                let batch = self.batch.get_or_insert_with(|| {
+                    let spare = self.links.spare_batches.lock().pop();
+                    spare.unwrap_or_default()
+                });
+                if !batch.has_room(&envelope, header, len) {
+                    batch.send(port, *is_local);
+                }
+                let packet = batch.push(&envelope, len, write)?;
+                if verdict == Some(Verdict::SendMarked) {
+                    roce::mark(packet);
+                }
+            }
+            None => {
+                // A local fault is still a local fault, even if the packet has nowhere to go.
+                write(vec![0; len].as_mut_slice().into())?;
+                Counter::TxErrors.increment();
+            }
+        }
+        self.has_sent = true;
+        Ok(())
+    }
+}
