@@ -5,9 +5,12 @@ mod header;
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+const HOOKS: &str = "src/standin/hooks";
 
 fn main() {
     if let Err(error) = build() {
@@ -20,9 +23,7 @@ fn build() -> Result {
     let stock = stock_include_dir();
     write_header(stock.as_deref(), &out.join("include"))?;
     write_bindings(stock.as_deref(), &out)?;
-    // One name, however the library is reached, so that the loader never maps it twice.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libferrule.so");
-    Ok(())
+    link_hooks(&compile_hooks(&out)?)
 }
 
 /// The folder that holds rdma-core's `infiniband/`, if it is not the system's.
@@ -75,5 +76,56 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
         .derive_default(true)
         .generate()?
         .write_to_file(out.join("bindings.rs"))?;
+    Ok(())
+}
+
+/// Compiles every C file of the hooks, against cbindgen's declarations of the Rust that they call.
+fn compile_hooks(out: &Path) -> Result<Vec<PathBuf>> {
+    const EDGE: &str = "src/standin/edge.rs";
+    println!("cargo::rerun-if-changed={EDGE}");
+    println!("cargo::rerun-if-changed={HOOKS}");
+    let declarations = cbindgen::Builder::new().with_src(EDGE).with_config(cbindgen::Config {
+        language: cbindgen::Language::C,
+        no_includes: true,
+        usize_is_size_t: true,
+        ..cbindgen::Config::default()
+    });
+    declarations.generate()?.write_to_file(out.join("standin.h"));
+
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(HOOKS)? {
+        sources.push(entry?.path());
+    }
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
+    sources.sort();
+    let objects = cc::Build::new()
+        .files(sources)
+        .include(out)
+        .std("gnu11")
+        .define("_GNU_SOURCE", None)
+        .flag("-fvisibility=hidden")
+        .warnings_into_errors(true)
+        .try_compile_intermediates()?;
+    Ok(objects)
+}
+
+/// Links the hooks into `libferrule.so` and nothing else: the command and the tests keep libc's.
+fn link_hooks(objects: &[PathBuf]) -> Result {
+    let link =
+        |argument: &dyn std::fmt::Display| println!("cargo::rustc-cdylib-link-arg={argument}");
+    for object in objects {
+        link(&object.display());
+    }
+    // Rustc passes a version script of its own, and GNU ld refuses a second. So we link with the
+    // LLD that comes with Rust, or else with the system's.
+    link(&format!("-Wl,--version-script={}/{HOOKS}/exports.map", env::var("CARGO_MANIFEST_DIR")?));
+    let sysroot = Command::new(env::var("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;
+    let (sysroot, host) = (String::from_utf8(sysroot)?, env::var("HOST")?);
+    link(&format!("-B{}/lib/rustlib/{host}/bin/gcc-ld", sysroot.trim()));
+    link(&"-fuse-ld=lld");
+    // One name, however the library is reached, so that the loader never maps it twice.
+    link(&"-Wl,-soname,libferrule.so");
+    // Libibverbs, our threads and the exit handlers all keep pointers into the library.
+    link(&"-Wl,-z,nodelete");
     Ok(())
 }

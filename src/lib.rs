@@ -3,10 +3,12 @@
 //! Each module imports only from those listed before it: `wire`, `host`, `memory`, `verbs`,
 //! `transport`, `link`, `engine`, `abi`, `standin`.
 
+pub mod abi;
 pub mod engine;
 pub mod host;
 pub mod link;
 pub mod memory;
+pub mod standin;
 pub mod transport;
 pub mod verbs;
 pub mod wire;

@@ -1,5 +1,8 @@
 //! The `ferrule` command: the launcher and the tools. Each subcommand has a file of its own.
 
+mod info;
+mod options;
+mod provider;
 mod run;
 
 use std::process::ExitCode;
@@ -12,6 +15,14 @@ use clap::Parser;
 enum Command {
     /// Run a command with Ferrule's devices
     Run(run::Run),
+    /// Show each device's limits, capabilities and GIDs
+    Info(info::Info),
+    /// Set Ferrule up as a plain libibverbs plug-in: eval "$(ferrule provider)"
+    ///
+    /// Links /dev/infiniband/uverbsN to /dev/null, which needs root the first time, and prints the
+    /// variables that make libibverbs load Ferrule without preloading. Programs then have no
+    /// rdma_cm and no completion channels; `ferrule run` gives them both.
+    Provider(provider::Provider),
 }
 
 /// Why a subcommand gave up, and the exit status that says so.
@@ -29,6 +40,8 @@ impl<E: std::fmt::Display> From<E> for Failure {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(run) => run.execute(),
+        Command::Info(info) => info.execute(),
+        Command::Provider(provider) => provider.execute(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Failure;
+use crate::options::Options;
 
 const LIBRARY: &str = "libferrule.so";
 
@@ -17,12 +18,19 @@ pub struct Run {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
 }
 
 impl Run {
     pub fn execute(self) -> Result<(), Failure> {
+        let settings = self.options.apply()?;
         let (program, arguments) = self.command.split_first().ok_or("no command was given")?;
         let mut command = Command::new(program);
+        if let Some(absolute) = settings.stats_dir {
+            // The command may change its folder before it starts others.
+            command.env("FERRULE_STATS_DIR", absolute);
+        }
         preload(&mut command, &find_library()?)?;
         let error = command.args(arguments).exec();
         // The statuses that a shell gives.
@@ -32,7 +40,7 @@ impl Run {
 }
 
 /// Finds the library beside this program, as Cargo leaves it, or in the prefix's `lib`.
-fn find_library() -> Result<PathBuf, Failure> {
+pub fn find_library() -> Result<PathBuf, Failure> {
     let program = env::current_exe()?;
     let folder = program.parent().ok_or("this program is in no folder")?;
     let places = [folder.to_owned(), folder.with_file_name("lib")];

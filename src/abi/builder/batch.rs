@@ -1,0 +1,122 @@
+//! The requests between `ibv_wr_start` and `ibv_wr_complete`.
+//!
+//! They wait here and not in the QP, whose lock the progress thread needs while the program is
+//! building. Builders return nothing, so the first error is kept for the end.
+
+use crate::host::{Error, Result, ensure, error};
+use crate::verbs::{
+    Data, Operation, Payload, QpCaps, QpType, RuAddress, SendFlags, SendSlots, SendWr, Target,
+};
+
+struct Request {
+    wr: SendWr,
+    /// Its place in `data`, once it has some.
+    place: Option<usize>,
+    /// On RU, the two halves of its target.
+    address: Option<RuAddress>,
+    jkey: Option<u32>,
+}
+
+pub struct Builder {
+    requests: Vec<Request>,
+    data: SendSlots,
+    places_used: usize,
+    error: Option<Error>,
+    kind: QpType,
+    depth: usize,
+}
+
+impl Builder {
+    pub fn new(kind: QpType, caps: &QpCaps) -> Result<Self> {
+        let depth = caps.max_send_wr as usize;
+        let (requests, data) = (Vec::with_capacity(depth), SendSlots::new(depth, caps)?);
+        Ok(Self { requests, data, places_used: 0, error: None, kind, depth })
+    }
+
+    /// Runs one builder or setter, unless an earlier one has failed.
+    #[inline]
+    pub fn step(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.error.is_none() {
+            self.error = step(self).err();
+        }
+    }
+
+    #[inline]
+    pub fn begin(&mut self, wr_id: u64, flags: u32, operation: Operation) -> Result<()> {
+        let depth = self.depth;
+        ensure!(self.requests.len() < depth, ENOMEM, "the batch exceeds max_send_wr, {depth}");
+        // It is the setter that makes data inline.
+        let flags = SendFlags::from_bits_retain(flags) - SendFlags::INLINE;
+        let wr = SendWr { wr_id, flags, operation, target: Target::Connected };
+        self.requests.push(Request { wr, place: None, address: None, jkey: None });
+        Ok(())
+    }
+
+    #[inline]
+    pub fn set_data(&mut self, data: Data<'_>) -> Result<()> {
+        let request = current(&mut self.requests)?;
+        let place = *request.place.get_or_insert(self.places_used);
+        self.places_used = place + 1;
+        request.wr.flags.set(SendFlags::INLINE, matches!(data, Data::Inline(_)));
+        self.data.store(place, &request.wr, data)
+    }
+
+    #[inline]
+    pub fn set_datagram_target(&mut self, target: Target) -> Result<()> {
+        self.ensure_kind(QpType::Ud)?;
+        current(&mut self.requests).map(|request| request.wr.target = target)
+    }
+
+    #[inline]
+    pub fn set_ru_address(&mut self, address: RuAddress) -> Result<()> {
+        self.ensure_kind(QpType::Ru)?;
+        current(&mut self.requests).map(|request| request.address = Some(address))
+    }
+
+    #[inline]
+    pub fn set_job_key(&mut self, jkey: u32) -> Result<()> {
+        self.ensure_kind(QpType::Ru)?;
+        current(&mut self.requests).map(|request| request.jkey = Some(jkey))
+    }
+
+    /// Refuses what only RU has room for on the wire, or what only one type can address.
+    #[inline]
+    pub fn ensure_kind(&self, needed: QpType) -> Result<()> {
+        ensure!(self.kind == needed, EINVAL, "a call for {needed:?} was made on {:?}", self.kind);
+        Ok(())
+    }
+
+    /// Passes each request to `post`, unless a step has failed.
+    #[inline]
+    pub fn finish(&mut self, mut post: impl FnMut(&SendWr, Data<'_>) -> Result<()>) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)?;
+        for Request { wr, place, address, jkey } in &mut self.requests {
+            if let (Some(address), Some(jkey)) = (*address, *jkey) {
+                wr.target = Target::Job { address, jkey };
+            }
+            let lacks_address = self.kind == QpType::Ud && matches!(wr.target, Target::Connected);
+            ensure!(!lacks_address, EINVAL, "wr_id {:#x} lacks ibv_wr_set_ud_addr", wr.wr_id);
+            let inline;
+            let data = match place.map_or(Payload::Sges(&[]), |place| self.data.payload(place)) {
+                Payload::Sges(list) => Data::Sges(list),
+                Payload::Inline(bytes) => {
+                    inline = [bytes.into()];
+                    Data::Inline(&inline)
+                }
+            };
+            post(wr, data)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.requests.clear();
+        (self.places_used, self.error) = (0, None);
+    }
+}
+
+#[inline]
+fn current(requests: &mut [Request]) -> Result<&mut Request> {
+    requests.last_mut().ok_or_else(|| error!(EINVAL, "a setter came before any operation"))
+}

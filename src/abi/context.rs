@@ -1,0 +1,229 @@
+//! An open device: its events, the objects that it owns, and the queries.
+
+use super::entry::{self, output};
+use super::events::Stream;
+use super::identity;
+use super::provider::{self, Tail};
+use super::sys::*;
+use crate::engine;
+use crate::host::fd::Fd;
+use crate::host::fork::{Generation, PerProcess};
+use crate::host::interfaces::DeviceInfo;
+use crate::host::shared_job::Exporter;
+use crate::host::sync::Mutex;
+use crate::host::{Result, clock, ensure, error};
+use crate::verbs::{Adapter, Event, PORT};
+use once_cell::sync::OnceCell;
+use rustc_hash::FxHashMap;
+use std::ffi::c_int;
+use std::mem::offset_of;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+/// The open contexts by `cmd_fd`, for the requests that arrive as ioctls.
+static OPEN: PerProcess<Mutex<FxHashMap<RawFd, Arc<Context>>>> = PerProcess::new();
+
+/// Frees the object at an address.
+pub(super) type Destructor = unsafe fn(usize);
+
+pub struct Context {
+    pub(super) device: Arc<engine::Device>,
+    _port_events: engine::Subscription,
+    pub(super) async_events: Arc<Stream>,
+    /// The completion channels, by the program's descriptor.
+    channels: Mutex<FxHashMap<RawFd, Arc<Stream>>>,
+    /// What closing the device destroys, as the kernel would.
+    pub(super) objects: Mutex<FxHashMap<usize, Destructor>>,
+    /// Made at the first export. The exported jobs are valid until it goes.
+    exporter: OnceCell<Exporter>,
+    cmd_fd: RawFd,
+    generation: Generation,
+}
+
+impl Context {
+    pub(super) fn open(number: usize, cmd_fd: RawFd) -> Result<Arc<Self>> {
+        let device = engine::Device::open(number)?;
+        let async_events = Arc::new(Stream::of_async_events()?);
+        let stream = async_events.clone();
+        let notify = Box::new(move |event: Event| stream.announce(PORT.into(), event as u32));
+        let context = Arc::new(Self {
+            _port_events: device.subscribe(notify),
+            device,
+            async_events,
+            channels: Mutex::default(),
+            objects: Mutex::default(),
+            exporter: OnceCell::new(),
+            cmd_fd,
+            generation: Generation::current(),
+        });
+        OPEN.get().lock().insert(cmd_fd, context.clone());
+        Ok(context)
+    }
+
+    /// Undoes `open`, when libibverbs never got to own the context.
+    pub(super) fn abandon(&self) {
+        OPEN.get().lock().remove(&self.cmd_fd);
+        // SAFETY: nobody else has learned of the descriptor.
+        drop(unsafe { Fd::adopt(self.async_events.reader() as usize) });
+    }
+
+    pub fn by_descriptor(cmd_fd: RawFd) -> Option<Arc<Self>> {
+        OPEN.existing()?.lock().get(&cmd_fd).cloned()
+    }
+
+    /// Ferrule's side of a context.
+    ///
+    /// # Safety
+    /// The pointer is null, or a context that stays open for `'a`.
+    pub(super) unsafe fn of<'a>(context: *mut ibv_context) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        let context = unsafe { Self::even_if_inherited(context) }?;
+        ensure_not_inherited(context.generation)?;
+        Ok(context)
+    }
+
+    /// # Safety
+    /// As for `of`.
+    unsafe fn even_if_inherited<'a>(context: *mut ibv_context) -> Result<&'a Self> {
+        ensure!(!context.is_null(), EINVAL, "the context is NULL");
+        // SAFETY: the context is open, and if it is ours it has a tail.
+        unsafe {
+            if !provider::is_ours(context) {
+                return Err(error!(EOPNOTSUPP, "the device is not Ferrule's").expected());
+            }
+            Ok(&(*provider::tail_of(context)).context)
+        }
+    }
+
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        self.device.adapter()
+    }
+
+    pub fn info(&self) -> &DeviceInfo {
+        &self.adapter().info
+    }
+
+    pub(super) fn exporter(&self) -> Result<&Exporter> {
+        self.exporter.get_or_try_init(|| Exporter::new(self.info().primary()))
+    }
+
+    /// Makes a completion channel and returns the program's descriptor.
+    pub fn create_channel(&self) -> Result<RawFd> {
+        let mut channels = self.channels.lock();
+        // Destroying a channel is a bare `close`, which we learn of only by looking.
+        channels.retain(|_, channel| Arc::strong_count(channel) > 1 || !channel.is_abandoned());
+        let channel = Arc::new(Stream::of_completions()?);
+        let reader = channel.reader();
+        channels.insert(reader, channel);
+        Ok(reader)
+    }
+
+    pub(super) fn channel(&self, reader: RawFd) -> Result<Arc<Stream>> {
+        let channel = self.channels.lock().get(&reader).cloned();
+        channel.ok_or_else(|| error!(EINVAL, "the completion channel is not of this context"))
+    }
+}
+
+/// A forked child has its parent's objects in memory, but neither their thread nor their sockets.
+#[inline]
+pub(super) fn ensure_not_inherited(generation: Generation) -> Result<()> {
+    ensure!(!generation.is_inherited(), EIO, "the device was opened before fork; open it again");
+    Ok(())
+}
+
+pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
+    entry::status("ibv_close_device", || {
+        // SAFETY: libibverbs is closing a context of ours, and nothing uses it any more.
+        unsafe {
+            let Tail { context, block } = provider::tail_of(context).read();
+            if context.generation.is_inherited() {
+                // Its locks may be held by threads that this process does not have.
+                std::mem::forget(context);
+            } else {
+                OPEN.get().lock().remove(&context.cmd_fd);
+                let objects = std::mem::take(&mut *context.objects.lock());
+                objects.into_iter().for_each(|(address, destroy)| destroy(address));
+            }
+            block.free();
+        }
+        Ok(())
+    });
+}
+
+pub unsafe extern "C" fn async_event(context: *mut ibv_context, _: *mut ibv_async_event) {
+    entry::status("ibv_get_async_event", || {
+        // SAFETY: the verb's contract.
+        unsafe { Context::of(context) }?.async_events.refill();
+        Ok(())
+    });
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    input: *const ibv_query_device_ex_input,
+    attr: *mut ibv_device_attr_ex,
+    attr_size: usize,
+) -> c_int {
+    // SAFETY: the verb's contract, by which `attr` has `attr_size` bytes.
+    entry::status("ibv_query_device", || unsafe {
+        let adapter = Context::even_if_inherited(context)?.adapter();
+        ensure!(input.as_ref().is_none_or(|it| it.comp_mask == 0), EINVAL, "comp_mask is not 0");
+        ensure!(!attr.is_null(), EINVAL, "attr is NULL");
+        ensure!(attr_size >= size_of::<ibv_device_attr>(), EINVAL, "attr has {attr_size} bytes");
+        // Any other size is a stock header's, which may have its own members where ours lie.
+        let is_ours = attr_size == size_of::<ibv_device_attr_ex>();
+        let known = if is_ours { attr_size } else { offset_of!(ibv_device_attr_ex, ferrule_gap) };
+        let answer = identity::device_attr(&adapter.info, &adapter.limits);
+        attr.cast::<u8>().write_bytes(0, attr_size);
+        attr.cast::<u8>().copy_from((&raw const answer).cast(), known.min(attr_size));
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    attr: *mut ibv_port_attr,
+) -> c_int {
+    /// What every release has. Libibverbs has zeroed the rest of its own structure.
+    const COMMON: usize = offset_of!(ibv_port_attr, port_cap_flags2) + size_of::<u16>();
+    // SAFETY: the verb's contract.
+    entry::status("ibv_query_port", || unsafe {
+        let context = Context::even_if_inherited(context)?;
+        let adapter = context.adapter();
+        adapter.check_port(port.into())?;
+        let answer =
+            identity::port_attr(&adapter.info, &adapter.limits, context.device.port_is_active());
+        attr.cast::<u8>().copy_from((&raw const answer).cast(), COMMON);
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_port_speed(
+    context: *mut ibv_context,
+    port: u32,
+    speed: *mut u64,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    entry::status("ibv_query_port_speed", || unsafe {
+        let context = Context::even_if_inherited(context)?;
+        context.adapter().check_port(port)?;
+        *output(speed, "port_speed")? =
+            if context.device.port_is_active() { identity::RATE_IN_100_MBPS } else { 0 };
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_rt_values(_: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
+    entry::status("ibv_query_rt_values_ex", || {
+        // SAFETY: the verb's contract.
+        let values = unsafe { output(values, "values") }?;
+        let unknown = values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK;
+        ensure!(unknown == 0, EINVAL, "comp_mask has unknown bits {unknown:#x}");
+        if values.comp_mask != 0 {
+            // As on NICs, all the ticks are in `tv_nsec`, to be compared with timestamps.
+            values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: clock::now().0 as _ };
+        }
+        Ok(())
+    })
+}

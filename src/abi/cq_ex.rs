@@ -1,0 +1,106 @@
+//! Polling an extended CQ: `ibv_start_poll`, `ibv_next_poll`, the readers and `ibv_end_poll`.
+
+use super::cq::{Queue, immediate_word};
+use super::entry;
+use super::handle::Object;
+use super::sys::*;
+use crate::host::{clock, ensure};
+use std::ffi::c_int;
+use std::time::SystemTime;
+
+/// A structure with nothing but its functions.
+pub fn functions() -> ibv_cq_ex {
+    /// A function that gives one value of the current completion.
+    macro_rules! reader {
+        ($type:ty, |$completion:pat_param| $value:expr) => {{
+            unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
+                // SAFETY: the verb's contract puts this thread inside the section.
+                let $completion = unsafe { &*Queue::trusted(cq).cursor.value() };
+                $value
+            }
+            Some(read)
+        }};
+    }
+    ibv_cq_ex {
+        start_poll: Some(start_poll),
+        next_poll: Some(next_poll),
+        end_poll: Some(end_poll),
+        read_opcode: reader!(u32, |it| it.opcode as u32),
+        read_vendor_err: reader!(u32, |_| 0),
+        read_byte_len: reader!(u32, |it| it.byte_len),
+        read_imm_data: reader!(u32, |it| immediate_word(it)),
+        read_qp_num: reader!(u32, |it| it.qp_num),
+        read_src_qp: reader!(u32, |it| it.src_qp),
+        read_wc_flags: reader!(u32, |it| it.flags.bits().into()),
+        read_slid: reader!(u32, |_| 0),
+        read_sl: reader!(u8, |it| it.sl),
+        read_dlid_path_bits: reader!(u8, |_| 0),
+        read_completion_ts: reader!(u64, |it| it.timestamp),
+        read_completion_wallclock_ns: reader!(u64, |it| wall_clock(clock::Time(it.timestamp))),
+        read_imm64_data: reader!(u64, |it| it.immediate.to_be()),
+        read_job_id: reader!(u32, |it| it.job_id),
+        read_src_id: reader!(u32, |it| it.src_qp),
+        ..Default::default()
+    }
+}
+
+fn wall_clock(then: clock::Time) -> u64 {
+    let age = clock::now() - then;
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    since_epoch.saturating_sub(age).as_nanos() as u64
+}
+
+/// Moves the cursor to the next completion; ENOENT if there is none.
+///
+/// # Safety
+/// The queue is alive, and this thread is inside its section.
+#[inline]
+unsafe fn advance(verb: &str, cq: *mut ibv_cq_ex) -> c_int {
+    // SAFETY: the caller's promise.
+    let polled = entry::fast(verb, || unsafe {
+        let queue = Queue::trusted(cq);
+        let take = |completion: &_| {
+            let cursor = queue.cursor.value();
+            *cursor = *completion;
+            ((*cq).wr_id, (*cq).status) = (cursor.wr_id, cursor.status as u32);
+        };
+        Ok(queue.device.poll(&queue.cq, 1, take))
+    });
+    match polled {
+        Ok(0) => libc::ENOENT,
+        Ok(_) => 0,
+        Err(errno) => errno,
+    }
+}
+
+unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+    const VERB: &str = "ibv_start_poll";
+    // SAFETY: the verb's contract.
+    let queue = entry::fast(VERB, || unsafe {
+        ensure!(attr.as_ref().is_none_or(|attr| attr.comp_mask == 0), EINVAL, "comp_mask is not 0");
+        Queue::usable(cq)
+    });
+    let queue = match queue {
+        Ok(queue) => queue,
+        Err(errno) => return errno,
+    };
+    queue.cursor.enter();
+    // SAFETY: we have just entered. After a failure the program does not call `ibv_end_poll`.
+    unsafe {
+        let result = advance(VERB, cq);
+        if result != 0 {
+            queue.cursor.leave();
+        }
+        result
+    }
+}
+
+unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
+    // SAFETY: the verb's contract puts this thread inside the section.
+    unsafe { advance("ibv_next_poll", cq) }
+}
+
+unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
+    // SAFETY: the verb's contract puts this thread inside the section.
+    unsafe { Queue::trusted(cq).cursor.leave() }
+}

@@ -1,0 +1,139 @@
+//! What a device says about itself, in the structures of `<infiniband/verbs.h>`.
+
+use super::sys::*;
+use crate::host::interfaces::DeviceInfo;
+use crate::host::settings::Limits;
+use crate::verbs::{PORT, QpAttr};
+use crate::wire::ip::{Protocol, gid_of};
+use std::ffi::c_int;
+
+pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+
+/// Ferrule has no OUI. Soft-RoCE, which has none either, reports the same.
+const VENDOR: u32 = 0xff_ffff;
+
+/// The link has no speed of its own, but libraries rank their transports by this one.
+pub const RATE: &str = "100 Gb/sec (4X EDR)";
+pub(super) const RATE_IN_100_MBPS: u64 = 1000;
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+
+pub const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+
+/// The kernel's bits, for which libibverbs has no names.
+const IBV_DEVICE_FLUSH_GLOBAL: u64 = 1 << 38;
+const IBV_DEVICE_ATOMIC_WRITE: u64 = 1 << 40;
+
+macro_rules! named {
+    ($($bit:ident,)+) => { &[$((stringify!($bit), $bit as u64),)+] };
+}
+
+/// The bits of `device_cap_flags_ex` that are set, by name.
+pub const CAPABILITIES: &[(&str, u64)] = named![
+    IBV_DEVICE_CURR_QP_STATE_MOD,
+    IBV_DEVICE_PORT_ACTIVE_EVENT,
+    IBV_DEVICE_SYS_IMAGE_GUID,
+    IBV_DEVICE_RC_RNR_NAK_GEN,
+    IBV_DEVICE_SRQ_RESIZE,
+    IBV_DEVICE_MEM_WINDOW,
+    IBV_DEVICE_MEM_MGT_EXTENSIONS,
+    IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+    IBV_DEVICE_FLUSH_GLOBAL,
+    IBV_DEVICE_ATOMIC_WRITE,
+];
+
+pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
+    /// Timestamps count nanoseconds.
+    const CLOCK_KHZ: u64 = 1_000_000;
+    /// 4.096 µs times two to this power, about 17 ms: a responder may have to wait for a CPU.
+    const ACK_DELAY: u8 = 12;
+
+    let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
+    let capabilities = CAPABILITIES.iter().fold(0, |all, (_, bit)| all | bit);
+    let rd_atomic = u32::from(limits.max_rd_atomic);
+    let mut orig_attr = ibv_device_attr {
+        node_guid: info.guid().to_be(),
+        sys_image_guid: info.guid().to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: 0xffff_f000,
+        vendor_id: VENDOR,
+        device_cap_flags: capabilities as u32,
+        max_qp: int(limits.max_qp),
+        max_qp_wr: int(limits.max_qp_wr),
+        max_sge: int(limits.max_sge),
+        max_sge_rd: int(limits.max_sge),
+        max_cq: int(limits.max_cq),
+        max_cqe: int(limits.max_cqe),
+        max_mr: int(limits.max_mr),
+        max_pd: int(limits.max_pd),
+        max_qp_rd_atom: int(rd_atomic),
+        max_qp_init_rd_atom: int(rd_atomic),
+        max_res_rd_atom: int(rd_atomic.saturating_mul(limits.max_qp)),
+        atomic_cap: IBV_ATOMIC_HCA,
+        max_mw: int(limits.max_mw),
+        max_mcast_grp: int(limits.max_mcast_grp),
+        max_mcast_qp_attach: int(limits.max_mcast_qp_attach),
+        max_total_mcast_qp_attach: int(limits
+            .max_mcast_grp
+            .saturating_mul(limits.max_mcast_qp_attach)),
+        max_ah: int(limits.max_ah),
+        max_srq: int(limits.max_srq),
+        max_srq_wr: int(limits.max_srq_wr),
+        max_srq_sge: int(limits.max_sge),
+        max_pkeys: 1,
+        local_ca_ack_delay: ACK_DELAY,
+        phys_port_cnt: 1,
+        ..Default::default()
+    };
+    orig_attr.fw_ver.iter_mut().zip(FIRMWARE.bytes()).for_each(|(place, byte)| *place = byte as _);
+    ibv_device_attr_ex {
+        orig_attr,
+        completion_timestamp_mask: u64::MAX,
+        hca_core_clock: CLOCK_KHZ,
+        device_cap_flags_ex: capabilities,
+        max_dm_size: limits.max_dm_size,
+        phys_port_cnt_ex: 1,
+        max_job_ids: limits.max_job_ids,
+        max_job_keys: limits.max_job_keys,
+        max_addr_entries: limits.max_addr_entries,
+        ..Default::default()
+    }
+}
+
+pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_attr {
+    const PHYS_DISABLED: u8 = 3;
+    const PHYS_LINK_UP: u8 = 5;
+    const GRH_REQUIRED: u8 = 1;
+
+    ibv_port_attr {
+        state: if is_up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+        phys_state: if is_up { PHYS_LINK_UP } else { PHYS_DISABLED },
+        max_mtu: QpAttr::mtu_code(limits.max_mtu),
+        active_mtu: QpAttr::mtu_code(info.active_mtu()),
+        gid_tbl_len: info.gid_table_len() as c_int,
+        port_cap_flags: PORT_CAPABILITIES,
+        max_msg_sz: limits.max_msg_size,
+        pkey_tbl_len: 1,
+        max_vl_num: 1,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        link_layer: IBV_LINK_LAYER_ETHERNET as u8,
+        flags: GRH_REQUIRED,
+        ..Default::default()
+    }
+}
+
+/// The entries of the GID table that are not empty.
+pub fn gid_entries(info: &DeviceInfo) -> impl Iterator<Item = ibv_gid_entry> {
+    info.gids.iter().zip(0..).map(|(entry, gid_index)| ibv_gid_entry {
+        gid: ibv_gid { raw: gid_of(entry.address) },
+        gid_index,
+        port_num: PORT,
+        gid_type: match entry.protocol {
+            Protocol::Roce => IBV_GID_TYPE_ROCE_V2,
+            Protocol::UetUdp => IBV_GID_TYPE_UET_UDP,
+            Protocol::UetIp => IBV_GID_TYPE_UET_IP,
+        },
+        ndev_ifindex: info.interface.index,
+    })
+}

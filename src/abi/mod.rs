@@ -1,0 +1,56 @@
+//! The C boundary: the provider's functions and the Ultra Ethernet entry points.
+//!
+//! An entry point converts its arguments, calls safe code and converts the result. The rules of
+//! the verbs live in `verbs`.
+//!
+//! # Safety
+//! Every `unsafe extern "C"` function here has the contract of its verb's manual page: a pointer
+//! is null or leads to what its type says, and an object is not used after it was destroyed. A
+//! comment that says "the verb's contract" means this.
+
+mod ah;
+mod builder;
+mod context;
+mod cq;
+mod cq_ex;
+mod dm;
+pub(crate) mod entry;
+mod events;
+mod handle;
+pub mod identity;
+mod job;
+mod library;
+mod mr;
+mod mw;
+mod pd;
+mod post;
+mod provider;
+mod qp;
+mod qp_attr;
+mod ru;
+mod section;
+mod srq;
+pub mod sys;
+mod vtable;
+
+pub(crate) use context::Context;
+pub(crate) use provider::register;
+
+/// Each exported function has the type that `ferrule/ultra_ethernet.h` declares.
+const _: () = {
+    macro_rules! declared {
+        ($($module:ident: $($function:ident)+;)+) => {
+            $($(let _ = [sys::$function, $module::$function];)+)+
+        };
+    }
+    declared! {
+        ah: ibv_create_ah_ex ibv_ah_to_ah_ex;
+        builder: ferrule_wr_atomic_write ferrule_wr_flush;
+        cq: ferrule_create_cq_ex;
+        job: ibv_alloc_job ibv_dealloc_job ibv_query_job ibv_export_job ibv_import_job;
+        job: ibv_insert_addr ibv_remove_addr ibv_query_addr ibv_create_jkey ibv_destroy_jkey;
+        mr: ferrule_reg_mr_ex;
+        post: ibv_post_recv64;
+        ru: ibv_query_qp_semantics ibv_attach_mr ibv_detach_mr;
+    }
+};

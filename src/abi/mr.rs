@@ -1,0 +1,230 @@
+//! Memory regions.
+
+use super::context::Context;
+use super::dm;
+use super::entry::{self, input, only};
+use super::handle::{Object, next_number};
+use super::job::Key;
+use super::library::Library;
+use super::pd::{Domain, Hold};
+use super::provider;
+use super::sys::*;
+use crate::host::sync::{Mutex, MutexGuard};
+use crate::host::{Error, Result, ensure, error};
+use crate::memory::Region;
+use crate::verbs::{Access, DeviceMemory, Mr, MrChange, MrOptions, MrSpec};
+use std::ffi::{c_int, c_uint, c_void};
+use std::mem::offset_of;
+use std::sync::Arc;
+
+pub struct Registration {
+    mr: Mutex<Mr>,
+    domain: Mutex<Hold>,
+    _device_memory: Option<Arc<DeviceMemory>>,
+}
+
+impl Object for Registration {
+    type Public = ibv_mr;
+    const NAME: &str = "MR";
+}
+
+impl Registration {
+    pub fn lock(&self) -> MutexGuard<'_, Mr> {
+        self.mr.lock()
+    }
+}
+
+/// What is registered.
+enum Backing {
+    Application { address: *mut c_void, len: usize },
+    Device { memory: Arc<DeviceMemory>, len: usize },
+    Nothing,
+}
+
+/// # Safety
+/// `pd` is a live domain of ours.
+unsafe fn publish(pd: *mut ibv_pd, mr: Mr, backing: Backing) -> Result<*mut ibv_mr> {
+    /// Libibverbs keeps a private `enum ibv_mr_type` behind the public members. Unless that is
+    /// zero, it neither re-registers the region nor undoes its protection from `fork`.
+    const TYPE_OFFSET: usize = (offset_of!(ibv_mr, rkey) + 4).next_multiple_of(size_of::<usize>());
+    const TYPE_NULL: u32 = 1;
+
+    let (addr, length, kind, device_memory) = match backing {
+        Backing::Application { address, len } => (address, len, 0, None),
+        Backing::Device { memory, len } => (std::ptr::null_mut(), len, TYPE_NULL, Some(memory)),
+        Backing::Nothing => (std::ptr::null_mut(), usize::MAX, TYPE_NULL, None),
+    };
+    // SAFETY: the caller's promise; the private word lies in the gap.
+    unsafe {
+        let context = (*pd).context;
+        let public = ibv_mr {
+            context,
+            pd,
+            addr,
+            length,
+            handle: next_number(),
+            lkey: mr.key(),
+            rkey: mr.key(),
+            lkey64: mr.key64(),
+            rkey64: mr.rkey64(),
+            ..Default::default()
+        };
+        let domain = Mutex::new(Domain::trusted(pd).hold());
+        let state = Registration { mr: Mutex::new(mr), domain, _device_memory: device_memory };
+        let public = state.publish(Context::of(context)?, public);
+        public.byte_add(TYPE_OFFSET).cast::<u32>().write(kind);
+        Ok(public)
+    }
+}
+
+/// # Safety
+/// The program keeps the range mapped while it is registered, as every provider requires.
+unsafe fn spec(address: *mut c_void, len: usize, iova: u64, access: c_int) -> Result<MrSpec> {
+    let access = Access::from_bits_retain(access as u32);
+    MrSpec::check_access(access)?;
+    let writable = access.contains(Access::LOCAL_WRITE);
+    // SAFETY: the caller's promise.
+    let memory = unsafe { Region::of_application(address as usize, len, writable) }?;
+    Ok(MrSpec { memory, iova, access })
+}
+
+pub unsafe extern "C" fn reg_mr(
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    len: usize,
+    iova: u64,
+    access: c_int,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    entry::object("ibv_reg_mr", || unsafe {
+        let mr = Mr::new(&Domain::usable(pd)?.pd, spec(address, len, iova, access)?)?;
+        publish(pd, mr, Backing::Application { address, len })
+    })
+}
+
+const STOCK_MASK: u32 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA;
+const ULTRA_ETHERNET_MASK: u32 = IBV_REG_MR_MASK_JKEY
+    | IBV_REG_MR_MASK_RKEY
+    | IBV_REG_MR_MASK_CUR_MR
+    | IBV_REG_MR_MASK_DERIVE_CNT;
+
+/// # Safety
+/// The verb's contract, and `attr` has the members that `supported` names.
+unsafe fn register(
+    pd: *mut ibv_pd,
+    attr: *const ibv_mr_init_attr,
+    supported: u32,
+) -> Result<*mut ibv_mr> {
+    // SAFETY: the caller's promise. No reference is made, since a stock structure is shorter.
+    unsafe {
+        let has = |bit: u32| (*attr).comp_mask & u64::from(bit) != 0;
+        let one_source = has(IBV_REG_MR_MASK_ADDR) != has(IBV_REG_MR_MASK_FD);
+        ensure!(one_source, EINVAL, "comp_mask needs either ADDR or FD");
+        only("comp_mask", (*attr).comp_mask, supported)?;
+        let (address, len) = ((*attr).addr, (*attr).length);
+        let iova = if has(IBV_REG_MR_MASK_IOVA) { (*attr).iova } else { address as u64 };
+        let spec = spec(address, len, iova, (*attr).access)?;
+
+        let (domain, context) = (Domain::usable(pd)?, (*pd).context);
+        let job_key = has(IBV_REG_MR_MASK_JKEY).then(|| Key::within(context, (*attr).job_key));
+        let parent =
+            has(IBV_REG_MR_MASK_CUR_MR).then(|| Registration::within(context, (*attr).cur_mr));
+        let parent = parent.transpose()?.map(Registration::lock);
+        // `derive_cnt` is a hint for devices that reserve room ahead.
+        let options = MrOptions {
+            job_key: job_key.transpose()?.map(|key| key.key.clone()),
+            rkey: has(IBV_REG_MR_MASK_RKEY).then(|| (*attr).rkey),
+            parent: parent.as_deref(),
+        };
+        let mr = Mr::with_options(&domain.pd, spec, options)?;
+        publish(pd, mr, Backing::Application { address, len })
+    }
+}
+
+/// The stock `ibv_reg_mr_ex` arrives here.
+pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *mut ibv_mr_init_attr) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    entry::object("ibv_reg_mr_ex", || unsafe { register(pd, attr, STOCK_MASK) })
+}
+
+/// Our header's `ibv_reg_mr_ex`, which does libibverbs' share of the work as well.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_reg_mr_ex(
+    pd: *mut ibv_pd,
+    attr: *mut ibv_mr_init_attr,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    entry::object("ibv_reg_mr_ex", || unsafe {
+        let (library, context) = (Library::get()?, input(pd, "pd")?.context);
+        let &ibv_mr_init_attr { addr, length, comp_mask, .. } = input(attr, "mr_init_attr")?;
+        if !provider::is_ours(context) {
+            only("comp_mask", comp_mask, !u64::from(ULTRA_ETHERNET_MASK))?;
+            let missing = || error!(EOPNOTSUPP, "libibverbs has it from rdma-core 59").expected();
+            return Ok(library.reg_mr_ex.ok_or_else(missing)?(pd, attr));
+        }
+        let public = register(pd, attr, STOCK_MASK | ULTRA_ETHERNET_MASK)?;
+        if (library.dontfork_range)(addr, length) != 0 {
+            let cause = std::io::Error::last_os_error();
+            Registration::destroy(public, |_| Ok(()))?;
+            return Err(Error::system(&cause, format_args!("cannot keep the range from children")));
+        }
+        Ok(public)
+    })
+}
+
+pub unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    entry::object("ibv_alloc_null_mr", || unsafe {
+        publish(pd, Mr::null(&Domain::usable(pd)?.pd)?, Backing::Nothing)
+    })
+}
+
+pub unsafe extern "C" fn reg_dm_mr(
+    pd: *mut ibv_pd,
+    dm: *mut ibv_dm,
+    offset: u64,
+    len: usize,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    entry::object("ibv_reg_dm_mr", || unsafe {
+        let memory = dm::Memory::within((*pd).context, dm)?.0.clone();
+        let spec = memory.spec(offset, len as u64, Access::from_bits_retain(access))?;
+        publish(pd, Mr::new(&Domain::usable(pd)?.pd, spec)?, Backing::Device { memory, len })
+    })
+}
+
+pub unsafe extern "C" fn rereg_mr(
+    mr: *mut ibv_mr,
+    flags: c_int,
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    len: usize,
+    access: c_int,
+) -> c_int {
+    let changes = |flag: u32| flags as u32 & flag != 0;
+    // SAFETY: the verb's contract.
+    entry::status("ibv_rereg_mr", || unsafe {
+        let state = Registration::usable(mr)?;
+        let domain = changes(IBV_REREG_MR_CHANGE_PD).then(|| Domain::within((*mr).context, pd));
+        let domain = domain.transpose()?;
+        let memory = changes(IBV_REREG_MR_CHANGE_TRANSLATION)
+            .then(|| Region::of_application(address as usize, len, false));
+        state.lock().change(MrChange {
+            pd: domain.map(|domain| domain.pd.clone()),
+            memory: memory.transpose()?,
+            access: changes(IBV_REREG_MR_CHANGE_ACCESS)
+                .then(|| Access::from_bits_retain(access as u32)),
+        })?;
+        if let Some(domain) = domain {
+            *state.domain.lock() = domain.hold();
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
+    let unused = |state: &Registration| state.lock().ensure_unused();
+    // SAFETY: the verb's contract.
+    entry::status("ibv_dereg_mr", || unsafe { Registration::destroy(mr, unused) })
+}

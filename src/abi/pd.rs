@@ -1,0 +1,107 @@
+//! Protection domains, parent domains and thread domains.
+
+use super::context::Context;
+use super::entry::{self, input, only};
+use super::handle::{Object, next_number};
+use super::sys::*;
+use crate::host::ensure;
+use crate::verbs::{Pd, ensure_unused};
+use std::ffi::c_int;
+use std::sync::Arc;
+
+/// Held by each object that depends on a parent or thread domain, which it keeps busy.
+pub type Hold = Option<Arc<()>>;
+
+/// A protection domain, or a parent domain, which is another name for one.
+pub struct Domain {
+    pub pd: Arc<Pd>,
+    /// Present in a parent domain.
+    users: Hold,
+    thread_domain: Hold,
+}
+
+impl Object for Domain {
+    type Public = ibv_pd;
+    const NAME: &str = "PD";
+}
+
+impl Domain {
+    pub fn hold(&self) -> Hold {
+        self.users.clone()
+    }
+
+    pub fn is_parent(&self) -> bool {
+        self.users.is_some()
+    }
+
+    /// Whether the program has promised to use its objects from one thread at a time.
+    pub fn is_single_threaded(&self) -> bool {
+        self.thread_domain.is_some()
+    }
+}
+
+struct ThreadDomain {
+    users: Arc<()>,
+}
+
+impl Object for ThreadDomain {
+    type Public = ibv_td;
+    const NAME: &str = "thread domain";
+}
+
+pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+    entry::object("ibv_alloc_pd", || {
+        // SAFETY: the verb's contract.
+        let owner = unsafe { Context::of(context) }?;
+        let domain = Domain { pd: Pd::new(owner.adapter())?, users: None, thread_domain: None };
+        Ok(domain.publish(owner, ibv_pd { context, handle: next_number() }))
+    })
+}
+
+/// The allocators are accepted and never called: they are for buffers that a provider shares with
+/// its device, and we have none.
+pub unsafe extern "C" fn alloc_parent_domain(
+    context: *mut ibv_context,
+    attr: *mut ibv_parent_domain_init_attr,
+) -> *mut ibv_pd {
+    const SUPPORTED: u32 =
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    // SAFETY: the verb's contract.
+    entry::object("ibv_alloc_parent_domain", || unsafe {
+        let (owner, attr) = (Context::of(context)?, input(attr, "attr")?);
+        only("comp_mask", attr.comp_mask, SUPPORTED)?;
+        let inner = Domain::within(context, attr.pd)?;
+        ensure!(!inner.is_parent(), EINVAL, "pd is itself a parent domain");
+        let thread_domain = (!attr.td.is_null()).then(|| ThreadDomain::within(context, attr.td));
+        let thread_domain = thread_domain.transpose()?.map(|domain| domain.users.clone());
+        let domain = Domain { pd: inner.pd.clone(), users: Some(Arc::new(())), thread_domain };
+        Ok(domain.publish(owner, ibv_pd { context, handle: (*attr.pd).handle }))
+    })
+}
+
+pub unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    let unused = |domain: &Domain| match &domain.users {
+        Some(users) => ensure_unused(users, "parent domain"),
+        None => ensure_unused(&domain.pd, "PD"),
+    };
+    // SAFETY: the verb's contract.
+    entry::status("ibv_dealloc_pd", || unsafe { Domain::destroy(pd, unused) })
+}
+
+pub unsafe extern "C" fn alloc_td(
+    context: *mut ibv_context,
+    attr: *mut ibv_td_init_attr,
+) -> *mut ibv_td {
+    entry::object("ibv_alloc_td", || {
+        // SAFETY: the verb's contract.
+        let (owner, attr) = unsafe { (Context::of(context)?, input(attr, "init_attr")?) };
+        ensure!(attr.comp_mask == 0, EINVAL, "comp_mask is not 0");
+        Ok(ThreadDomain { users: Arc::new(()) }.publish(owner, ibv_td { context }))
+    })
+}
+
+pub unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
+    let unused = |domain: &ThreadDomain| ensure_unused(&domain.users, ThreadDomain::NAME);
+    // SAFETY: the verb's contract.
+    entry::status("ibv_dealloc_td", || unsafe { ThreadDomain::destroy(td, unused) })
+}

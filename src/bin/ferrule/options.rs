@@ -1,0 +1,60 @@
+//! The library's settings as command-line options: `--link udp` is `FERRULE_LINK=udp`.
+
+use crate::Failure;
+use clap::{Arg, ArgMatches, Command};
+use ferrule::host::settings::{self, Setting, Settings};
+
+/// The settings that were given as options, as variables and their values.
+pub struct Options(Vec<(String, String)>);
+
+impl Options {
+    /// Puts the options into this process's environment, where the library and any program that
+    /// we run will find them. Interfaces are not looked at: a program may move to another namespace.
+    pub fn apply(&self) -> Result<Settings, Failure> {
+        for (name, value) in &self.0 {
+            // SAFETY: the command has not started a thread yet.
+            unsafe { std::env::set_var(name, value) };
+        }
+        let parsed = settings::parse(settings::environment());
+        if !parsed.errors.is_empty() {
+            return Err(Failure { message: parsed.errors.join("\nferrule: "), status: 2 });
+        }
+        Ok(parsed.settings)
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (&**name, &**value))
+    }
+}
+
+impl clap::Args for Options {
+    fn augment_args(command: Command) -> Command {
+        let option = |setting: &Setting| {
+            Arg::new(setting.option)
+                .long(setting.option)
+                .value_name(setting.value_name)
+                .help(format!("{} [env: {}]", setting.help, setting.variable()))
+                .help_heading("Settings")
+                .overrides_with(setting.option)
+        };
+        command.args(settings::ALL.iter().map(option))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Options {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |setting: &Setting| {
+            Some((setting.variable(), matches.get_one::<String>(setting.option)?.clone()))
+        };
+        Ok(Self(settings::ALL.iter().filter_map(given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
+    }
+}

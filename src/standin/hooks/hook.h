@@ -1,0 +1,68 @@
+/*
+ * How a libc function is hooked. The hooks are linked into libferrule.so alone, and each is listed
+ * in exports.map.
+ *
+ * The library sits in every child process, shells included. For a path or a descriptor that is not
+ * ours, a hook therefore takes no lock, allocates nothing and leaves errno to the real function.
+ */
+#ifndef FERRULE_HOOK_H
+#define FERRULE_HOOK_H
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stddef.h>
+
+/* The Rust side, as cbindgen declares it. Hidden here, it stays out of the library's exports. */
+#include <stdbool.h>
+#include <stdint.h>
+#pragma GCC visibility push(hidden)
+#include "standin.h"
+#pragma GCC visibility pop
+
+/* The definition that a hook hides: libc's, or another preloaded library's. */
+struct next {
+	const char *name;
+	void *_Atomic function;
+};
+
+void *find_next(struct next *next);
+
+static inline void *next_function(struct next *next)
+{
+	void *function = atomic_load_explicit(&next->function, memory_order_relaxed);
+
+	/* Only a call from an earlier constructor than ours has to look the function up. */
+	return function ? function : find_next(next);
+}
+
+/*
+ * Starts the definition of a hook. Its C name differs from its symbol, which keeps libc's headers
+ * from renaming it, fortifying it or assuming that its pointers are never null.
+ */
+#define HOOK(type, name, ...)                                                                      \
+	static struct next next_##name                                                             \
+		__attribute__((used, section("ferrule_next"), aligned(sizeof(void *)))) = {        \
+			#name, NULL                                                                \
+		};                                                                                 \
+	__attribute__((visibility("default"))) type hook_##name(__VA_ARGS__) __asm__(#name);       \
+	type hook_##name(__VA_ARGS__)
+
+/* The hidden function, or NULL where this libc has none. */
+#define NEXT(name) ((__typeof__(&hook_##name))next_function(&next_##name))
+
+/* Calls the hidden function, or gives `failure` and ENOSYS. */
+#define CALL_NEXT(name, failure, ...) (NEXT(name) ? NEXT(name)(__VA_ARGS__) : (errno = ENOSYS, failure))
+
+/* Evaluates a call into Rust, whose frames must never be unwound by a cancellation. */
+#define IN_RUST(call)                                                                              \
+	({                                                                                         \
+		int errno_ = errno, state_;                                                        \
+		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state_);                           \
+		__auto_type result_ = (call);                                                      \
+		pthread_setcancelstate(state_, NULL);                                              \
+		errno = errno_;                                                                    \
+		result_;                                                                           \
+	})
+
+#endif
