@@ -33,7 +33,7 @@ pub struct Context {
     /// The completion channels, by the program's descriptor.
     channels: Mutex<FxHashMap<RawFd, Arc<Stream>>>,
     /// What closing the device destroys, as the kernel would.
-    pub(super) objects: Mutex<FxHashMap<usize, Destructor>>,
+    objects: Mutex<FxHashMap<usize, Destructor>>,
     /// Made at the first export. The exported jobs are valid until it goes.
     exporter: OnceCell<Exporter>,
     cmd_fd: RawFd,
@@ -82,9 +82,11 @@ impl Context {
         Ok(context)
     }
 
+    /// The same, for what takes no lock and needs no engine, and so still works in a forked child.
+    ///
     /// # Safety
     /// As for `of`.
-    unsafe fn even_if_inherited<'a>(context: *mut ibv_context) -> Result<&'a Self> {
+    pub(super) unsafe fn even_if_inherited<'a>(context: *mut ibv_context) -> Result<&'a Self> {
         ensure!(!context.is_null(), EINVAL, "the context is NULL");
         // SAFETY: the context is open, and if it is ours it has a tail.
         unsafe {
@@ -101,6 +103,19 @@ impl Context {
 
     pub fn info(&self) -> &DeviceInfo {
         &self.adapter().info
+    }
+
+    /// Makes closing the device free this object. A forked child's close frees nothing.
+    pub(super) fn adopt(&self, address: usize, destructor: Destructor) {
+        if !self.generation.is_inherited() {
+            self.objects.lock().insert(address, destructor);
+        }
+    }
+
+    pub(super) fn disown(&self, address: usize) {
+        if !self.generation.is_inherited() {
+            self.objects.lock().remove(&address);
+        }
     }
 
     pub(super) fn exporter(&self) -> Result<&Exporter> {

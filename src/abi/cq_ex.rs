@@ -55,7 +55,7 @@ fn wall_clock(then: clock::Time) -> u64 {
 /// # Safety
 /// The queue is alive, and this thread is inside its section.
 #[inline]
-unsafe fn advance(verb: &str, cq: *mut ibv_cq_ex) -> c_int {
+unsafe fn advance(verb: &str, cq: *mut ibv_cq_ex, receives: bool) -> c_int {
     // SAFETY: the caller's promise.
     let polled = entry::fast(verb, || unsafe {
         let queue = Queue::trusted(cq);
@@ -64,7 +64,7 @@ unsafe fn advance(verb: &str, cq: *mut ibv_cq_ex) -> c_int {
             *cursor = *completion;
             ((*cq).wr_id, (*cq).status) = (cursor.wr_id, cursor.status as u32);
         };
-        Ok(queue.device.poll(&queue.cq, 1, take))
+        Ok(if receives { queue.device.poll(&queue.cq, 1, take) } else { queue.cq.poll(1, take) })
     });
     match polled {
         Ok(0) => libc::ENOENT,
@@ -87,7 +87,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr)
     queue.cursor.enter();
     // SAFETY: we have just entered. After a failure the program does not call `ibv_end_poll`.
     unsafe {
-        let result = advance(VERB, cq);
+        let result = advance(VERB, cq, true);
         if result != 0 {
             queue.cursor.leave();
         }
@@ -95,9 +95,10 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr)
     }
 }
 
+/// Every batch ends with a failure here, which must not cost a look at the links.
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the verb's contract puts this thread inside the section.
-    unsafe { advance("ibv_next_poll", cq) }
+    unsafe { advance("ibv_next_poll", cq, false) }
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {

@@ -35,7 +35,7 @@ pub trait Object: Sized + Send + Sync {
     fn publish(self, context: &Context, public: Self::Public) -> *mut Self::Public {
         let handle = Handle { public, generation: Generation::current(), state: self };
         let handle = Box::into_raw(Box::new(handle));
-        context.objects.lock().insert(handle as usize, free::<Self>);
+        context.adopt(handle as usize, free::<Self>);
         handle.cast()
     }
 
@@ -104,7 +104,7 @@ pub trait Object: Sized + Send + Sync {
                 state => state?,
             };
             prepare(state)?;
-            Context::of(Self::context_of(public.cast()))?.objects.lock().remove(&(public as usize));
+            Context::even_if_inherited(Self::context_of(public.cast()))?.disown(public as usize);
             free::<Self>(public as usize);
         }
         Ok(())

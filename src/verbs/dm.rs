@@ -24,7 +24,7 @@ impl DeviceMemory {
     pub fn write(&self, offset: u64, source: Source<'_>) -> Result<()> {
         let len = source.len() as u64;
         let dest = self.memory.dest(offset, len).ok_or_else(|| self.outside(offset, len))?;
-        Self::check_alignment(offset)?;
+        Self::check_alignment(offset, len)?;
         dest.copy_from(source);
         Ok(())
     }
@@ -32,7 +32,7 @@ impl DeviceMemory {
     pub fn read(&self, offset: u64, dest: Dest<'_>) -> Result<()> {
         let len = dest.len() as u64;
         let source = self.memory.source(offset, len).ok_or_else(|| self.outside(offset, len))?;
-        Self::check_alignment(offset)?;
+        Self::check_alignment(offset, len)?;
         dest.copy_from(source);
         Ok(())
     }
@@ -45,8 +45,9 @@ impl DeviceMemory {
     }
 
     /// NICs with device memory copy whole 32-bit words.
-    fn check_alignment(offset: u64) -> Result<()> {
+    fn check_alignment(offset: u64, len: u64) -> Result<()> {
         ensure!(offset.is_multiple_of(4), EINVAL, "offset {offset} is not a multiple of 4");
+        ensure!(len.is_multiple_of(4), EINVAL, "length {len} is not a multiple of 4");
         Ok(())
     }
 
