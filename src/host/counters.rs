@@ -41,6 +41,8 @@ counters! {
     NoReceiveDrops "no_receive_drops" "UC and UD messages that found no posted receive",
     RnrNaksSent "rnr_naks_sent" "Reliable messages put off for lack of a posted receive",
     RnrNaksReceived "rnr_naks_received" "Messages of ours that a peer put off",
+    PdcsOpened "pdcs_opened" "Ultra Ethernet delivery contexts opened, in either role",
+    PdcsClosed "pdcs_closed" "Ultra Ethernet delivery contexts closed or given up",
     RefusedRequests "refused_requests" "Requests of peers that broke a rule",
     ErrorCompletions "error_completions" "Completions with an error, flushed ones apart",
 }

@@ -8,6 +8,7 @@ mod ack_delay;
 pub mod roce;
 #[cfg(test)]
 pub mod sim;
+pub mod uet;
 
 pub use ack_delay::AckDelay;
 

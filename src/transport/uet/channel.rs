@@ -1,0 +1,354 @@
+//! What both ends of a PDC do alike: they address the peer, admit its packets and answer them.
+
+use super::inbound::{Cause, Guaranteed, Inbound, Novelty};
+use super::outbound::Outbound;
+use super::{Blocked, Io, MAX_ACK_DATA, WINDOW};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::memory::Source;
+use crate::transport::{AckDelay, Outlet, Path};
+use crate::wire::ip::{ECN_CAPABLE, ECN_CE, Envelope};
+use crate::wire::uet::pds::{self, ControlKind, Destination, Mode, NackCode, Subject};
+use crate::wire::uet::ses::{self, ResponseOpcode, ReturnCode};
+use crate::wire::uet::{self, Pds, Psn, Ses};
+use crate::wire::{Slot, TRAILER};
+use arrayvec::ArrayVec;
+
+const HOP_LIMIT: u8 = 64;
+
+/// A parsed packet.
+pub struct Arrival<'a> {
+    pub envelope: &'a Envelope,
+    pub ses: &'a Ses,
+    pub payload: Source<'a>,
+    /// From the PDS header up to the trailer.
+    pub len: usize,
+}
+
+impl Arrival<'_> {
+    pub fn cause(&self, psn: Psn, retransmitted: bool, now: Time) -> Cause {
+        let ecn_marked = self.envelope.traffic_class & ECN_CE == ECN_CE;
+        Cause { psn, retransmitted, ecn_marked, entropy: self.envelope.src_port, arrived_at: now }
+    }
+
+    /// The way back to the PDC that sent it.
+    pub fn reply_path(&self, spdcid: u16) -> Path {
+        let traffic_class = self.envelope.traffic_class & !ECN_CE;
+        let envelope = Envelope { traffic_class, hop_limit: HOP_LIMIT, ..self.envelope.reversed() };
+        Path { envelope, slot: Some(slot_of(spdcid)) }
+    }
+}
+
+/// What the SES layer answers to a packet.
+pub enum Reply {
+    /// A later ACK may stand in for this one.
+    Plain(Ses),
+    Guaranteed(Ses, ArrayVec<u8, MAX_ACK_DATA>),
+}
+
+fn slot_of(pdc_id: u16) -> Slot {
+    Slot::from_top_byte((pdc_id >> 8) as u8)
+}
+
+/// A packet's size as congestion control counts it.
+pub fn nominal_size(envelope: &Envelope, len: usize) -> u32 {
+    (envelope.protocol.framing_len() + len + TRAILER + 40) as u32
+}
+
+/// Sends headers alone. If the link has no room, that is one more loss.
+pub fn send_bare(out: &mut impl Outlet, path: &Path, pds: &Pds, ses: &Ses) {
+    let _ = out.send_bytes(path, &uet::headers(pds, ses), Source::from(&[][..]));
+}
+
+/// `ids` are ours, or 0 if we have no PDC, and the peer's.
+pub fn nack(cause: &Cause, code: NackCode, (spdcid, dpdcid): (u16, u16), payload: u32) -> Pds {
+    let Cause { psn, retransmitted, ecn_marked, .. } = *cause;
+    Pds::Nack(pds::Nack { ecn_marked, retransmitted, code, psn, spdcid, dpdcid, payload })
+}
+
+/// An ACK that says nothing beyond its subject and `cack_psn`.
+pub fn plain_ack(cause: &Cause, cack_psn: Psn, (spdcid, dpdcid): (u16, u16)) -> pds::Ack {
+    pds::Ack {
+        ecn_marked: cause.ecn_marked,
+        retransmitted: cause.retransmitted,
+        close_requested: false,
+        clear_requested: false,
+        cack_psn,
+        subject: Subject::Packet(cause.psn),
+        spdcid,
+        dpdcid,
+        state: None,
+    }
+}
+
+/// What a duplicate gets whose response was not kept.
+fn default_response(message_id: u16) -> Ses {
+    Ses::Response(ses::Response {
+        opcode: ResponseOpcode::DEFAULT,
+        code: ReturnCode::NULL,
+        message_id,
+        generation: 0,
+        job_id: 0,
+        modified_length: 0,
+    })
+}
+
+pub struct Channel {
+    pub path: Path,
+    pub mode: Mode,
+    pub start: Psn,
+    /// 0 until one is free.
+    pub local_id: u16,
+    pub remote_id: Option<u16>,
+    pub inbound: Inbound,
+    pub ack: AckDelay,
+    /// What the next ACK names.
+    owed: Option<(Cause, Ses)>,
+    /// Whether ACKs ask the initiator to close the PDC.
+    pub wants_close: bool,
+    /// When the peer was last heard, or the silence began to matter.
+    pub heard_at: Time,
+}
+
+impl Channel {
+    pub fn new(path: Path, mode: Mode, start: Psn, now: Time) -> Self {
+        Self {
+            path,
+            mode,
+            start,
+            local_id: 0,
+            remote_id: None,
+            inbound: Inbound::new(start),
+            ack: AckDelay::default(),
+            owed: None,
+            wants_close: false,
+            heard_at: now,
+        }
+    }
+
+    pub fn establish(&mut self, remote_id: u16) {
+        (self.remote_id, self.path.slot) = (Some(remote_id), Some(slot_of(remote_id)));
+    }
+
+    fn ids(&self) -> (u16, u16) {
+        (self.local_id, self.remote_id.unwrap_or(0))
+    }
+
+    fn destination(&self, psn: Psn) -> Destination {
+        let syn = Destination::Syn { offset: psn.since(self.start) as u16 };
+        self.remote_id.map_or(syn, Destination::Pdc)
+    }
+
+    fn path_with(&self, entropy: u16) -> Path {
+        Path { envelope: Envelope { src_port: entropy, ..self.path.envelope }, ..self.path }
+    }
+
+    /// The path and the PDS header of a request.
+    #[inline]
+    pub fn request<T: Copy>(
+        &self,
+        outbound: &Outbound<T>,
+        psn: Psn,
+        ack_requested: bool,
+    ) -> (Path, Pds) {
+        let retransmitted = psn != outbound.next_psn();
+        let request = pds::Request {
+            mode: self.mode,
+            retransmitted,
+            ack_requested: ack_requested || retransmitted,
+            psn,
+            clear_psn: outbound.clear_psn(),
+            spdcid: self.local_id,
+            destination: self.destination(psn),
+        };
+        let mut path = self.path_with(outbound.entropy.value());
+        path.envelope.traffic_class |= ECN_CAPABLE;
+        (path, Pds::Request(request))
+    }
+
+    pub fn send_control(&self, kind: ControlKind, psn: Psn, payload: u32, out: &mut impl Outlet) {
+        let Some(remote_id) = self.remote_id else { return };
+        let control = pds::Control {
+            kind,
+            mode: self.mode,
+            // A query is about a packet that was sent before, and its answer must say so.
+            retransmitted: kind == ControlKind::ACK_REQUEST,
+            ack_requested: kind != ControlKind::CLEAR,
+            probe_opaque: 0,
+            psn,
+            spdcid: self.local_id,
+            destination: Destination::Pdc(remote_id),
+            payload,
+        };
+        send_bare(out, &self.path, &Pds::Control(control), &Ses::None);
+    }
+
+    /// After a time-out: asks again for results whose ACKs were lost.
+    pub fn query_results<T: Copy>(
+        &self,
+        outbound: &Outbound<T>,
+        message_id: impl Fn(T) -> u16,
+        out: &mut impl Outlet,
+    ) {
+        const AT_ONCE: usize = 16;
+        let mut awaiting = outbound.awaiting_results().take(AT_ONCE).peekable();
+        if awaiting.peek().is_some() {
+            self.send_control(ControlKind::CLEAR, Psn(0), outbound.clear_psn().0, out);
+        }
+        for (psn, content) in awaiting {
+            self.send_control(ControlKind::ACK_REQUEST, psn, message_id(content).into(), out);
+        }
+    }
+
+    pub fn send_nack(&self, cause: &Cause, code: NackCode, out: &mut impl Outlet) {
+        let payload = if self.mode == Mode::Rod { self.inbound.expected().0 } else { 0 };
+        let nack = nack(cause, code, self.ids(), payload);
+        send_bare(out, &self.path_with(cause.entropy), &nack, &Ses::None);
+    }
+
+    /// Whether a packet is new and may be executed. A duplicate is answered here.
+    #[inline]
+    pub fn admit(&mut self, cause: &Cause, message_id: u16, io: &mut Io<impl Outlet>) -> bool {
+        match self.inbound.novelty(cause.psn) {
+            Novelty::BeyondWindow => false,
+            Novelty::Duplicate => {
+                Counter::DuplicatePackets.increment();
+                if cause.retransmitted {
+                    self.repeat_response(cause, message_id, io);
+                }
+                false
+            }
+            Novelty::New => {
+                self.heard_at = io.now;
+                if cause.psn != self.inbound.expected() {
+                    Counter::OutOfSequencePackets.increment();
+                }
+                if self.inbound.must_report_before(cause.psn) {
+                    let _ = self.send_owed_ack(io);
+                }
+                true
+            }
+        }
+    }
+
+    /// Records a packet that was admitted and executed. `asked` and `ends_message` are as for
+    /// [`AckDelay::owe`].
+    #[inline]
+    pub fn accept(
+        &mut self,
+        cause: Cause,
+        len: usize,
+        reply: Reply,
+        (asked, ends_message): (bool, bool),
+        io: &mut Io<impl Outlet>,
+    ) {
+        self.inbound.arrive(cause.psn, nominal_size(&self.path.envelope, len));
+        match reply {
+            Reply::Plain(response) => {
+                self.owed = Some((cause, response));
+                self.ack.owe(io.now, asked, ends_message);
+                if cause.retransmitted || cause.ecn_marked {
+                    // The sender learns from the flags of this very packet's ACK.
+                    let _ = self.send_owed_ack(io);
+                } else if self.inbound.has_coalesced_enough() {
+                    self.ack.owe_now();
+                }
+            }
+            Reply::Guaranteed(response, data) => {
+                self.inbound.guarantee(Guaranteed { psn: cause.psn, response, data });
+                self.repeat_response(&cause, 0, io);
+            }
+        }
+    }
+
+    /// Handles the control packets that mean the same at both ends.
+    pub fn on_control(&mut self, control: &pds::Control, cause: Cause, io: &mut Io<impl Outlet>) {
+        match control.kind {
+            ControlKind::NOOP | ControlKind::NEGOTIATION | ControlKind::CLOSE_REQUEST => {
+                if self.admit(&cause, 0, io) {
+                    self.accept(cause, 0, Reply::Plain(Ses::None), (true, false), io);
+                }
+            }
+            ControlKind::ACK_REQUEST => match self.inbound.novelty(cause.psn) {
+                Novelty::Duplicate => self.repeat_response(&cause, control.payload as u16, io),
+                _ => self.send_nack(&cause, NackCode::NOT_RECEIVED, io.out),
+            },
+            ControlKind::CLEAR => {
+                let (clear_psn, before) = (Psn(control.payload), self.inbound.cack());
+                self.inbound.clear(clear_psn);
+                // The packets that were held up behind those responses now have their results.
+                if self.inbound.cack().is_after(clear_psn.later(before)) {
+                    let _ = self.send_ack(&Cause { psn: before, ..cause }, &Ses::None, io);
+                }
+            }
+            ControlKind::PROBE => {
+                let subject = Subject::Probe { opaque: control.probe_opaque };
+                let state = Some(self.inbound.state_from(Psn(control.payload), &cause, io.now));
+                let ack = plain_ack(&cause, self.inbound.cack(), self.ids());
+                let ack = Pds::Ack(pds::Ack { subject, state, ..ack });
+                send_bare(io.out, &self.path_with(cause.entropy), &ack, &Ses::None);
+            }
+            _ => Counter::MalformedPackets.increment(),
+        }
+    }
+
+    /// Answers the Close that ends the PDC.
+    pub fn confirm_close(&self, cause: &Cause, out: &mut impl Outlet) {
+        let ack = Pds::Ack(plain_ack(cause, cause.psn, self.ids()));
+        send_bare(out, &self.path_with(cause.entropy), &ack, &Ses::None);
+    }
+
+    /// Asks the initiator to close the PDC as soon as it can.
+    pub fn request_close(&mut self, io: &mut Io<impl Outlet>) {
+        self.wants_close = true;
+        let cause = Cause {
+            psn: self.inbound.cack(),
+            retransmitted: false,
+            ecn_marked: false,
+            entropy: self.path.envelope.src_port,
+            arrived_at: io.now,
+        };
+        let (cause, response) = self.owed.unwrap_or((cause, Ses::None));
+        let _ = self.send_ack(&cause, &response, io);
+    }
+
+    #[inline]
+    pub fn send_owed_ack(&mut self, io: &mut Io<impl Outlet>) -> Result<(), Blocked> {
+        let Some((cause, response)) = self.owed else { return Ok(()) };
+        self.send_ack(&cause, &response, io).inspect_err(|_| self.ack.owe_now())
+    }
+
+    /// Sends the response of a packet that has arrived, or a default one if it was not kept.
+    fn repeat_response(&mut self, cause: &Cause, message_id: u16, io: &mut Io<impl Outlet>) {
+        if self.inbound.cack().since(cause.psn) <= WINDOW as i32 {
+            self.heard_at = io.now;
+            let _ = self.send_ack(cause, &default_response(message_id), io);
+        }
+    }
+
+    /// A guaranteed response of that packet takes the place of `response`.
+    #[inline]
+    fn send_ack(
+        &mut self,
+        cause: &Cause,
+        response: &Ses,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<(), Blocked> {
+        let kept = self.inbound.guaranteed(cause.psn);
+        let ack = pds::Ack {
+            close_requested: self.wants_close && kept.is_none(),
+            clear_requested: kept.is_some(),
+            state: Some(self.inbound.state(cause, io.now)),
+            ..plain_ack(cause, self.inbound.cack(), self.ids())
+        };
+        let (response, data) =
+            kept.map_or((response, &[][..]), |kept| (&kept.response, &kept.data));
+        let header = uet::headers(&Pds::Ack(ack), response);
+        let path = self.path_with(cause.entropy);
+        io.out.send_bytes(&path, &header, data.into()).map_err(|_| Blocked)?;
+        self.inbound.reported();
+        self.owed = None;
+        self.ack.sent(io.now);
+        Ok(())
+    }
+}

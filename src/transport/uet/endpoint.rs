@@ -1,0 +1,502 @@
+//! A process's RU queue pairs and PDCs on one device: which PDC a packet or request is for, and
+//! which PDC acts when.
+
+use super::Io;
+use super::channel::{self, Arrival, Channel};
+use super::initiator::Initiator;
+use super::message::Message;
+use super::outbound::Outbound;
+use super::pdc::{self, Pdc, Role};
+use super::placement::{Refusal, response};
+use super::qps::{QpKey, Qps};
+use super::table::{Flow, Half, Opening, Table};
+use super::target::Target;
+use crate::host::Result;
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::transport::{Outlet, Packet, Path};
+use crate::verbs::{AttrMask, QpAttr, QpState, Route, RuQp};
+use crate::wire::Slot;
+use crate::wire::ip::{ECN_CE, Envelope};
+use crate::wire::uet::pds::{self, ControlKind, Destination, Mode, NackCode};
+use crate::wire::uet::ses::ReturnCode;
+use crate::wire::uet::{self, Pds, Psn, Ses};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// How soon a link that had no room is tried again.
+const BLOCKED_RETRY: Duration = Duration::from_micros(100);
+/// How often an endpoint that is out of ids tries to free some.
+const RECLAIM_INTERVAL: Duration = Duration::from_millis(2);
+/// The PDS and SES headers of a request.
+const REQUEST_HEADERS: usize = 56;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub slot: Slot,
+    /// The port's.
+    pub mtu: u32,
+    /// The most full packets in flight to a process on our own address, and to any other.
+    pub local_window: u32,
+    pub remote_window: u32,
+    pub seed: u64,
+}
+
+/// The PIDonFEP whose holder should get a packet that names no PDC.
+pub fn addressee(packet: &Packet<'_>) -> Option<u16> {
+    match uet::Packet::parse(packet.head).ok()? {
+        uet::Packet {
+            pds: Pds::Request(pds::Request { destination: Destination::Syn { .. }, .. }),
+            ses: Ses::Request(request),
+            ..
+        } => Some(request.pid_on_fep),
+        _ => None,
+    }
+}
+
+/// After any call, [`Endpoint::run`] must follow before long: once for a batch of packets.
+pub struct Endpoint {
+    config: Config,
+    random: fastrand::Rng,
+    qps: Qps,
+    pub(super) table: Table,
+    /// PDCs that something has happened to.
+    ready: VecDeque<usize>,
+    /// PDCs whose ACK is being held back, and when the first is due.
+    owing: Vec<usize>,
+    ack_due: Time,
+    /// The PDC on which a message last arrived.
+    last_message: Option<usize>,
+    /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
+    /// when its entry comes up. So traffic does not touch the heap.
+    timers: BinaryHeap<Reverse<(Time, usize)>>,
+    reclaimed_at: Time,
+    #[cfg(test)]
+    pub(super) start_psn: Option<Psn>,
+}
+
+impl Endpoint {
+    pub fn new(config: Config) -> Self {
+        let mut random = fastrand::Rng::with_seed(config.seed);
+        Self {
+            table: Table::new(config.slot, random.u8(..)),
+            config,
+            random,
+            qps: Qps::default(),
+            ready: VecDeque::new(),
+            owing: Vec::new(),
+            ack_due: Time::NEVER,
+            last_message: None,
+            timers: BinaryHeap::new(),
+            reclaimed_at: Time(0),
+            #[cfg(test)]
+            start_psn: None,
+        }
+    }
+
+    /// For the PDCs that open from now on.
+    pub fn set_windows(&mut self, local: u32, remote: u32) {
+        (self.config.local_window, self.config.remote_window) = (local, remote);
+    }
+
+    pub fn add_qp(&mut self, qp: RuQp) -> QpKey {
+        self.qps.insert(qp)
+    }
+
+    /// Sends that are posted on it leave after [`Endpoint::posted`].
+    #[inline]
+    pub fn qp(&mut self, key: QpKey) -> &mut RuQp {
+        &mut self.qps[key]
+    }
+
+    pub fn has_pid(&self, pid_on_fep: u16) -> bool {
+        self.qps.has_pid(pid_on_fep)
+    }
+
+    pub fn modify_qp(&mut self, key: QpKey, attr: &QpAttr, mask: AttrMask) -> Result<()> {
+        let qp = &mut self.qps[key].qp;
+        qp.apply(qp.plan(attr, mask)?);
+        if qp.state() != QpState::Rts {
+            self.stop_qp(key);
+        }
+        Ok(())
+    }
+
+    /// Puts a QP into the error state.
+    pub fn fail_qp(&mut self, key: QpKey) {
+        self.qps[key].qp.enter_error();
+        self.stop_qp(key);
+    }
+
+    pub fn remove_qp(&mut self, key: QpKey, now: Time, out: &mut impl Outlet) -> RuQp {
+        self.release(key);
+        let qp = self.qps.remove(key);
+        let pid = qp.number().pid_on_fep();
+        if self.qps.is_empty() {
+            self.close_all(now, out);
+        } else if !self.qps.has_pid(pid) {
+            // Its next holder may be another process, which only a new PDC would find.
+            self.wind_down(
+                now,
+                out,
+                |pdc| matches!(&pdc.role, Role::Target(t) if t.pid_on_fep == pid),
+            );
+        }
+        self.send_acks(Time::NEVER, now, out);
+        qp
+    }
+
+    /// Sends the ACKs that are owed and lets the peers know that we are leaving.
+    pub fn close_all(&mut self, now: Time, out: &mut impl Outlet) {
+        self.send_acks(Time::NEVER, now, out);
+        self.wind_down(now, out, |_| true);
+    }
+
+    /// Has the chosen PDCs closed as soon as their messages allow.
+    fn wind_down(&mut self, now: Time, out: &mut impl Outlet, chosen: impl Fn(&Pdc) -> bool) {
+        let mut io = Io { now, out, qps: &mut self.qps };
+        for (key, pdc) in self.table.pdcs.iter_mut().filter(|(_, pdc)| chosen(pdc)) {
+            match &mut pdc.role {
+                Role::Initiator(initiator, _) => initiator.drain(),
+                Role::Target(_) => pdc.channel.request_close(&mut io),
+                Role::Closing { .. } | Role::Ended => {}
+            }
+            enlist(&mut self.ready, key, pdc);
+        }
+    }
+
+    fn stop_qp(&mut self, key: QpKey) {
+        self.release(key);
+        self.qps[key].finish_stop();
+    }
+
+    /// Makes every PDC let go of a QP's requests and receives.
+    fn release(&mut self, qp: QpKey) {
+        for (key, pdc) in &mut self.table.pdcs {
+            match &mut pdc.role {
+                Role::Initiator(initiator, _) if !initiator.is_idle() => {
+                    initiator.disown(qp);
+                    enlist(&mut self.ready, key, pdc);
+                }
+                Role::Target(target) => target.placement.cancel(Some(qp), &mut self.qps),
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes over the sends that were posted on a QP.
+    #[inline]
+    pub fn posted(&mut self, key: QpKey, now: Time) {
+        while let Some(place) = self.qps[key].sends.next_staged() {
+            let Some(route) = self.qps[key].route(place) else {
+                self.qps.completed(key);
+                continue;
+            };
+            let message = Message::new(key, &self.qps[key], place, &route);
+            let pdc_key = self.initiator_for(&route, key, now);
+            let pdc = &mut self.table.pdcs[pdc_key];
+            if let Role::Initiator(initiator, _) = &mut pdc.role {
+                if initiator.is_idle() {
+                    pdc.channel.heard_at = now;
+                }
+                initiator.waiting.push_back(message);
+            }
+            if enlist(&mut self.ready, pdc_key, pdc) {
+                self.answering(route.peer.vector.dst, now);
+            }
+        }
+    }
+
+    /// A request to `peer` may answer a message of that peer's, whose ACK must then arrive first:
+    /// programs count on seeing their own completion before the answer.
+    #[inline]
+    fn answering(&mut self, peer: IpAddr, now: Time) {
+        for &key in self.owing.iter().chain(&self.last_message.take()) {
+            if let Some(Pdc { channel, .. }) = self.table.pdcs.get_mut(key)
+                && channel.path.envelope.dst == peer
+            {
+                channel.ack.answered(now);
+                self.ack_due = self.ack_due.min(channel.ack.deadline());
+            }
+        }
+    }
+
+    #[inline]
+    fn initiator_for(&mut self, route: &Route, qp: QpKey, now: Time) -> usize {
+        let (ru, vector, qpn) = (&self.qps[qp], route.peer.vector, route.peer.qpn);
+        let flow = Flow {
+            src: vector.src,
+            dst: vector.dst,
+            protocol: vector.protocol,
+            traffic_class: vector.traffic_class & !ECN_CE,
+            pid_on_fep: qpn.pid_on_fep(),
+            ordered: (!ru.semantics.order.is_empty()).then(|| (ru.number(), qpn)),
+        };
+        match self.table.by_flow.get(&flow) {
+            Some(&key) => key,
+            None => self.open_initiator(flow, vector.hop_limit, VecDeque::new(), now),
+        }
+    }
+
+    fn open_initiator(
+        &mut self,
+        flow: Flow,
+        hop_limit: u8,
+        waiting: VecDeque<Message>,
+        now: Time,
+    ) -> usize {
+        let Flow { src, dst, protocol, traffic_class, .. } = flow;
+        let mode = if flow.ordered.is_some() { Mode::Rod } else { Mode::Rud };
+        let start = Psn(self.random.u32(..));
+        #[cfg(test)]
+        let start = self.start_psn.take().unwrap_or(start);
+        let mut envelope = Envelope { protocol, src, dst, src_port: 0, traffic_class, hop_limit };
+        let mut initiator = Initiator::new(self.outbound(&envelope, mode, start, now));
+        envelope.src_port = initiator.outbound.entropy.value();
+        initiator.waiting = waiting;
+        let channel = Channel::new(Path { envelope, slot: None }, mode, start, now);
+        let key = self.table.pdcs.insert(Pdc::new(channel, Role::Initiator(initiator, flow)));
+        self.table.by_flow.insert(flow, key);
+        Counter::PdcsOpened.increment();
+        key
+    }
+
+    fn outbound<T: Copy>(
+        &self,
+        envelope: &Envelope,
+        mode: Mode,
+        start: Psn,
+        now: Time,
+    ) -> Outbound<T> {
+        let Config { mtu, local_window, remote_window, .. } = self.config;
+        let full_packet = channel::nominal_size(envelope, REQUEST_HEADERS + mtu as usize);
+        let packets = if envelope.src == envelope.dst { local_window } else { remote_window };
+        Outbound::new(start, mode, full_packet, packets, now)
+    }
+
+    #[inline]
+    pub fn receive(&mut self, packet: &Packet<'_>, now: Time, out: &mut impl Outlet) {
+        let Ok(uet::Packet { pds, ses, payload }) = uet::Packet::parse(packet.head) else {
+            return Counter::MalformedPackets.increment();
+        };
+        let (envelope, len) = (&packet.envelope, packet.bytes.len());
+        let payload = packet.bytes.slice(packet.head.len() - payload.len()..len);
+        let arrival = Arrival { envelope, ses: &ses, payload, len };
+
+        let (destination, refusable) = match pds {
+            Pds::Request(pds::Request { destination, psn, retransmitted, spdcid, .. }) => {
+                (destination, Some((psn, retransmitted, spdcid)))
+            }
+            Pds::Control(pds::Control {
+                destination, psn, retransmitted, spdcid, kind, ..
+            }) => {
+                (destination, (kind != ControlKind::CLEAR).then_some((psn, retransmitted, spdcid)))
+            }
+            Pds::Ack(pds::Ack { dpdcid, .. }) | Pds::Nack(pds::Nack { dpdcid, .. }) => {
+                (Destination::Pdc(dpdcid), None)
+            }
+        };
+        let found = match destination {
+            Destination::Pdc(id) => {
+                self.table.find(envelope, id).map(Some).ok_or(NackCode::UNKNOWN_PDC)
+            }
+            Destination::Syn { offset } => self.open_target(&pds, offset, &arrival, now, out),
+        };
+
+        let mut io = Io { now, out, qps: &mut self.qps };
+        let outcome = found.and_then(|key| {
+            let Some(key) = key else { return Ok(()) };
+            let pdc = &mut self.table.pdcs[key];
+            enlist(&mut self.ready, key, pdc);
+            match &pds {
+                Pds::Request(request) => {
+                    if pdc.on_request(request, &arrival, &mut io)? {
+                        self.last_message = Some(key);
+                    }
+                }
+                Pds::Ack(ack) => pdc.on_ack(ack, &arrival, &mut io),
+                Pds::Nack(nack) => pdc.on_nack(nack, &arrival, &mut io),
+                Pds::Control(control) => pdc.on_control(control, &arrival, &mut io)?,
+            }
+            Ok(())
+        });
+        if let (Err(code), Some(subject)) = (outcome, refusable) {
+            pdc::refuse(&arrival, subject, code, &mut io);
+        }
+    }
+
+    /// Finds or makes the PDC of a SYN packet; `None` if the packet was answered without one.
+    fn open_target(
+        &mut self,
+        pds: &Pds,
+        offset: u16,
+        arrival: &Arrival<'_>,
+        now: Time,
+        out: &mut impl Outlet,
+    ) -> Result<Option<usize>, NackCode> {
+        let (Pds::Request(pds::Request { psn, spdcid, mode, retransmitted, .. })
+        | Pds::Control(pds::Control { psn, spdcid, mode, retransmitted, .. })) = *pds
+        else {
+            return Err(NackCode::INVALID_SYN);
+        };
+        let start = psn - u32::from(offset);
+        let opening = Opening::of(arrival.envelope, spdcid, start.0);
+        if let Some(key) = self.table.opened_by(&opening) {
+            return Ok(Some(key));
+        }
+        // A control packet does not say which process it is for.
+        let Ses::Request(request) = arrival.ses else { return Err(NackCode::INVALID_SYN) };
+        if spdcid == 0 || u32::from(offset) >= super::WINDOW || self.table.has_ended(&opening) {
+            return Err(NackCode::INVALID_SYN);
+        }
+        let path = arrival.reply_path(spdcid);
+        if !self.qps.has_pid(request.pid_on_fep) {
+            let code = Refusal::Code(ReturnCode::BAD_PID).report(request, arrival.envelope.src);
+            let ack =
+                channel::plain_ack(&arrival.cause(psn, retransmitted, now), start - 1, (0, spdcid));
+            channel::send_bare(out, &path, &Pds::Ack(ack), &response(request, code, 0));
+            return Ok(None);
+        }
+
+        let target =
+            Target::new(self.outbound(&path.envelope, mode, start, now), request.pid_on_fep);
+        let mut channel = Channel::new(path, mode, start, now);
+        channel.establish(spdcid);
+        let key = self.table.add_target(opening, Pdc::new(channel, Role::Target(target)));
+        if key.is_none() {
+            self.reclaim_ids(path.envelope.dst, now, out);
+            return Err(NackCode::NO_PDC);
+        }
+        Counter::PdcsOpened.increment();
+        Ok(key)
+    }
+
+    /// Has the PDCs with `peer` closed, because another waits for an id.
+    fn reclaim_ids(&mut self, peer: IpAddr, now: Time, out: &mut impl Outlet) {
+        if now >= self.reclaimed_at + RECLAIM_INTERVAL {
+            self.reclaimed_at = now;
+            self.wind_down(now, out, |Pdc { channel, .. }| {
+                channel.path.envelope.dst == peer && channel.remote_id.is_some()
+            });
+        }
+    }
+
+    /// When [`Endpoint::run`] should next be called if nothing else happens.
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.timers.peek().map_or(Time::NEVER, |&Reverse((time, _))| time).min(self.ack_due)
+    }
+
+    /// Handles the timers that have run out, and sends all that may leave: ACKs, then requests.
+    #[inline]
+    pub fn run(&mut self, now: Time, out: &mut impl Outlet) {
+        while let Some(&Reverse((time, key))) = self.timers.peek()
+            && time <= now
+        {
+            self.timers.pop();
+            if let Some(pdc) = self.table.pdcs.get_mut(key).filter(|pdc| pdc.timer == time) {
+                pdc.timer = Time::NEVER;
+                pdc.expire(&mut Io { now, out, qps: &mut self.qps });
+                enlist(&mut self.ready, key, pdc);
+            }
+        }
+        self.send_acks(now, now, out);
+        loop {
+            while let Some(key) = self.qps.overrun.pop() {
+                self.stop_qp(key);
+            }
+            let Some(key) = self.ready.pop_front() else { break };
+            self.table.pdcs[key].is_ready = false;
+            self.take_turn(key, now, out);
+        }
+    }
+
+    /// Sends the ACKs that are due by `until`.
+    #[inline]
+    fn send_acks(&mut self, until: Time, now: Time, out: &mut impl Outlet) {
+        for &key in &self.ready {
+            let pdc = &mut self.table.pdcs[key];
+            let due = pdc.channel.ack.deadline();
+            self.ack_due = self.ack_due.min(due);
+            if due != Time::NEVER && !std::mem::replace(&mut pdc.is_owing, true) {
+                self.owing.push(key);
+            }
+        }
+        if until < self.ack_due {
+            return;
+        }
+        self.ack_due = Time::NEVER;
+        let mut io = Io { now, out, qps: &mut self.qps };
+        self.owing.retain(|&key| {
+            let pdc = &mut self.table.pdcs[key];
+            let due = match pdc.channel.ack.deadline() {
+                due if due > until => due,
+                _ if pdc.channel.send_owed_ack(&mut io).is_ok() => Time::NEVER,
+                _ => now + BLOCKED_RETRY,
+            };
+            self.ack_due = self.ack_due.min(due);
+            pdc.is_owing = due != Time::NEVER;
+            pdc.is_owing
+        });
+    }
+
+    #[inline]
+    fn take_turn(&mut self, key: usize, now: Time, out: &mut impl Outlet) {
+        let channel = &self.table.pdcs[key].channel;
+        let Envelope { dst, hop_limit, .. } = channel.path.envelope;
+        let has_id = channel.local_id != 0 || self.table.assign_id(key, Half::Initiators);
+        if !has_id {
+            self.reclaim_ids(dst, now, out);
+        }
+        let pdc = &mut self.table.pdcs[key];
+        let mut io = Io { now, out, qps: &mut self.qps };
+        let retry_at = match has_id.then(|| pdc.transmit(&mut io)) {
+            Some(Ok(true)) => {
+                enlist(&mut self.ready, key, pdc);
+                return;
+            }
+            Some(Ok(false)) => Time::NEVER,
+            Some(Err(_)) => now + BLOCKED_RETRY,
+            None => {
+                pdc.channel.heard_at = now;
+                now + RECLAIM_INTERVAL
+            }
+        };
+
+        if let Role::Initiator(initiator, flow) = &mut pdc.role
+            && let (flow, Some(rest)) = (*flow, initiator.take_rest())
+        {
+            pdc.close(&mut io);
+            self.table.by_flow.remove(&flow);
+            if !rest.is_empty() {
+                let successor = self.open_initiator(flow, hop_limit, rest, now);
+                enlist(&mut self.ready, successor, &mut self.table.pdcs[successor]);
+            }
+        }
+        let pdc = &mut self.table.pdcs[key];
+        if matches!(pdc.role, Role::Ended) {
+            if pdc.is_owing {
+                self.owing.retain(|&other| other != key);
+            }
+            Counter::PdcsClosed.increment();
+            return self.table.remove(key);
+        }
+        let deadline = pdc.deadline(now).min(retry_at);
+        if deadline < pdc.timer {
+            pdc.timer = deadline;
+            self.timers.push(Reverse((deadline, key)));
+        }
+    }
+}
+
+/// Puts a PDC among the ready ones, and says whether it was not there yet.
+#[inline]
+fn enlist(ready: &mut VecDeque<usize>, key: usize, pdc: &mut Pdc) -> bool {
+    let is_new = !std::mem::replace(&mut pdc.is_ready, true);
+    if is_new {
+        ready.push_back(key);
+    }
+    is_new
+}

@@ -1,0 +1,466 @@
+//! The end of a PDC that sends messages: it cuts them into packets, gathers their results and
+//! tries again those that found no receive.
+
+use super::channel::{Arrival, Channel, Reply, nominal_size};
+use super::message::{Attempt, Chunk, Failure, Message};
+use super::outbound::Outbound;
+use super::qps::{QpKey, Qps};
+use super::{Blocked, GIVE_UP, Io, WINDOW};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::memory::{Dest, Source};
+use crate::transport::{NotSent, Outlet};
+use crate::wire::uet::pds::{self, ControlKind, Mode, NackCode, NackMeaning, Subject};
+use crate::wire::uet::ses::{self, ResponseOpcode, ReturnCode};
+use crate::wire::uet::{self, Psn, Ses};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// The most packets of read data that are asked for at once.
+const MAX_DATA_AWAITED: u32 = WINDOW / 2;
+/// Keeps message ids unique while a slow read holds up the completions behind it.
+const MAX_ACTIVE: usize = 4 * WINDOW as usize;
+const MIN_BACKOFF: Duration = Duration::from_micros(50);
+const MAX_BACKOFF: Duration = Duration::from_millis(20);
+/// How long a target may go without taking any message that it has put off.
+const RNR_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Open,
+    /// It finishes the messages that have begun, and the rest move to a new PDC.
+    Draining,
+    /// The target does not have the PDC, so there is nothing to close.
+    Broken,
+}
+
+/// Messages that wait to be tried again.
+#[derive(Default)]
+struct PutOff {
+    messages: VecDeque<Message>,
+    until: Time,
+    backoff: Duration,
+    /// When the target last took a message that it had put off before.
+    served_at: Time,
+    /// In ROD nothing may overtake them.
+    blocks_others: bool,
+}
+
+pub struct Initiator {
+    pub outbound: Outbound<Chunk>,
+    pub phase: Phase,
+    pub waiting: VecDeque<Message>,
+    /// Messages that have begun, with consecutive ids. They complete in this order.
+    active: VecDeque<Message>,
+    first_id: u16,
+    put_off: PutOff,
+    /// What ROD requests must carry since the target last put one off.
+    generation: u8,
+    data_awaited: u32,
+    /// The latest PSN whose response the target keeps for us, and the last clear that we sent.
+    uncleared: Option<(Psn, Psn)>,
+}
+
+impl Initiator {
+    pub fn new(outbound: Outbound<Chunk>) -> Self {
+        Self {
+            outbound,
+            phase: Phase::Open,
+            waiting: VecDeque::new(),
+            active: VecDeque::new(),
+            first_id: 1,
+            put_off: PutOff::default(),
+            generation: 0,
+            data_awaited: 0,
+            uncleared: None,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.active.is_empty() && self.waiting.is_empty() && self.put_off.messages.is_empty()
+    }
+
+    /// The messages for the next PDC, once this one has no more to do.
+    pub fn take_rest(&mut self) -> Option<VecDeque<Message>> {
+        (self.phase != Phase::Open && self.active.is_empty()).then(|| {
+            self.requeue_put_off();
+            std::mem::take(&mut self.waiting)
+        })
+    }
+
+    pub fn drain(&mut self) {
+        if self.phase == Phase::Open {
+            self.phase = Phase::Draining;
+        }
+    }
+
+    /// Sends one packet if it can, and says whether it did anything.
+    #[inline]
+    pub fn send_next(
+        &mut self,
+        channel: &Channel,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<bool, Blocked> {
+        if self.phase == Phase::Broken {
+            return Ok(false);
+        }
+        if let Some((psn, chunk)) = self.outbound.next_lost() {
+            if self.emit(channel, psn, chunk, io)?.is_some() {
+                self.outbound.resent(psn, io.now);
+            }
+            return Ok(true);
+        }
+        if !self.outbound.has_room() {
+            return Ok(false);
+        }
+        if self.active.back().is_none_or(|last| last.attempt.all_sent) && !self.begin_next(io.now) {
+            return Ok(false);
+        }
+
+        let last = self.active.len() - 1;
+        let message = &mut self.active[last];
+        let (offset, aborts) = (message.attempt.offset, message.attempt.failure.is_some());
+        if aborts && (offset == 0 || message.is_read()) {
+            // The target holds nothing that an abort would have to end.
+            message.attempt.all_sent = true;
+            self.retire(channel, io);
+            return Ok(true);
+        }
+        if message.is_read() && self.data_awaited >= MAX_DATA_AWAITED {
+            return Ok(false);
+        }
+        let chunk = Chunk { message_id: message.first.message_id, offset, aborts };
+        let Some((size, asked)) = self.emit(channel, self.outbound.next_psn(), chunk, io)? else {
+            return Ok(true);
+        };
+        self.outbound.sent(chunk, size, asked, io.now);
+        let message = &mut self.active[last];
+        let (span, reads) = (message.span(offset), u32::from(message.is_read()));
+        let attempt = &mut message.attempt;
+        attempt.offset += span;
+        attempt.all_sent = aborts || attempt.offset == message.first.length;
+        attempt.unresolved += 1;
+        attempt.data_awaited += reads;
+        self.data_awaited += reads;
+        Ok(true)
+    }
+
+    fn begin_next(&mut self, now: Time) -> bool {
+        if self.may_retry() && now >= self.put_off.until {
+            self.requeue_put_off();
+        }
+        let may_begin = self.phase == Phase::Open
+            && !self.put_off.blocks_others
+            && self.active.len() < MAX_ACTIVE
+            && self
+                .waiting
+                .front()
+                .is_some_and(|next| !next.follows_reads || self.data_awaited == 0);
+        if may_begin && let Some(mut message) = self.waiting.pop_front() {
+            message.first.message_id = self.first_id.wrapping_add(self.active.len() as u16);
+            message.first.generation = self.generation;
+            message.attempt = Attempt { first_psn: self.outbound.next_psn(), ..Attempt::default() };
+            self.active.push_back(message);
+        }
+        may_begin
+    }
+
+    fn may_retry(&self) -> bool {
+        match self.put_off.blocks_others {
+            true => self.active.is_empty(),
+            false => !self.put_off.messages.is_empty(),
+        }
+    }
+
+    fn requeue_put_off(&mut self) {
+        self.put_off.blocks_others = false;
+        while let Some(message) = self.put_off.messages.pop_back() {
+            self.waiting.push_front(message);
+        }
+    }
+
+    /// Gives the packet's nominal size and whether it asked for an ACK, or `None` if its data could
+    /// not be read. Its message has then failed, and the next try sends it without.
+    #[inline]
+    fn emit(
+        &mut self,
+        channel: &Channel,
+        psn: Psn,
+        chunk: Chunk,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<Option<(u32, bool)>, Blocked> {
+        let message = &mut self.active[chunk.message_id.wrapping_sub(self.first_id).into()];
+        let (request, len) = message.packet(chunk);
+        // Its data tells us soon enough that a read has arrived.
+        let asks = (request.last && !message.is_read()) || self.outbound.needs_ack();
+        let (path, pds) = channel.request(&self.outbound, psn, asks);
+        let header = uet::headers(&pds, &Ses::Request(request));
+        let fill = |dest: Dest<'_>| match message.owner {
+            Some((key, place)) if len > 0 && !request.initiator_error => {
+                let ru = &io.qps[key];
+                ru.sends.payload(place).read(&ru.qp.pd.keys(), chunk.offset, dest)
+            }
+            _ => {
+                dest.zero();
+                Ok(())
+            }
+        };
+        match io.out.send(&path, &header, len as usize, fill) {
+            Ok(()) => Ok(Some((nominal_size(&path.envelope, header.len() + len as usize), asks))),
+            Err(NotSent::Blocked) => Err(Blocked),
+            Err(NotSent::Denied(denial)) => {
+                message.fail(Failure::Denied(denial));
+                Ok(None)
+            }
+        }
+    }
+
+    /// Lets the target forget the responses that we have. Requests do that in passing, so unless
+    /// `at_leisure` this acts only when results are held up behind those responses.
+    pub fn clear(&mut self, channel: &Channel, at_leisure: bool, out: &mut impl Outlet) {
+        let Some((latest, cleared)) = self.uncleared else { return };
+        let clear_psn = self.outbound.clear_psn();
+        if clear_psn != cleared && (at_leisure || self.outbound.awaiting_results().next().is_some())
+        {
+            channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, out);
+            self.uncleared = latest.is_after(clear_psn).then_some((latest, clear_psn));
+        }
+    }
+
+    /// Takes in a plausible ACK.
+    #[inline]
+    pub fn on_ack(
+        &mut self,
+        channel: &Channel,
+        ack: &pds::Ack,
+        arrival: &Arrival<'_>,
+        io: &mut Io<impl Outlet>,
+    ) {
+        let mut has_result = false;
+        if let Subject::Packet(psn) = ack.subject
+            && let Some(chunk) = self.outbound.unresolved(psn)
+        {
+            has_result = self.take_result(channel.mode, chunk, arrival, io.qps);
+            if ack.clear_requested {
+                let (latest, cleared) = self.uncleared.unwrap_or((psn, self.outbound.clear_psn()));
+                self.uncleared = Some((latest.later(psn), cleared));
+            }
+        }
+        self.uncleared.take_if(|(latest, _)| !latest.is_after(ack.cack_psn));
+        let Self { outbound, active, first_id, .. } = self;
+        outbound.acknowledge(ack, has_result, io.now, |chunk| {
+            active[chunk.message_id.wrapping_sub(*first_id).into()].attempt.unresolved -= 1;
+        });
+        if ack.close_requested {
+            self.drain();
+        }
+        self.retire(channel, io);
+    }
+
+    /// Whether the ACK had the result of its packet.
+    fn take_result(&mut self, mode: Mode, chunk: Chunk, arrival: &Arrival<'_>, qps: &Qps) -> bool {
+        match *arrival.ses {
+            Ses::Response(response) if response.opcode != ResponseOpcode::PENDING => {
+                if !response.code.is_success() {
+                    let failure = Failure::Refused(response.code);
+                    self.active[chunk.message_id.wrapping_sub(self.first_id).into()].fail(failure);
+                    if mode == Mode::Rod && failure.is_put_off() {
+                        (self.generation, self.put_off.blocks_others) = (response.generation, true);
+                    }
+                    if response.code == ReturnCode::BAD_PID {
+                        // Another process may hold it next, and only a new PDC would find that.
+                        self.drain();
+                    }
+                }
+                true
+            }
+            Ses::Data(data) => {
+                let data = ses::Data { read_id: chunk.message_id, offset: chunk.offset, ..data };
+                self.take_data(&data, arrival.payload, qps);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Gives the PSN of the request that the data answers, if one is waiting for it.
+    fn take_data(&mut self, data: &ses::Data, payload: Source<'_>, qps: &Qps) -> Option<Psn> {
+        let message = self.active.get_mut(data.read_id.wrapping_sub(self.first_id).into())?;
+        let was_asked_for = data.offset.is_multiple_of(message.mtu)
+            && data.offset < message.attempt.offset.max(1)
+            && message.attempt.data_awaited > 0;
+        if !was_asked_for {
+            return None;
+        }
+        if data.code.is_success() {
+            message.store(data.offset, payload, qps);
+        } else {
+            message.fail(Failure::Refused(data.code));
+        }
+        message.attempt.data_awaited -= 1;
+        self.data_awaited -= 1;
+        Some(message.attempt.first_psn + data.offset / message.mtu)
+    }
+
+    /// Takes in a request of the return direction.
+    #[inline]
+    pub fn on_data(
+        &mut self,
+        channel: &mut Channel,
+        request: &pds::Request,
+        arrival: &Arrival<'_>,
+        io: &mut Io<impl Outlet>,
+    ) {
+        let Ses::Data(data) = arrival.ses else { return Counter::MalformedPackets.increment() };
+        let cause = arrival.cause(request.psn, request.retransmitted, io.now);
+        if !channel.admit(&cause, data.response_id, io) {
+            return;
+        }
+        if let Some(psn) = self.take_data(data, arrival.payload, io.qps)
+            && self.outbound.resolve(psn, io.now)
+        {
+            self.active[data.read_id.wrapping_sub(self.first_id).into()].attempt.unresolved -= 1;
+        }
+        let response = Ses::Response(ses::Response {
+            opcode: ResponseOpcode::DEFAULT,
+            code: ReturnCode::OK,
+            message_id: data.response_id,
+            generation: 0,
+            job_id: data.job_id,
+            modified_length: data.modified_length,
+        });
+        let timing = (request.ack_requested, false);
+        channel.accept(cause, arrival.len, Reply::Plain(response), timing, io);
+        self.retire(channel, io);
+    }
+
+    /// Takes in a NACK of a packet that has no result.
+    pub fn on_nack(&mut self, channel: &Channel, nack: &pds::Nack, io: &mut Io<impl Outlet>) {
+        if nack.code.meaning() != NackMeaning::Fatal {
+            return self.outbound.refuse(nack, io.now);
+        }
+        // If a packet's first transmission found the PDC gone, then neither it nor any later one
+        // was executed. A successor of that process can have those messages.
+        let is_gone = matches!(nack.code, NackCode::UNKNOWN_PDC | NackCode::PDC_MISMATCH);
+        if is_gone && !nack.retransmitted && channel.remote_id.is_some() {
+            while self.active.back().is_some_and(|last| !nack.psn.is_after(last.attempt.first_psn))
+            {
+                let message = self.active.pop_back().filter(|message| message.owner.is_some());
+                message.into_iter().for_each(|message| self.waiting.push_front(message));
+            }
+        }
+        self.break_off(channel, Failure::PdcLost, io.qps);
+    }
+
+    /// Ends the PDC, and with it the messages that have begun.
+    pub fn break_off(&mut self, channel: &Channel, failure: Failure, qps: &mut Qps) {
+        if failure == Failure::Silence && self.phase == Phase::Open {
+            // The others have waited as long, and would only wait again.
+            self.requeue_put_off();
+            self.waiting.iter_mut().for_each(|message| message.attempt = Attempt::default());
+            self.active.append(&mut self.waiting);
+        }
+        self.phase = Phase::Broken;
+        for mut message in self.active.drain(..) {
+            if !message.is_finished() || message.attempt.failure.is_some_and(Failure::is_put_off) {
+                message.attempt.failure = Some(failure);
+            }
+            message.complete(channel.path.envelope.dst, qps);
+        }
+    }
+
+    /// Completes or puts off the oldest messages, as far as they are finished.
+    #[inline]
+    fn retire(&mut self, channel: &Channel, io: &mut Io<impl Outlet>) {
+        while self.active.front().is_some_and(Message::is_finished)
+            && let Some(mut message) = self.active.pop_front()
+        {
+            self.first_id = self.first_id.wrapping_add(1);
+            self.data_awaited -= message.attempt.data_awaited;
+            let put_off = &mut self.put_off;
+            match message.attempt.failure {
+                Some(failure) if failure.is_put_off() && message.owner.is_some() => {
+                    Counter::RnrNaksReceived.increment();
+                    let since = put_off.served_at.max(*message.put_off_at.get_or_insert(io.now));
+                    if !failure.lacks_receive() || io.now < since + RNR_PATIENCE {
+                        put_off.add(message, io.now);
+                        continue;
+                    }
+                    put_off.backoff = Duration::ZERO;
+                }
+                None if message.put_off_at.is_some() => {
+                    (put_off.served_at, put_off.backoff) = (io.now, Duration::ZERO);
+                }
+                _ => {}
+            }
+            message.complete(channel.path.envelope.dst, io.qps);
+        }
+    }
+
+    /// Lets go of the messages of a QP that has stopped. Their PSNs must still be delivered.
+    pub fn disown(&mut self, qp: QpKey) {
+        let is_its = |message: &Message| message.owner.is_some_and(|(owner, _)| owner == qp);
+        self.waiting.retain(|message| !is_its(message));
+        self.put_off.messages.retain(|message| !is_its(message));
+        for message in self.active.iter_mut().filter(|message| is_its(message)) {
+            message.owner = None;
+            message.fail(Failure::Disowned);
+        }
+    }
+
+    /// `None` if it is idle.
+    #[inline]
+    pub fn deadline(&self, channel: &Channel, now: Time) -> Option<Time> {
+        if self.is_idle() {
+            return None;
+        }
+        let answer = self.outbound.deadline().unwrap_or(channel.heard_at + GIVE_UP);
+        let retries = self.may_retry() && self.put_off.until > now;
+        Some(if retries { answer.min(self.put_off.until) } else { answer })
+    }
+
+    pub fn expire(&mut self, channel: &Channel, io: &mut Io<impl Outlet>) {
+        let silence = io.now - channel.heard_at;
+        let gives_up = match self.outbound.deadline() {
+            Some(deadline) if io.now < deadline => false,
+            // If we were stopped for so long, the target may have forgotten what it executed.
+            Some(_) if channel.remote_id.is_none() && silence >= super::FORGET_AFTER => true,
+            Some(_) if self.outbound.has_given_up(io.now) => true,
+            Some(_) => {
+                self.outbound.time_out(io.now);
+                channel.query_results(&self.outbound, |chunk| chunk.message_id, io.out);
+                false
+            }
+            None => !self.active.is_empty() && silence >= GIVE_UP,
+        };
+        if gives_up {
+            self.break_off(channel, Failure::Silence, io.qps);
+        } else {
+            self.retire(channel, io);
+        }
+    }
+
+    pub fn trim(&mut self) {
+        self.outbound.trim();
+        for queue in [&mut self.waiting, &mut self.active, &mut self.put_off.messages] {
+            queue.shrink_to_fit();
+        }
+    }
+
+    #[cfg(test)]
+    pub fn heap_size(&self) -> usize {
+        let messages =
+            [&self.waiting, &self.active, &self.put_off.messages].map(VecDeque::capacity);
+        self.outbound.heap_size() + messages.iter().sum::<usize>() * size_of::<Message>()
+    }
+}
+
+impl PutOff {
+    fn add(&mut self, message: Message, now: Time) {
+        if self.messages.is_empty() {
+            self.backoff = (2 * self.backoff).clamp(MIN_BACKOFF, MAX_BACKOFF);
+            self.until = now + self.backoff;
+        }
+        self.messages.push_back(message);
+    }
+}

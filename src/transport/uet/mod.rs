@@ -1,0 +1,51 @@
+//! Ultra Ethernet Transport: RU queue pairs over RUD and ROD.
+//!
+//! An [`Endpoint`] holds a process's RU QPs on one device and its packet delivery contexts (PDCs),
+//! which the QPs share. A PDC opens with its first packet and closes when it has been idle. It
+//! joins an `initiator`, which sends messages, to a `target`, which sends only responses and the
+//! data of reads.
+
+mod channel;
+mod endpoint;
+mod entropy;
+mod inbound;
+mod initiator;
+mod message;
+mod nscc;
+mod outbound;
+mod pdc;
+mod placement;
+mod qps;
+mod table;
+mod target;
+#[cfg(test)]
+mod tests;
+
+pub use endpoint::{Config, Endpoint, addressee};
+pub use qps::QpKey;
+
+use crate::host::clock::Time;
+use std::time::Duration;
+
+/// How many PSNs may be outstanding in one direction of a PDC.
+const WINDOW: u32 = 1024;
+/// A read of up to this many bytes is answered in its ACK.
+const MAX_ACK_DATA: usize = 16;
+/// How long a peer may be silent before its messages fail.
+const GIVE_UP: Duration = Duration::from_secs(4);
+/// After this long without traffic a PDC gives its buffers back.
+const TRIM_AFTER: Duration = Duration::from_millis(100);
+/// After this long without traffic the initiator closes a PDC.
+const CLOSE_AFTER: Duration = Duration::from_secs(5);
+/// After this long without traffic the target takes the initiator for dead.
+const FORGET_AFTER: Duration = Duration::from_secs(20);
+
+/// What a PDC works with.
+struct Io<'a, O> {
+    now: Time,
+    out: &'a mut O,
+    qps: &'a mut qps::Qps,
+}
+
+/// The link has no room for this peer now.
+struct Blocked;

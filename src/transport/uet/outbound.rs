@@ -1,0 +1,459 @@
+//! The sending half of one direction of a PDC: the packets without a result, which of them are
+//! lost, and how many more may leave.
+//!
+//! A packet is lost when one sent well after it has arrived. A time-out proves nothing, for peers
+//! are descheduled all the time: it sends one packet again, and the ACK of that reveals the rest.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+
+use super::entropy::Entropy;
+use super::nscc::{Feedback, Nscc};
+use super::{GIVE_UP, WINDOW};
+use crate::wire::uet::Psn;
+use crate::wire::uet::pds::{self, Ack, Mode, Nack, NackCode, NackMeaning, Subject};
+
+/// Until the peer answers, packets take a slow path to its process.
+const OPENING_WINDOW: u32 = 4;
+/// The window of a peer that has stated none. The reference implementation takes no more.
+const UNSTATED_WINDOW: u32 = 128;
+/// A small packet takes about this much of a socket's buffer.
+const MIN_CHARGE: u32 = 1024;
+const FIRST_TIMEOUT: Duration = Duration::from_millis(10);
+const MIN_TIMEOUT: Duration = Duration::from_millis(1);
+/// The peer may hold back an ACK that the last packet did not ask for.
+const UNASKED_TIMEOUT: Duration = Duration::from_millis(3);
+const MAX_TIMEOUT: Duration = Duration::from_millis(250);
+/// So many time-outs must pass before we give up, however long we ourselves were not running.
+const MIN_TRIES: u8 = 10;
+const MIN_REORDERING: u64 = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    InFlight,
+    Lost,
+    /// The peer has the packet, but we do not know its result.
+    Arrived,
+    Done,
+}
+
+struct Sent<T> {
+    content: T,
+    sent_at: Time,
+    /// The place of its latest transmission among all of this direction.
+    order: u64,
+    charge: u16,
+    transmissions: u8,
+    state: State,
+}
+
+/// `T` is what the owner needs to build a packet again.
+pub struct Outbound<T> {
+    /// The PSN of `packets[0]`. Every packet before it has its result.
+    base: Psn,
+    packets: VecDeque<Sent<T>>,
+    peer_window: u32,
+    in_flight: u32,
+    full_packet: u32,
+    lost: u32,
+    /// No packet before this one is lost.
+    first_lost: Psn,
+    /// One lost packet may leave whatever the window says.
+    probing: bool,
+    since_ack_request: u32,
+    next_order: u64,
+    /// The order and time of the latest transmission that is known to have arrived.
+    newest_arrival: (u64, Time),
+    /// By how many packets one may be overtaken before it counts as lost.
+    reordering: u64,
+    /// The smoothed round trip and its deviation.
+    rtt: Option<(Duration, Duration)>,
+    progress_at: Time,
+    timer_start: Time,
+    timeouts: u8,
+    nscc: Nscc,
+    pub entropy: Entropy,
+}
+
+impl<T: Copy> Outbound<T> {
+    pub fn new(start: Psn, mode: Mode, full_packet: u32, max_packets: u32, now: Time) -> Self {
+        let full_packet = full_packet.max(MIN_CHARGE);
+        Self {
+            base: start,
+            packets: VecDeque::new(),
+            peer_window: OPENING_WINDOW,
+            in_flight: 0,
+            full_packet,
+            lost: 0,
+            first_lost: start,
+            probing: false,
+            since_ack_request: 0,
+            next_order: 1,
+            newest_arrival: (0, now),
+            reordering: MIN_REORDERING,
+            rtt: None,
+            progress_at: now,
+            timer_start: now,
+            timeouts: 0,
+            nscc: Nscc::new(full_packet, max_packets * full_packet, now),
+            entropy: Entropy::new(mode, start.0 as u16),
+        }
+    }
+
+    /// The peer is known to have the PDC.
+    pub fn establish(&mut self) {
+        self.peer_window = self.peer_window.max(UNSTATED_WINDOW);
+    }
+
+    pub fn next_psn(&self) -> Psn {
+        self.base + self.packets.len() as u32
+    }
+
+    pub fn clear_psn(&self) -> Psn {
+        self.base - 1
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.packets.is_empty()
+    }
+
+    /// The content of a packet that has no result yet.
+    pub fn unresolved(&self, psn: Psn) -> Option<T> {
+        let packet = self.packets.get(self.index(psn)?)?;
+        (packet.state != State::Done).then_some(packet.content)
+    }
+
+    /// Whether a new packet may leave.
+    pub fn has_room(&self) -> bool {
+        self.lost == 0 && self.packets.len() < self.peer_window as usize && self.fits(1)
+    }
+
+    /// Whether the next packet should ask for an ACK, to keep the window moving.
+    pub fn needs_ack(&self) -> bool {
+        self.since_ack_request + self.full_packet >= self.nscc.window() / 4
+            || !self.fits(2)
+            || self.packets.len() + 1 >= self.peer_window as usize
+    }
+
+    /// The packet with [`Outbound::next_psn`] has left.
+    pub fn sent(&mut self, content: T, nominal_size: u32, ack_requested: bool, now: Time) {
+        if self.packets.is_empty() {
+            self.restart_timer(now);
+        }
+        self.timer_start = now;
+        let charge = nominal_size.max(MIN_CHARGE);
+        self.since_ack_request = if ack_requested { 0 } else { self.since_ack_request + charge };
+        let order = self.launch(charge);
+        self.packets.push_back(Sent {
+            content,
+            sent_at: now,
+            order,
+            charge: charge as u16,
+            transmissions: 1,
+            state: State::InFlight,
+        });
+    }
+
+    /// The oldest lost packet, if it may leave now.
+    pub fn next_lost(&mut self) -> Option<(Psn, T)> {
+        if self.lost == 0 || !(self.probing || self.fits(1)) {
+            return None;
+        }
+        let from = self.index(self.first_lost).unwrap_or(0);
+        let index = from + self.packets.range(from..).position(|sent| sent.state == State::Lost)?;
+        self.first_lost = self.base + index as u32;
+        Some((self.first_lost, self.packets[index].content))
+    }
+
+    /// The packet from [`Outbound::next_lost`] has left.
+    pub fn resent(&mut self, psn: Psn, now: Time) {
+        let Some(index) = self.index(psn) else { return };
+        let order = self.launch(self.packets[index].charge.into());
+        let packet = &mut self.packets[index];
+        (packet.state, packet.order, packet.sent_at) = (State::InFlight, order, now);
+        packet.transmissions = packet.transmissions.saturating_add(1);
+        self.lost -= 1;
+        self.probing = false;
+        Counter::Retransmits.increment();
+    }
+
+    /// Whether the ACK speaks only of packets that were sent, and not too long ago.
+    pub fn is_plausible(&self, ack: &Ack) -> bool {
+        let was_sent = |psn: Psn| (1..=2 * WINDOW as i32).contains(&self.next_psn().since(psn));
+        was_sent(ack.cack_psn)
+            && match ack.subject {
+                Subject::Packet(psn) => was_sent(psn),
+                Subject::Probe { .. } => true,
+            }
+    }
+
+    /// Takes in a plausible ACK. `has_result` says whether it carries its subject's result;
+    /// `resolved` is told of each packet that now has one.
+    pub fn acknowledge(
+        &mut self,
+        ack: &Ack,
+        has_result: bool,
+        now: Time,
+        mut resolved: impl FnMut(T),
+    ) {
+        let subject = match ack.subject {
+            Subject::Packet(psn) => self.index(psn),
+            Subject::Probe { .. } => None,
+        };
+        let rtt = subject.and_then(|index| self.time_subject(index, ack.retransmitted, now));
+        let mut acked_bytes = 0;
+        if let Some(index) = subject {
+            let state = if has_result { State::Done } else { State::Arrived };
+            acked_bytes += self.advance(index, state, now, &mut resolved);
+        }
+        for index in 0..self.index(ack.cack_psn).map_or(0, |last| last + 1) {
+            acked_bytes += self.advance(index, State::Done, now, &mut resolved);
+        }
+        if let Some(state) = &ack.state {
+            if state.window != 0 {
+                self.peer_window = WINDOW.min(u32::from(state.window) * pds::WINDOW_UNIT);
+            }
+            let covered = (ack.cack_psn.since(state.sack_base) + 1).max(0) as u32;
+            let mut sack = state.sack & u64::MAX.checked_shl(covered).unwrap_or(0);
+            while sack != 0 {
+                if let Some(index) = self.index(state.sack_base + sack.trailing_zeros()) {
+                    acked_bytes += self.advance(index, State::Arrived, now, &mut resolved);
+                }
+                sack &= sack - 1;
+            }
+        }
+        self.drop_done();
+        self.detect_losses();
+
+        let report = ack.state.and_then(|state| state.nscc).unwrap_or_default();
+        let service_time = Duration::from_nanos(128 * u64::from(report.service_time));
+        let feedback = Feedback {
+            acked_bytes,
+            rtt: rtt.and_then(|rtt| rtt.checked_sub(service_time)),
+            ecn_marked: ack.ecn_marked,
+            window_penalty: report.window_penalty,
+            restore_window: report.restore_window,
+            in_flight: self.in_flight,
+        };
+        self.nscc.on_ack(&feedback, now);
+    }
+
+    /// Something other than an ACK has shown that a packet succeeded. Says whether that is news.
+    pub fn resolve(&mut self, psn: Psn, now: Time) -> bool {
+        let Some(index) = self.index(psn) else { return false };
+        // The ACKs of earlier packets may still be on their way, so this implies no loss.
+        let (newest_arrival, mut is_news) = (self.newest_arrival, false);
+        self.advance(index, State::Done, now, &mut |_| is_news = true);
+        self.newest_arrival = newest_arrival;
+        self.drop_done();
+        is_news
+    }
+
+    /// An answer has come back on the path of `entropy`.
+    pub fn note_path(&mut self, congested: bool, entropy: u16) {
+        if congested {
+            self.entropy.avoid(entropy);
+        }
+    }
+
+    /// Takes in a NACK that leaves the PDC usable.
+    pub fn refuse(&mut self, nack: &Nack, now: Time) {
+        let Some(index) = self.index(nack.psn) else { return };
+        if nack.code == NackCode::OUT_OF_ORDER {
+            // Go back N. Only the first of these packets says anything about congestion.
+            let Some(missing) = self.index(Psn(nack.payload)) else { return };
+            let early = &self.packets[index];
+            let is_current = nack.retransmitted == (early.transmissions > 1);
+            if is_current && self.packets[missing].order < early.order {
+                self.lose(missing);
+                for index in missing + 1..self.packets.len() {
+                    self.mark_lost(index);
+                }
+            }
+            return;
+        }
+        match nack.code.meaning() {
+            NackMeaning::Trimmed => {
+                if let Some(charge) = self.mark_lost(index) {
+                    self.nscc.on_trim(charge, self.in_flight, now);
+                }
+            }
+            NackMeaning::Lost if self.packets[index].state == State::Arrived => {
+                self.packets[index].state = State::InFlight;
+                self.in_flight += u32::from(self.packets[index].charge);
+                self.mark_lost(index);
+            }
+            NackMeaning::Lost => self.lose(index),
+            // The time-out is the delay that a busy receiver asks for.
+            NackMeaning::Busy | NackMeaning::Fatal | NackMeaning::Nothing => {}
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        if self.packets.is_empty() {
+            return None;
+        }
+        let timeout = self.rtt.map_or(FIRST_TIMEOUT, |(mean, deviation)| mean + 4 * deviation);
+        let least = if self.since_ack_request == 0 { MIN_TIMEOUT } else { UNASKED_TIMEOUT };
+        let timeout = (timeout.max(least) * (1 << self.timeouts.min(8))).min(MAX_TIMEOUT);
+        // Senders that lost packets together must not all come back together.
+        let jitter = self.base.0.wrapping_add(self.timeouts.into()).wrapping_mul(0x9e37_79b9) >> 24;
+        Some(self.timer_start + timeout + timeout / 512 * jitter)
+    }
+
+    pub fn has_given_up(&self, now: Time) -> bool {
+        self.timeouts >= MIN_TRIES && now >= self.progress_at + GIVE_UP
+    }
+
+    /// The deadline has passed: lets the oldest packet that may be missing leave again.
+    pub fn time_out(&mut self, now: Time) {
+        Counter::Timeouts.increment();
+        self.timeouts = self.timeouts.saturating_add(1);
+        self.timer_start = now;
+        self.entropy.change();
+        let missing = |sent: &Sent<T>| matches!(sent.state, State::InFlight | State::Lost);
+        if let Some(index) = self.packets.iter().position(missing) {
+            self.lose(index);
+            self.probing = true;
+        }
+    }
+
+    /// The oldest packets that have arrived and whose results are missing for no visible reason.
+    pub fn awaiting_results(&self) -> impl Iterator<Item = (Psn, T)> {
+        (self.packets.iter().zip(0..))
+            .take_while(|(sent, _)| matches!(sent.state, State::Arrived | State::Done))
+            .filter(|(sent, _)| sent.state == State::Arrived)
+            .map(|(sent, index)| (self.base + index, sent.content))
+    }
+
+    pub fn trim(&mut self) {
+        self.packets.shrink_to_fit();
+    }
+
+    #[cfg(test)]
+    pub fn heap_size(&self) -> usize {
+        self.packets.capacity() * size_of::<Sent<T>>()
+    }
+
+    fn index(&self, psn: Psn) -> Option<usize> {
+        usize::try_from(psn.since(self.base)).ok().filter(|&index| index < self.packets.len())
+    }
+
+    fn fits(&self, packets: u32) -> bool {
+        self.in_flight + packets * self.full_packet <= self.nscc.window()
+    }
+
+    fn launch(&mut self, charge: u32) -> u64 {
+        self.in_flight += charge;
+        self.entropy.sent(charge);
+        self.next_order += 1;
+        self.next_order - 1
+    }
+
+    fn restart_timer(&mut self, now: Time) {
+        (self.progress_at, self.timer_start, self.timeouts) = (now, now, 0);
+    }
+
+    /// Learns what it can from the packet that an ACK names, and gives the round trip if it is
+    /// certain which transmission was answered.
+    fn time_subject(&mut self, index: usize, resent: bool, now: Time) -> Option<Duration> {
+        let packet = &self.packets[index];
+        if resent && packet.transmissions > 1 && packet.order > self.newest_arrival.0 {
+            self.newest_arrival = (packet.order, packet.sent_at);
+        }
+        let is_news = matches!(packet.state, State::InFlight | State::Lost);
+        if !is_news || packet.transmissions != 1 + u8::from(resent) {
+            if is_news && !resent {
+                // The original arrived after all. Unless a time-out sent the copy, it was overtaken.
+                self.reordering += u64::from(self.timeouts == 0 && self.reordering < 64);
+            }
+            return None;
+        }
+        let rtt = now - packet.sent_at;
+        self.rtt = Some(match self.rtt {
+            None => (rtt, rtt / 2),
+            Some((mean, deviation)) => {
+                ((mean * 7 + rtt) / 8, (deviation * 3 + mean.abs_diff(rtt)) / 4)
+            }
+        });
+        Some(rtt)
+    }
+
+    /// Moves a packet on to `Arrived` or `Done`, and gives its charge if its arrival is news.
+    fn advance(
+        &mut self,
+        index: usize,
+        state: State,
+        now: Time,
+        resolved: &mut impl FnMut(T),
+    ) -> u32 {
+        let packet = &mut self.packets[index];
+        if packet.state == State::Done || packet.state == state {
+            return 0;
+        }
+        let before = std::mem::replace(&mut packet.state, state);
+        let charge = if before == State::Arrived { 0 } else { u32::from(packet.charge) };
+        match before {
+            State::InFlight => self.in_flight -= charge,
+            State::Lost => self.lost -= 1,
+            State::Arrived | State::Done => {}
+        }
+        if packet.transmissions == 1 && packet.order > self.newest_arrival.0 {
+            self.newest_arrival = (packet.order, packet.sent_at);
+        }
+        if state == State::Done {
+            resolved(packet.content);
+        }
+        self.restart_timer(now);
+        charge
+    }
+
+    fn drop_done(&mut self) {
+        while self.packets.front().is_some_and(|sent| sent.state == State::Done) {
+            self.packets.pop_front();
+            self.base += 1;
+        }
+    }
+
+    fn detect_losses(&mut self) {
+        let (newest, newest_sent_at) = self.newest_arrival;
+        let patience = self.rtt.map_or(MIN_TIMEOUT, |(mean, _)| mean);
+        for index in 0..self.packets.len() {
+            let packet = &self.packets[index];
+            if packet.order >= newest {
+                // First transmissions leave in PSN order, so all that follows is newer still.
+                if packet.transmissions == 1 {
+                    break;
+                }
+            } else if packet.state == State::InFlight
+                && (packet.order + self.reordering <= newest
+                    || packet.sent_at + patience <= newest_sent_at)
+            {
+                self.lose(index);
+            }
+        }
+    }
+
+    fn lose(&mut self, index: usize) {
+        if let Some(charge) = self.mark_lost(index) {
+            self.nscc.on_loss(charge);
+        }
+    }
+
+    /// Gives the packet's charge if it was in flight.
+    fn mark_lost(&mut self, index: usize) -> Option<u32> {
+        let packet = &mut self.packets[index];
+        if packet.state != State::InFlight {
+            return None;
+        }
+        packet.state = State::Lost;
+        let psn = self.base + index as u32;
+        self.first_lost = if self.lost == 0 { psn } else { psn.earlier(self.first_lost) };
+        self.lost += 1;
+        self.in_flight -= u32::from(packet.charge);
+        Some(packet.charge.into())
+    }
+}

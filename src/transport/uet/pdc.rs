@@ -1,0 +1,304 @@
+//! One packet delivery context in any of its roles: which packets are its own, and its timers.
+
+use super::channel::{self, Arrival, Channel};
+use super::initiator::{Initiator, Phase};
+use super::message::Failure;
+use super::table::Flow;
+use super::target::Target;
+use super::{Blocked, CLOSE_AFTER, FORGET_AFTER, Io, TRIM_AFTER};
+use crate::host::clock::Time;
+use crate::transport::Outlet;
+use crate::wire::uet::pds::{self, ControlKind, NackCode, NackMeaning, Subject};
+use crate::wire::uet::{Psn, Ses};
+use std::time::Duration;
+
+/// How many packets a PDC sends before the next has its turn: two segmented bursts.
+const TURN: usize = 30;
+const CLOSE_TRIES: u8 = 5;
+const CLOSE_INTERVAL: Duration = Duration::from_millis(20);
+
+pub enum Role {
+    Initiator(Initiator, Flow),
+    Target(Target),
+    /// An initiator whose Close has no answer yet.
+    Closing {
+        psn: Psn,
+        tries: u8,
+    },
+    /// It waits to be removed.
+    Ended,
+}
+
+pub struct Pdc {
+    pub channel: Channel,
+    pub role: Role,
+    /// When it last gave its buffers back.
+    trimmed_at: Time,
+    /// Its live entry among the endpoint's timers.
+    pub timer: Time,
+    /// Whether it is in the endpoint's lists of these names.
+    pub is_ready: bool,
+    pub is_owing: bool,
+}
+
+impl Pdc {
+    pub fn new(channel: Channel, role: Role) -> Self {
+        let timer = Time::NEVER;
+        Self { channel, role, trimmed_at: Time(0), timer, is_ready: false, is_owing: false }
+    }
+
+    /// Whether `spdcid` is the peer's id. An initiator learns that from the first answer.
+    fn recognises(&mut self, spdcid: u16) -> bool {
+        if let (Role::Initiator(initiator, _), None) = (&mut self.role, self.channel.remote_id)
+            && spdcid != 0
+        {
+            self.channel.establish(spdcid);
+            initiator.outbound.establish();
+        }
+        self.channel.remote_id == Some(spdcid)
+    }
+
+    /// Says whether the packet ended a message that the program might answer.
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        request: &pds::Request,
+        arrival: &Arrival<'_>,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<bool, NackCode> {
+        let is_stray = self.channel.remote_id.is_none()
+            && !(0..super::WINDOW as i32).contains(&request.psn.since(self.channel.start));
+        if is_stray || !self.recognises(request.spdcid) {
+            return Err(NackCode::PDC_MISMATCH);
+        }
+        let channel = &mut self.channel;
+        match &mut self.role {
+            Role::Target(_) if request.mode != channel.mode => return Err(NackCode::MODE_MISMATCH),
+            Role::Target(target) => return Ok(target.on_request(channel, request, arrival, io)),
+            Role::Initiator(initiator, _) => initiator.on_data(channel, request, arrival, io),
+            Role::Closing { .. } => {}
+            Role::Ended => return Err(NackCode::UNKNOWN_PDC),
+        }
+        Ok(false)
+    }
+
+    pub fn on_control(
+        &mut self,
+        control: &pds::Control,
+        arrival: &Arrival<'_>,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<(), NackCode> {
+        let channel = &mut self.channel;
+        if channel.remote_id != Some(control.spdcid) {
+            return Err(NackCode::PDC_MISMATCH);
+        }
+        let cause = arrival.cause(control.psn, control.retransmitted, io.now);
+        match (&mut self.role, control.kind) {
+            (Role::Ended, _) => return Err(NackCode::UNKNOWN_PDC),
+            (Role::Target(_), ControlKind::CLOSE) => {
+                if control.psn == channel.inbound.expected() {
+                    channel.confirm_close(&cause, io.out);
+                    self.end(io);
+                }
+            }
+            (Role::Initiator(initiator, _), ControlKind::CLEAR_REQUEST) => {
+                let clear_psn = initiator.outbound.clear_psn();
+                channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, io.out);
+            }
+            (Role::Initiator(initiator, _), ControlKind::CLOSE_REQUEST) => {
+                channel.on_control(control, cause, io);
+                let _ = channel.send_owed_ack(io);
+                initiator.drain();
+            }
+            _ => channel.on_control(control, cause, io),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_ack(&mut self, ack: &pds::Ack, arrival: &Arrival<'_>, io: &mut Io<impl Outlet>) {
+        let is_plausible = match &mut self.role {
+            Role::Initiator(initiator, _) if initiator.phase == Phase::Broken => false,
+            Role::Initiator(initiator, _) => initiator.outbound.is_plausible(ack),
+            Role::Target(target) => target.outbound.is_plausible(ack),
+            Role::Closing { psn, .. } => ack.subject == Subject::Packet(*psn),
+            Role::Ended => false,
+        };
+        if !is_plausible {
+            return;
+        }
+        let is_recognised = self.recognises(ack.spdcid);
+        let channel = &mut self.channel;
+        match (&mut self.role, arrival.ses) {
+            // Nobody holds the PIDonFEP, so the answer came from no PDC.
+            (Role::Initiator(initiator, _), Ses::Response(response))
+                if channel.remote_id.is_none() && !response.code.is_success() =>
+            {
+                initiator.break_off(channel, Failure::Refused(response.code), io.qps);
+            }
+            _ if !is_recognised => {}
+            (Role::Initiator(initiator, _), _) => {
+                channel.heard_at = io.now;
+                initiator.outbound.note_path(ack.ecn_marked, arrival.envelope.src_port);
+                initiator.on_ack(channel, ack, arrival, io);
+            }
+            (Role::Target(target), _) => {
+                channel.heard_at = io.now;
+                target.outbound.note_path(ack.ecn_marked, arrival.envelope.src_port);
+                target.outbound.acknowledge(ack, true, io.now, drop);
+            }
+            _ => self.end(io),
+        }
+    }
+
+    pub fn on_nack(&mut self, nack: &pds::Nack, arrival: &Arrival<'_>, io: &mut Io<impl Outlet>) {
+        let is_plausible = match &self.role {
+            Role::Initiator(initiator, _) if initiator.phase == Phase::Broken => false,
+            Role::Initiator(initiator, _) => initiator.outbound.unresolved(nack.psn).is_some(),
+            Role::Target(target) => target.outbound.unresolved(nack.psn).is_some(),
+            Role::Closing { psn, .. } => nack.psn == *psn,
+            Role::Ended => false,
+        };
+        let meaning = nack.code.meaning();
+        let is_fatal = meaning == NackMeaning::Fatal;
+        if !is_plausible || !(is_fatal || nack.spdcid == 0 || self.recognises(nack.spdcid)) {
+            return;
+        }
+        let congested = nack.ecn_marked || meaning == NackMeaning::Trimmed;
+        match &mut self.role {
+            Role::Initiator(initiator, _) => {
+                initiator.outbound.note_path(congested, arrival.envelope.src_port);
+                initiator.on_nack(&self.channel, nack, io);
+            }
+            _ if is_fatal => self.end(io),
+            Role::Target(target) => {
+                target.outbound.note_path(congested, arrival.envelope.src_port);
+                target.outbound.refuse(nack, io.now);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes a turn at sending, and says whether it needs another.
+    #[inline]
+    pub fn transmit(&mut self, io: &mut Io<impl Outlet>) -> Result<bool, Blocked> {
+        let channel = &self.channel;
+        match &mut self.role {
+            Role::Initiator(initiator, _) => {
+                initiator.outbound.entropy.start_burst();
+                let more = take_turn(|| initiator.send_next(channel, io));
+                initiator.clear(channel, false, io.out);
+                more
+            }
+            Role::Target(target) => {
+                target.outbound.entropy.start_burst();
+                take_turn(|| target.send_next(channel, io))
+            }
+            Role::Closing { .. } | Role::Ended => Ok(false),
+        }
+    }
+
+    /// Ends an initiator that has no more to do.
+    pub fn close(&mut self, io: &mut Io<impl Outlet>) {
+        self.role = match &self.role {
+            Role::Initiator(initiator, _)
+                if initiator.phase != Phase::Broken && self.channel.remote_id.is_some() =>
+            {
+                let psn = initiator.outbound.next_psn();
+                self.channel.send_control(ControlKind::CLOSE, psn, 0, io.out);
+                self.channel.heard_at = io.now;
+                Role::Closing { psn, tries: 1 }
+            }
+            _ => Role::Ended,
+        };
+    }
+
+    fn end(&mut self, io: &mut Io<impl Outlet>) {
+        if let Role::Target(target) = &mut self.role {
+            target.placement.cancel(None, io.qps);
+        }
+        self.role = Role::Ended;
+    }
+
+    #[inline]
+    pub fn deadline(&self, now: Time) -> Time {
+        let heard_at = self.channel.heard_at;
+        let idle = |limit| heard_at + if self.trimmed_at > heard_at { limit } else { TRIM_AFTER };
+        match &self.role {
+            Role::Initiator(initiator, _) => {
+                initiator.deadline(&self.channel, now).unwrap_or_else(|| idle(CLOSE_AFTER))
+            }
+            Role::Target(target) => {
+                target.outbound.deadline().unwrap_or_else(|| idle(FORGET_AFTER))
+            }
+            Role::Closing { tries, .. } => heard_at + CLOSE_INTERVAL * u32::from(*tries),
+            Role::Ended => now,
+        }
+    }
+
+    /// Does what is due by now.
+    pub fn expire(&mut self, io: &mut Io<impl Outlet>) {
+        if io.now < self.deadline(io.now) {
+            return;
+        }
+        let channel = &mut self.channel;
+        let silence = io.now - channel.heard_at;
+        match &mut self.role {
+            Role::Initiator(initiator, _) if !initiator.is_idle() => initiator.expire(channel, io),
+            Role::Initiator(initiator, _) if silence >= CLOSE_AFTER => initiator.drain(),
+            Role::Initiator(initiator, _) => {
+                initiator.clear(channel, true, io.out);
+                initiator.trim();
+                self.trimmed_at = io.now;
+            }
+            Role::Target(target) if target.outbound.is_empty() && silence < FORGET_AFTER => {
+                target.trim();
+                channel.inbound.trim();
+                self.trimmed_at = io.now;
+            }
+            Role::Target(Target { outbound, .. })
+                if !outbound.is_empty() && !outbound.has_given_up(io.now) =>
+            {
+                outbound.time_out(io.now);
+                channel.query_results(outbound, |chunk| chunk.read_id, io.out);
+            }
+            Role::Closing { psn, tries } if *tries < CLOSE_TRIES => {
+                *tries += 1;
+                channel.send_control(ControlKind::CLOSE, *psn, 0, io.out);
+            }
+            _ => self.end(io),
+        }
+    }
+
+    /// All the memory that it takes.
+    #[cfg(test)]
+    pub fn size(&self) -> usize {
+        let role = match &self.role {
+            Role::Initiator(initiator, _) => initiator.heap_size(),
+            Role::Target(target) => target.heap_size(),
+            Role::Closing { .. } | Role::Ended => 0,
+        };
+        size_of::<Self>() + self.channel.inbound.heap_size() + role
+    }
+}
+
+#[inline]
+fn take_turn(mut send_next: impl FnMut() -> Result<bool, Blocked>) -> Result<bool, Blocked> {
+    for _ in 0..TURN {
+        if !send_next()? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Answers a packet for which there is no PDC.
+pub fn refuse(
+    arrival: &Arrival<'_>,
+    (psn, retransmitted, spdcid): (Psn, bool, u16),
+    code: NackCode,
+    io: &mut Io<impl Outlet>,
+) {
+    let nack = channel::nack(&arrival.cause(psn, retransmitted, io.now), code, (0, spdcid), 0);
+    channel::send_bare(io.out, &arrival.reply_path(spdcid), &nack, &Ses::None);
+}

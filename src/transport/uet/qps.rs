@@ -1,0 +1,89 @@
+//! An endpoint's queue pairs, by key and by the number that requests give.
+
+use crate::verbs::{QpState, RecvWqe, RuNumber, RuQp};
+use crate::wire::uet::ses::ReturnCode;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+/// Names a QP of an endpoint until it is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpKey(u32);
+
+#[derive(Default)]
+pub struct Qps {
+    all: Slab<RuQp>,
+    by_number: FxHashMap<RuNumber, QpKey>,
+    /// How many QPs have each PIDonFEP.
+    pids: FxHashMap<u16, u32>,
+    /// QPs that a completion has put into the error state, by overrunning their CQ.
+    pub overrun: Vec<QpKey>,
+    /// Used receives, whose storage serves the next.
+    pub spare_receives: Vec<RecvWqe>,
+}
+
+impl Qps {
+    pub fn insert(&mut self, qp: RuQp) -> QpKey {
+        let number = qp.number();
+        let key = QpKey(self.all.insert(qp) as u32);
+        self.by_number.insert(number, key);
+        *self.pids.entry(number.pid_on_fep()).or_default() += 1;
+        key
+    }
+
+    pub fn remove(&mut self, key: QpKey) -> RuQp {
+        let qp = self.all.remove(key.0 as usize);
+        let pid = qp.number().pid_on_fep();
+        self.by_number.remove(&qp.number());
+        if let Some(others @ 1..) = self.pids.remove(&pid).map(|count| count - 1) {
+            self.pids.insert(pid, others);
+        }
+        self.overrun.retain(|&other| other != key);
+        qp
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn has_pid(&self, pid_on_fep: u16) -> bool {
+        self.pids.contains_key(&pid_on_fep)
+    }
+
+    /// The QP that takes a request for `number` from the job `job_id`.
+    #[inline]
+    pub fn addressed(&self, number: RuNumber, job_id: u32) -> Result<QpKey, ReturnCode> {
+        let found = self.by_number.get(&number).map(|&key| (key, &self[key]));
+        match found.filter(|(_, ru)| ru.qp.state() == QpState::Rts) {
+            Some((_, ru)) if number.is_relative() && ru.wire_job_id() != Some(job_id) => {
+                Err(ReturnCode::BAD_JOB)
+            }
+            Some((key, _)) => Ok(key),
+            None if self.has_pid(number.pid_on_fep()) => Err(ReturnCode::BAD_INDEX),
+            None => Err(ReturnCode::BAD_PID),
+        }
+    }
+
+    /// Must follow whatever may have added a completion.
+    #[inline]
+    pub fn completed(&mut self, key: QpKey) {
+        if self[key].qp.state() == QpState::Error && !self.overrun.contains(&key) {
+            self.overrun.push(key);
+        }
+    }
+}
+
+impl std::ops::Index<QpKey> for Qps {
+    type Output = RuQp;
+
+    #[inline]
+    fn index(&self, key: QpKey) -> &RuQp {
+        &self.all[key.0 as usize]
+    }
+}
+
+impl std::ops::IndexMut<QpKey> for Qps {
+    #[inline]
+    fn index_mut(&mut self, key: QpKey) -> &mut RuQp {
+        &mut self.all[key.0 as usize]
+    }
+}

@@ -1,0 +1,245 @@
+//! The end of a PDC that executes messages, and sends the data of reads the other way.
+
+use super::channel::{Arrival, Channel, Reply, nominal_size};
+use super::inbound::Cause;
+use super::message::number_of;
+use super::outbound::Outbound;
+use super::placement::{Placement, Refusal, Rejection, accessor, response};
+use super::qps::Qps;
+use super::{Blocked, Io, MAX_ACK_DATA, WINDOW};
+use crate::host::counters::Counter;
+use crate::memory::Source;
+use crate::transport::Outlet;
+use crate::verbs::{Access, RuNumber};
+use crate::wire::uet::pds::{self, Mode, NackCode};
+use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
+use crate::wire::uet::{self, Psn, Ses};
+use arrayvec::ArrayVec;
+use std::collections::VecDeque;
+
+/// The most packets of read data that wait to leave.
+const MAX_QUEUED: usize = WINDOW as usize;
+
+/// One packet of read data. Its bytes are fetched each time that it is sent.
+#[derive(Clone, Copy)]
+pub struct ReadChunk {
+    number: RuNumber,
+    job_id: u32,
+    key: u64,
+    /// Where the whole read begins, and its length.
+    address: u64,
+    length: u32,
+    offset: u32,
+    len: u16,
+    pub read_id: u16,
+}
+
+impl ReadChunk {
+    fn new(request: &ses::Request, qps: &Qps) -> Result<Self, Refusal> {
+        let number = number_of(request);
+        let ru = &qps[qps.addressed(number, request.job_id)?];
+        let ses::Request { job_id, key, buffer_offset: address, length, .. } = *request;
+        let offset = request.offset();
+        let rest = length.checked_sub(offset).ok_or(ReturnCode::BAD_ADDRESS)?;
+        let len = match request.position {
+            Position::Later { payload_len: len @ 1.., .. } => len.into(),
+            _ => rest.min(ru.mtu()),
+        };
+        if len > rest || (len > ru.mtu() && len > ru.qp.pd.adapter().info.active_mtu()) {
+            return Err(ReturnCode::UNSUPPORTED_SIZE.into());
+        }
+        let (len, read_id) = (len as u16, request.message_id);
+        Ok(Self { number, job_id, key, address, length, offset, len, read_id })
+    }
+
+    /// Checks the whole read, and lends this packet's part of it.
+    #[inline]
+    fn with_data<R>(&self, qps: &Qps, take: impl FnOnce(Source<'_>) -> R) -> Result<R, Refusal> {
+        let (ru, access) = (&qps[qps.addressed(self.number, self.job_id)?], Access::REMOTE_READ);
+        let by = accessor(ru, access, self.job_id)?;
+        if self.length == 0 {
+            return Ok(take(Source::from(&[][..])));
+        }
+        let keys = ru.qp.pd.keys();
+        let whole = keys.remote_source(self.key, self.address, self.length.into(), access, by)?;
+        let start = self.offset as usize;
+        Ok(take(whole.slice(start..start + usize::from(self.len))))
+    }
+
+    fn header(&self, code: ReturnCode) -> Ses {
+        let succeeded = code == ReturnCode::OK;
+        Ses::Data(ses::Data {
+            code,
+            // The reference implementation finds the read by this id.
+            response_id: self.read_id,
+            job_id: self.job_id,
+            read_id: self.read_id,
+            payload_len: if succeeded { self.len } else { 0 },
+            modified_length: if succeeded { self.length } else { 0 },
+            offset: self.offset,
+        })
+    }
+}
+
+pub struct Target {
+    pub outbound: Outbound<ReadChunk>,
+    pub placement: Placement,
+    /// What its first request was for.
+    pub pid_on_fep: u16,
+    reads: VecDeque<ReadChunk>,
+    /// In ROD, the last packet that was dropped since one arrived in order.
+    last_early: Option<Psn>,
+}
+
+impl Target {
+    pub fn new(mut outbound: Outbound<ReadChunk>, pid_on_fep: u16) -> Self {
+        outbound.establish();
+        let (placement, reads) = Default::default();
+        Self { outbound, placement, pid_on_fep, reads, last_early: None }
+    }
+
+    /// Says whether the packet ended a message that the program might answer.
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        channel: &mut Channel,
+        pds: &pds::Request,
+        arrival: &Arrival<'_>,
+        io: &mut Io<impl Outlet>,
+    ) -> bool {
+        let Ses::Request(request) = arrival.ses else {
+            Counter::MalformedPackets.increment();
+            return false;
+        };
+        let cause = arrival.cause(pds.psn, pds.retransmitted, io.now);
+        channel.inbound.clear(pds.clear_psn);
+        if !channel.admit(&cause, request.message_id, io)
+            || !self.is_in_order(channel, &cause, pds.ack_requested, io.out)
+        {
+            return false;
+        }
+        let origin = (channel.mode, arrival.envelope.src);
+        let outcome = match request.opcode {
+            Opcode::READ => self.read(channel, request, io.qps).map(|reply| (reply, false)),
+            _ => self.placement.execute(request, arrival.payload, origin, io.qps),
+        };
+        match outcome {
+            Ok((reply, ends_message)) => {
+                channel.accept(cause, arrival.len, reply, (pds.ack_requested, ends_message), io);
+                return ends_message;
+            }
+            Err(Rejection::Malformed) => Counter::MalformedPackets.increment(),
+            Err(Rejection::NoRoom) => channel.send_nack(&cause, NackCode::NO_MESSAGE_STATE, io.out),
+        }
+        false
+    }
+
+    /// ROD drops a packet that comes early. One NACK serves a whole round of those.
+    #[inline]
+    fn is_in_order(
+        &mut self,
+        channel: &Channel,
+        cause: &Cause,
+        asked: bool,
+        out: &mut impl Outlet,
+    ) -> bool {
+        if channel.mode == Mode::Rud || cause.psn == channel.inbound.expected() {
+            self.last_early = None;
+            return true;
+        }
+        let previous = self.last_early.replace(cause.psn);
+        if (asked && !cause.retransmitted) || previous.is_none_or(|last| !cause.psn.is_after(last))
+        {
+            channel.send_nack(cause, NackCode::OUT_OF_ORDER, out);
+        }
+        false
+    }
+
+    fn read(
+        &mut self,
+        channel: &Channel,
+        request: &ses::Request,
+        qps: &Qps,
+    ) -> Result<Reply, Rejection> {
+        if self.reads.len() == MAX_QUEUED {
+            return Err(Rejection::NoRoom);
+        }
+        let generation = self.placement.generation;
+        let mut serve = || -> Result<Reply, Refusal> {
+            self.placement.check_generation(channel.mode, request)?;
+            let chunk = ReadChunk::new(request, qps)?;
+            chunk.with_data(qps, |data| {
+                if request.length as usize > MAX_ACK_DATA {
+                    self.reads.push_back(chunk);
+                    return Reply::Plain(response(request, ReturnCode::OK, generation));
+                }
+                let bytes = data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect();
+                Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes)
+            })
+        };
+        Ok(serve().unwrap_or_else(|refusal| {
+            // Every packet of the read is refused alike; one explanation will do.
+            let from = channel.path.envelope.dst;
+            let code =
+                if request.offset() == 0 { refusal.report(request, from) } else { refusal.code() };
+            Reply::Guaranteed(response(request, code, generation), ArrayVec::new())
+        }))
+    }
+
+    /// Sends one packet of read data if it can, and says whether it did.
+    #[inline]
+    pub fn send_next(
+        &mut self,
+        channel: &Channel,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<bool, Blocked> {
+        if let Some((psn, chunk)) = self.outbound.next_lost() {
+            self.emit(channel, psn, &chunk, true, io)?;
+            self.outbound.resent(psn, io.now);
+            return Ok(true);
+        }
+        let Some(&chunk) = self.reads.front().filter(|_| self.outbound.has_room()) else {
+            return Ok(false);
+        };
+        // The ACK of a lone packet would only stand in the way of the reader's next request.
+        let asks = self.outbound.needs_ack() || (self.reads.len() == 1 && chunk.offset > 0);
+        let size = self.emit(channel, self.outbound.next_psn(), &chunk, asks, io)?;
+        self.outbound.sent(chunk, size, asks, io.now);
+        self.reads.pop_front();
+        Ok(true)
+    }
+
+    /// Gives the packet's nominal size.
+    #[inline]
+    fn emit(
+        &self,
+        channel: &Channel,
+        psn: Psn,
+        chunk: &ReadChunk,
+        asks: bool,
+        io: &mut Io<impl Outlet>,
+    ) -> Result<u32, Blocked> {
+        let (path, pds) = channel.request(&self.outbound, psn, asks);
+        let mut send = |code, data: Source<'_>| {
+            let header = uet::headers(&pds, &chunk.header(code));
+            io.out.send_bytes(&path, &header, data).map_err(|_| Blocked)?;
+            Ok(nominal_size(&path.envelope, header.len() + data.len()))
+        };
+        // The region or the QP may have gone since the request was accepted.
+        chunk
+            .with_data(io.qps, |data| send(ReturnCode::OK, data))
+            .unwrap_or_else(|refusal| send(refusal.code(), Source::from(&[][..])))
+    }
+
+    pub fn trim(&mut self) {
+        self.outbound.trim();
+        self.placement.trim();
+        self.reads.shrink_to_fit();
+    }
+
+    #[cfg(test)]
+    pub fn heap_size(&self) -> usize {
+        let reads = self.reads.capacity() * size_of::<ReadChunk>();
+        self.outbound.heap_size() + self.placement.heap_size() + reads
+    }
+}
