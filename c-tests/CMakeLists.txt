@@ -1,0 +1,30 @@
+# Tests in C, built as a user's program would be: against an installed Ferrule.
+#
+#     cmake -S c-tests -B build/c-tests -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build/c-tests
+#     PREFIX/bin/ferrule run --netdev lo -- build/c-tests/verbs-tests bytes.inline_data
+cmake_minimum_required(VERSION 3.21)
+project(FerruleTests LANGUAGES C CXX)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_CXX_EXTENSIONS OFF)
+add_compile_options(-Wall -Wextra -Werror -g -O1)
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+pkg_check_modules(FERRULE REQUIRED IMPORTED_TARGET ferrule)
+link_libraries(PkgConfig::FERRULE)
+# CMake would make them system headers, whose warnings the compiler hides.
+set(CMAKE_NO_SYSTEM_FROM_IMPORTED ON)
+
+# Each file beside this one is a topic.
+file(GLOB sources CONFIGURE_DEPENDS *.c support/*.c)
+add_executable(verbs-tests ${sources})
+target_compile_definitions(verbs-tests PRIVATE _GNU_SOURCE)
+target_link_libraries(verbs-tests Threads::Threads)
+
+add_executable(header-c11 header/c11.c)
+add_executable(header-cxx17 header/cxx17.cpp)
+
+add_executable(ru_hello ../examples/ru_hello.c)

@@ -1,0 +1,196 @@
+/* Hand-made packets from a plain UDP socket to the device on 127.0.0.1. A good one is delivered,
+ * and a bad one is dropped and harms nothing. Whoever runs a case checks the counter that it names.
+ */
+#include <arpa/inet.h>
+#include <netinet/ip.h>
+#include <netinet/udp.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "support/job.h"
+#include "support/work.h"
+
+enum { ROCE_PORT = 4791, UET_PORT = 4793, SOURCE_PORT = 50000, PAYLOAD = 16, TRAILER = 4 };
+enum { BTH = 12, DETH = 8, UD_SEND_ONLY = 0x64, RC_SEND_ONLY = 0x04 };
+
+/* The headers that the kernel will write are here too, because the checksums cover them. */
+struct packet {
+	struct iphdr ip;
+	struct udphdr udp;
+	uint8_t bytes[128];
+	size_t length;
+};
+
+static uint32_t crc(uint32_t polynomial, uint32_t state, const void *data, size_t length)
+{
+	for (size_t i = 0; i < length; i++) {
+		state ^= ((const uint8_t *)data)[i];
+		for (int bit = 0; bit < 8; bit++)
+			state = state >> 1 ^ (state & 1 ? polynomial : 0);
+	}
+	return state;
+}
+
+static void put32(uint8_t *at, uint32_t value)
+{
+	memcpy(at, &(uint32_t){ htonl(value) }, 4);
+}
+
+static struct packet packet_to(uint16_t port)
+{
+	uint32_t loopback = htonl(INADDR_LOOPBACK);
+	return (struct packet){
+		.ip = { .version = 4,
+			.ihl = 5,
+			.frag_off = htons(IP_DF),
+			.protocol = IPPROTO_UDP,
+			.saddr = loopback,
+			.daddr = loopback },
+		.udp = { .source = htons(SOURCE_PORT), .dest = htons(port) },
+	};
+}
+
+/* Appends the ICRC of RoCEv2 or the CRC-32C of UET. */
+static struct packet sealed(struct packet packet)
+{
+	size_t udp_length = sizeof(packet.udp) + packet.length;
+	packet.udp.len = htons(udp_length + TRAILER);
+	packet.ip.tot_len = htons(sizeof(packet.ip) + udp_length + TRAILER);
+
+	uint8_t *trailer = packet.bytes + packet.length;
+	if (ntohs(packet.udp.dest) == UET_PORT) {
+		put32(trailer, ~crc(0x82f63b78, ~0u, &packet.ip.saddr, 8 + udp_length));
+	} else {
+		struct packet masked = packet;
+		masked.ip.tos = masked.ip.ttl = masked.bytes[4] = 0xff;
+		masked.ip.check = masked.udp.check = 0xffff;
+		uint32_t state = crc(0xedb88320, ~0u, &(uint64_t){ UINT64_MAX }, 8);
+		put32(trailer, __builtin_bswap32(~crc(0xedb88320, state, &masked,
+						      sizeof(masked.ip) + udp_length)));
+	}
+	packet.length += TRAILER;
+	return packet;
+}
+
+static void inject(struct packet packet)
+{
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+	struct sockaddr_in from = { AF_INET, packet.udp.source, { packet.ip.saddr }, { 0 } };
+	struct sockaddr_in to = { AF_INET, packet.udp.dest, { packet.ip.daddr }, { 0 } };
+	/* This makes the IP id 0. */
+	CHECK_OK(
+		setsockopt(fd, IPPROTO_IP, IP_MTU_DISCOVER, &(int){ IP_PMTUDISC_DO }, sizeof(int)));
+	CHECK_OK(bind(fd, (struct sockaddr *)&from, sizeof(from)));
+	CHECK_EQ(sendto(fd, packet.bytes, packet.length, 0, (struct sockaddr *)&to, sizeof(to)),
+		 packet.length);
+	CHECK_OK(close(fd));
+}
+
+/* A send of pattern 1 that `to` would accept, still without its trailer. */
+static struct packet send_for(const struct endpoint *to)
+{
+	enum ibv_qp_type type = to->options.type;
+	uint32_t qpn = to->qp->qp_num;
+	struct packet packet = packet_to(type == IBV_QPT_RU ? UET_PORT : ROCE_PORT);
+	if (type == IBV_QPT_RU) {
+		/* A RUD request that opens a PDC, then a standard SES header. */
+		const uint32_t words[14] = { 0x118cffff,	 0x12345,
+					     0x00010000,	 0x050b0007,
+					     to->options.job_id, (qpn & 0xfff) << 16 | qpn >> 12,
+					     [13] = PAYLOAD };
+		FOR_EACH(word, words)
+			put32(packet.bytes + 4 * (word - words), *word);
+		packet.length = sizeof(words);
+	} else {
+		put32(packet.bytes,
+		      (type == IBV_QPT_UD ? UD_SEND_ONLY : RC_SEND_ONLY) << 24 | 0xffff);
+		put32(packet.bytes + 4, qpn);
+		put32(packet.bytes + 8, to->options.attr.rq_psn);
+		put32(packet.bytes + BTH, QKEY);
+		put32(packet.bytes + BTH + 4, 0x123);
+		packet.length = type == IBV_QPT_UD ? BTH + DETH : BTH;
+	}
+	fill_pattern(packet.bytes + packet.length, PAYLOAD, 1);
+	packet.length += PAYLOAD;
+	return packet;
+}
+
+static struct endpoint *listener(enum ibv_qp_type type)
+{
+	struct endpoint *endpoint = pair_of(type).b;
+	union ibv_gid gid = device_gid(endpoint->context, 0);
+	CHECK_OK(memcmp(&gid.raw[12], &(uint32_t){ htonl(INADDR_LOOPBACK) }, 4));
+	post_recv(endpoint);
+	return endpoint;
+}
+
+static void check_only_a_good_packet_arrives(struct endpoint *to)
+{
+	EXPECT_NOTHING(to->recv_cq);
+	CHECK_BLANK(to->buffer.data, 200);
+	inject(sealed(send_for(to)));
+	CHECK_EQ(EXPECT_OK(to->recv_cq).byte_len, payload_offset(to) + PAYLOAD);
+	CHECK_PATTERN(to->buffer.data + payload_offset(to), PAYLOAD, 1);
+}
+
+static const enum ibv_qp_type TYPES[] = { IBV_QPT_RC, IBV_QPT_UD, IBV_QPT_RU };
+
+/* crc_errors: 3 */
+TEST(a_flipped_bit)
+{
+	FOR_EACH(type, TYPES) {
+		note("%s", type_name(*type));
+		struct endpoint *to = listener(*type);
+		struct packet packet = sealed(send_for(to));
+		packet.bytes[packet.length - TRAILER - 1] ^= 1;
+		inject(packet);
+		check_only_a_good_packet_arrives(to);
+	}
+}
+
+/* malformed_packets: 6 */
+TEST(headers_that_do_not_parse)
+{
+	struct endpoint *to = listener(IBV_QPT_UD);
+	struct packet good = send_for(to), bad[] = { good, good, good, good };
+	bad[0].bytes[0] = 0x7f; /* no such opcode */
+	bad[1].bytes[1] = 0x01; /* transport version */
+	bad[2].length = BTH + 4;
+	bad[3].bytes[1] = 0x30; /* more padding than payload */
+	bad[3].length = BTH + DETH;
+	FOR_EACH(packet, bad)
+		inject(sealed(*packet));
+	check_only_a_good_packet_arrives(to);
+
+	to = listener(IBV_QPT_RU);
+	bad[0] = bad[1] = send_for(to);
+	bad[0].bytes[0] = 0xf9; /* no such PDS type */
+	bad[1].length = 12 + 20;
+	inject(sealed(bad[0]));
+	inject(sealed(bad[1]));
+	check_only_a_good_packet_arrives(to);
+}
+
+/* pkey_violations, unknown_qp_packets and wrong_source_packets: 1 each */
+TEST(packets_for_someone_else)
+{
+	struct endpoint *to = listener(IBV_QPT_RC);
+	struct packet good = send_for(to), bad[] = { good, good, good };
+	bad[0].bytes[3] = 0x01;
+	bad[1].bytes[7] ^= 0x80;
+	bad[2].ip.saddr = htonl(INADDR_LOOPBACK + 1);
+	FOR_EACH(packet, bad)
+		inject(sealed(*packet));
+	check_only_a_good_packet_arrives(to);
+}
+
+TEST(every_truncation)
+{
+	FOR_EACH(type, TYPES) {
+		note("%s", type_name(*type));
+		struct endpoint *to = listener(*type);
+		for (struct packet packet = sealed(send_for(to)); packet.length-- > 0;)
+			inject(packet);
+		check_only_a_good_packet_arrives(to);
+	}
+}

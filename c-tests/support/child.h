@@ -1,0 +1,31 @@
+/* More processes for a case, each with a channel to the process that started it. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "check.h"
+
+struct child {
+	pid_t pid;
+	int channel;
+};
+
+/* Forks, and runs `body`. Start children before opening a device, and they inherit nothing of it.
+ */
+struct child child_start(void (*body)(int channel, int argument), int argument);
+/* Waits for the child, which must succeed. */
+void child_join(struct child child);
+void child_kill(struct child child);
+
+/* Pass a variable, whole. */
+#define TELL(channel, variable) tell(channel, &(variable), sizeof(variable))
+#define HEAR(channel, variable) hear(channel, &(variable), sizeof(variable))
+void tell(int channel, const void *data, size_t length);
+void hear(int channel, void *data, size_t length);
+
+/* Say, and await, that a step is done. */
+void tell_done(int channel);
+void hear_done(int channel);
+
+void tell_fd(int channel, int fd);
+int hear_fd(int channel);

@@ -1,0 +1,86 @@
+//! Unmodified perftest, with each of its options wherever perftest allows it.
+
+use std::thread;
+
+use crate::harness::{Finished, Network, on_each_ipv6_network, on_each_network};
+
+const ITERATIONS: u64 = 200;
+
+/// The size and iteration count in each row of results.
+fn rows(client: &Finished) -> Vec<(u64, u64)> {
+    let row = |line: &str| {
+        let mut columns = line.split_whitespace().map(str::parse);
+        Some((columns.next()?.ok()?, columns.next()?.ok()?))
+    };
+    client.stdout.lines().filter_map(row).collect()
+}
+
+/// Runs `ib_<test>` for each of `tests`.
+fn run(network: &Network, tests: &str, options: &str) {
+    for test in tests.split_whitespace() {
+        let [server, client] = network.run_pair(&format!("ib_{test} -F -n {ITERATIONS} {options}"));
+        assert!(matches!(rows(&client)[..], [(_, count)] if count >= ITERATIONS), "{client}");
+        assert!(client.counters["tx_packets"] >= ITERATIONS, "{client}");
+        assert!(server.counters["rx_packets"] >= ITERATIONS, "{server}");
+    }
+}
+
+fn defaults(network: &Network) {
+    run(network, "send_bw write_bw read_bw atomic_bw send_lat write_lat read_lat atomic_lat", "");
+}
+
+fn all_sizes(network: &Network) {
+    // After each of its 23 sizes perftest spends a fifth of a second measuring the clock, so
+    // these run side by side. Atomics have only one size.
+    let tests = ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"];
+    thread::scope(|scope| {
+        for (test, port) in tests.into_iter().zip(18600..) {
+            scope.spawn(move || {
+                let line = format!("ib_{test} -F -a -n 5 -p {port}");
+                let [_, client] = network.run_pair_with(port, |host| host.ferrule(&line));
+                let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
+                assert_eq!(rows(&client), expected, "{client}");
+            });
+        }
+    });
+}
+
+fn bidirectional(network: &Network) {
+    run(network, "send_bw write_bw read_bw atomic_bw", "-b");
+}
+
+fn eight_queue_pairs(network: &Network) {
+    run(network, "send_bw write_bw read_bw atomic_bw", "-q 8");
+}
+
+fn events(network: &Network) {
+    run(network, "send_bw read_bw atomic_bw send_lat read_lat atomic_lat", "-e");
+}
+
+fn shared_receive_queue(network: &Network) {
+    run(network, "send_bw send_lat", "--use-srq");
+}
+
+fn unreliable_connected(network: &Network) {
+    run(network, "send_bw write_bw send_lat write_lat", "-c UC");
+}
+
+fn unreliable_datagram(network: &Network) {
+    run(network, "send_bw send_lat", "-c UD");
+}
+
+on_each_network!(
+    defaults,
+    all_sizes,
+    bidirectional,
+    eight_queue_pairs,
+    events,
+    shared_receive_queue,
+    unreliable_connected,
+    unreliable_datagram,
+);
+
+fn ipv6(network: &Network) {
+    run(network, "send_bw write_bw read_bw atomic_lat", "--ipv6 -x 0");
+}
+on_each_ipv6_network!(ipv6);
