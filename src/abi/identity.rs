@@ -40,6 +40,14 @@ pub const CAPABILITIES: &[(&str, u64)] = named![
     IBV_DEVICE_MEM_WINDOW_TYPE_2B,
     IBV_DEVICE_FLUSH_GLOBAL,
     IBV_DEVICE_ATOMIC_WRITE,
+    IBV_DEVICE_RU,
+    IBV_DEVICE_IMM64,
+    IBV_DEVICE_KEY64,
+    IBV_DEVICE_USER_RKEY,
+    IBV_DEVICE_MR_UNRESTRICTED,
+    IBV_DEVICE_MR_JOB_RESTRICTED,
+    IBV_DEVICE_MR_QP_RESTRICTED,
+    IBV_DEVICE_MR_QP_JOB_RESTRICTED,
 ];
 
 pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {

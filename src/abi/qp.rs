@@ -71,7 +71,7 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
             notify: events.notifier(),
         };
         let qp = match kind {
-            QpType::Ru => return ru::init(context, init, flags).and(Err(ru::absent())),
+            QpType::Ru => owner.device.create_ru_qp(common, ru::init(context, init, flags)?)?,
             _ => owner.device.create_qp(common)?,
         };
 

@@ -103,7 +103,7 @@ pub unsafe extern "C" fn ibv_query_qp_semantics(
 pub unsafe extern "C" fn ibv_attach_mr(qp: *mut ibv_qp, mr: *mut ibv_mr) -> c_int {
     // SAFETY: the verb's contract.
     entry::status("ibv_attach_mr", || unsafe {
-        QueuePair::of(qp).and(Registration::of(mr)).and(Err(absent()))
+        QueuePair::of(qp)?.qp.attach_mr(&Registration::within((*qp).context, mr)?.lock())
     })
 }
 
@@ -111,10 +111,6 @@ pub unsafe extern "C" fn ibv_attach_mr(qp: *mut ibv_qp, mr: *mut ibv_mr) -> c_in
 pub unsafe extern "C" fn ibv_detach_mr(qp: *mut ibv_qp, mr: *mut ibv_mr) -> c_int {
     // SAFETY: the verb's contract.
     entry::status("ibv_detach_mr", || unsafe {
-        QueuePair::of(qp).and(Registration::of(mr)).and(Err(absent()))
+        QueuePair::of(qp)?.qp.detach_mr(&Registration::within((*qp).context, mr)?.lock())
     })
-}
-
-pub fn absent() -> crate::host::Error {
-    crate::host::error!(EOPNOTSUPP, "the engine has no RU queue pairs")
 }

@@ -1,5 +1,6 @@
 //! Opening and closing a device, and polling its completion queues.
 
+use super::ru::RuStation;
 use super::{Engine, exit};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::interfaces::{self, Changes};
@@ -49,9 +50,11 @@ impl Device {
         let info = interfaces::devices().get(number);
         let (info, settings) =
             (info.ok_or_else(|| error!(ENODEV, "there is no device {number}"))?, settings::get());
+        let links = Links::new(info, settings)?;
         let engine = Arc::new(Engine {
             adapter: Adapter::new(info.clone(), settings.limits),
-            links: Links::new(info, settings)?,
+            ru: Mutex::new(RuStation::new(links.slot, info.active_mtu())),
+            links,
             stations: Default::default(),
             budgets: Default::default(),
             groups: Default::default(),

@@ -58,6 +58,10 @@ impl Engine {
                 None => was_interrupted = true,
             }
         }
+        match briefly(|| self.ru.try_lock()) {
+            Some(mut ru) => ru.settle_debts(self),
+            None => was_interrupted = true,
+        }
         // Packets for a neighbour that name no slot are waiting in our own ring to be relayed.
         if !was_interrupted {
             self.receive(clock::now(), false);

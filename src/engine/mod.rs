@@ -3,11 +3,12 @@
 //! Posting transmits and polling receives, on the caller's thread. A progress thread does the
 //! same work whenever the program does not.
 //!
-//! Locks nest in this order: the inbox, the QP table, one QP, then any leaf (a CQ, a key table,
+//! Locks nest in this order: the inbox, the QP table, one QP or all RU QPs, then any leaf (a CQ, a key table,
 //! a ring, the timers).
 #![forbid(unsafe_code)]
 
 mod budget;
+mod cork;
 mod device;
 mod exit;
 mod multicast;
@@ -15,6 +16,7 @@ mod port_state;
 mod progress;
 mod qp;
 mod receive;
+mod ru;
 mod station;
 mod timers;
 
@@ -24,7 +26,7 @@ pub use port_state::Subscription;
 pub use qp::{QueuePair, SendBatch};
 
 use crate::host::clock::Time;
-use crate::host::sync::{RwLock, SpinLock};
+use crate::host::sync::{Mutex, RwLock, SpinLock};
 use crate::link::Links;
 use crate::verbs::Adapter;
 use rustc_hash::FxHashMap;
@@ -38,11 +40,12 @@ struct Engine {
     adapter: Arc<Adapter>,
     links: Links,
     stations: RwLock<FxHashMap<u32, Arc<Station>>>,
+    ru: Mutex<ru::RuStation>,
     budgets: budget::Budgets,
     groups: multicast::Groups,
     timers: Timers,
-    /// QPs that are holding small requests back for company, and whether there are any.
-    corked: SpinLock<Vec<u32>>,
+    /// Those that are holding small requests back for company, and whether there are any.
+    corked: SpinLock<Vec<Timer>>,
     has_corked: AtomicBool,
     port: port_state::PortState,
     progress: progress::Progress,
@@ -79,6 +82,7 @@ impl Engine {
 
     fn fire(&self, timer: Timer, now: Time) {
         match timer {
+            Timer::Ru => self.ru.lock().on_timer(self, now),
             Timer::Qp(number) => {
                 if let Some(station) = self.station(number) {
                     station.on_timer(self, now);
@@ -87,17 +91,15 @@ impl Engine {
         }
     }
 
-    fn cork(&self, number: u32) {
-        self.corked.lock().push(number);
+    fn cork(&self, owner: Timer) {
+        self.corked.lock().push(owner);
         self.has_corked.store(true, Ordering::Relaxed);
     }
 
     fn uncork(&self, now: Time) {
         self.has_corked.store(false, Ordering::Relaxed);
-        while let Some(number) = { self.corked.lock().pop() } {
-            if let Some(station) = self.station(number) {
-                station.run(self, now, |_| {});
-            }
+        while let Some(owner) = { self.corked.lock().pop() } {
+            self.fire(owner, now);
         }
     }
 }

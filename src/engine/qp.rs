@@ -1,10 +1,11 @@
-//! The program's handle to an RC, UC or UD queue pair.
+//! The program's handle to a queue pair of any type.
 
 use super::station::{Active, Station, Turns};
 use super::{Device, Engine};
-use crate::host::{Result, clock, ensure};
+use crate::host::{Result, bail, clock, ensure};
 use crate::transport::roce::RoceQp;
-use crate::verbs::{AttrMask, Data, Qp, QpAttr, QpInit, QpState, QpType, SendWr};
+use crate::transport::uet::QpKey;
+use crate::verbs::{AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuQp, SendWr};
 use crate::wire::ip::{self, Protocol};
 use crate::wire::roce::Qpn;
 use std::sync::Arc;
@@ -13,30 +14,47 @@ use std::sync::atomic::Ordering::Relaxed;
 /// Dropping it destroys the QP.
 pub struct QueuePair {
     device: Arc<Device>,
-    station: Arc<Station>,
+    home: Home,
     number: u32,
 }
 
+enum Home {
+    Roce(Arc<Station>),
+    /// In the device's UET endpoint.
+    Ru(QpKey),
+}
+
 /// The requests of one `ibv_post_send` or one `ibv_wr_complete`.
-pub struct SendBatch<'a> {
-    roce: &'a mut RoceQp,
-    start: u64,
+pub struct SendBatch<'a>(Batch<'a>);
+
+enum Batch<'a> {
+    Roce { roce: &'a mut RoceQp, start: u64 },
+    Ru(&'a mut RuQp),
 }
 
 impl SendBatch<'_> {
     #[inline]
     pub fn post(&mut self, wr: &SendWr, data: Data<'_>) -> Result<()> {
-        self.roce.post(wr, data)
+        match &mut self.0 {
+            Batch::Roce { roce, .. } => roce.post(wr, data),
+            Batch::Ru(ru) => ru.post_send(wr, data),
+        }
     }
 
     /// Takes back every request of this batch.
     pub fn abort(&mut self) {
-        self.roce.take_back(self.start);
+        match &mut self.0 {
+            Batch::Roce { roce, start } => roce.take_back(*start),
+            Batch::Ru(ru) => ru.sends.withdraw(),
+        }
     }
 
     #[inline]
     pub fn qp(&self) -> &Qp {
-        &self.roce.qp
+        match &self.0 {
+            Batch::Roce { roce, .. } => &roce.qp,
+            Batch::Ru(ru) => &ru.qp,
+        }
     }
 }
 
@@ -62,7 +80,12 @@ impl Device {
         qp.number = number;
         let station = Arc::new(Station::new(RoceQp::new(qp)?));
         stations.insert(number, station.clone());
-        Ok(QueuePair { device: self.clone(), station, number })
+        Ok(QueuePair { device: self.clone(), home: Home::Roce(station), number })
+    }
+
+    pub fn create_ru_qp(self: &Arc<Self>, init: QpInit, ru: RuInit) -> Result<QueuePair> {
+        let (key, number) = self.engine.add_ru_qp(init, ru)?;
+        Ok(QueuePair { device: self.clone(), home: Home::Ru(key), number })
     }
 }
 
@@ -76,24 +99,23 @@ impl QueuePair {
         &self.device.engine
     }
 
-    #[inline]
-    fn with<T>(&self, action: impl FnOnce(&mut Active) -> T) -> T {
-        action(self.station.lock().as_mut().expect("only dropping this handle destroys the QP"))
-    }
-
     pub fn modify(&self, attr: &QpAttr, mask: AttrMask) -> Result<()> {
         let engine = self.engine();
+        if attr.state == QpState::Error {
+            // What has arrived would have been received by a NIC.
+            engine.receive(clock::now(), true);
+        }
+        let station = match &self.home {
+            Home::Roce(station) => station,
+            Home::Ru(key) => return engine.ru.lock().modify_qp(engine, *key, attr, mask),
+        };
         // Sockets are opened without the QP's lock, since that can take a while.
-        let (_, peer) = self.with(|active| active.roce.qp.plan(attr, mask))?;
+        let (_, peer) = with(station, |active| active.roce.qp.plan(attr, mask))?;
         if let Some(peer) = peer.filter(|_| mask.contains(AttrMask::AV)) {
             engine.links.listen(Protocol::Roce, peer.src, Some(peer.dst))?;
         }
         let now = clock::now();
-        if attr.state == QpState::Error {
-            // What has arrived would have been received by a NIC.
-            engine.receive(now, true);
-        }
-        let turns = self.with(|active| -> Result<_> {
+        let turns = with(station, |active| -> Result<_> {
             let plan = active.roce.qp.plan(attr, mask)?;
             let settled = active.settle_debts(engine);
             active.roce.modify(plan, mask);
@@ -104,19 +126,31 @@ impl QueuePair {
     }
 
     pub fn inspect<T>(&self, look: impl FnOnce(&Qp) -> T) -> T {
-        self.with(|active| {
-            active.roce.refresh_attr();
-            look(&active.roce.qp)
-        })
+        match &self.home {
+            Home::Roce(station) => with(station, |active| {
+                active.roce.refresh_attr();
+                look(&active.roce.qp)
+            }),
+            Home::Ru(key) => look(&self.engine().ru.lock().endpoint.qp(*key).qp),
+        }
     }
 
     /// Lets `post` add requests, and then transmits them.
     #[inline]
     pub fn post_send<T>(&self, post: impl FnOnce(&mut SendBatch<'_>) -> T) -> T {
         let engine = self.engine();
-        let (outcome, turns) = self.with(|active| {
+        let station = match self.home {
+            Home::Roce(ref station) => station,
+            Home::Ru(key) => {
+                let mut ru = engine.ru.lock();
+                let outcome = post(&mut SendBatch(Batch::Ru(ru.endpoint.qp(key))));
+                ru.after_post(engine, key);
+                return outcome;
+            }
+        };
+        let (outcome, turns) = with(station, |active| {
             let start = active.roce.mark();
-            let outcome = post(&mut SendBatch { roce: &mut active.roce, start });
+            let outcome = post(&mut SendBatch(Batch::Roce { roce: &mut active.roce, start }));
             let count = (active.roce.mark() - start) as u32;
             (outcome, if count > 0 { active.after_post(engine, count) } else { None })
         });
@@ -128,7 +162,23 @@ impl QueuePair {
 
     #[inline]
     pub fn post_receive<T>(&self, post: impl FnOnce(&mut Qp) -> T) -> T {
-        self.with(|active| post(&mut active.roce.qp))
+        match &self.home {
+            Home::Roce(station) => with(station, |active| post(&mut active.roce.qp)),
+            Home::Ru(key) => post(&mut self.engine().ru.lock().endpoint.qp(*key).qp),
+        }
+    }
+
+    pub fn attach_mr(&self, mr: &Mr) -> Result<()> {
+        self.with_ru(|ru| ru.attach(mr))
+    }
+
+    pub fn detach_mr(&self, mr: &Mr) -> Result<()> {
+        self.with_ru(|ru| ru.detach(mr))
+    }
+
+    fn with_ru(&self, action: impl FnOnce(&RuQp) -> Result<()>) -> Result<()> {
+        let Home::Ru(key) = self.home else { bail!(EINVAL, "QP {:#x} is not RU", self.number) };
+        action(self.engine().ru.lock().endpoint.qp(key))
     }
 
     pub fn attach_multicast(&self, gid: [u8; 16]) -> Result<()> {
@@ -148,19 +198,29 @@ impl QueuePair {
 
     /// EBUSY unless it may be destroyed now.
     pub fn ensure_unused(&self) -> Result<()> {
+        let Home::Roce(_) = self.home else { return Ok(()) };
         let (number, groups) = (self.number, self.engine().groups.of(self.number));
         ensure!(groups.is_empty(), EBUSY, "QP {number:#x} is still attached to {groups:?}");
         Ok(())
     }
 }
 
+#[inline]
+fn with<T>(station: &Station, action: impl FnOnce(&mut Active) -> T) -> T {
+    action(station.lock().as_mut().expect("only dropping its handle destroys a QP"))
+}
+
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let engine = self.engine();
+        let station = match &self.home {
+            Home::Roce(station) => station,
+            Home::Ru(key) => return drop(engine.ru.lock().remove_qp(engine, *key)),
+        };
         for group in engine.groups.of(self.number) {
             let _ = engine.detach(group, self.number);
         }
-        let active = self.station.lock().take();
+        let active = station.lock().take();
         if let Some(mut active) = active {
             drop(active.settle_debts(engine));
             Turns::give(active.leave_budget(), engine, clock::now());

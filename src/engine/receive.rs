@@ -1,6 +1,7 @@
 //! Handing each packet that arrives to its owner.
 
 use super::Engine;
+use super::ru::RuStation;
 use super::station::{Active, Station};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
@@ -31,6 +32,8 @@ struct Pass<'a> {
     stations: &'a Stations,
     now: Time,
     current: Option<(Qpn, MutexGuard<'a, Option<Active>>)>,
+    /// Never held together with `current`.
+    ru: Option<MutexGuard<'a, RuStation>>,
 }
 
 impl Engine {
@@ -56,7 +59,7 @@ impl Engine {
     #[inline]
     fn pass<T>(&self, now: Time, work: impl FnOnce(&mut Pass<'_>) -> T) -> T {
         let stations = self.stations.read();
-        let mut pass = Pass { engine: self, stations: &stations, now, current: None };
+        let mut pass = Pass { engine: self, stations: &stations, now, current: None, ru: None };
         let outcome = work(&mut pass);
         pass.finish_run();
         outcome
@@ -75,9 +78,18 @@ impl Pass<'_> {
                 links.relay(slot, packet);
             }
             _ if packet.envelope.protocol == Protocol::Roce => return self.deliver_roce(packet),
-            _ => Counter::UnknownQpPackets.increment(),
+            _ => self.deliver_uet(packet, was_relayed),
         }
         Flow::Taken
+    }
+
+    #[inline]
+    fn deliver_uet(&mut self, packet: &Packet<'_>, was_relayed: bool) {
+        if self.ru.is_none() {
+            self.finish_run();
+        }
+        let ru = self.ru.get_or_insert_with(|| self.engine.ru.lock());
+        ru.receive(self.engine, packet, was_relayed, self.now);
     }
 
     #[inline]
@@ -158,6 +170,9 @@ impl Pass<'_> {
     /// Lets go of the current QP. Call this before taking any other lock of a QP's rank.
     #[inline]
     fn finish_run(&mut self) {
+        if let Some(mut ru) = self.ru.take() {
+            ru.transmit(self.engine, self.now);
+        }
         let Some((_, mut guard)) = self.current.take() else { return };
         let turns = guard.as_mut().and_then(|active| active.transmit(self.engine, self.now, false));
         drop(guard);

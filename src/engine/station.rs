@@ -2,6 +2,7 @@
 
 use super::Engine;
 use super::budget::Budget;
+use super::cork::{self, Cork, Verdict};
 use super::timers::{Alarm, Timer};
 use crate::host::clock::{self, Time};
 use crate::host::sync::{Mutex, MutexGuard};
@@ -18,13 +19,6 @@ const UNRELIABLE_TURN: Window = Window { packets: 256, ack_every: 0, lossless: f
 const RETRY_SOONEST: Duration = Duration::from_micros(2);
 const RETRY_LATEST: Duration = Duration::from_millis(1);
 
-/// On sockets, once this many requests have each been posted right after the last, the next ones
-/// wait for company: until the program polls, the batch is full, or a moment has passed.
-const CORK_AFTER: u32 = 3;
-const CORK_GAP: Duration = Duration::from_micros(2);
-const CORK_BATCH: u32 = 48;
-const CORK_TIME: Duration = Duration::from_micros(30);
-
 /// Empty once the QP has been destroyed.
 pub struct Station(Mutex<Option<Active>>);
 
@@ -40,9 +34,7 @@ pub struct Active {
     is_waiting: bool,
     blocked_since: Option<Time>,
     alarm: Alarm,
-    /// When the last post ended, and how many have come in quick succession.
-    last_post: Time,
-    quick_posts: u32,
+    cork: Cork,
 }
 
 impl Station {
@@ -56,8 +48,7 @@ impl Station {
             is_waiting: false,
             blocked_since: None,
             alarm: Alarm::default(),
-            last_post: Time(0),
-            quick_posts: 0,
+            cork: Cork::default(),
         })))
     }
 
@@ -144,19 +135,19 @@ impl Active {
         if uses_ring {
             return self.transmit(engine, now, false);
         }
-        let before = if now - self.last_post < CORK_GAP { self.quick_posts } else { 0 };
-        let quick_posts = before + count;
-        if (CORK_AFTER..CORK_AFTER + CORK_BATCH - count.min(CORK_BATCH)).contains(&before) {
-            if before == CORK_AFTER {
-                engine.cork(self.roce.qp.number);
-                self.arm(engine, now + CORK_TIME, now);
+        match self.cork.posted(count, now) {
+            Verdict::Send(quick_posts) => {
+                let turns = self.transmit(engine, now, false);
+                self.cork.sent(quick_posts);
+                return turns;
             }
-            (self.last_post, self.quick_posts) = (now, quick_posts);
-            return None;
+            Verdict::StartWaiting => {
+                engine.cork(Timer::Qp(self.roce.qp.number));
+                self.arm(engine, now + cork::WAIT, now);
+            }
+            Verdict::Wait => {}
         }
-        let turns = self.transmit(engine, now, false);
-        (self.last_post, self.quick_posts) = (clock::now(), quick_posts.min(CORK_AFTER));
-        turns
+        None
     }
 
     /// Sends what is due and allowed, and sets the timer for what is not.
@@ -164,7 +155,7 @@ impl Active {
     pub fn transmit(&mut self, engine: &Engine, now: Time, has_turn: bool) -> Option<Turns> {
         let cost = Capacity::cost(self.roce.qp.attr.mtu());
         self.account(cost, now);
-        self.quick_posts = 0;
+        self.cork.release();
         let window =
             self.budget.as_ref().map_or(UNRELIABLE_TURN, |b| b.window(self.held, cost, has_turn));
         let before = self.roce.in_flight();

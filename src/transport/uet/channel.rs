@@ -14,8 +14,6 @@ use crate::wire::uet::{self, Pds, Psn, Ses};
 use crate::wire::{Slot, TRAILER};
 use arrayvec::ArrayVec;
 
-const HOP_LIMIT: u8 = 64;
-
 /// A parsed packet.
 pub struct Arrival<'a> {
     pub envelope: &'a Envelope,
@@ -34,7 +32,7 @@ impl Arrival<'_> {
     /// The way back to the PDC that sent it.
     pub fn reply_path(&self, spdcid: u16) -> Path {
         let traffic_class = self.envelope.traffic_class & !ECN_CE;
-        let envelope = Envelope { traffic_class, hop_limit: HOP_LIMIT, ..self.envelope.reversed() };
+        let envelope = Envelope { traffic_class, ..self.envelope.answer() };
         Path { envelope, slot: Some(slot_of(spdcid)) }
     }
 }
@@ -247,11 +245,10 @@ impl Channel {
             Reply::Plain(response) => {
                 self.owed = Some((cause, response));
                 self.ack.owe(io.now, asked, ends_message);
-                if cause.retransmitted || cause.ecn_marked {
-                    // The sender learns from the flags of this very packet's ACK.
+                // The sender learns from the flags of a packet's own ACK.
+                let is_flagged = cause.retransmitted || cause.ecn_marked;
+                if is_flagged || self.inbound.has_coalesced_enough(asked) {
                     let _ = self.send_owed_ack(io);
-                } else if self.inbound.has_coalesced_enough() {
-                    self.ack.owe_now();
                 }
             }
             Reply::Guaranteed(response, data) => {

@@ -186,10 +186,12 @@ impl Endpoint {
         }
     }
 
-    /// Takes over the sends that were posted on a QP.
+    /// Takes over the sends that were posted on a QP, and says how many there were.
     #[inline]
-    pub fn posted(&mut self, key: QpKey, now: Time) {
+    pub fn posted(&mut self, key: QpKey, now: Time) -> u32 {
+        let mut count = 0;
         while let Some(place) = self.qps[key].sends.next_staged() {
+            count += 1;
             let Some(route) = self.qps[key].route(place) else {
                 self.qps.completed(key);
                 continue;
@@ -207,6 +209,7 @@ impl Endpoint {
                 self.answering(route.peer.vector.dst, now);
             }
         }
+        count
     }
 
     /// A request to `peer` may answer a message of that peer's, whose ACK must then arrive first:

@@ -12,8 +12,10 @@ use crate::wire::uet::pds::{self, AckState};
 use crate::wire::uet::{Psn, Ses};
 
 const SACK_BITS: i32 = 64;
-/// An ACK is due after this many packets even if none asked for one.
+/// An ACK does not wait for the end of a batch after this many packets, nor after this many bytes
+/// if it was asked for.
 const MAX_COALESCED: u32 = 64;
+const MAX_COALESCED_BYTES: u32 = 60 << 10;
 
 /// A response that the initiator must see, kept until it says that it has.
 pub struct Guaranteed {
@@ -44,6 +46,7 @@ struct Unreported {
     lowest: Psn,
     highest: Psn,
     count: u32,
+    bytes: u32,
 }
 
 pub struct Inbound {
@@ -99,11 +102,16 @@ impl Inbound {
     /// Records a packet that is [`Novelty::New`].
     pub fn arrive(&mut self, psn: Psn, nominal_size: u32) {
         self.received_bytes = self.received_bytes.wrapping_add(nominal_size);
-        let unreported =
-            self.unreported.get_or_insert(Unreported { lowest: psn, highest: psn, count: 0 });
+        let unreported = self.unreported.get_or_insert(Unreported {
+            lowest: psn,
+            highest: psn,
+            count: 0,
+            bytes: 0,
+        });
         (unreported.lowest, unreported.highest) =
             (psn.earlier(unreported.lowest), psn.later(unreported.highest));
         unreported.count += 1;
+        unreported.bytes += nominal_size;
 
         if psn != self.expected {
             self.toggle_early(psn);
@@ -126,8 +134,10 @@ impl Inbound {
         })
     }
 
-    pub fn has_coalesced_enough(&self) -> bool {
-        self.unreported.as_ref().is_some_and(|unreported| unreported.count >= MAX_COALESCED)
+    pub fn has_coalesced_enough(&self, asked: bool) -> bool {
+        self.unreported.as_ref().is_some_and(|unreported| {
+            unreported.count >= MAX_COALESCED || (asked && unreported.bytes >= MAX_COALESCED_BYTES)
+        })
     }
 
     pub fn guarantee(&mut self, response: Guaranteed) {
