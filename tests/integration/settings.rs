@@ -1,5 +1,6 @@
 //! Settings, and what a bad one does.
 
+use crate::c_tests::verbs_tests;
 use crate::harness::{Family, Host, Link, Network, Run, TCP_PORT, User, prefix};
 
 fn launcher(host: &Host, line: &str) -> Run {
@@ -57,7 +58,7 @@ fn the_launcher_becomes_the_command() {
 #[test]
 fn the_raw_link_names_the_privilege_that_it_lacks() {
     let host = Host::new(Link::Raw).as_user(User::Nobody);
-    let finished = host.ferrule("ibv_rc_pingpong -g 0").run_to_failure();
+    let finished = verbs_tests(&host, "atomics.values").run_to_failure();
     assert!(finished.stderr.contains("CAP_NET_RAW"), "{finished}");
 }
 

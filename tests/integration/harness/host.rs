@@ -1,6 +1,5 @@
 //! A host: a network namespace, and the way Ferrule is run in it.
 
-use std::ffi::OsString;
 use std::fs;
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
@@ -101,7 +100,7 @@ impl Host {
 
     /// A command under `ferrule run`. `line` is split at spaces; [`Run::arg`] adds words unsplit.
     pub fn ferrule(&self, line: &str) -> Run {
-        Run::new(self.enter(self.user))
+        self.enter(self.user)
             .arg(prefix().join("bin/ferrule"))
             .args(["run", "--netdev", &self.netdev, "--link", self.link.name(), "--stats-dir"])
             .arg_stats_dir()
@@ -115,7 +114,7 @@ impl Host {
     }
 
     pub fn command_as(&self, user: User, line: &str) -> Run {
-        Run::new(self.enter(user)).line(line)
+        self.enter(user).line(line)
     }
 
     /// The id by which `ip` knows the namespace.
@@ -125,17 +124,16 @@ impl Host {
 
     /// Each wrapper `exec`s the next, so the process id that we hold is the command's. The last
     /// one ends the command if the tests are killed.
-    fn enter(&self, user: User) -> Vec<OsString> {
-        let (pid, user) = (self.namespace_pid(), user.wrapper());
-        format!("nsenter --target={pid} --net --mount {user} setpriv --pdeathsig=KILL")
-            .split_whitespace()
-            .map(OsString::from)
-            .collect()
+    fn enter(&self, user: User) -> Run {
+        Run::new(self.namespace.clone())
+            .line(&format!("nsenter --target={} --net --mount", self.namespace_pid()))
+            .line(user.wrapper())
+            .line("setpriv --pdeathsig=KILL")
     }
 }
 
 /// Kept alive by a process that waits on our pipe, so it leaves no trace however the tests end.
-struct Namespace {
+pub(super) struct Namespace {
     holder: Child,
 }
 

@@ -6,11 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use tempfile::TempDir;
 
+use super::host::Namespace;
 use super::{Counters, scratch_dir};
 
 /// Long enough for a loaded machine: a limit only turns a hang into a failure.
@@ -25,12 +27,19 @@ pub struct Run {
     environment: Vec<(OsString, OsString)>,
     limit: Duration,
     dir: TempDir,
+    namespace: Arc<Namespace>,
 }
 
 impl Run {
-    pub(super) fn new(words: Vec<OsString>) -> Self {
-        let dir = scratch_dir();
-        Self { words, separator: None, environment: Vec::new(), limit: TIME_LIMIT, dir }
+    pub(super) fn new(namespace: Arc<Namespace>) -> Self {
+        Self {
+            words: Vec::new(),
+            separator: None,
+            environment: Vec::new(),
+            limit: TIME_LIMIT,
+            dir: scratch_dir(),
+            namespace,
+        }
     }
 
     pub(super) fn arg_stats_dir(self) -> Self {
@@ -113,7 +122,14 @@ impl Run {
             .spawn()
             .unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let line = self.words.join(OsStr::new(" ")).to_string_lossy().into_owned();
-        Process { child, line, deadline: Instant::now() + self.limit, dir: self.dir, waited: false }
+        Process {
+            child,
+            line,
+            deadline: Instant::now() + self.limit,
+            dir: self.dir,
+            waited: false,
+            _namespace: self.namespace,
+        }
     }
 }
 
@@ -128,6 +144,8 @@ pub struct Process {
     deadline: Instant,
     dir: TempDir,
     waited: bool,
+    /// The command enters it some time after it has started.
+    _namespace: Arc<Namespace>,
 }
 
 impl Process {
