@@ -1,6 +1,7 @@
 //! What a device says about itself, in the structures of `<infiniband/verbs.h>`.
 
 use super::sys::*;
+use crate::host::counters::Counter;
 use crate::host::interfaces::DeviceInfo;
 use crate::host::settings::Limits;
 use crate::verbs::{PORT, QpAttr};
@@ -30,6 +31,8 @@ macro_rules! named {
 
 /// The bits of `device_cap_flags_ex` that are set, by name.
 pub const CAPABILITIES: &[(&str, u64)] = named![
+    IBV_DEVICE_BAD_PKEY_CNTR,
+    IBV_DEVICE_BAD_QKEY_CNTR,
     IBV_DEVICE_CURR_QP_STATE_MOD,
     IBV_DEVICE_PORT_ACTIVE_EVENT,
     IBV_DEVICE_SYS_IMAGE_GUID,
@@ -122,6 +125,9 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
         port_cap_flags: PORT_CAPABILITIES,
         max_msg_sz: limits.max_msg_size,
         pkey_tbl_len: 1,
+        // Of this process, on all its devices.
+        bad_pkey_cntr: Counter::PkeyViolations.get().try_into().unwrap_or(u32::MAX),
+        qkey_viol_cntr: Counter::QkeyViolations.get().try_into().unwrap_or(u32::MAX),
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_EDR,
