@@ -2,14 +2,14 @@
 //! reports it by its own convention.
 
 use crate::host::thread::NoCancel;
-use crate::host::{Error, Result, error, log};
+use crate::host::{Error, Result, error, failed_calls, log};
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs a verb of the data path, which never reaches a cancellation point. Fails with the errno.
 #[inline(always)]
 pub fn fast<T>(verb: &str, body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
-    match catch_unwind(AssertUnwindSafe(body)) {
+    match catch_unwind(AssertUnwindSafe(|| failed_calls::admit(verb).and_then(|()| body()))) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(error)) => Err(refuse(verb, error)),
         Err(_) => Err(refuse(verb, panicked())),

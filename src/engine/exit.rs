@@ -62,6 +62,7 @@ impl Engine {
             Some(mut ru) => ru.settle_debts(self),
             None => was_interrupted = true,
         }
+        briefly(|| self.links.try_release_all_delayed());
         // Packets for a neighbour that name no slot are waiting in our own ring to be relayed.
         if !was_interrupted {
             self.receive(clock::now(), false);

@@ -12,9 +12,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 #[derive(Default)]
 pub struct PortState {
     is_down: AtomicBool,
+    /// By `ferrule fault port-down`.
+    is_held_down: AtomicBool,
     /// The interface's addresses when we last looked.
     addresses: Mutex<Option<Vec<IpAddr>>>,
     subscribers: Mutex<Vec<Arc<Notify>>>,
+}
+
+impl PortState {
+    pub fn is_active(&self) -> bool {
+        !self.is_down.load(Relaxed)
+    }
 }
 
 /// Dropping it ends the events.
@@ -31,7 +39,7 @@ impl Device {
     }
 
     pub fn port_is_active(&self) -> bool {
-        !self.engine.port.is_down.load(Relaxed)
+        self.engine.port.is_active()
     }
 }
 
@@ -47,6 +55,11 @@ impl Drop for Subscription {
 }
 
 impl Engine {
+    pub(super) fn hold_port_down(&self, is_held: bool) {
+        self.port.is_held_down.store(is_held, Relaxed);
+        self.refresh_port();
+    }
+
     /// Looks at the interface, and raises an event for each change since the last look.
     pub(super) fn refresh_port(&self) {
         let Ok(all) = interfaces::scan() else { return };
@@ -58,8 +71,11 @@ impl Engine {
             debug!("{}: {event:?}", info.name);
             port.subscribers.lock().iter().for_each(|notify| notify(event));
         };
-        if port.is_down.swap(!interface.running, Relaxed) == interface.running {
-            raise(if interface.running { Event::PortActive } else { Event::PortError });
+        self.adapter.refresh_gids(&interface);
+        let is_up = interface.running && !port.is_held_down.load(Relaxed);
+        self.links.tap.cut(!is_up);
+        if port.is_down.swap(!is_up, Relaxed) == is_up {
+            raise(if is_up { Event::PortActive } else { Event::PortError });
         }
         let before = port.addresses.lock().replace(interface.addresses.clone());
         if before.is_some_and(|before| before != interface.addresses) {

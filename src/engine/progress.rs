@@ -136,6 +136,7 @@ impl Engine {
             switchboard.serve(links, &mut |packet, was_relayed| {
                 self.receive_stray(packet, was_relayed, clock::now())
             });
+            self.answer_requests();
             if let Some(changes) = changes.filter(|_| has_changed) {
                 changes.clear();
                 self.refresh_port();

@@ -69,6 +69,15 @@ impl Engine {
 impl Pass<'_> {
     #[inline]
     fn deliver(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
+        let tap = &self.engine.links.tap;
+        if tap.is_on() {
+            return tap.receive(packet, || self.dispatch(packet, was_relayed));
+        }
+        self.dispatch(packet, was_relayed)
+    }
+
+    #[inline]
+    fn dispatch(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
         let links = &self.engine.links;
         match crate::link::slot_of(packet.envelope.protocol, packet.head) {
             // The kernel has coalesced it with ours, or cannot steer.

@@ -156,8 +156,9 @@ impl Active {
         let cost = Capacity::cost(self.roce.qp.attr.mtu());
         self.account(cost, now);
         self.cork.release();
-        let window =
+        let mut window =
             self.budget.as_ref().map_or(UNRELIABLE_TURN, |b| b.window(self.held, cost, has_turn));
+        window.lossless &= !engine.links.tap.is_lossy();
         let before = self.roce.in_flight();
 
         // Requests go first: the peer may be waiting for an answer, and seldom for its ACK.

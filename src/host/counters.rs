@@ -45,6 +45,14 @@ counters! {
     PdcsClosed "pdcs_closed" "Ultra Ethernet delivery contexts closed or given up",
     RefusedRequests "refused_requests" "Requests of peers that broke a rule",
     ErrorCompletions "error_completions" "Completions with an error, flushed ones apart",
+    PortDownDrops "port_down_drops" "Packets lost, either way, because the port was down",
+    InjectedDrops "injected_drops" "Packets dropped by `--drop`",
+    InjectedDuplicates "injected_duplicates" "Packets sent twice by `--duplicate`",
+    InjectedReorders "injected_reorders" "Packets that `--reorder` let another overtake",
+    InjectedCorruptions "injected_corruptions" "Packets damaged by `--corrupt`",
+    InjectedEcnMarks "injected_ecn_marks" "Packets marked by `--ecn`",
+    InjectedDelays "injected_delays" "Packets held back by `--delay`",
+    InjectedCallFailures "injected_call_failures" "Calls failed by `--fail-call`",
 }
 
 static CELLS: [Cell; ALL.len()] = [const { Cell(AtomicU64::new(0)) }; ALL.len()];

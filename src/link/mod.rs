@@ -3,6 +3,7 @@
 //! [`Links`] is one process's attachment to a device. Packets leave through a [`Transmitter`]
 //! and arrive through the [`Inbox`]; the progress thread runs the [`Switchboard`].
 
+pub mod control;
 mod inbox;
 mod neighbour;
 mod pacer;
@@ -11,7 +12,9 @@ mod route;
 mod socket;
 mod steering;
 mod switchboard;
+mod tap;
 mod transmitter;
+pub mod trial;
 
 pub use inbox::{Flow, Inbox};
 pub use route::{Capacity, RouteCache};
@@ -40,6 +43,8 @@ pub struct Links {
     /// Wakes the progress thread, which then looks again at what it should wait for.
     pub bell: Bell,
     pub inbox: Mutex<Inbox>,
+    pub tap: tap::Tap,
+    requests: SpinLock<Vec<control::Request>>,
     config: socket::Config,
     use_shm: bool,
     addresses: Vec<IpAddr>,
@@ -69,6 +74,8 @@ impl Links {
             slot,
             bell: Bell::new()?,
             inbox: Mutex::default(),
+            tap: tap::Tap::new(settings),
+            requests: SpinLock::default(),
             config: socket::Config { slot, kind, interface, offload: !settings.no_offload },
             use_shm: settings.link == Link::Auto,
             addresses,
@@ -83,6 +90,15 @@ impl Links {
     /// Whether packets to `address` go through shared memory.
     pub fn is_shared_memory(&self, address: IpAddr) -> bool {
         self.use_shm && self.addresses.contains(&address)
+    }
+
+    /// The link to `peer` or, given `None`, to other devices.
+    pub fn name_of_link(&self, peer: Option<IpAddr>) -> &'static str {
+        match self.config.kind {
+            _ if peer.is_some_and(|peer| self.is_shared_memory(peer)) => "shm",
+            Kind::Raw => "raw",
+            Kind::Udp => "udp",
+        }
     }
 
     /// Starts to receive a protocol on one of our addresses, for traffic with `peer` or, given

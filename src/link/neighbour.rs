@@ -3,6 +3,7 @@
 //! Each message starts with a version and a kind. A process that gets a version it does not know
 //! says so and hangs up.
 
+use super::control::Status;
 use super::ring::{self, Writer};
 use crate::host::clock::Time;
 use crate::host::fd::Fd;
@@ -34,6 +35,14 @@ pub enum Message<'a> {
     WantGroup(Protocol),
     /// The answer; it comes with both ends of the parking socket if we may have them.
     Group { other_user: bool },
+    /// A packet with its trailer, which the receiver checks.
+    Sealed { envelope: Envelope, bytes: &'a [u8] },
+    /// The sender injects faults.
+    Lossy,
+    /// From the `ferrule` command.
+    Request(&'a [u8]),
+    /// To the `ferrule` command; it comes with a file if there is more to say.
+    Answer(Status),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -49,10 +58,10 @@ impl<'a> Message<'a> {
             Self::Ring { src, salt } => {
                 [&[VERSION, 0], &ip::gid_of(src)[..], &salt.to_be_bytes()].concat()
             }
-            Self::Relay { envelope, bytes } => {
+            Self::Relay { envelope, bytes } | Self::Sealed { envelope, bytes } => {
                 let start = [
                     VERSION,
-                    2,
+                    if matches!(self, Self::Relay { .. }) { 2 } else { 5 },
                     envelope.protocol as u8,
                     envelope.traffic_class,
                     envelope.hop_limit,
@@ -62,6 +71,9 @@ impl<'a> Message<'a> {
             }
             Self::WantGroup(protocol) => vec![VERSION, 3, protocol as u8],
             Self::Group { other_user } => vec![VERSION, 4, other_user.into()],
+            Self::Lossy => vec![VERSION, 6],
+            Self::Request(text) => [&[VERSION, 7], text].concat(),
+            Self::Answer(status) => vec![VERSION, 8, status as u8],
         };
         socket.send(&bytes, fds)
     }
@@ -88,15 +100,22 @@ impl<'a> Message<'a> {
                 Self::Ring { src, salt: u64::from_be_bytes(salt.try_into().ok()?) }
             }
             [1] => Self::Doorbell,
-            [2, code, traffic_class, hop_limit, high, low, ref rest @ ..] => {
+            [kind @ (2 | 5), code, traffic_class, hop_limit, high, low, ref rest @ ..] => {
                 let ((src, bytes), src_port) = (source(rest)?, u16::from_be_bytes([high, low]));
                 let protocol = protocol(code)?;
                 let envelope =
                     Envelope { protocol, src, dst: ours, src_port, traffic_class, hop_limit };
-                Self::Relay { envelope, bytes }
+                if kind == 2 {
+                    Self::Relay { envelope, bytes }
+                } else {
+                    Self::Sealed { envelope, bytes }
+                }
             }
             [3, code] => Self::WantGroup(protocol(code)?),
             [4, other_user] => Self::Group { other_user: other_user != 0 },
+            [6] => Self::Lossy,
+            [7, ref text @ ..] => Self::Request(text),
+            [8, status] => Self::Answer(*Status::ALL.get(usize::from(status))?),
             _ => return None,
         })
     }

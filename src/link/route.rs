@@ -139,6 +139,7 @@ impl Links {
             }
         });
         let neighbour = Arc::new(connected.ok()?);
+        self.tap.introduce(&neighbour);
         neighbours.insert((src, dst, slot), neighbour.clone());
         self.bell.ring();
         Some(neighbour)

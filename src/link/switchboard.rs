@@ -3,8 +3,9 @@
 
 use super::inbox::{Flow, Ring};
 use super::neighbour::{Message, Neighbour, Unreadable, VERSION};
-use super::socket::SocketReader;
+use super::socket::{SocketReader, checksum};
 use super::{Links, Port, ring};
+use crate::host::counters::Counter;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
@@ -54,6 +55,7 @@ impl Switchboard {
         for_packets: bool,
         timeout: Option<Duration>,
     ) -> bool {
+        let timeout = links.release_delayed(timeout);
         links.live_neighbours(&mut self.neighbours);
         self.ports.clone_from(&links.ports.read());
         for port in &self.ports {
@@ -167,6 +169,21 @@ impl Caller {
             Ok(Message::Relay { envelope, bytes }) => {
                 deliver(&Packet::new(envelope, bytes), true);
                 true
+            }
+            Ok(Message::Sealed { envelope, bytes }) => {
+                match checksum::unsealed(&envelope, bytes) {
+                    Some(bytes) => deliver(&Packet::new(envelope, bytes), true),
+                    None => Counter::CrcErrors.increment(),
+                }
+                true
+            }
+            Ok(Message::Lossy) => {
+                links.tap.expect_loss();
+                true
+            }
+            Ok(Message::Request(text)) => {
+                links.admit_request(&self.socket, self.address, text);
+                false
             }
             Ok(Message::WantGroup(protocol)) => {
                 let port = links.port(protocol, self.address);

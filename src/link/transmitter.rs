@@ -15,13 +15,13 @@ use crate::wire::roce;
 
 /// Gathers packets while they go the same way. Dropping it sends them.
 pub struct Transmitter<'a> {
-    links: &'a Links,
-    cache: &'a mut RouteCache,
-    now: Time,
+    pub(super) links: &'a Links,
+    pub(super) cache: &'a mut RouteCache,
+    pub(super) now: Time,
     /// Packets for the cached route: how many are in its ring, or those that await its socket.
     in_ring: u64,
-    batch: Option<Box<SendBatch>>,
-    has_sent: bool,
+    pub(super) batch: Option<Box<SendBatch>>,
+    pub(super) has_sent: bool,
 }
 
 impl<'a> Transmitter<'a> {
@@ -53,7 +53,7 @@ impl<'a> Transmitter<'a> {
     }
 
     #[cold]
-    fn reroute(&mut self, path: &Path) {
+    pub(super) fn reroute(&mut self, path: &Path) {
         self.flush();
         self.cache.0 = self.links.route(path);
     }
@@ -69,6 +69,23 @@ impl Drop for Transmitter<'_> {
 impl Outlet for Transmitter<'_> {
     #[inline]
     fn send(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        payload_len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
+    ) -> Result<(), NotSent> {
+        if self.links.tap.is_on() {
+            return self.send_through_tap(path, header, payload_len, fill);
+        }
+        self.put(path, header, payload_len, fill)
+    }
+}
+
+impl Transmitter<'_> {
+    /// Puts a packet on its link.
+    #[inline]
+    pub(super) fn put(
         &mut self,
         path: &Path,
         header: &[u8],

@@ -105,7 +105,7 @@ fn query_gid_entry(context: &Context, request: &Request) -> Result<()> {
     context.adapter().check_port(request.number(UVERBS_ATTR_QUERY_GID_ENTRY_PORT)? as u32)?;
     let index = request.number(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX)?;
     // Programs walk the table until it fails, so neither failure is a surprise.
-    match identity::gid_entries(context.info()).nth(index as usize) {
+    match gid_entries(context).find(|entry| u64::from(entry.gid_index) == index) {
         Some(entry) => request.reply_one(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry),
         None if index < context.info().gid_table_len() as u64 => {
             Err(error!(ENODATA, "entry {index} is empty").expected())
@@ -118,9 +118,14 @@ fn query_gid_table(context: &Context, request: &Request) -> Result<()> {
     no_flags(request.number(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS)?)?;
     let stride = request.number(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE)? as usize;
     ensure!(stride != 0, EINVAL, "the size of an entry is 0");
-    let entries: Vec<_> = identity::gid_entries(context.info()).collect();
+    let entries: Vec<_> = gid_entries(context).collect();
     request.reply(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, &entries, stride)?;
     request.reply_one(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, entries.len() as u64)
+}
+
+fn gid_entries(context: &Context) -> impl Iterator<Item = ibv_gid_entry> {
+    let is_there = |entry: &ibv_gid_entry| !context.adapter().has_lost_gid(entry.gid_index);
+    identity::gid_entries(context.info()).filter(is_there)
 }
 
 fn no_flags(flags: u64) -> Result<()> {

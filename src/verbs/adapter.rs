@@ -2,7 +2,7 @@
 
 use super::keys::Keys;
 use super::ru::PidHold;
-use crate::host::interfaces::{DeviceInfo, GidEntry};
+use crate::host::interfaces::{DeviceInfo, GidEntry, Interface};
 use crate::host::quota::Quota;
 use crate::host::settings::Limits;
 use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -33,6 +33,8 @@ pub struct Adapter {
     pub info: DeviceInfo,
     pub limits: Limits,
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
+    /// A bit for each GID whose address the interface has lost.
+    lost_gids: AtomicU64,
     key_indices: Mutex<FxHashSet<u32>>,
     pub(super) job_keys: Mutex<Quota>,
 }
@@ -44,6 +46,7 @@ impl Adapter {
             info,
             limits,
             used: Default::default(),
+            lost_gids: AtomicU64::new(0),
             key_indices: Mutex::default(),
             job_keys,
         })
@@ -59,8 +62,23 @@ impl Adapter {
         let DeviceInfo { name, gids, .. } = &self.info;
         let last = gids.len() - 1;
         let entry = gids.get(usize::from(index)).copied();
-        entry
-            .ok_or_else(|| error!(EINVAL, "sgid_index is {index}, but {name} has GIDs 0 to {last}"))
+        let entry = entry.ok_or_else(|| {
+            error!(EINVAL, "sgid_index is {index}, but {name} has GIDs 0 to {last}")
+        })?;
+        let (is_there, address) = (!self.has_lost_gid(index.into()), entry.address);
+        ensure!(is_there, ENODATA, "GID {index} is empty, since {name} has lost {address}");
+        Ok(entry)
+    }
+
+    /// Empties the GID entries whose address `interface` no longer has, and fills the others.
+    pub fn refresh_gids(&self, interface: &Interface) {
+        let lost = |gid: &GidEntry| u64::from(!interface.has(gid.address));
+        let bits = self.info.gids.iter().rev().fold(0, |bits, gid| bits << 1 | lost(gid));
+        self.lost_gids.store(bits, Relaxed);
+    }
+
+    pub fn has_lost_gid(&self, index: u32) -> bool {
+        self.lost_gids.load(Relaxed).checked_shr(index).is_some_and(|bits| bits & 1 == 1)
     }
 
     pub(super) fn take(self: &Arc<Self>, resource: Resource, amount: u64) -> Result<Ticket> {

@@ -5,7 +5,7 @@ use super::address::{AddressVector, AhAttr};
 use super::ru::RuNumber;
 use crate::host::fd::Fd;
 use crate::host::shared_job::{Exporter, Record, SharedJob};
-use crate::host::{Error, Result, ensure, error};
+use crate::host::{Error, Result, ensure, error, interfaces};
 use crate::wire::ip::Protocol;
 use crate::wire::uet::ses::JOB_ID_MASK;
 use std::os::fd::RawFd;
@@ -81,6 +81,13 @@ impl PeerAttr {
     }
 }
 
+/// The kernel leaves jobs to their administrator. We do so only on request.
+fn check_privilege(adapter: &Adapter) -> Result<()> {
+    let is_allowed = !adapter.limits.privileged_jobs || interfaces::may_open_raw_sockets();
+    ensure!(is_allowed, EPERM, "this needs CAP_NET_RAW, since FERRULE_PRIVILEGED_JOBS is on");
+    Ok(())
+}
+
 /// One handle to a job. The job lasts while any process has a handle or an exported descriptor.
 #[derive(Debug)]
 pub struct Job {
@@ -91,6 +98,7 @@ pub struct Job {
 impl Job {
     pub fn new(adapter: &Arc<Adapter>, attr: &JobAttr) -> Result<Arc<Self>> {
         let JobAttr { id, max_addr_entries: entries, port_num, sgid_index } = *attr;
+        check_privilege(adapter)?;
         let most = adapter.limits.max_addr_entries;
         let fits = (1..=most).contains(&entries);
         ensure!(fits, EINVAL, "max_addr_entries is {entries}; it must be from 1 to {most}");
@@ -127,11 +135,13 @@ impl Job {
     }
 
     pub fn insert(&self, index: u32, peer: &PeerAttr) -> Result<()> {
+        check_privilege(&self.adapter)?;
         peer.resolve(&self.adapter)?;
         self.shared.write(index, peer.to_record()).ok_or_else(|| self.beyond_table(index))
     }
 
     pub fn remove(&self, index: u32) -> Result<()> {
+        check_privilege(&self.adapter)?;
         self.shared.write(index, Record::default()).ok_or_else(|| self.beyond_table(index))
     }
 

@@ -250,6 +250,11 @@ impl Qp {
         self.srq.as_ref().map_or(self.receives.len() > 0, |srq| !srq.is_empty())
     }
 
+    /// How many receives wait in its own queue; `None` if it uses an SRQ.
+    pub fn posted_receives(&self) -> Option<u64> {
+        self.srq.is_none().then(|| self.receives.len() as u64)
+    }
+
     /// The domain of the keys in its receives.
     #[inline]
     pub fn receive_pd(&self) -> &Arc<Pd> {

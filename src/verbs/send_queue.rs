@@ -50,7 +50,7 @@ impl SendQueue {
     #[inline]
     pub fn post(&mut self, qp: &Qp, wr: &SendWr, data: Data<'_>) -> Result<()> {
         qp.check_send(wr)?;
-        if self.tail - self.freed == qp.caps.max_send_wr.into() {
+        if self.tail - self.freed == u64::from(qp.caps.max_send_wr) {
             self.reclaim(qp)?;
         }
         self.slots.store((self.tail & self.mask) as usize, wr, data)?;

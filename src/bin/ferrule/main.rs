@@ -1,9 +1,13 @@
 //! The `ferrule` command: the launcher and the tools. Each subcommand has a file of its own.
 
+mod doctor;
+mod fault;
 mod info;
 mod options;
+mod processes;
 mod provider;
 mod run;
+mod stats;
 
 use std::process::ExitCode;
 
@@ -17,6 +21,13 @@ enum Command {
     Run(run::Run),
     /// Show each device's limits, capabilities and GIDs
     Info(info::Info),
+    /// Show the live processes with their queue pairs and counters
+    Stats(stats::Stats),
+    /// Take a port down or fail a queue pair in a running process
+    #[command(subcommand)]
+    Fault(fault::Fault),
+    /// Try libibverbs, the links and the offloads on loopback, and say how to cure what fails
+    Doctor(doctor::Doctor),
     /// Set Ferrule up as a plain libibverbs plug-in: eval "$(ferrule provider)"
     ///
     /// Links /dev/infiniband/uverbsN to /dev/null, which needs root the first time, and prints the
@@ -41,6 +52,9 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(run) => run.execute(),
         Command::Info(info) => info.execute(),
+        Command::Stats(stats) => stats.execute(),
+        Command::Fault(fault) => fault.execute(),
+        Command::Doctor(doctor) => doctor.execute(),
         Command::Provider(provider) => provider.execute(),
     };
     match outcome {

@@ -10,6 +10,7 @@ use std::process::Command;
 
 use crate::Failure;
 use crate::options::Options;
+use ferrule::host::settings::Faults;
 
 const LIBRARY: &str = "libferrule.so";
 
@@ -31,6 +32,14 @@ impl Run {
             // The command may change its folder before it starts others.
             command.env("FERRULE_STATS_DIR", absolute);
         }
+        if let Some(absolute) = settings.pcap {
+            command.env("FERRULE_PCAP", absolute);
+        }
+        if settings.faults.any() {
+            // One seed then repeats the faults of all the command's processes.
+            let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
+            command.env("FERRULE_SEED", seed.to_string());
+        }
         preload(&mut command, &find_library()?)?;
         let error = command.args(arguments).exec();
         // The statuses that a shell gives.
@@ -50,7 +59,7 @@ pub fn find_library() -> Result<PathBuf, Failure> {
 }
 
 /// Adds the library to `LD_PRELOAD`, last because a sanitizer's runtime insists on being first.
-fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
+pub fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
     let is_separator = |byte: &u8| b" :".contains(byte);
     let path = library.as_os_str().as_bytes();
     let mut name = path;

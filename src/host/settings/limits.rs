@@ -27,6 +27,8 @@ pub struct Limits {
     pub max_job_ids: u32,
     pub max_job_keys: u32,
     pub max_addr_entries: u32,
+    /// Whether making jobs and changing their tables needs CAP_NET_RAW.
+    pub privileged_jobs: bool,
 }
 
 impl Limits {
@@ -53,6 +55,7 @@ impl Limits {
         max_job_ids: 256,
         max_job_keys: 1024,
         max_addr_entries: 65536,
+        privileged_jobs: false,
     };
 }
 

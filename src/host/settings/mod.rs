@@ -1,9 +1,11 @@
 //! The `FERRULE_*` variables. One table defines them, the launcher's options and their help.
 
+mod faults;
 mod limits;
 mod table;
 mod values;
 
+pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
 pub use limits::Limits;
 pub use table::ALL;
 
@@ -46,6 +48,10 @@ pub struct Settings {
     pub no_offload: bool,
     pub log: log::Level,
     pub stats_dir: Option<PathBuf>,
+    pub pcap: Option<PathBuf>,
+    pub faults: Faults,
+    pub seed: Option<u64>,
+    pub failed_calls: Vec<FailedCalls>,
     pub limits: Limits,
 }
 

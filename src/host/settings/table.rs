@@ -1,7 +1,7 @@
 //! Every setting.
 
 use super::values::{bytes, choice, netdevs, number, switch};
-use super::{Limits, Link, Setting};
+use super::{Limits, Link, Setting, faults};
 use crate::host::log::Level;
 
 /// A setting that lowers one of the [`Limits`].
@@ -14,6 +14,18 @@ macro_rules! limit {
             apply: |all, text| {
                 number(text, $lowest..=Limits::HIGHEST.$field).map(|n| all.limits.$field = n)
             },
+        }
+    };
+}
+
+/// A setting that gives one of the [`super::Faults`] its rate.
+macro_rules! fault {
+    ($field:ident, $help:literal) => {
+        Setting {
+            option: stringify!($field),
+            value_name: "RATE",
+            help: $help,
+            apply: |all, text| faults::rate(text).map(|rate| all.faults.$field = rate),
         }
     };
 }
@@ -62,6 +74,41 @@ pub const ALL: &[Setting] = &[
             Ok(())
         },
     },
+    Setting {
+        option: "pcap",
+        value_name: "FILE",
+        help: "Capture what a process sends and receives, on every link. If FILE is taken, the \
+               process id goes before its extension",
+        apply: |all, text| {
+            all.pcap = Some(std::path::absolute(text).map_err(|_| "the path of a file")?);
+            Ok(())
+        },
+    },
+    fault!(drop, "Drop this share of the packets that a process sends, as in 5% or 0.05"),
+    fault!(duplicate, "Send this share of the packets twice"),
+    fault!(reorder, "Let the next packet overtake this share of the packets"),
+    fault!(corrupt, "Flip one bit in this share of the packets, after their checksum is made"),
+    fault!(ecn, "Mark this share of the packets as having met congestion"),
+    Setting {
+        option: "delay",
+        value_name: "TIME",
+        help: "Delay every packet that a process sends, as in 5ms, or by a time from a range, as \
+               in 200us-2ms",
+        apply: |all, text| faults::delay(text).map(|delay| all.faults.delay = delay),
+    },
+    Setting {
+        option: "seed",
+        value_name: "N",
+        help: "Decides which packets the faults strike. Default: a new one, which is printed",
+        apply: |all, text| faults::seed(text).map(|seed| all.seed = Some(seed)),
+    },
+    Setting {
+        option: "fail-call",
+        value_name: "VERB:N:ERRNO",
+        help: "Fail a process's Nth call of a verb, as in ibv_reg_mr:3:ENOMEM. N+ fails every \
+               call from the Nth on. Several may be given, comma separated",
+        apply: |all, text| faults::failed_calls(text).map(|list| all.failed_calls = list),
+    },
     limit!("max-inline-data", max_inline_data, 0, "Lower the most inline bytes in a send"),
     limit!("max-sge", max_sge, 1, "Lower the most scatter/gather entries in a work request"),
     limit!("max-qp", max_qp, 1, "Lower the most queue pairs in a process"),
@@ -84,4 +131,11 @@ pub const ALL: &[Setting] = &[
     limit!("max-job-ids", max_job_ids, 1, "Lower the most jobs on a device"),
     limit!("max-job-keys", max_job_keys, 1, "Lower the most job keys on a device"),
     limit!("max-addr-entries", max_addr_entries, 1, "Lower the most entries in an address table"),
+    Setting {
+        option: "privileged-jobs",
+        value_name: "on|off",
+        help: "Let only a process with CAP_NET_RAW allocate a job or change its address table, \
+               as the kernel would. Default: off",
+        apply: |all, text| switch(text).map(|on| all.limits.privileged_jobs = on),
+    },
 ];

@@ -24,6 +24,19 @@ pub fn seal(envelope: &Envelope, ip_id: u16, packet: &mut [u8]) {
     }
 }
 
+/// Adds a trailer to a packet that travels alone.
+pub fn sealed(envelope: &Envelope, mut packet: Vec<u8>) -> Vec<u8> {
+    packet.extend([0; TRAILER]);
+    seal(envelope, 0, &mut packet);
+    packet
+}
+
+/// The reverse of `sealed`, if the trailer is right.
+pub fn unsealed<'a>(envelope: &Envelope, packet: &'a [u8]) -> Option<&'a [u8]> {
+    verify(envelope, IpId { value: 0, is_known: true }, packet)?;
+    Some(&packet[..packet.len() - TRAILER])
+}
+
 /// Returns the packet's IPv4 id if its trailer is right.
 pub fn verify(envelope: &Envelope, id: IpId, packet: &[u8]) -> Option<u16> {
     let (body, trailer) = packet.split_last_chunk()?;

@@ -1,6 +1,6 @@
 //! The `raw` and `udp` links: the sockets for one protocol on one address.
 
-mod checksum;
+pub(super) mod checksum;
 mod group;
 mod receive;
 mod send;
@@ -10,6 +10,7 @@ pub use receive::SocketReader;
 pub use send::SendBatch;
 
 use super::steering;
+use super::trial::Abilities;
 use crate::host::fd::Fd;
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, ensure};
@@ -19,7 +20,7 @@ use group::Membership;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// The most source ports that the `udp` link opens for UET's entropy values.
 const MAX_ENTROPY_SOCKETS: usize = 32;
@@ -138,6 +139,16 @@ impl Port {
 
     pub fn fd(&self) -> &Fd {
         &self.socket
+    }
+
+    pub(super) fn abilities(&self) -> Abilities {
+        let option = |name| self.socket.option::<libc::c_int>(libc::SOL_UDP, name);
+        Abilities {
+            sends_bursts: self.bursts.load(Ordering::Relaxed) && option(libc::UDP_SEGMENT).is_ok(),
+            receives_bursts: option(libc::UDP_GRO).is_ok_and(|on| on != 0),
+            steers: self.membership.as_ref().is_some_and(|membership| membership.is_steered),
+            receive_buffer: self.receive_buffer,
+        }
     }
 
     /// What a process needs to join this port's group.

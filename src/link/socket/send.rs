@@ -34,6 +34,11 @@ impl Default for SendBatch {
     }
 }
 
+/// Gets a packet as it is about to leave: its envelope, its IPv4 id, and its bytes with the trailer.
+pub trait Finish: FnMut(&Envelope, u16, &mut [u8]) {}
+
+impl<F: FnMut(&Envelope, u16, &mut [u8])> Finish for F {}
+
 /// One datagram: a packet, or a burst of packets of which only the last may be shorter.
 struct Datagram {
     packets: Range<usize>,
@@ -77,6 +82,11 @@ impl SendBatch {
 
     /// Sends and empties the batch. What the kernel refuses is lost, like any packet.
     pub fn send(&mut self, port: &Port, is_local: bool) {
+        self.send_with(port, is_local, &mut |_: &Envelope, _, _: &mut [u8]| {});
+    }
+
+    /// The same, with a last look at each packet.
+    pub fn send_with(&mut self, port: &Port, is_local: bool, finish: &mut impl Finish) {
         let Some(mut envelope) = self.envelope.take() else { return };
         let mut entropy_socket = None;
         if port.kind == Kind::Udp {
@@ -95,7 +105,8 @@ impl SendBatch {
         let mut next = 0;
         while next < self.ends.len() {
             let bursts = bursts && port.bursts.load(Relaxed);
-            let Err((packets, error)) = self.send_from(next, port, socket, &envelope, bursts)
+            let Err((packets, error)) =
+                self.send_from(next, port, socket, &envelope, bursts, finish)
             else {
                 break;
             };
@@ -121,6 +132,7 @@ impl SendBatch {
         socket: &Fd,
         envelope: &Envelope,
         bursts: bool,
+        finish: &mut impl Finish,
     ) -> Result<(), (Range<usize>, io::Error)> {
         let mut datagrams = ArrayVec::<Datagram, MAX_PACKETS>::new();
         let mut next = first;
@@ -133,7 +145,7 @@ impl SendBatch {
             {
                 end += 1;
             }
-            datagrams.push(self.seal(next..end, port.kind, envelope));
+            datagrams.push(self.seal(next..end, port.kind, envelope, finish));
             next = end;
         }
 
@@ -176,10 +188,17 @@ impl SendBatch {
 
     /// Gives the packets their trailers. An unconnected socket that forbids fragments numbers
     /// each datagram's segments from 0.
-    fn seal(&mut self, packets: Range<usize>, kind: Kind, envelope: &Envelope) -> Datagram {
+    fn seal(
+        &mut self,
+        packets: Range<usize>,
+        kind: Kind,
+        envelope: &Envelope,
+        finish: &mut impl Finish,
+    ) -> Datagram {
         for (id, packet) in packets.clone().enumerate() {
             let range = self.start(packet)..self.ends[packet];
-            checksum::seal(envelope, id as u16, &mut self.bytes[range]);
+            checksum::seal(envelope, id as u16, &mut self.bytes[range.clone()]);
+            finish(envelope, id as u16, &mut self.bytes[range]);
         }
         let (names, mut control) = (sys::names(envelope.dst), ArrayVec::new());
         for (name, value, default) in [

@@ -144,6 +144,11 @@ impl RoceQp {
         self.sq.tail()
     }
 
+    /// How many posted sends have not completed.
+    pub fn outstanding_sends(&self) -> u64 {
+        self.sq.tail() - self.sq.head()
+    }
+
     pub fn take_back(&mut self, mark: u64) {
         self.sq.truncate(mark);
     }

@@ -111,6 +111,10 @@ impl Endpoint {
         &mut self.qps[key]
     }
 
+    pub fn qps(&self) -> impl Iterator<Item = (QpKey, &RuQp)> {
+        self.qps.iter()
+    }
+
     pub fn has_pid(&self, pid_on_fep: u16) -> bool {
         self.qps.has_pid(pid_on_fep)
     }

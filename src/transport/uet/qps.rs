@@ -41,6 +41,10 @@ impl Qps {
         qp
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (QpKey, &RuQp)> {
+        self.all.iter().map(|(key, qp)| (QpKey(key as u32), qp))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
     }

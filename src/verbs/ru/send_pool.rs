@@ -45,6 +45,11 @@ impl SendPool {
         Ok(())
     }
 
+    /// How many posted requests have not ended.
+    pub fn outstanding(&self) -> usize {
+        self.pending.iter().flatten().count()
+    }
+
     #[inline]
     fn free_place(&mut self, qp: &Qp) -> Option<u32> {
         if let Some(&(completion, place)) = self.reported.front()

@@ -173,5 +173,5 @@ fn more_ordered_pairs_than_pdc_ids_take_turns() {
     }
     world.run_ms(100);
     assert_eq!(world.statuses(0), [(0, Status::Success); PAIRS as usize]);
-    assert_eq!(world.completions(1).len(), PAIRS.into());
+    assert_eq!(world.completions(1).len(), usize::from(PAIRS));
 }

@@ -1,0 +1,132 @@
+//! Answering the `ferrule` command: the device's state, and faults on request.
+//!
+//! Requests and answers are JSON objects. An answer with the member `error` is a refusal.
+
+use super::Engine;
+use super::station::{Active, Station};
+use crate::host::log::{debug, warning};
+use crate::host::{Result, bail, clock, counters, ensure, error};
+use crate::transport::roce::RoceQp;
+use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuQp};
+use serde_json::{Map, Value, json};
+
+impl Engine {
+    pub(super) fn answer_requests(&self) {
+        for request in self.links.take_requests() {
+            let asked = serde_json::from_str(&request.text).unwrap_or_default();
+            let answer = self.obey(&asked, request.pid);
+            let answer = answer.unwrap_or_else(|error| json!({ "error": error.to_string() }));
+            if let Err(error) = request.answer(&answer.to_string()) {
+                debug!("cannot answer the ferrule command: {error}");
+            }
+        }
+    }
+
+    fn obey(&self, request: &Value, caller: u32) -> Result<Value> {
+        let name = &self.adapter.info.name;
+        let is_for_us = request["device"].as_str().is_none_or(|wanted| wanted == name);
+        ensure!(is_for_us, ENODEV, "it has {name} open");
+        match request["command"].as_str().unwrap_or_default() {
+            "stats" => return Ok(self.describe()),
+            "port-down" => {
+                warning!("{name}: the port goes down, as process {caller} asks");
+                self.hold_port_down(true);
+            }
+            "port-up" => {
+                warning!("{name}: the port may come up, as process {caller} asks");
+                self.hold_port_down(false);
+            }
+            "fail-qp" => {
+                let number = request["qp"].as_u64().and_then(|number| number.try_into().ok());
+                self.fail_qp(number.ok_or_else(|| error!(EINVAL, "no QP was named"))?, caller)?;
+            }
+            other => bail!(EOPNOTSUPP, "its release of Ferrule has no command '{other}'"),
+        }
+        Ok(json!({}))
+    }
+
+    /// Fails a QP as a NIC does after an internal error.
+    fn fail_qp(&self, number: u32, caller: u32) -> Result<()> {
+        let absent = || error!(ENOENT, "{} has no QP {number:#x}", self.adapter.info.name);
+        let Some(station) = self.station(number) else {
+            let mut ru = self.ru.lock();
+            let found = ru.endpoint.qps().find(|(_, found)| found.qp.number == number);
+            let (key, found) = found.ok_or_else(absent)?;
+            let attr = announce_failure(&found.qp, caller)?;
+            return ru.modify_qp(self, key, &attr, AttrMask::STATE);
+        };
+        let mut outcome = Err(absent());
+        station.run(self, clock::now(), |Active { roce, .. }| {
+            let attr = announce_failure(&roce.qp, caller);
+            outcome = attr.map(|attr| roce.modify((attr, roce.qp.peer), AttrMask::STATE));
+        });
+        outcome
+    }
+
+    fn describe_roce(&self, roce: &mut RoceQp) -> Value {
+        roce.refresh_attr();
+        let (mut qp, attr) = (describe_qp(&roce.qp, roce.outstanding_sends()), roce.qp.attr);
+        (qp["sq_psn"], qp["rq_psn"]) = (attr.sq_psn.into(), attr.rq_psn.into());
+        if let Some(peer) = roce.qp.peer {
+            (qp["peer"], qp["peer_qp"]) = (peer.dst.to_string().into(), attr.dest_qp_num.into());
+            qp["link"] = self.links.name_of_link(Some(peer.dst)).into();
+            qp["path_mtu"] = attr.mtu().into();
+        }
+        qp
+    }
+
+    fn describe(&self) -> Value {
+        let stations: Vec<_> = self.stations.read().values().cloned().collect();
+        let roce = |station: &Station| Some(self.describe_roce(&mut station.lock().as_mut()?.roce));
+        let mut qps: Vec<_> = stations.iter().filter_map(|station| roce(station)).collect();
+        qps.extend(self.ru.lock().endpoint.qps().map(|(_, ru)| describe_ru(ru)));
+        qps.sort_by_key(|qp| qp["number"].as_u64());
+
+        let interface = &self.adapter.info.interface;
+        let counters = counters::snapshot().into_iter().map(|(name, n)| (name.into(), n.into()));
+        json!({
+            "counters": counters.collect::<Map<_, _>>(),
+            "device": {
+                "name": self.adapter.info.name,
+                "netdev": interface.name,
+                "addresses": interface.addresses.iter().map(ToString::to_string).collect::<Value>(),
+                "slot": self.links.slot.number(),
+                "port": if self.port.is_active() { "active" } else { "down" },
+                "local_link": self.links.name_of_link(Some(interface.addresses[0])),
+                "remote_link": self.links.name_of_link(None),
+                "qps": qps,
+            },
+        })
+    }
+}
+
+/// Tells the user and the program that `qp` fails, and returns its attributes from then on.
+fn announce_failure(qp: &Qp, caller: u32) -> Result<QpAttr> {
+    let (number, state) = (qp.number, qp.state());
+    let can_fail = !matches!(state, QpState::Reset | QpState::Error);
+    ensure!(can_fail, EINVAL, "QP {number:#x} is in {}", state_name(state));
+    warning!("QP {number:#x} fails, as process {caller} asks");
+    qp.raise(Event::QpFatal);
+    Ok(QpAttr { state: QpState::Error, ..qp.attr })
+}
+
+fn describe_ru(ru: &RuQp) -> Value {
+    let mut qp = describe_qp(&ru.qp, ru.sends.outstanding() as u64);
+    (qp["job_id"], qp["path_mtu"]) = (ru.job_id.into(), ru.mtu().into());
+    qp
+}
+
+fn describe_qp(qp: &Qp, sends: u64) -> Value {
+    json!({
+        "number": qp.number,
+        "type": format!("{:?}", qp.kind).to_uppercase(),
+        "state": state_name(qp.state()),
+        "sends": sends,
+        "receives": qp.posted_receives(),
+    })
+}
+
+/// As in `IBV_QPS_*`.
+fn state_name(state: QpState) -> String {
+    if state == QpState::Error { "ERR".into() } else { format!("{state:?}").to_uppercase() }
+}

@@ -1,0 +1,177 @@
+//! Choosing each packet's fate, and keeping the packets that are to leave later.
+//!
+//! The fate of a device's Nth packet depends on the seed and on N alone.
+
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::host::fork::PerProcess;
+use crate::host::log::warning;
+use crate::host::settings::{Faults, Settings};
+use crate::link::socket::checksum::{self, IpId};
+use crate::transport::Path;
+use crate::wire::ip::{ECN_CE, Envelope};
+use std::collections::VecDeque;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+/// How long a reordered packet waits for another to overtake it.
+const REORDER_WAIT: Duration = Duration::from_millis(1);
+/// With this many packets on their way, senders wait.
+const MAX_QUEUED: usize = 1 << 14;
+/// Damage spares a packet's first bytes, which steer it to the process that is to count it.
+const SPARED_BYTES: usize = 12;
+
+/// A packet with its own copy of its bytes.
+#[derive(Clone)]
+pub struct Parcel {
+    pub path: Path,
+    /// The headers and the payload, without padding or trailer.
+    pub bytes: Vec<u8>,
+    pub header_len: usize,
+    pub damage: Option<Damage>,
+}
+
+/// One flipped bit.
+#[derive(Clone, Copy)]
+pub struct Damage(u32);
+
+impl Damage {
+    /// Takes a bit that the checksum reveals even to a receiver that has to guess the IPv4 id.
+    pub fn apply(self, envelope: &Envelope, ip_id: u16, sealed: &mut [u8]) {
+        let bits = 8 * sealed.len().saturating_sub(SPARED_BYTES);
+        for bit in (0..bits).map(|step| (self.0 as usize + step) % bits) {
+            let (byte, mask) = (SPARED_BYTES + bit / 8, 1 << (bit % 8));
+            sealed[byte] ^= mask;
+            if checksum::verify(envelope, IpId { value: ip_id, is_known: false }, sealed).is_none()
+            {
+                return;
+            }
+            sealed[byte] ^= mask;
+        }
+    }
+}
+
+pub struct Saboteur {
+    faults: Faults,
+    random: fastrand::Rng,
+    /// The packets in the order in which they leave, each with its earliest time.
+    queue: VecDeque<(Time, Parcel)>,
+    /// Whether the last of them waits to be overtaken.
+    last_is_late: bool,
+}
+
+impl Saboteur {
+    /// Tells the user the process's seed, the first time.
+    pub fn announced(settings: &Settings) -> Self {
+        static SEED: PerProcess<OnceLock<u64>> = PerProcess::new();
+        let seed = SEED.get().get_or_init(|| {
+            let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
+            warning!("injecting faults with --seed {seed}");
+            seed
+        });
+        Self::new(settings.faults.clone(), *seed)
+    }
+
+    fn new(faults: Faults, seed: u64) -> Self {
+        let random = fastrand::Rng::with_seed(seed);
+        Self { faults, random, queue: VecDeque::new(), last_is_late: false }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.queue.len() < MAX_QUEUED
+    }
+
+    /// Decides a packet's fate, and queues what is left of it.
+    pub fn accept(&mut self, mut parcel: Parcel, now: Time) {
+        let Faults { drop, duplicate, reorder, corrupt, ecn, .. } = self.faults;
+        // Every number is drawn for every packet, so that one fault does not shift another.
+        let [drop, duplicate, reorder, corrupt, ecn] =
+            [drop, duplicate, reorder, corrupt, ecn].map(|rate| self.random.f64() < rate);
+        let (damage, spread) = (Damage(self.random.u32(..)), self.random.f64());
+        if drop {
+            return Counter::InjectedDrops.increment();
+        }
+        let mut due = now;
+        if let Some(delay) = &self.faults.delay {
+            due = now + *delay.start() + (*delay.end() - *delay.start()).mul_f64(spread);
+            Counter::InjectedDelays.increment();
+        }
+        if ecn {
+            parcel.path.envelope.traffic_class |= ECN_CE;
+            Counter::InjectedEcnMarks.increment();
+        }
+        let overtaken = std::mem::take(&mut self.last_is_late).then(|| self.queue.pop_back());
+        if duplicate {
+            self.queue.push_back((due, parcel.clone()));
+            Counter::InjectedDuplicates.increment();
+        }
+        if corrupt {
+            parcel.damage = Some(damage);
+            Counter::InjectedCorruptions.increment();
+        }
+        if let Some((_, overtaken)) = overtaken.flatten() {
+            self.queue.extend([(due, parcel), (due, overtaken)]);
+            Counter::InjectedReorders.increment();
+        } else {
+            self.queue.push_back((if reorder { due + REORDER_WAIT } else { due }, parcel));
+            self.last_is_late = reorder;
+        }
+    }
+
+    /// When the next packet is to leave.
+    pub fn deadline(&self) -> Option<Time> {
+        self.queue.front().map(|&(due, _)| due)
+    }
+
+    /// Offers `send` the packets that are due at `time`, until it returns false for one.
+    pub fn release(&mut self, time: Time, mut send: impl FnMut(&Parcel) -> bool) {
+        while self.queue.front().is_some_and(|(due, parcel)| *due <= time && send(parcel)) {
+            self.queue.pop_front();
+        }
+        self.last_is_late &= !self.queue.is_empty();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::captures;
+
+    /// The numbers of the packets that leave when 0 to `count` are sent at one instant.
+    fn outcome(faults: &Faults, seed: u64, count: usize, until: Time) -> Vec<usize> {
+        let path = Path { envelope: captures::read("rc-send")[0].envelope, slot: None };
+        let (mut saboteur, mut numbers) = (Saboteur::new(faults.clone(), seed), Vec::new());
+        for number in 0..count {
+            let parcel = Parcel { path, bytes: Vec::new(), header_len: number, damage: None };
+            saboteur.accept(parcel, Time(0));
+        }
+        saboteur.release(until, |parcel| {
+            numbers.push(parcel.header_len);
+            true
+        });
+        numbers
+    }
+
+    #[test]
+    fn the_seed_decides_which_packets_are_dropped() {
+        let faults = Faults { drop: 0.05, ..Faults::default() };
+        let [first, again, other] = [1, 1, 2].map(|seed| outcome(&faults, seed, 10_000, Time(0)));
+        assert!(first == again && first != other);
+        assert!((9400..9600).contains(&first.len()), "{} are left", first.len());
+    }
+
+    #[test]
+    fn a_reordered_packet_follows_the_next_or_leaves_alone_after_a_while() {
+        let faults = Faults { reorder: 1.0, ..Faults::default() };
+        assert_eq!(outcome(&faults, 0, 5, Time(0)), [1, 0, 3, 2]);
+        assert_eq!(outcome(&faults, 0, 5, Time(0) + REORDER_WAIT), [1, 0, 3, 2, 4]);
+    }
+
+    #[test]
+    fn a_varying_delay_keeps_the_order() {
+        let (least, most) = (Duration::from_millis(2), Duration::from_millis(9));
+        let faults = Faults { delay: Some(least..=most), duplicate: 1.0, ..Faults::default() };
+        assert_eq!(outcome(&faults, 0, 3, Time(0) + least / 2), [0; 0]);
+        assert_eq!(outcome(&faults, 0, 3, Time(0) + most), [0, 0, 1, 1, 2, 2]);
+    }
+}

@@ -1,0 +1,81 @@
+//! Trying a link on a loopback address, with the code that carries real traffic.
+
+use super::{Flow, Links, RouteCache, Switchboard, Transmitter};
+use crate::host::interfaces::{DeviceInfo, Interface};
+use crate::host::settings::{Link, Settings};
+use crate::host::{Result, clock, ensure, error};
+use crate::transport::{Outlet, Path};
+use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol};
+use crate::wire::roce::{self, Headers, Opcode, Operation, Psn, Qpn, Service};
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// Enough for a burst.
+const PACKETS: usize = 16;
+const PAYLOAD: usize = 1024;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What a link that works can do besides.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Abilities {
+    /// A run of packets leaves as one datagram.
+    pub sends_bursts: bool,
+    /// And it arrives as one.
+    pub receives_bursts: bool,
+    /// The kernel hands each packet to the right one of the processes on an address.
+    pub steers: bool,
+    pub receive_buffer: u32,
+}
+
+/// Sends packets from `address` to itself, and compares what arrives. `Link::Auto` tries shared
+/// memory.
+pub fn try_link(link: Link, address: IpAddr, offload: bool) -> Result<Abilities> {
+    ensure!(address.is_loopback(), EINVAL, "{address} is not a loopback address");
+    let interface = Interface { addresses: vec![address], ..Interface::default() };
+    let settings = Settings { link, no_offload: !offload, ..Settings::default() };
+    let links = Links::new(&DeviceInfo::new(0, interface, false), &settings)?;
+    if link != Link::Auto {
+        links.listen(Protocol::Roce, address, None)?;
+    }
+    let mut missing = send(&links, address)?;
+
+    let (mut switchboard, deadline) = (Switchboard::default(), clock::now() + PATIENCE);
+    while !missing.is_empty() && clock::now() < deadline {
+        switchboard.wait(&links, None, false, Some(Duration::from_millis(1)));
+        let mut tick_off = |bytes: Vec<u8>| missing.retain(|packet| *packet != bytes);
+        switchboard.serve(&links, &mut |packet, _| tick_off(packet.bytes.to_vec()));
+        let mut inbox = links.inbox.lock();
+        inbox.collect(true);
+        inbox.drain(&mut |packet| {
+            tick_off(packet.bytes.to_vec());
+            Flow::Taken
+        });
+    }
+    let lost = missing.len();
+    ensure!(lost == 0, ETIMEDOUT, "{lost} of {PACKETS} packets did not arrive intact");
+    Ok(links.port(Protocol::Roce, address).map(|port| port.abilities()).unwrap_or_default())
+}
+
+/// Returns the packets that it sent.
+fn send(links: &Links, address: IpAddr) -> Result<Vec<Vec<u8>>> {
+    let envelope = Envelope {
+        protocol: Protocol::Roce,
+        src: address,
+        dst: address,
+        src_port: 0xc000,
+        traffic_class: 0,
+        hop_limit: DEFAULT_HOP_LIMIT,
+    };
+    let (path, mut route) = (Path { envelope, slot: Some(links.slot) }, RouteCache::default());
+    let qp = Qpn::in_slot(links.slot, 0x100).ok_or_else(|| error!(EIO, "there is no such QP"))?;
+    let mut out = Transmitter::new(links, &mut route, clock::now());
+    let send_one = |number: usize| {
+        let opcode = Opcode::only(Service::Rc, Operation::Send);
+        let (mut buffer, payload) = ([0; roce::MAX_HEADERS_LEN], [number as u8; PAYLOAD]);
+        let header = Headers::new(opcode, qp, Psn::new(number as u32)).emit(PAYLOAD, &mut buffer);
+        out.send_bytes(&path, header, payload[..].into())
+            .map_err(|_| error!(ENOBUFS, "the link takes no packets"))?;
+        Ok([header, &payload].concat())
+    };
+    (0..PACKETS).map(send_one).collect()
+}
