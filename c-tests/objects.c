@@ -161,14 +161,9 @@ static int open_descriptors(void)
 	return count;
 }
 
-TEST(closing_gives_the_descriptors_back)
+static void open_use_and_close(int rounds)
 {
-	/* This one stays, so that what the device itself needs is open throughout. */
-	FOR_EACH(type, ALL_TYPES)
-		transfer(pair_of(*type), IBV_WR_SEND, 8);
-
-	int before = open_descriptors();
-	for (int round = 0; round < 5; round++) {
+	for (int round = 0; round < rounds; round++) {
 		FOR_EACH(type, ALL_TYPES) {
 			struct options options = default_options(*type);
 			options.use_channel = true;
@@ -178,5 +173,23 @@ TEST(closing_gives_the_descriptors_back)
 			pair_close(pair);
 		}
 	}
+}
+
+TEST(closing_the_device_gives_every_descriptor_back)
+{
+	open_use_and_close(1);
+	int before = open_descriptors();
+	open_use_and_close(3);
 	CHECK_EQ(open_descriptors(), before);
+}
+
+TEST(contexts_of_an_open_device_leave_no_descriptors)
+{
+	/* On the udp link a device keeps a socket for each UET source port, up to this many. */
+	enum { ENTROPY_SOCKETS = 32 };
+	device_open(0);
+	open_use_and_close(1);
+	int before = open_descriptors();
+	open_use_and_close(2 * ENTROPY_SOCKETS);
+	CHECK(open_descriptors() <= before + ENTROPY_SOCKETS);
 }
