@@ -1,23 +1,37 @@
-//! Letting small requests that are posted close together share a system call.
+//! Letting requests that are posted close together share a system call or a ring's fence.
 //!
-//! On sockets, once a few requests have each been posted right after the last, the next ones wait
-//! for company: until the program polls, the batch is full, or a moment has passed.
+//! Once a few requests have each been posted right after the last, the next ones wait for
+//! company: until the program polls, the batch is full, or a moment has passed. A lone request
+//! never waits.
 
 use crate::host::clock::{self, Time};
 use std::time::Duration;
 
-const AFTER: u32 = 3;
-const GAP: Duration = Duration::from_micros(2);
-const BATCH: u32 = 48;
-/// The longest that a request waits.
+/// The longest that a request waits, give or take a nap of the progress thread.
 pub const WAIT: Duration = Duration::from_micros(30);
 
+struct Rule {
+    /// How many quick posts are sent singly, and what counts as quick.
+    after: u32,
+    gap: Duration,
+    batch: u32,
+}
+
+const SOCKET: Rule = Rule { after: 3, gap: Duration::from_micros(2), batch: 62 };
+const RING: Rule = Rule { after: 8, gap: Duration::from_nanos(500), batch: 32 };
+
 pub enum Verdict {
-    /// Transmit, and pass this to [`Cork::sent`].
-    Send(u32),
+    /// Transmit, and then pass this to [`Cork::sent`].
+    Send(Sending),
     /// The first of a batch to wait; its owner must see to it that the batch leaves.
-    StartWaiting,
+    StartWaiting(Time),
     Wait,
+}
+
+pub struct Sending {
+    pub now: Time,
+    quick_posts: u32,
+    is_slow: bool,
 }
 
 #[derive(Default)]
@@ -25,28 +39,41 @@ pub struct Cork {
     /// When the last post ended, and how many have come in quick succession.
     last_post: Time,
     quick_posts: u32,
+    waiting: u32,
 }
 
 impl Cork {
-    /// `count` requests have just been posted.
+    /// `count` requests have just been posted. Those that join a batch do not even read the clock.
     #[inline]
-    pub fn posted(&mut self, count: u32, now: Time) -> Verdict {
-        let before = if now - self.last_post < GAP { self.quick_posts } else { 0 };
-        if !(AFTER..AFTER + BATCH - count.min(BATCH)).contains(&before) {
-            return Verdict::Send(before + count);
+    pub fn posted(&mut self, count: u32, uses_ring: bool) -> Verdict {
+        let rule = if uses_ring { &RING } else { &SOCKET };
+        if self.waiting > 0 {
+            self.waiting += count;
+            if self.waiting < rule.batch {
+                return Verdict::Wait;
+            }
+            let (now, quick_posts) = (clock::now(), rule.after);
+            return Verdict::Send(Sending { now, quick_posts, is_slow: true });
         }
-        (self.last_post, self.quick_posts) = (now, before + count);
-        if before == AFTER { Verdict::StartWaiting } else { Verdict::Wait }
+        let now = clock::now();
+        let before = if now - self.last_post < rule.gap { self.quick_posts } else { 0 };
+        // A program that posts lists makes its own batches.
+        if before >= rule.after && count == 1 {
+            self.waiting = 1;
+            return Verdict::StartWaiting(now);
+        }
+        Verdict::Send(Sending { now, quick_posts: before.min(rule.after) + 1, is_slow: !uses_ring })
     }
 
     #[inline]
-    pub fn sent(&mut self, quick_posts: u32) {
-        (self.last_post, self.quick_posts) = (clock::now(), quick_posts.min(AFTER));
+    pub fn sent(&mut self, sending: Sending) {
+        self.last_post = if sending.is_slow { clock::now() } else { sending.now };
+        self.quick_posts = sending.quick_posts;
     }
 
     /// Whatever was waiting has left.
     #[inline]
     pub fn release(&mut self) {
-        self.quick_posts = 0;
+        (self.quick_posts, self.waiting) = (0, 0);
     }
 }

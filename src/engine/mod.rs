@@ -10,6 +10,7 @@
 mod budget;
 mod control;
 mod cork;
+mod courtesy;
 mod device;
 mod exit;
 mod multicast;

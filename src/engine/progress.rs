@@ -5,6 +5,7 @@
 //! until a packet or a deadline comes. An idle device is watched, and costs nothing.
 
 use super::Engine;
+use super::courtesy::Courtesy;
 use crate::host::clock::{self, Time};
 use crate::host::interfaces::Changes;
 use crate::host::log::warning;
@@ -21,10 +22,10 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// After a packet the thread looks for more for this long, if the program is not using the CPU
 /// for verbs itself. Being woken takes about a third of that.
 const LINGER: Duration = Duration::from_micros(50);
+/// It does not linger for this long after that has cost it the CPU.
+const CROWDED_FOR: Duration = Duration::from_millis(50);
 /// How long packets may keep the thread from the switchboard.
 const SWITCHBOARD_INTERVAL: Duration = Duration::from_micros(200);
-/// A program that has polled in vain for this long gives up its CPU, which the peer may need.
-const YIELD_AFTER: Duration = Duration::from_micros(100);
 
 const AWAKE: u8 = 0;
 const NAPPING: u8 = 1;
@@ -37,8 +38,9 @@ pub struct Progress {
     polls: AtomicU64,
     /// Polls up to this count are not a sign that the program is polling now.
     old_polls: AtomicU64,
-    /// When a poll last received or yielded.
-    last_useful_poll: AtomicU64,
+    courtesy: Courtesy,
+    /// When the thread last lost its CPU by lingering.
+    crowded_at: AtomicU64,
     state: AtomicU8,
     stop: AtomicBool,
 }
@@ -83,13 +85,12 @@ impl Engine {
         let (progress, now) = (&self.progress, clock::now());
         progress.polls.store(progress.polls.load(Relaxed) + 1, Relaxed);
         if self.advance(now, false) {
-            progress.last_useful_poll.store(now.0, Relaxed);
+            progress.courtesy.was_useful(now);
             if progress.state.load(Relaxed) == WATCHING && progress.recent_polls() >= POLLING {
                 progress.wake_from(WATCHING, &self.links);
             }
-        } else if now - Time(progress.last_useful_poll.load(Relaxed)) > YIELD_AFTER {
-            progress.last_useful_poll.store(now.0, Relaxed);
-            std::thread::yield_now();
+        } else {
+            progress.courtesy.was_in_vain(now);
         }
     }
 
@@ -98,8 +99,9 @@ impl Engine {
         thread::prefer_latency();
         let (progress, links) = (&self.progress, &self.links);
         let (mut switchboard, mut nap) = (Switchboard::default(), FIRST_NAP);
+        let courtesy = Courtesy::default();
         while !progress.stop.load(SeqCst) {
-            let is_busy = self.work();
+            let is_busy = self.work(&courtesy);
             // Announced first, so that a change after we have decided wakes us.
             progress.state.store(NAPPING, SeqCst);
             let (mut timeout, mut watching) = (Some(Duration::ZERO), false);
@@ -146,16 +148,23 @@ impl Engine {
 
     /// Receives until packets stop or the program takes over. Returns true if they have not
     /// stopped and the switchboard is due.
-    fn work(&self) -> bool {
+    fn work(&self, courtesy: &Courtesy) -> bool {
         let start = clock::now();
         let (mut now, mut last_packet) = (start, None);
         loop {
             if self.advance(now, now == start) {
                 last_packet = Some(now);
+                courtesy.was_useful(now);
             }
             let polls = self.progress.recent_polls();
-            let patience = if polls == 0 { LINGER } else { Duration::ZERO };
+            let is_crowded = now - Time(self.progress.crowded_at.load(Relaxed)) < CROWDED_FOR;
+            let patience = if polls == 0 && !is_crowded { LINGER } else { Duration::ZERO };
             if polls >= POLLING || last_packet.is_none_or(|last| now - last > patience) {
+                return false;
+            }
+            if !courtesy.was_in_vain(now) {
+                // Asleep, the thread can preempt whoever has taken the CPU. Yielding, it cannot.
+                self.progress.crowded_at.store(now.0, Relaxed);
                 return false;
             }
             if now - start > SWITCHBOARD_INTERVAL {

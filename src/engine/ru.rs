@@ -64,17 +64,13 @@ impl RuStation {
     /// Sends the requests that have just been posted, or lets them wait for more.
     #[inline]
     pub fn after_post(&mut self, engine: &Engine, qp: QpKey) {
-        let now = clock::now();
-        let count = self.endpoint.posted(qp, now);
-        if self.route.is_shared_memory() {
-            return self.transmit(engine, now);
-        }
-        match self.cork.posted(count, now) {
-            Verdict::Send(quick_posts) => {
-                self.transmit(engine, now);
-                self.cork.sent(quick_posts);
+        let count = self.endpoint.posted(qp, clock::now());
+        match self.cork.posted(count, self.route.is_shared_memory()) {
+            Verdict::Send(sending) => {
+                self.transmit(engine, sending.now);
+                self.cork.sent(sending);
             }
-            Verdict::StartWaiting => {
+            Verdict::StartWaiting(now) => {
                 engine.cork(Timer::Ru);
                 self.arm(engine, now + cork::WAIT, now);
             }

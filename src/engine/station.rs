@@ -128,20 +128,17 @@ impl Active {
     /// Sends the requests that have just been posted, or lets them wait for more.
     #[inline]
     pub fn after_post(&mut self, engine: &Engine, count: u32) -> Option<Turns> {
-        let now = clock::now();
-        self.roce.posted(now);
+        self.roce.posted();
         let uses_ring =
             self.budget.as_ref().map_or(self.route.is_shared_memory(), |b| b.is_shared_memory());
-        if uses_ring {
-            return self.transmit(engine, now, false);
-        }
-        match self.cork.posted(count, now) {
-            Verdict::Send(quick_posts) => {
-                let turns = self.transmit(engine, now, false);
-                self.cork.sent(quick_posts);
+        match self.cork.posted(count, uses_ring) {
+            Verdict::Send(sending) => {
+                self.roce.answer_at(sending.now);
+                let turns = self.transmit(engine, sending.now, false);
+                self.cork.sent(sending);
                 return turns;
             }
-            Verdict::StartWaiting => {
+            Verdict::StartWaiting(now) => {
                 engine.cork(Timer::Qp(self.roce.qp.number));
                 self.arm(engine, now + cork::WAIT, now);
             }
@@ -161,8 +158,10 @@ impl Active {
         window.lossless &= !engine.links.tap.is_lossy();
         let before = self.roce.in_flight();
 
-        // Requests go first: the peer may be waiting for an answer, and seldom for its ACK.
         let mut out = Transmitter::new(&engine.links, &mut self.route, now);
+        if self.roce.responses_lead() {
+            self.roce.send_responses(now, &mut out);
+        }
         let has_more = self.roce.send_requests(now, window, &mut out);
         let mut is_blocked = self.roce.send_responses(now, &mut out);
         let made_progress = out.has_sent();

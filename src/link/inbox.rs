@@ -48,7 +48,7 @@ impl Inbox {
     /// even those that have long been silent.
     #[inline]
     pub fn collect(&mut self, thorough: bool) -> bool {
-        let mut found = self.rings.iter().any(|ring| ring.reader.has_packet());
+        let mut found = self.rings.iter().any(|ring| ring.reader.watch());
         self.pass = self.pass.wrapping_add(1);
         let all = thorough
             || self.pass.is_multiple_of(COLD_INTERVAL)

@@ -9,7 +9,7 @@ use crate::host::clock::Time;
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::mapping::Mapping;
-use crate::host::sync::SpinLock;
+use crate::host::sync::Mutex;
 use crate::transport::Packet;
 use crate::wire::Slot;
 use crate::wire::ip::{self, Envelope, Protocol};
@@ -132,7 +132,7 @@ pub fn call(address: IpAddr, slot: Slot) -> io::Result<LocalSocket> {
 /// answer before sending.
 pub struct Neighbour {
     pub socket: LocalSocket,
-    pub ring: SpinLock<Writer<Mapping>>,
+    pub ring: Mutex<Writer<Mapping>>,
     /// When the ring was found full, or zero if it has had room since.
     full_since: AtomicU64,
     gone: AtomicBool,
@@ -144,7 +144,7 @@ impl Neighbour {
         let (mapping, file) = Mapping::create(c"ferrule-ring", ring::BYTES)?;
         let salt = crate::host::random() | 1;
         Message::Ring { src, salt }.send(&socket, &[&file])?;
-        let ring = SpinLock::new(Writer::new(mapping, salt));
+        let ring = Mutex::new(Writer::new(mapping, salt));
         Ok(Self { socket, ring, full_since: AtomicU64::new(0), gone: AtomicBool::new(false) })
     }
 
@@ -171,9 +171,8 @@ impl Neighbour {
 
     /// Call after writing to the ring.
     #[inline]
-    pub fn wake(&self) {
-        let sleeps = self.ring.lock().take_sleeper();
-        if sleeps {
+    pub fn wake(&self, ring: &Writer<Mapping>) {
+        if ring.take_sleeper() {
             self.tell(&Message::Doorbell);
         }
     }

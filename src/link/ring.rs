@@ -20,6 +20,9 @@ const MAX_PACKET: usize = wire::MAX_HEADER + wire::MAX_PAYLOAD;
 const OVERHANG: usize = (RECORD_HEADER + MAX_PACKET).next_multiple_of(LINE);
 /// Only packets of one line may fill this last part, so that ACKs get through a busy ring.
 const RESERVE: usize = CAPACITY / 16;
+const SHORT_PACKET: usize = 2 * LINE - RECORD_HEADER;
+/// The writer takes lines from the reader's cache this far ahead, beyond those that it watches.
+const WRITE_AHEAD: u64 = 8 * LINE as u64;
 
 /// Words of the control area, two lines apart because lines are fetched in pairs.
 const READ_POSITION: usize = 0;
@@ -88,6 +91,16 @@ fn record_size(len: usize) -> u64 {
     (RECORD_HEADER + len).next_multiple_of(LINE) as u64
 }
 
+#[inline]
+fn prefetch_for_writing(word: &AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+    }
+    let _ = word;
+}
+
 pub struct Writer<M> {
     memory: M,
     salt: u64,
@@ -121,11 +134,19 @@ impl<M: Memory> Writer<M> {
         }
         let record = record(words, self.position, len);
         // SAFETY: `len` bytes follow the header within `record`, which consists of atomics.
-        let filled = fill(unsafe { Dest::from_raw(record[2..].as_ptr().cast_mut().cast(), len) });
+        let place = unsafe { Dest::from_raw(record[2..].as_ptr().cast_mut().cast(), len) };
+        let filled = if len <= SHORT_PACKET {
+            // The reader is watching this line. Written piecemeal, it would go back and forth.
+            let mut packet = [0; SHORT_PACKET];
+            fill(packet[..len].as_mut().into()).map(|()| place.copy_from(packet[..len].into()))
+        } else {
+            fill(place)
+        };
         if filled.is_ok() {
             record[1].store(label.pack(len), Ordering::Relaxed);
             record[0].store(self.position ^ self.salt, Ordering::Release); // pairs with `peek`
             self.position += size;
+            prefetch_for_writing(&self::record(words, self.position + WRITE_AHEAD, 0)[0]);
         }
         Some(filled)
     }
@@ -166,6 +187,15 @@ impl<M: Memory> Reader<M> {
     pub fn has_packet(&self) -> bool {
         let stamp = record(self.memory.words(), self.position, 0)[0].load(Ordering::Acquire);
         stamp == self.position ^ self.salt
+    }
+
+    /// Like `has_packet`, for a reader that waits. It also looks at the following line, where an
+    /// answer lies behind its ACK, so that both are fetched at once.
+    #[inline]
+    pub fn watch(&self) -> bool {
+        let following = &record(self.memory.words(), self.position + LINE as u64, 0)[0];
+        std::hint::black_box(following.load(Ordering::Relaxed));
+        self.has_packet()
     }
 
     /// The next packet, which stays until `pop`.

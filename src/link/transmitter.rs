@@ -1,25 +1,30 @@
 //! The outlet that transports send through.
 
 use super::pacer::Verdict;
-use super::ring::Label;
+use super::ring::{Label, Writer};
 use super::route::{Route, Via};
 use super::socket::SendBatch;
 use super::{Capacity, Links, RouteCache};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
+use crate::host::mapping::Mapping;
+use crate::host::sync::MutexGuard;
 use crate::memory::Dest;
 use crate::transport::{NotSent, Outlet, Path};
 use crate::verbs::Denial;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce;
 
-/// Gathers packets while they go the same way. Dropping it sends them.
+/// Gathers packets while they go the same way. Dropping it sends them. It may hold a ring's lock,
+/// so a thread uses one at a time.
 pub struct Transmitter<'a> {
     pub(super) links: &'a Links,
     pub(super) cache: &'a mut RouteCache,
     pub(super) now: Time,
     /// Packets for the cached route: how many are in its ring, or those that await its socket.
     in_ring: u64,
+    /// Held from the first packet to the flush, since locking waits for all earlier stores.
+    ring: Option<MutexGuard<'a, Writer<Mapping>>>,
     pub(super) batch: Option<Box<SendBatch>>,
     pub(super) has_sent: bool,
 }
@@ -27,7 +32,7 @@ pub struct Transmitter<'a> {
 impl<'a> Transmitter<'a> {
     #[inline]
     pub fn new(links: &'a Links, cache: &'a mut RouteCache, now: Time) -> Self {
-        Self { links, cache, now, in_ring: 0, batch: None, has_sent: false }
+        Self { links, cache, now, in_ring: 0, ring: None, batch: None, has_sent: false }
     }
 
     #[inline]
@@ -38,13 +43,15 @@ impl<'a> Transmitter<'a> {
     #[inline]
     pub fn flush(&mut self) {
         match self.cache.0.as_deref() {
-            Some(Route { via: Via::Shm(neighbour), .. }) if self.in_ring > 0 => {
-                neighbour.wake();
-                Counter::ShmTxPackets.add(std::mem::take(&mut self.in_ring));
+            Some(Route { via: Via::Shm(neighbour), .. }) => {
+                if let Some(ring) = self.ring.take() {
+                    neighbour.wake(&ring);
+                    Counter::ShmTxPackets.add(std::mem::take(&mut self.in_ring));
+                }
             }
             Some(Route { via: Via::Socket { port, is_local, .. }, .. }) => {
                 if let Some(mut batch) = self.batch.take() {
-                    batch.send(port, *is_local);
+                    batch.send(port, *is_local, self.now);
                     self.links.spare_batches.lock().push(batch);
                 }
             }
@@ -111,7 +118,12 @@ impl Transmitter<'_> {
         match self.cache.0.as_deref().map(|route| &route.via) {
             Some(Via::Shm(neighbour)) => {
                 let label = Label { protocol, src_port, traffic_class, hop_limit };
-                let pushed = neighbour.ring.lock().push(label, len, write);
+                let ring = self.ring.get_or_insert_with(|| {
+                    // SAFETY: the cache keeps the neighbour alive, and `flush` drops the guard
+                    // before the cache changes or our borrow of it ends.
+                    unsafe { &*std::sync::Arc::as_ptr(neighbour) }.ring.lock()
+                });
+                let pushed = ring.push(label, len, write);
                 if neighbour.is_stuck(pushed.is_some(), self.now) {
                     Counter::TxErrors.increment();
                     return Ok(());
@@ -120,7 +132,7 @@ impl Transmitter<'_> {
                 self.in_ring += 1;
                 // The reader should not sleep through the start of a long run.
                 if self.in_ring == 4 {
-                    neighbour.wake();
+                    neighbour.wake(ring);
                 }
             }
             Some(Via::Socket { port, pacer, is_local }) => {
@@ -136,7 +148,7 @@ impl Transmitter<'_> {
                     spare.unwrap_or_default()
                 });
                 if !batch.has_room(&envelope, header, len) {
-                    batch.send(port, *is_local);
+                    batch.send(port, *is_local, self.now);
                 }
                 let packet = batch.push(&envelope, len, write)?;
                 if verdict == Some(Verdict::SendMarked) {

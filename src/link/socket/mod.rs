@@ -11,6 +11,7 @@ pub use send::SendBatch;
 
 use super::steering;
 use super::trial::Abilities;
+use crate::host::clock::Time;
 use crate::host::fd::Fd;
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, ensure};
@@ -20,7 +21,8 @@ use group::Membership;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 /// The most source ports that the `udp` link opens for UET's entropy values.
 const MAX_ENTROPY_SOCKETS: usize = 32;
@@ -51,6 +53,9 @@ pub struct Port {
     membership: Option<Membership>,
     /// Cleared when the kernel refuses a burst.
     bursts: AtomicBool,
+    /// The packets sent since the last pause, and when the latest was.
+    run: AtomicUsize,
+    last_sent: AtomicU64,
     /// By source port; `None` where another program has it.
     entropy: Mutex<Vec<(u16, Option<Arc<Fd>>)>>,
 }
@@ -133,6 +138,8 @@ impl Port {
             socket,
             membership,
             bursts: AtomicBool::new(config.offload),
+            run: AtomicUsize::new(0),
+            last_sent: AtomicU64::new(0),
             entropy: Mutex::default(),
         })
     }
@@ -144,11 +151,24 @@ impl Port {
     pub(super) fn abilities(&self) -> Abilities {
         let option = |name| self.socket.option::<libc::c_int>(libc::SOL_UDP, name);
         Abilities {
-            sends_bursts: self.bursts.load(Ordering::Relaxed) && option(libc::UDP_SEGMENT).is_ok(),
+            sends_bursts: self.bursts.load(Relaxed) && option(libc::UDP_SEGMENT).is_ok(),
             receives_bursts: option(libc::UDP_GRO).is_ok_and(|on| on != 0),
             steers: self.membership.as_ref().is_some_and(|membership| membership.is_steered),
             receive_buffer: self.receive_buffer,
         }
+    }
+
+    /// Counts packets that are about to be sent; returns whether traffic is heavy. Light traffic
+    /// is not sent in bursts, so that it reads as it should in tcpdump, which sees them unsplit.
+    fn is_busy(&self, packets: usize, now: Time) -> bool {
+        const PAUSE: Duration = Duration::from_millis(200);
+        const LIGHT: usize = 256;
+        // Senders may race here; either answer is correct.
+        let paused = now - Time(self.last_sent.load(Relaxed)) > PAUSE;
+        let run = if paused { packets } else { self.run.load(Relaxed).saturating_add(packets) };
+        self.last_sent.store(now.0, Relaxed);
+        self.run.store(run, Relaxed);
+        run > LIGHT
     }
 
     /// What a process needs to join this port's group.

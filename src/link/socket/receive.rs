@@ -7,8 +7,8 @@ use crate::host::counters::Counter;
 use crate::host::fd::{Fd, syscall};
 use crate::link::Flow;
 use crate::transport::Packet;
-use crate::wire::TRAILER;
-use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header};
+use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header, Protocol};
+use crate::wire::{TRAILER, roce};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -75,7 +75,7 @@ pub struct SocketReader {
 
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
-        let (buffers, pending) = (Buffers::new(), VecDeque::with_capacity(BATCH));
+        let (buffers, pending) = (Buffers::new(), VecDeque::with_capacity(BATCH + 1));
         Self { port, is_common: false, buffers, pending, last_segment: 0 }
     }
 
@@ -108,6 +108,20 @@ impl SocketReader {
             let bytes = &self.buffers.bytes[pending.bytes.clone()];
             let (len, id) = pending.next_packet(bytes, &mut self.last_segment);
             if let Some(id) = id {
+                if pending.envelope.protocol == Protocol::Roce
+                    && bytes.len() <= 2 * len
+                    && roce::is_ack_and_answer(&bytes[len..], &bytes[..len])
+                {
+                    // The sender has turned these two round to make a burst of them.
+                    let (cut, id) = (
+                        pending.bytes.start + len,
+                        IpId { value: id.wrapping_add(1), ..pending.id },
+                    );
+                    let ack = Pending { bytes: cut..pending.bytes.end, id, ..*pending };
+                    pending.bytes.end = cut;
+                    self.pending.push_front(ack);
+                    continue;
+                }
                 if deliver(&Packet::new(pending.envelope, &bytes[..len - TRAILER])) == Flow::Wait {
                     break;
                 }

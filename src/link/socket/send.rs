@@ -2,12 +2,13 @@
 
 use super::sys::{self, Address, Control};
 use super::{Kind, Port, checksum};
+use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::fd::{Fd, syscall};
 use crate::host::log::{debug, warning};
 use crate::memory::Dest;
-use crate::wire::TRAILER;
 use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol, UDP_HEADER};
+use crate::wire::{TRAILER, roce};
 use arrayvec::ArrayVec;
 use std::io;
 use std::ops::Range;
@@ -16,9 +17,6 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The kernel's limits for one segmented datagram.
 const MAX_PACKETS: usize = 64;
 const MAX_BYTES: usize = 65535 - 40 - UDP_HEADER;
-/// Fewer packets leave one by one, so that a short exchange reads as it should in tcpdump, which
-/// sees a burst unsplit.
-const MIN_FOR_BURSTS: usize = 8;
 
 pub struct SendBatch {
     envelope: Option<Envelope>,
@@ -81,12 +79,12 @@ impl SendBatch {
     }
 
     /// Sends and empties the batch. What the kernel refuses is lost, like any packet.
-    pub fn send(&mut self, port: &Port, is_local: bool) {
-        self.send_with(port, is_local, &mut |_: &Envelope, _, _: &mut [u8]| {});
+    pub fn send(&mut self, port: &Port, is_local: bool, now: Time) {
+        self.send_with(port, is_local, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
     }
 
     /// The same, with a last look at each packet.
-    pub fn send_with(&mut self, port: &Port, is_local: bool, finish: &mut impl Finish) {
+    pub fn send_with(&mut self, port: &Port, is_local: bool, now: Time, finish: &mut impl Finish) {
         let Some(mut envelope) = self.envelope.take() else { return };
         let mut entropy_socket = None;
         if port.kind == Kind::Udp {
@@ -100,7 +98,10 @@ impl SendBatch {
         let socket = entropy_socket.as_deref().unwrap_or(&port.socket);
         // The kernel segments only for UDP sockets. On its way through loopback a burst is one
         // long packet anyway, and that a raw socket can send too.
-        let bursts = self.ends.len() >= MIN_FOR_BURSTS && (port.kind == Kind::Udp || is_local);
+        let bursts = port.is_busy(self.ends.len(), now) && (port.kind == Kind::Udp || is_local);
+        if bursts && is_local && port.bursts.load(Relaxed) {
+            self.put_ack_last(port.protocol);
+        }
 
         let mut next = 0;
         while next < self.ends.len() {
@@ -122,6 +123,18 @@ impl SendBatch {
             }
         }
         self.ends.clear();
+    }
+
+    /// Only the last packet of a burst may be shorter, so an ACK and the send behind it can share
+    /// one only in the other order. The receiver turns them back.
+    fn put_ack_last(&mut self, protocol: Protocol) {
+        if let [cut, end] = self.ends[..]
+            && protocol == Protocol::Roce
+            && roce::is_ack_and_answer(&self.bytes[..cut], &self.bytes[cut..end])
+        {
+            self.bytes[..end].rotate_left(cut);
+            self.ends[0] = end - cut;
+        }
     }
 
     /// Sends the packets from number `first` on, until a datagram fails.

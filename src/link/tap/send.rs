@@ -75,10 +75,15 @@ impl Transmitter<'_> {
         }
         let (header, payload) = parcel.bytes.split_at(parcel.header_len);
         let put = |this: &mut Self| {
-            this.put(path, header, payload.len(), |dest| {
+            let outcome = this.put(path, header, payload.len(), |dest| {
                 dest.copy_from(payload.into());
                 Ok(())
-            })
+            });
+            // A ring's lock is taken under the tap's, so it must not be kept.
+            if this.cache.is_shared_memory() {
+                this.flush();
+            }
+            outcome
         };
         if tap.capture.is_none() && parcel.damage.is_none() {
             return put(self);
@@ -96,7 +101,7 @@ impl Transmitter<'_> {
             Some(Via::Socket { port, is_local, .. }) => {
                 put(self)?;
                 if let Some(batch) = &mut self.batch {
-                    batch.send_with(port, *is_local, &mut finish);
+                    batch.send_with(port, *is_local, self.now, &mut finish);
                 }
             }
             // A ring has no checksums, so this one takes the socket beside it and brings its own.

@@ -18,7 +18,7 @@ use crate::host::counters::Counter;
 use crate::host::log::debug;
 use crate::memory::Source;
 use crate::verbs::{
-    AddressVector, AttrMask, Data, Event, Qp, QpAttr, QpState, QpType, SendQueue, SendWr,
+    AddressVector, AttrMask, Data, Event, Operation, Qp, QpAttr, QpState, QpType, SendQueue, SendWr,
 };
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::{self, Headers, Psn, Qpn, Service};
@@ -154,9 +154,29 @@ impl RoceQp {
     }
 
     #[inline]
-    pub fn posted(&mut self, now: Time) {
-        self.responder.ack.answered(now);
+    pub fn posted(&mut self) {
         self.settle();
+    }
+
+    /// What was posted is about to leave, and an ACK that waits for an answer should join it.
+    #[inline]
+    pub fn answer_at(&mut self, now: Time) {
+        self.responder.ack.answered(now);
+    }
+
+    /// Whether responses should be sent before requests.
+    ///
+    /// With a NIC, a send completes before the answer to it is received, and programs rely on
+    /// that. A plain write completes nothing at the peer. It goes first, so that a peer that polls
+    /// for its ACK, and will then watch its memory, has the data by then.
+    #[inline]
+    pub fn responses_lead(&self) -> bool {
+        let Self { sq, .. } = self;
+        sq.head() == sq.tail()
+            || !matches!(
+                sq.wqe(sq.tail() - 1).wr.operation,
+                Operation::Write { immediate: None, .. }
+            )
     }
 
     /// Sends requests, as far as the window and the link allow. Returns whether more are ready.

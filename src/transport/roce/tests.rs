@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::transport::sim::{Faults, Host, Network};
-use crate::verbs::{Access, Completion, CompletionOpcode, Operation, SendFlags, Status, Target};
+use crate::verbs::{Access, Completion, CompletionOpcode, SendFlags, Status, Target};
 use proptest::prelude::*;
 use std::time::Duration;
 
@@ -61,7 +61,7 @@ impl Pair {
             target: Target::Connected,
         };
         self.qps[side].post(&wr, Data::Sges(&sges)).unwrap();
-        self.qps[side].posted(self.network.now);
+        self.qps[side].posted();
     }
 
     fn post_receive(&mut self, side: usize, cell: usize) {

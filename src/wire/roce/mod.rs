@@ -267,6 +267,19 @@ pub fn unreliable_psn(packet: &[u8]) -> Option<Psn> {
     is_data.then(|| input.u32().map(Psn::new))?
 }
 
+/// Whether two packets that have not been parsed are an ACK, and a whole message that is longer
+/// and completes a receive.
+pub fn is_ack_and_answer(first: &[u8], second: &[u8]) -> bool {
+    let opcode = |packet: &[u8]| Opcode::decode(*packet.first()?);
+    let is_answer = |opcode: Opcode| {
+        opcode.position == Position::Only
+            && (opcode.operation == Operation::Send || opcode.extra == Extra::Immediate)
+    };
+    opcode(first) == Some(Opcode::only(Service::Rc, Operation::Ack))
+        && opcode(second).is_some_and(is_answer)
+        && first.len() <= second.len()
+}
+
 /// Sets MigReq and AckReq in a packet that has been written; see [`Headers::is_marked`].
 pub fn mark(packet: &mut [u8]) {
     packet[1] |= (MIGRATED >> 16) as u8;
