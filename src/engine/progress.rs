@@ -16,6 +16,8 @@ use std::time::Duration;
 
 /// This many polls since the thread last looked show a program that keeps polling.
 const POLLING: u64 = 16;
+/// A program that polled this recently will see to whatever has arrived.
+const JUST_NOW: Duration = Duration::from_micros(20);
 /// Naps double from the first to the longest, which bounds the delay when polling stops.
 const FIRST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
@@ -38,6 +40,8 @@ pub struct Progress {
     polls: AtomicU64,
     /// Polls up to this count are not a sign that the program is polling now.
     old_polls: AtomicU64,
+    /// When the latest poll began, or `NEVER` while it lasts.
+    last_poll: AtomicU64,
     courtesy: Courtesy,
     /// When the thread last lost its CPU by lingering.
     crowded_at: AtomicU64,
@@ -49,6 +53,11 @@ impl Progress {
     #[inline]
     fn recent_polls(&self) -> u64 {
         self.polls.load(Relaxed).saturating_sub(self.old_polls.load(SeqCst))
+    }
+
+    /// Whether the program keeps polling. One poll can take long, when an ACK lets it transmit.
+    fn is_polling(&self) -> bool {
+        self.recent_polls() >= POLLING || self.last_poll.load(Relaxed) == Time::NEVER.0
     }
 
     fn forget_polls(&self) {
@@ -84,7 +93,10 @@ impl Engine {
     pub(super) fn assist(&self) {
         let (progress, now) = (&self.progress, clock::now());
         progress.polls.store(progress.polls.load(Relaxed) + 1, Relaxed);
-        if self.advance(now, false) {
+        progress.last_poll.store(Time::NEVER.0, Relaxed);
+        let received = self.advance(now, false);
+        progress.last_poll.store(now.0, Relaxed);
+        if received {
             progress.courtesy.was_useful(now);
             if progress.state.load(Relaxed) == WATCHING && progress.recent_polls() >= POLLING {
                 progress.wake_from(WATCHING, &self.links);
@@ -105,7 +117,7 @@ impl Engine {
             // Announced first, so that a change after we have decided wakes us.
             progress.state.store(NAPPING, SeqCst);
             let (mut timeout, mut watching) = (Some(Duration::ZERO), false);
-            if progress.recent_polls() >= POLLING {
+            if progress.is_polling() {
                 (timeout, nap) = (Some(nap), (2 * nap).min(LONGEST_NAP));
             } else if !is_busy {
                 nap = FIRST_NAP;
@@ -150,6 +162,11 @@ impl Engine {
     /// stopped and the switchboard is due.
     fn work(&self, courtesy: &Courtesy) -> bool {
         let start = clock::now();
+        if self.progress.is_polling()
+            && start - Time(self.progress.last_poll.load(Relaxed)) < JUST_NOW
+        {
+            return false;
+        }
         let (mut now, mut last_packet) = (start, None);
         loop {
             if self.advance(now, now == start) {
@@ -159,7 +176,7 @@ impl Engine {
             let polls = self.progress.recent_polls();
             let is_crowded = now - Time(self.progress.crowded_at.load(Relaxed)) < CROWDED_FOR;
             let patience = if polls == 0 && !is_crowded { LINGER } else { Duration::ZERO };
-            if polls >= POLLING || last_packet.is_none_or(|last| now - last > patience) {
+            if self.progress.is_polling() || last_packet.is_none_or(|last| now - last > patience) {
                 return false;
             }
             if !courtesy.was_in_vain(now) {

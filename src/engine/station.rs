@@ -153,6 +153,10 @@ impl Active {
         let cost = Capacity::cost(self.roce.qp.attr.mtu());
         self.account(cost, now);
         self.cork.release();
+        if self.roce.is_quiet(now) {
+            self.blocked_since = None;
+            return self.wait_until(engine, self.roce.deadline(), now);
+        }
         let mut window =
             self.budget.as_ref().map_or(UNRELIABLE_TURN, |b| b.window(self.held, cost, has_turn));
         window.lossless &= !engine.links.tap.is_lossy();
@@ -188,6 +192,11 @@ impl Active {
         } else {
             self.blocked_since = None;
         }
+        self.wait_until(engine, deadline, now)
+    }
+
+    #[inline]
+    fn wait_until(&mut self, engine: &Engine, deadline: Time, now: Time) -> Option<Turns> {
         self.arm(engine, deadline, now);
         self.budget.as_ref().filter(|budget| budget.has_turn_to_give()).cloned().map(Turns)
     }

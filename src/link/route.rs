@@ -80,7 +80,7 @@ impl Links {
     /// Takes the peer's buffer to be like our own. Where it is smaller, loss will tell.
     pub fn capacity(&self, path: &Path) -> Capacity {
         const RING: u32 = 768 << 10;
-        const MOST: u32 = 2 << 20;
+        const MOST: u32 = 1 << 20;
         let is_shared_memory = self.is_shared_memory(path.envelope.dst);
         let port =
             self.port(path.envelope.protocol, path.envelope.src).filter(|_| !is_shared_memory);

@@ -164,6 +164,12 @@ impl RoceQp {
         self.responder.ack.answered(now);
     }
 
+    /// Whether there is certainly nothing to send.
+    #[inline]
+    pub fn is_quiet(&self, now: Time) -> bool {
+        self.sq.head() == self.sq.tail() && !self.responder.has_due(now)
+    }
+
     /// Whether responses should be sent before requests.
     ///
     /// With a NIC, a send completes before the answer to it is received, and programs rely on
