@@ -2,7 +2,7 @@
 #include <arpa/inet.h>
 #include <string.h>
 
-#include "support/work.h"
+#include "support/job.h"
 
 TEST(identity_and_limits)
 {
@@ -96,4 +96,27 @@ TEST(a_smaller_structure_is_not_overrun)
 		CHECK_EQ(attr->orig_attr.phys_port_cnt, 1);
 		CHECK_BLANK((uint8_t *)attr + *size, sizeof(*attr) - *size + 64);
 	}
+}
+
+TEST(another_provider_has_none_of_the_new_calls)
+{
+	static struct ibv_device device;
+	struct ibv_context context = { .device = &device };
+	struct ibv_pd pd = { .context = &context };
+	struct ibv_qp qp = { .context = &context, .pd = &pd };
+	struct ibv_mr mr = { .context = &context, .pd = &pd };
+	struct ibv_job *job;
+	struct ibv_qp_semantics semantics;
+	struct ibv_recv_wr64 wr = { 0 }, *bad;
+
+	CHECK_REFUSED(job_alloc(&context, 1), EOPNOTSUPP);
+	CHECK_EQ(ibv_import_job(&context, 0, &job), EOPNOTSUPP);
+	CHECK_REFUSED(ibv_create_jkey(&pd, MUST(job_alloc(device_open(0), 1))), EOPNOTSUPP);
+	CHECK_REFUSED(ibv_create_ah_ex(&pd, &(struct ibv_ah_attr_ex){ 0 }), EOPNOTSUPP);
+	CHECK_EQ(ibv_attach_mr(&qp, &mr), EOPNOTSUPP);
+	CHECK_EQ(ibv_detach_mr(&qp, &mr), EOPNOTSUPP);
+	CHECK_EQ(ibv_post_recv64(&qp, &wr, &bad), EOPNOTSUPP);
+	CHECK_EQ(ibv_query_qp_semantics(&context, IBV_QPT_RU, PORT, 0, &semantics,
+					sizeof(semantics)),
+		 EOPNOTSUPP);
 }

@@ -1,6 +1,5 @@
 /* Jobs, their address tables and their keys, within one process. */
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -180,36 +179,6 @@ TEST(queue_pairs_and_regions_hold_a_key)
 	CHECK_EQ(ibv_destroy_jkey(endpoint->job_key), EBUSY);
 	CHECK_OK(ibv_dereg_mr(mr));
 	CHECK_OK(ibv_destroy_jkey(endpoint->job_key));
-}
-
-TEST(the_limit_on_jobs_is_exact)
-{
-	struct ibv_context *context = device_open(0);
-	uint32_t limit = device_attr(context).max_job_ids;
-	struct ibv_job **jobs = MUST(calloc(limit, sizeof(*jobs)));
-	for (int round = 0; round < 2; round++) {
-		for (uint32_t i = 0; i < limit; i++)
-			jobs[i] = MUST(job_alloc(context, i));
-		CHECK_REFUSED(job_alloc(context, limit), ENOSPC);
-		for (uint32_t i = 0; i < limit; i++)
-			CHECK_OK(ibv_dealloc_job(jobs[i]));
-	}
-}
-
-TEST(the_limit_on_keys_is_exact)
-{
-	struct ibv_context *context = device_open(0);
-	struct ibv_pd *pd = MUST(ibv_alloc_pd(context));
-	struct ibv_job *job = MUST(job_alloc(context, 1));
-	uint32_t limit = device_attr(context).max_job_keys;
-	struct ibv_job_key **keys = MUST(calloc(limit, sizeof(*keys)));
-	for (int round = 0; round < 2; round++) {
-		for (uint32_t i = 0; i < limit; i++)
-			keys[i] = MUST(ibv_create_jkey(pd, job));
-		CHECK_REFUSED(ibv_create_jkey(pd, job), ENOSPC);
-		for (uint32_t i = 0; i < limit; i++)
-			CHECK_OK(ibv_destroy_jkey(keys[i]));
-	}
 }
 
 TEST(imports_share_one_table)

@@ -311,3 +311,25 @@ TEST(delivery_complete)
 				      IBV_SEND_DELIVERY_COMPLETE);
 	}
 }
+
+/* The proposal's example passes rkey64 to these, cut to 32 bits. */
+TEST(the_builders_with_narrow_remote_keys)
+{
+	struct pair pair = wide_pair();
+	uint8_t *local = pair.a->buffer.data;
+	const uint32_t keys[] = { pair.b->buffer.mr->rkey, pair.b->buffer.mr->rkey64 };
+	FOR_EACH(rkey, keys) {
+		fill_pattern(local, LENGTH, rkey - keys);
+		struct ibv_qp_ex *qp = begin(pair.a);
+		ibv_wr_rdma_write(qp, *rkey, pair.a->peer.buffer);
+		ibv_wr_set_sge(qp, pair.a->buffer.mr->lkey, (uintptr_t)local, LENGTH);
+		address_and_finish(pair.a, qp);
+
+		fill_blank(local, LENGTH);
+		qp = begin(pair.a);
+		ibv_wr_rdma_read(qp, *rkey, pair.a->peer.buffer);
+		ibv_wr_set_sge(qp, pair.a->buffer.mr->lkey, (uintptr_t)local, LENGTH);
+		address_and_finish(pair.a, qp);
+		CHECK_PATTERN(local, LENGTH, rkey - keys);
+	}
+}

@@ -57,7 +57,7 @@ topics!(
 
 /// The topics that the tests below run in some other way.
 const SET_APART: &[&str] =
-    &["cluster", "device", "jobs", "malformed", "ru_gids", "ru_habits", "ru_patience"];
+    &["cluster", "device", "jobs", "limits", "malformed", "ru_gids", "ru_habits", "ru_patience"];
 
 #[test]
 fn every_topic_is_run() {
@@ -71,6 +71,15 @@ fn without_traffic(link: Link) {
     assert_eq!(finished.counters["tx_packets"], 0);
 }
 variants!(without_traffic { as_root: Link::Raw, as_nobody: Link::Auto });
+
+fn limits(options: &str) {
+    let cases = "limits jobs.the_largest_table_holds_every_entry jobs.bad_allocations";
+    verbs_tests(&Host::new(Link::Auto), cases).options(options).run();
+}
+variants!(limits {
+    by_default: "",
+    lowered: "--max-job-ids 5 --max-job-keys 7 --max-addr-entries 100 --max-qp 9",
+});
 
 fn over_ipv6(link: Link) {
     run(&Host::new(link).at("::1"), "bytes datagrams");
@@ -105,7 +114,9 @@ fn native_ru() {
 
 #[test]
 fn thirty_two_unprivileged_hosts() {
-    let finished = run(&Host::new(Link::Udp), "cluster");
+    // It spends most of its time waiting for the killed one, so it need not take a turn.
+    let finished = verbs_tests(&Host::new(Link::Udp), "cluster").run();
+    finished.counters.assert_only(Link::Udp);
     assert_eq!(finished.counters.processes, 31, "all but the killed one leave counters");
 }
 

@@ -1,24 +1,18 @@
 //! Programs that users would write: the example, the header's languages and a Rust client.
 
+use std::path::Path;
+
 use crate::harness::{
-    Host, Link, c_program, checkout, on_each_link, prefix, rdma_sys_client, scratch_dir, variants,
+    Host, Link, Network, c_program, checkout, on_each_link, prefix, rdma_sys_client, scratch_dir,
+    variants,
 };
 
-/// Builds and runs the example with the commands in its first comment.
-fn the_ru_example(link: Link) {
-    let (host, dir) = (Host::new(link), scratch_dir());
-    let program = dir.path().join("ru_hello");
-    host.command("sh -c")
-        .arg(r#"cc "$0" -o "$1" $(pkg-config --cflags --libs ferrule)"#)
-        .args([&checkout().join("examples/ru_hello.c"), &program])
-        .env("PKG_CONFIG_PATH", prefix().join("lib/pkgconfig"))
-        .run();
-
-    let mut server =
-        host.at("127.0.0.1").ferrule("").arg(&program).line("server 127.0.0.2").spawn();
-    server.wait_for_output("ready");
-    let client = host.at("127.0.0.2").ferrule("").arg(&program).line("client 127.0.0.1").run();
-    let server = server.finish();
+fn check_the_ru_example(program: &Path, server: &Host, client: &Host) {
+    let link = server.link;
+    let mut first = server.ferrule("").arg(program).args(["server", &client.address]).spawn();
+    first.wait_for_output("ready");
+    let client = client.ferrule("").arg(program).args(["client", &server.address]).run();
+    let server = first.finish();
 
     assert!(server.stdout.ends_with("server: received \"hello from the client\"\n"), "{server}");
     assert!(client.stdout.ends_with("client: received \"hello from the server\"\n"), "{client}");
@@ -27,7 +21,28 @@ fn the_ru_example(link: Link) {
         assert_eq!(side.stderr, "");
     }
 }
-variants!(the_ru_example { raw: Link::Raw, udp: Link::Udp });
+
+#[test]
+fn the_ru_example_builds_and_runs_as_its_comment_says() {
+    let (host, dir) = (Host::new(Link::Udp), scratch_dir());
+    let program = dir.path().join("ru_hello");
+    host.command("sh -c")
+        .arg(r#"cc "$0" -o "$1" $(pkg-config --cflags --libs ferrule)"#)
+        .args([&checkout().join("examples/ru_hello.c"), &program])
+        .env("PKG_CONFIG_PATH", prefix().join("lib/pkgconfig"))
+        .run();
+    check_the_ru_example(&program, &host.at("127.0.0.1"), &host.at("127.0.0.2"));
+}
+
+fn the_ru_example(network: &Network) {
+    check_the_ru_example(&c_program("ru_hello"), &network.server, &network.client);
+}
+variants!(the_ru_example {
+    raw: &Network::veth(Link::Raw, Family::V4),
+    udp: &Network::veth(Link::Udp, Family::V4),
+    raw_ipv6: &Network::veth(Link::Raw, Family::V6),
+    udp_ipv6: &Network::veth(Link::Udp, Family::V6),
+});
 
 #[test]
 fn the_header_serves_c11_and_cxx17() {

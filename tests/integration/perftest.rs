@@ -1,7 +1,5 @@
 //! Unmodified perftest, with each of its options wherever perftest allows it.
 
-use std::thread;
-
 use crate::harness::{Finished, Network, on_each_ipv6_network, on_each_network};
 
 const ITERATIONS: u64 = 200;
@@ -29,20 +27,13 @@ fn defaults(network: &Network) {
     run(network, "send_bw write_bw read_bw atomic_bw send_lat write_lat read_lat atomic_lat", "");
 }
 
+/// Atomics have only one size. Most of the time goes to perftest measuring the clock after each.
 fn all_sizes(network: &Network) {
-    // After each of its 23 sizes perftest spends a fifth of a second measuring the clock, so
-    // these run side by side. Atomics have only one size.
-    let tests = ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"];
-    thread::scope(|scope| {
-        for (test, port) in tests.into_iter().zip(18600..) {
-            scope.spawn(move || {
-                let line = format!("ib_{test} -F -a -n 5 -p {port}");
-                let [_, client] = network.run_pair_with(port, |host| host.ferrule(&line));
-                let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
-                assert_eq!(rows(&client), expected, "{client}");
-            });
-        }
-    });
+    let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
+    for test in ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"] {
+        let [_, client] = network.run_pair(&format!("ib_{test} -F -a -n 5"));
+        assert_eq!(rows(&client), expected, "{client}");
+    }
 }
 
 fn bidirectional(network: &Network) {

@@ -86,3 +86,11 @@ fn the_two_socket_links_talk_to_each_other() {
     server.counters.assert_only(Link::Raw);
     assert!(!server.stdout.contains("invalid data"), "{server}");
 }
+
+#[test]
+fn two_users_on_one_address_meet_in_shared_memory() {
+    let mut network = Network::loopback(Link::Auto);
+    network.server.user = User::Root;
+    let [server, _] = network.run_pair("ibv_rc_pingpong -g 0 -c -n 20 -s 100000");
+    assert!(!server.stdout.contains("invalid data"), "{server}");
+}

@@ -49,14 +49,13 @@ pub fn c_program(name: &str) -> PathBuf {
 /// The program in `tests/rdma-sys-client`.
 pub fn rdma_sys_client() -> &'static Path {
     static CLIENT: LazyLock<PathBuf> = LazyLock::new(|| {
-        let target = work_dir().join("rdma-sys-client");
-        succeed(
-            Command::new(env!("CARGO"))
-                .args(["build", "--locked", "--target-dir"])
-                .arg(&target)
-                .current_dir(checkout().join("tests/rdma-sys-client")),
-        );
-        target.join("debug/rdma-sys-client")
+        let package = checkout().join("tests/rdma-sys-client");
+        let (built, copy) = ("target/debug/rdma-sys-client", work_dir().join("rdma-sys"));
+        let _lock = Lock::take("rdma-sys-client");
+        let build = ["build", "--locked", "--target-dir", "target"];
+        succeed(Command::new(env!("CARGO")).args(build).current_dir(&package));
+        succeed(Command::new("install").arg("--compare").arg(package.join(built)).arg(&copy));
+        copy
     });
     &CLIENT
 }
