@@ -127,8 +127,9 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask
     entry::status("ibv_modify_qp", || {
         // SAFETY: the verb's contract.
         let (pair, attr) = unsafe { (QueuePair::usable(qp)?, input(attr, "attr")?) };
-        let (attr, mask) = qp_attr::from_c(attr, mask)?;
-        pair.qp.modify(&attr, mask)
+        qp_attr::from_c(attr, mask)
+            .and_then(|(attr, mask)| pair.qp.modify(&attr, mask))
+            .map_err(|error| error.about(format_args!("QP {:#x}", pair.qp.number())))
     })
 }
 

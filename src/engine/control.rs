@@ -24,8 +24,8 @@ impl Engine {
 
     fn obey(&self, request: &Value, caller: u32) -> Result<Value> {
         let name = &self.adapter.info.name;
-        let is_for_us = request["device"].as_str().is_none_or(|wanted| wanted == name);
-        ensure!(is_for_us, ENODEV, "it has {name} open");
+        let wanted = request["device"].as_str().unwrap_or(name);
+        ensure!(wanted == name, ENODEV, "it has {name} open, not {wanted}");
         match request["command"].as_str().unwrap_or_default() {
             "stats" => return Ok(self.describe()),
             "port-down" => {

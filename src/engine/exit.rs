@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::device::OPEN;
-use crate::host::log::warning;
+use crate::host::log::{self, warning};
 use crate::host::thread::{self, NoCancel};
 use crate::host::{clock, counters, fd, settings};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -35,6 +35,7 @@ pub fn at_exit() {
             }
         }
         write_counters();
+        log::confess();
     });
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Device, Engine};
 use crate::host::interfaces;
-use crate::host::log::debug;
+use crate::host::log::{debug, warning};
 use crate::host::sync::Mutex;
 use crate::verbs::{Event, Notify};
 use std::net::IpAddr;
@@ -75,6 +75,9 @@ impl Engine {
         let is_up = interface.running && !port.is_held_down.load(Relaxed);
         self.links.tap.cut(!is_up);
         if port.is_down.swap(!is_up, Relaxed) == is_up {
+            if !interface.running {
+                warning!("{}: the port goes down, since {} has", info.name, info.interface.name);
+            }
             raise(if is_up { Event::PortActive } else { Event::PortError });
         }
         let before = port.addresses.lock().replace(interface.addresses.clone());

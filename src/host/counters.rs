@@ -73,16 +73,20 @@ impl Counter {
     }
 }
 
-/// Every value by name, led by the totals over all links.
-pub fn snapshot() -> Vec<(&'static str, u64)> {
+/// The sums over all links, each with its name, its meaning and its parts.
+pub const TOTALS: [(&str, &str, [Counter; 3]); 2] = {
     use Counter::*;
+    [
+        ("tx_packets", "Packets sent on any link", [RawTxPackets, UdpTxPackets, ShmTxPackets]),
+        ("rx_packets", "Packets received on any link", [RawRxPackets, UdpRxPackets, ShmRxPackets]),
+    ]
+};
+
+/// Every value by name, led by the totals.
+pub fn snapshot() -> Vec<(&'static str, u64)> {
     let values: Vec<_> = ALL.iter().map(|&(counter, name, _)| (name, counter.get())).collect();
     let sum = |parts: [Counter; 3]| parts.iter().map(|&part| values[part as usize].1).sum();
-    let totals = vec![
-        ("tx_packets", sum([RawTxPackets, UdpTxPackets, ShmTxPackets])),
-        ("rx_packets", sum([RawRxPackets, UdpRxPackets, ShmRxPackets])),
-    ];
-    [totals, values].concat()
+    [&TOTALS.map(|(name, _, parts)| (name, sum(parts)))[..], &values].concat()
 }
 
 /// The snapshot as a flat JSON object.

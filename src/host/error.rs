@@ -34,6 +34,13 @@ impl Error {
         self
     }
 
+    /// Names the object that the reason is about.
+    #[must_use]
+    pub fn about(mut self, object: fmt::Arguments<'_>) -> Self {
+        self.0.reason = format!("{object}: {}", self.0.reason);
+        self
+    }
+
     pub fn is_expected(&self) -> bool {
         self.0.expected
     }

@@ -7,8 +7,8 @@ use super::{Error, Result, settings};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// Cleared by the first verb that finds no such setting.
-static MAY_FAIL: AtomicBool = AtomicBool::new(true);
+/// Set when the settings are read, which is before there is a device to call verbs on.
+pub(super) static MAY_FAIL: AtomicBool = AtomicBool::new(false);
 static CALLS: PerProcess<Mutex<FxHashMap<&'static str, u64>>> = PerProcess::new();
 
 /// Counts a call of `verb`, and fails if it is one of those.
@@ -19,11 +19,7 @@ pub fn admit(verb: &str) -> Result<()> {
 
 #[cold]
 fn count(verb: &str) -> Result<()> {
-    let rules = &settings::get().failed_calls;
-    if rules.is_empty() {
-        MAY_FAIL.store(false, Relaxed);
-    }
-    let mut rules = rules.iter().filter(|rule| rule.verb == verb).peekable();
+    let mut rules = settings::get().failed_calls.iter().filter(|rule| rule.verb == verb).peekable();
     let Some(rule) = rules.peek() else { return Ok(()) };
     let call = *CALLS.get().lock().entry(rule.verb).and_modify(|calls| *calls += 1).or_insert(1);
     let Some(rule) = rules.find(|rule| rule.calls.contains(&call)) else { return Ok(()) };

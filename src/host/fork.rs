@@ -27,6 +27,7 @@ extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
     super::fd::close_all();
     super::counters::reset();
+    super::log::reset();
 }
 
 /// A static value that a forked child makes anew. The parent's may be locked by a thread that

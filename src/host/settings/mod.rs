@@ -9,10 +9,11 @@ pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
 pub use limits::Limits;
 pub use table::ALL;
 
-use super::log;
+use super::{failed_calls, log};
 use once_cell::sync::Lazy;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 
 const PREFIX: &str = "FERRULE_";
 
@@ -117,6 +118,7 @@ pub fn environment() -> impl Iterator<Item = (String, String)> {
 
 static PROCESS: Lazy<Parsed> = Lazy::new(|| {
     let parsed = parse(environment());
+    failed_calls::MAY_FAIL.store(!parsed.settings.failed_calls.is_empty(), Relaxed);
     if parsed.settings.log != log::Level::Off {
         for line in parsed.errors.iter().chain(&parsed.warnings) {
             log::line(format_args!("{line}"));

@@ -15,7 +15,7 @@ use super::{Outlet, Path};
 use crate::host::Result;
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::host::log::debug;
+use crate::host::log::{debug, warning};
 use crate::memory::Source;
 use crate::verbs::{
     AddressVector, AttrMask, Data, Event, Operation, Qp, QpAttr, QpState, QpType, SendQueue, SendWr,
@@ -222,11 +222,7 @@ impl RoceQp {
     #[inline]
     pub fn receive(&mut self, arrival: &Arrival<'_>, now: Time, out: &mut impl Outlet) {
         if let Err(counter) = self.admit(arrival) {
-            let (number, from) = (self.qp.number, arrival.envelope.src);
-            debug!(
-                "QP {number:#x} in {:?} drops a packet from {from}: {counter:?}",
-                self.qp.state()
-            );
+            self.explain_drop(arrival, counter);
             return counter.increment();
         }
         let Self { qp, sq, inbound, .. } = self;
@@ -239,6 +235,31 @@ impl RoceQp {
             _ => unreliable::receive_datagram(qp, inbound, arrival),
         }
         self.settle();
+    }
+
+    #[cold]
+    fn explain_drop(&self, arrival: &Arrival<'_>, counter: Counter) {
+        let (number, Envelope { src, dst, .. }) = (self.qp.number, arrival.envelope);
+        match (counter, &self.qp.peer) {
+            (Counter::WrongSourcePackets, Some(peer)) => warning!(
+                "QP {number:#x} drops a packet from {src} to {dst}, since it is connected from {} \
+                 to {}; compare the GID indices at both ends",
+                peer.src,
+                peer.dst
+            ),
+            (Counter::PkeyViolations, _) => warning!(
+                "QP {number:#x} drops a packet from {src}: its P_Key is {:#x}, ours {:#x}",
+                arrival.headers.pkey,
+                roce::DEFAULT_PKEY
+            ),
+            // Correct programs cause these, as a connection starts or ends.
+            _ => debug!(
+                "QP {number:#x}, which is {:?} and in {:?}, drops a packet of {:?} from {src}",
+                self.qp.kind,
+                self.qp.state(),
+                arrival.headers.opcode.service
+            ),
+        }
     }
 
     /// The checks whose failure drops a packet silently (IBTA 9.6.1).
