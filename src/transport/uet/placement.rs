@@ -57,6 +57,11 @@ impl Refusal {
                 return code;
             }
             Self::Code(ReturnCode::INITIATOR_ERROR) => return code,
+            // The failed receive has been explained already.
+            Self::Code(ReturnCode::TOO_LONG | ReturnCode::HOST_ACCESS_FAILED) => {
+                Counter::RefusedRequests.increment();
+                return code;
+            }
             Self::Code(_) => format!("the QP {}", refusal(code).1),
             Self::Denied(denial) => denial.to_string(),
         };
