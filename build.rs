@@ -56,6 +56,7 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
     const HEADERS: &str = "#include <infiniband/verbs.h>
                            #include <rdma/ib_user_ioctl_cmds.h>
                            #include <rdma/ib_user_verbs.h>
+                           #include <rdma/rdma_user_cm.h>
                            #include <rdma/rdma_user_ioctl_cmds.h>";
     let include = out.join("include");
     let search_path = [Some(include.as_path()), stock_dir].into_iter().flatten();
@@ -68,6 +69,9 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
         )
         .allowlist_type("ib_uverbs_write_cmds|uverbs_(default_objects|methods_device|attrs_.*)")
         .allowlist_var("IBV_.*|IB_USER_VERBS_.*|UVERBS_.*")
+        .allowlist_type("rdma_ucm_.*|ib_uverbs_qp_attr")
+        .allowlist_var("RDMA_(USER_CM_CMD|OPTION)_.*")
+        .blocklist_type("rdma_ucm_write_cm_event")
         .allowlist_file(".*/ferrule/ultra_ethernet.h")
         .blocklist_type("pthread_(mutex|cond)_t|timespec")
         .prepend_enum_name(false)

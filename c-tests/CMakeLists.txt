@@ -28,3 +28,10 @@ add_executable(header-c11 header/c11.c)
 add_executable(header-cxx17 header/cxx17.cpp)
 
 add_executable(ru_hello ../examples/ru_hello.c)
+
+# The topics that go through stock librdmacm.
+pkg_check_modules(RDMACM REQUIRED IMPORTED_TARGET librdmacm)
+file(GLOB sources CONFIGURE_DEPENDS cm/*.c support/*.c)
+add_executable(cm-tests ${sources})
+target_compile_definitions(cm-tests PRIVATE _GNU_SOURCE)
+target_link_libraries(cm-tests PkgConfig::RDMACM Threads::Threads)

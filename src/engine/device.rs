@@ -1,5 +1,6 @@
 //! Opening and closing a device, and polling its completion queues.
 
+use super::cm::Cm;
 use super::ru::RuStation;
 use super::{Engine, exit};
 use crate::host::fork::{Generation, PerProcess};
@@ -54,6 +55,7 @@ impl Device {
         let engine = Arc::new(Engine {
             adapter: Adapter::new(info.clone(), settings.limits),
             ru: Mutex::new(RuStation::new(links.slot, info.active_mtu())),
+            cm: Cm::new(info, links.slot, settings),
             links,
             stations: Default::default(),
             budgets: Default::default(),

@@ -63,6 +63,8 @@ impl Engine {
             Some(mut ru) => ru.settle_debts(self),
             None => was_interrupted = true,
         }
+        // After the ACKs, which a peer would not take once it has disconnected.
+        was_interrupted |= !self.wind_down_cm();
         briefly(|| self.links.try_release_all_delayed());
         // Packets for a neighbour that name no slot are waiting in our own ring to be relayed.
         if !was_interrupted {

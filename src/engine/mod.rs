@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod budget;
+mod cm;
 mod control;
 mod cork;
 mod courtesy;
@@ -45,6 +46,7 @@ struct Engine {
     ru: Mutex<ru::RuStation>,
     budgets: budget::Budgets,
     groups: multicast::Groups,
+    cm: cm::Cm,
     timers: Timers,
     /// Those that are holding small requests back for company, and whether there are any.
     corked: SpinLock<Vec<Timer>>,
@@ -84,6 +86,7 @@ impl Engine {
 
     fn fire(&self, timer: Timer, now: Time) {
         match timer {
+            Timer::Cm => self.on_cm_timer(now),
             Timer::Ru => self.ru.lock().on_timer(self, now),
             Timer::Qp(number) => {
                 if let Some(station) = self.station(number) {

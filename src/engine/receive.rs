@@ -86,7 +86,9 @@ impl Pass<'_> {
             {
                 links.relay(slot, packet);
             }
-            _ if packet.envelope.protocol == Protocol::Roce => return self.deliver_roce(packet),
+            _ if packet.envelope.protocol == Protocol::Roce => {
+                return self.deliver_roce(packet, was_relayed);
+            }
             _ => self.deliver_uet(packet, was_relayed),
         }
         Flow::Taken
@@ -102,7 +104,7 @@ impl Pass<'_> {
     }
 
     #[inline]
-    fn deliver_roce(&mut self, packet: &Packet<'_>) -> Flow {
+    fn deliver_roce(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
         let Packet { envelope, head, bytes } = packet;
         let Some((headers, payload)) = Headers::parse(head, bytes.len()) else {
             debug!("a RoCE packet from {} is malformed: {head:02x?}", envelope.src);
@@ -124,6 +126,9 @@ impl Pass<'_> {
                     self.offer(Qpn::new(member), &arrival, false);
                 }
             }
+        } else if headers.dest_qp == Qpn::GSI {
+            self.finish_run();
+            self.engine.receive_mad(packet, &arrival, was_relayed, self.now);
         } else {
             return self.offer(headers.dest_qp, &arrival, true);
         }

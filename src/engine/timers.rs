@@ -14,6 +14,8 @@ const OVERDUE: Duration = Duration::from_micros(20);
 pub enum Timer {
     /// A RoCE queue pair, by number.
     Qp(u32),
+    /// The connection manager.
+    Cm,
     /// The UET endpoint.
     Ru,
 }

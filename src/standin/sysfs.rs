@@ -23,6 +23,8 @@ pub fn describe(devices: &[DeviceInfo]) -> Nodes {
     let mut nodes = Nodes::new();
     nodes.insert(DEVICE_CLASS.into(), Node::Folder);
     nodes.insert("dev/infiniband".into(), Node::Folder);
+    // For programs that look before they open; the open itself never gets here.
+    nodes.insert("dev/infiniband/rdma_cm".into(), Node::Link("/dev/null".into()));
     add_files(&mut nodes, UVERBS_CLASS, &[("abi_version", "6")]);
     for (number, device) in devices.iter().enumerate() {
         add_uverbs(&mut nodes, number);

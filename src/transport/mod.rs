@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod ack_delay;
+pub mod cm;
 pub mod roce;
 #[cfg(test)]
 pub mod sim;

@@ -3,6 +3,7 @@
 
 #[cfg(test)]
 pub(crate) mod captures;
+pub mod cm;
 pub mod icrc;
 pub mod ip;
 pub mod roce;

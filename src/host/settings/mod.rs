@@ -49,6 +49,8 @@ pub struct Settings {
     pub no_offload: bool,
     pub log: log::Level,
     pub stats_dir: Option<PathBuf>,
+    /// In seconds; `None` is the default.
+    pub peer_timeout: Option<u32>,
     pub pcap: Option<PathBuf>,
     pub faults: Faults,
     pub seed: Option<u64>,

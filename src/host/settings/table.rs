@@ -75,6 +75,13 @@ pub const ALL: &[Setting] = &[
         },
     },
     Setting {
+        option: "peer-timeout",
+        value_name: "SECONDS",
+        help: "Disconnect rdma_cm connections to a Ferrule process on another host once it has \
+               been silent for this long. 0 is never, for a peer in a debugger. Default: 10",
+        apply: |all, text| number(text, 0..=86_400).map(|time| all.peer_timeout = Some(time)),
+    },
+    Setting {
         option: "pcap",
         value_name: "FILE",
         help: "Capture what a process sends and receives, on every link. If FILE is taken, the \

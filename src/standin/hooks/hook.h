@@ -65,4 +65,8 @@ static inline void *next_function(struct next *next)
 		result_;                                                                           \
 	})
 
+/* The variadic opens hand this path to rdma_cm.c. */
+bool is_rdma_cm(const char *path);
+int open_rdma_cm(int flags);
+
 #endif

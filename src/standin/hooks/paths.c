@@ -58,6 +58,8 @@ static const char *redirect(const char *path, char buffer[static BUFFER_SIZE])
 	HOOK(int, name, UNPACK parameters, ...)                                                    \
 	{                                                                                          \
 		mode_t mode = 0;                                                                   \
+		if (is_rdma_cm(path))                                                              \
+			return open_rdma_cm(flags);                                                \
 		if ((flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE) {                       \
 			va_list rest;                                                              \
 			va_start(rest, flags);                                                     \

@@ -1,0 +1,123 @@
+//! What an id tells the program about its route, and about how to set up its QP.
+
+use super::address::Place;
+use super::id::{Id, Stage};
+use super::request::write_address;
+use crate::abi::sys::*;
+use crate::host::{Result, bail, error};
+use crate::transport::cm::{Route, Terms};
+use crate::verbs::{Access, AttrMask, QpType};
+use crate::wire::ip::gid_of;
+use crate::wire::roce::DEFAULT_PKEY;
+
+/// RDMA_UDP_QKEY, which every UD queue pair of an id has.
+pub const QKEY: u32 = 0x0123_4567;
+const PORT: u8 = 1;
+
+pub fn vector(place: Place, route: &Route) -> ib_uverbs_ah_attr {
+    let grh = ib_uverbs_global_route {
+        dgid: gid_of(route.dst),
+        flow_label: route.flow_label,
+        sgid_index: place.gid_index(),
+        hop_limit: route.hop_limit,
+        traffic_class: route.traffic_class,
+        reserved: 0,
+    };
+    ib_uverbs_ah_attr { grh, is_global: 1, port_num: PORT, ..Default::default() }
+}
+
+pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
+    const EXACTLY: u8 = 2;
+    let mut out = rdma_ucm_query_route_resp {
+        src_addr: id.local.map(write_address).unwrap_or_default(),
+        dst_addr: id.remote.map(write_address).unwrap_or_default(),
+        ..Default::default()
+    };
+    let Some(place) = id.place else { return out };
+    (out.node_guid, out.port_num) = (place.info().guid().to_be(), PORT);
+    let path = &mut out.ib_route[0];
+    (path.sgid, path.pkey) = (gid_of(place.address), DEFAULT_PKEY.to_be());
+    let Some(route) = id.route else { return out };
+    path.dgid = gid_of(route.dst);
+    if id.stage != Stage::AddressResolved && route.mtu != 0 {
+        *path = ib_user_path_rec {
+            flow_label: route.flow_label.to_be(),
+            reversible: 1,
+            mtu: route.mtu.into(),
+            hop_limit: route.hop_limit,
+            traffic_class: route.traffic_class,
+            numb_path: 1,
+            mtu_selector: EXACTLY,
+            rate_selector: EXACTLY,
+            packet_life_time_selector: EXACTLY,
+            // An ACK has to come back, so the time-out is twice this.
+            packet_life_time: route.ack_timeout.saturating_sub(1),
+            ..*path
+        };
+        out.num_paths = 1;
+    }
+    out
+}
+
+/// `rdma_init_qp_attr`
+pub fn qp(id: &Id, state: u32) -> Result<ib_uverbs_qp_attr> {
+    let place = id.place()?;
+    let mut attr = ib_uverbs_qp_attr { qp_state: state, port_num: PORT, ..Default::default() };
+    let port = AttrMask::PKEY_INDEX | AttrMask::PORT;
+    let mask = if id.kind == QpType::Ud {
+        attr.qkey = QKEY;
+        port | AttrMask::QKEY
+    } else if let Stage::Connecting(_) = id.stage {
+        let terms = id.with_connection(|manager, connection, _| {
+            manager.terms(connection).ok_or_else(|| error!(EINVAL, "the connection has ended"))
+        })?;
+        match state {
+            IBV_QPS_INIT => {
+                attr.qp_access_flags = access(&terms).bits();
+                port | AttrMask::ACCESS_FLAGS
+            }
+            _ => connected(&mut attr, place, &terms, id.options.ack_timeout)?,
+        }
+    } else {
+        port | AttrMask::ACCESS_FLAGS
+    };
+    attr.qp_attr_mask = (mask | AttrMask::STATE).bits();
+    Ok(attr)
+}
+
+fn access(terms: &Terms) -> Access {
+    let flush = Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
+    match terms.responder_resources {
+        0 => Access::REMOTE_WRITE,
+        _ => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC | flush,
+    }
+}
+
+fn connected(
+    attr: &mut ib_uverbs_qp_attr,
+    place: Place,
+    terms: &Terms,
+    ack_timeout: Option<u8>,
+) -> Result<AttrMask> {
+    use AttrMask as M;
+    let Some((peer, send_psn)) = terms.peer else { bail!(EINVAL, "the peer has not answered yet") };
+    let (always, if_reliable) = match attr.qp_state {
+        IBV_QPS_RTR => {
+            (attr.ah_attr, attr.path_mtu) = (vector(place, &terms.route), terms.route.mtu.into());
+            (attr.dest_qp_num, attr.rq_psn) = (peer.get(), terms.receive_psn.get());
+            attr.max_dest_rd_atomic = terms.responder_resources;
+            (
+                M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN,
+                M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER,
+            )
+        }
+        IBV_QPS_RTS => {
+            (attr.sq_psn, attr.max_rd_atomic) = (send_psn.get(), terms.initiator_depth);
+            (attr.retry_cnt, attr.rnr_retry) = (terms.retry_count, terms.rnr_retry_count);
+            attr.timeout = ack_timeout.unwrap_or(terms.route.ack_timeout);
+            (M::SQ_PSN, M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC)
+        }
+        state => bail!(EINVAL, "qp_state is {state}, and not INIT, RTR or RTS"),
+    };
+    Ok(if terms.kind == QpType::Rc { always | if_reliable } else { always })
+}

@@ -1,0 +1,112 @@
+//! Event channels, and the way from an id to its channel.
+//!
+//! Events wait in a queue here. The program's end of the socket pair holds a token for each, as
+//! far as there is room, so that it is readable exactly while the queue has any.
+
+use super::event::Pending;
+use super::request::discard_message;
+use crate::host::fd::Fd;
+use crate::host::local::LocalSocket;
+use crate::host::sync::Mutex;
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+pub struct Channel {
+    our_end: LocalSocket,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Each with the handle of its id.
+    events: VecDeque<(u32, Pending)>,
+    tokens: usize,
+}
+
+impl Channel {
+    pub fn new(our_end: Fd) -> Self {
+        Self { our_end: our_end.into(), queue: Mutex::default() }
+    }
+
+    pub fn our_end(&self) -> &Fd {
+        self.our_end.fd()
+    }
+
+    fn push(&self, handle: u32, event: Pending) {
+        let mut queue = self.queue.lock();
+        queue.events.push_back((handle, event));
+        queue.tokens += usize::from(self.our_end.send(&[0], &[]).is_ok());
+    }
+
+    /// `fd` is the program's end.
+    pub fn pop(&self, fd: RawFd) -> Option<(u32, Pending)> {
+        let mut queue = self.queue.lock();
+        let next = queue.events.pop_front();
+        queue.trim_tokens(fd);
+        if next.is_none() {
+            // Whoever waits for a token must not spin on one that the program has put there.
+            discard_message(fd);
+        }
+        next
+    }
+
+    /// Brings the tokens in line after events were withdrawn. `fd` is the program's end.
+    pub fn settle(&self, fd: RawFd) {
+        self.queue.lock().trim_tokens(fd);
+    }
+}
+
+impl Queue {
+    fn trim_tokens(&mut self, fd: RawFd) {
+        while self.tokens > self.events.len() {
+            self.tokens -= 1;
+            discard_message(fd);
+        }
+    }
+}
+
+/// Where one id's events go. Its lock is taken before a channel's.
+pub struct Mailbox {
+    pub handle: u32,
+    channel: Mutex<Arc<Channel>>,
+}
+
+impl Mailbox {
+    pub fn new(handle: u32, channel: &Arc<Channel>) -> Arc<Self> {
+        Arc::new(Self { handle, channel: Mutex::new(channel.clone()) })
+    }
+
+    pub fn is_in(&self, channel: &Arc<Channel>) -> bool {
+        Arc::ptr_eq(&self.channel.lock(), channel)
+    }
+
+    pub fn post(&self, event: Pending) {
+        self.channel.lock().push(self.handle, event);
+    }
+
+    /// Takes back the unread events that are `wanted`.
+    pub fn withdraw(&self, wanted: impl Fn(&Pending) -> bool) -> Vec<Pending> {
+        self.withdraw_from(&self.channel.lock(), wanted)
+    }
+
+    /// Moves to another channel, with the unread events. `fd` is the program's end of the old one.
+    pub fn migrate(&self, to: &Arc<Channel>, fd: RawFd) {
+        let mut channel = self.channel.lock();
+        let unread = self.withdraw_from(&channel, |_| true);
+        channel.settle(fd);
+        *channel = to.clone();
+        unread.into_iter().for_each(|event| to.push(self.handle, event));
+    }
+
+    fn withdraw_from(&self, channel: &Channel, wanted: impl Fn(&Pending) -> bool) -> Vec<Pending> {
+        let events = &mut channel.queue.lock().events;
+        let is_wanted = |(handle, event): &(u32, Pending)| *handle == self.handle && wanted(event);
+        if !events.iter().any(is_wanted) {
+            return Vec::new();
+        }
+        let (taken, kept): (VecDeque<_>, _) = events.drain(..).partition(is_wanted);
+        *events = kept;
+        taken.into_iter().map(|(_, event)| event).collect()
+    }
+}

@@ -1,0 +1,304 @@
+//! An `rdma_cm_id`: its way from an address to a listener or a connection.
+
+use super::address::{Place, wildcard};
+use super::channel::Mailbox;
+use super::event::{self, Pending};
+use super::ports::{Binding, Door, Sharing};
+use crate::host::clock::Time;
+use crate::host::{Result, ensure, error, log};
+use crate::transport::cm::{Event, Listener, Manager, Offer, Owner, Route};
+use crate::verbs::QpType;
+use crate::wire::cm::{CommId, IpHeader, ServiceId};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Idle,
+    Bound,
+    Listening,
+    AddressResolved,
+    RouteResolved,
+    Connecting(CommId),
+}
+
+/// What `rdma_set_option` sets.
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub traffic_class: u8,
+    pub reuse_address: bool,
+    pub one_family_only: Option<bool>,
+    pub ack_timeout: Option<u8>,
+}
+
+/// Dropping it ends whatever it has under way.
+pub struct Id {
+    pub mailbox: Arc<Mailbox>,
+    /// The program's name for it; zero in a request that is not yet accepted.
+    pub uid: u64,
+    pub port_space: u16,
+    pub kind: QpType,
+    pub options: Options,
+    pub stage: Stage,
+    pub events_reported: u32,
+    /// The two addresses as the program sees them.
+    pub local: Option<SocketAddr>,
+    pub remote: Option<SocketAddr>,
+    /// Absent while it is bound to a wildcard.
+    pub place: Option<Place>,
+    /// From when the address is resolved.
+    pub route: Option<Route>,
+    /// An unanswered request shares its listener's, so that copies of it still come here.
+    binding: Option<Arc<Binding>>,
+}
+
+impl Id {
+    pub fn new(mailbox: Arc<Mailbox>, uid: u64, port_space: u16, kind: QpType) -> Self {
+        Self {
+            mailbox,
+            uid,
+            port_space,
+            kind,
+            options: Options::default(),
+            stage: Stage::Idle,
+            events_reported: 0,
+            local: None,
+            remote: None,
+            place: None,
+            route: None,
+            binding: None,
+        }
+    }
+
+    /// The id of a request that this listener has received.
+    pub fn offspring(
+        &self,
+        mailbox: Arc<Mailbox>,
+        id: CommId,
+        header: IpHeader,
+        route: Route,
+    ) -> Self {
+        let port = self.local.map_or(0, |local| local.port());
+        let mut child = Self::new(mailbox, 0, self.port_space, self.kind);
+        (child.stage, child.binding) = (Stage::Connecting(id), self.binding.clone());
+        (child.place, child.route) = (Place::exactly(route.src), Some(route));
+        child.local = Some(child.scoped(SocketAddr::new(header.dst, port)));
+        child.remote = Some(child.scoped(header.src));
+        child
+    }
+
+    /// A link-local address is of no use without its interface.
+    fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
+        if let (SocketAddr::V6(v6), Some(place)) = (&mut address, self.place)
+            && v6.ip().is_unicast_link_local()
+        {
+            v6.set_scope_id(place.info().interface.index);
+        }
+        address
+    }
+
+    fn expect(&self, stage: Stage) -> Result<()> {
+        ensure!(self.stage == stage, EINVAL, "the id is {:?} and must be {stage:?}", self.stage);
+        Ok(())
+    }
+
+    pub fn place(&self) -> Result<Place> {
+        self.place.ok_or_else(|| error!(EINVAL, "the id is not bound to a device"))
+    }
+
+    pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
+        self.expect(Stage::Idle)?;
+        let sharing =
+            if self.options.reuse_address { Sharing::Reusable } else { Sharing::Exclusive };
+        self.bind_as(address, sharing)
+    }
+
+    fn bind_as(&mut self, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
+        let ip = address.ip().to_canonical();
+        let by_default = || ip == Ipv6Addr::UNSPECIFIED && binds_ipv6_only();
+        let doors = Door::all(ip, self.options.one_family_only.unwrap_or_else(by_default))?;
+        let binding = Binding::new(&doors, self.port_space, address.port(), sharing)?;
+        address.set_port(binding.port());
+        self.place = (!ip.is_unspecified()).then_some(doors[0].place);
+        (self.stage, self.local, self.binding) =
+            (Stage::Bound, Some(address), Some(Arc::new(binding)));
+        Ok(())
+    }
+
+    pub fn listen(&mut self) -> Result<()> {
+        match self.stage {
+            Stage::Idle => self.bind((Ipv4Addr::UNSPECIFIED, 0).into())?,
+            // As with a socket, listening again only changes the backlog.
+            Stage::Listening => return Ok(()),
+            _ => self.expect(Stage::Bound)?,
+        }
+        let binding = self.binding.clone().expect("a bound id has a port");
+        binding.monopolise()?;
+        let outcomes = binding.services().map(|(door, service)| -> Result<()> {
+            let device = door.place.open()?;
+            device.prepare_cm(service.address, None)?;
+            let listener =
+                Listener { owner: self.owner(), kind: self.kind, is_private: door.is_private };
+            device.manage(|manager, _| manager.listen(service, listener));
+            Ok(())
+        });
+        // One address is enough: the kernel refuses an IPv6 address while it is tentative.
+        outcomes.reduce(Result::or).unwrap_or(Ok(()))?;
+        self.stage = Stage::Listening;
+        Ok(())
+    }
+
+    /// A failure to find the way is reported as an event, and the id stays bound.
+    pub fn resolve_address(&mut self, src: Option<SocketAddr>, dst: SocketAddr) -> Result<()> {
+        if self.stage == Stage::Idle {
+            match src.filter(|src| src.port() != 0 || !src.ip().is_unspecified()) {
+                Some(src) if src.port() != 0 => self.bind(src)?,
+                Some(src) => self.bind_as(src, Sharing::Source)?,
+                None => {}
+            }
+        } else {
+            self.expect(Stage::Bound)?;
+        }
+        let is_mixed = self.local.is_some_and(|local| local.is_ipv4() != dst.is_ipv4());
+        ensure!(!is_mixed, EINVAL, "the id is bound to another address family than {dst} has");
+        let event = match self.find_way(dst) {
+            Ok(()) => Pending::plain(event::ADDR_RESOLVED, 0),
+            Err(error) => {
+                log::refusal("rdma_resolve_addr", &error);
+                Pending::plain(event::ADDR_ERROR, -error.errno())
+            }
+        };
+        self.mailbox.post(event);
+        Ok(())
+    }
+
+    fn find_way(&mut self, dst: SocketAddr) -> Result<()> {
+        let wanted = dst.ip().to_canonical();
+        let this_host = if wanted.is_unspecified() {
+            Place::first(wanted)
+        } else {
+            Place::behind_loopback(wanted)
+        };
+        let place = self.place.or(this_host).map_or_else(|| Place::toward(dst), Ok)?;
+        let peer = this_host.map_or(wanted, |_| place.address);
+        let src = place.address;
+        ensure!(
+            place.is_like(peer) || peer.is_multicast(),
+            ENETUNREACH,
+            "{src} cannot reach {peer}"
+        );
+
+        let mut local = self.local.unwrap_or((wildcard(dst.ip()), 0).into());
+        if local.ip().is_unspecified() {
+            local.set_ip(match (src, dst) {
+                _ if this_host.is_some() || !place.is_like(wanted) => dst.ip(),
+                (IpAddr::V4(v4), SocketAddr::V6(_)) => v4.to_ipv6_mapped().into(),
+                _ => src,
+            });
+        }
+        if self.binding.is_none() {
+            let door = Door::new(place, local.ip().to_canonical());
+            let binding = Binding::new(&[door], self.port_space, 0, Sharing::Source)?;
+            local.set_port(binding.port());
+            self.binding = Some(Arc::new(binding));
+        }
+        (self.place, self.route) = (Some(place), Some(Route::new(src, peer, place.mtu())));
+        (self.local, self.remote) = (Some(self.scoped(local)), Some(dst));
+        self.stage = Stage::AddressResolved;
+        Ok(())
+    }
+
+    pub fn resolve_route(&mut self) -> Result<()> {
+        self.expect(Stage::AddressResolved)?;
+        if let (Some(route), Some(local), Some(remote)) = (&mut self.route, self.local, self.remote)
+        {
+            // Linux's choice, which spreads connections over the paths of a network.
+            route.flow_label = (u32::from(local.port()) * 31 + u32::from(remote.port())) & 0xf_ffff;
+            route.traffic_class = self.options.traffic_class;
+        }
+        self.stage = Stage::RouteResolved;
+        self.mailbox.post(Pending::plain(event::ROUTE_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub fn connect(&mut self, offer: &Offer) -> Result<()> {
+        self.expect(Stage::RouteResolved)?;
+        let (Some(mut route), Some(local), Some(remote)) = (self.route, self.local, self.remote)
+        else {
+            unreachable!("a resolved id has a route and both addresses");
+        };
+        ensure!(!route.dst.is_multicast(), EINVAL, "{} is a multicast group", route.dst);
+        route.ack_timeout = self.options.ack_timeout.unwrap_or(route.ack_timeout);
+        let src = SocketAddr::new(local.ip().to_canonical(), local.port());
+        let header = IpHeader { src, dst: remote.ip().to_canonical() };
+        let service = (ServiceId::new(self.port_space, remote.port()), header);
+
+        let (device, owner) = (self.place()?.open()?, self.owner());
+        device.prepare_cm(route.src, Some(route.dst))?;
+        let id =
+            device.manage(|manager, now| manager.connect(route, service, offer, owner, now))?;
+        self.stage = Stage::Connecting(id);
+        Ok(())
+    }
+
+    pub fn accept(&mut self, uid: u64, offer: &Offer) -> Result<()> {
+        let owner = self.owner();
+        self.with_connection(|manager, id, now| manager.accept(id, offer, owner, now))?;
+        (self.uid, self.binding) = (uid, None);
+        Ok(())
+    }
+
+    pub fn reject(&mut self, reason: u16, private_data: &[u8]) -> Result<()> {
+        self.with_connection(|manager, id, now| manager.reject(id, reason, private_data, now))?;
+        self.binding = None;
+        Ok(())
+    }
+
+    pub fn with_connection<T>(
+        &self,
+        action: impl FnOnce(&mut Manager, CommId, Time) -> Result<T>,
+    ) -> Result<T> {
+        let Stage::Connecting(id) = self.stage else {
+            // Programs disconnect on their way out, whether they have connected or not.
+            return Err(error!(EINVAL, "the id has no connection").expected());
+        };
+        self.place()?.open()?.manage(|manager, now| action(manager, id, now))
+    }
+
+    fn owner(&self) -> Owner {
+        let mailbox = self.mailbox.clone();
+        Arc::new(move |event| mailbox.post(Pending::Connection(event)))
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        match (self.stage, &self.binding) {
+            (Stage::Connecting(id), _) => release(self.place, id),
+            (Stage::Listening, Some(binding)) => {
+                for (door, service) in binding.services() {
+                    if let Ok(device) = door.place.open() {
+                        device.manage(|manager, _| manager.stop_listening(&service));
+                    }
+                }
+            }
+            _ => {}
+        }
+        for unread in self.mailbox.withdraw(|_| true) {
+            if let Pending::Connection(Event::Request { id, route, .. }) = unread {
+                release(Place::exactly(route.src), id);
+            }
+        }
+    }
+}
+
+fn release(place: Option<Place>, id: CommId) {
+    if let Some(Ok(device)) = place.map(|place| place.open()) {
+        device.manage(|manager, now| manager.release(id, now));
+    }
+}
+
+/// The default of RDMA_OPTION_ID_AFONLY, as of IPV6_V6ONLY.
+fn binds_ipv6_only() -> bool {
+    std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text.starts_with(b"1"))
+}

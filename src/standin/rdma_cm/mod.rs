@@ -1,0 +1,128 @@
+//! The rdma_cm device file: the commands of `rdma/rdma_user_cm.h`, which librdmacm writes.
+//!
+//! Commands run one at a time, under the lock of the [`Table`]. Events arrive from the engine
+//! without it, and take only the locks of `channel`.
+
+mod address;
+mod attributes;
+mod channel;
+mod commands;
+mod event;
+mod id;
+mod ports;
+mod request;
+
+pub use request::Request;
+
+use crate::host::fd::{self, Fd};
+use crate::host::fork::PerProcess;
+use crate::host::sync::Mutex;
+use crate::host::{Result, bail, error};
+use channel::Channel;
+use id::Id;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
+
+/// The inode of the program's end of a channel, which outlasts any descriptor number.
+pub type Inode = u32;
+
+#[derive(Default)]
+struct Table {
+    /// A child of `vfork` shares this memory and must leave it alone.
+    process: u32,
+    channels: FxHashMap<Inode, Arc<Channel>>,
+    ids: Handles<Id>,
+    groups: Handles<commands::Membership>,
+}
+
+/// Objects by number. Numbers are reused, since librdmacm keeps an array of them.
+struct Handles<T> {
+    objects: Vec<Option<T>>,
+    free: Vec<u32>,
+}
+
+impl<T> Default for Handles<T> {
+    fn default() -> Self {
+        Self { objects: Vec::new(), free: Vec::new() }
+    }
+}
+
+impl<T> Handles<T> {
+    /// A handle for the caller to `fill`.
+    fn reserve(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| {
+            self.objects.push(None);
+            self.objects.len() as u32 - 1
+        })
+    }
+
+    fn fill(&mut self, handle: u32, object: T) {
+        self.objects[handle as usize] = Some(object);
+    }
+
+    fn get(&mut self, handle: u32) -> Result<&mut T> {
+        let object = self.objects.get_mut(handle as usize).and_then(Option::as_mut);
+        object.ok_or_else(|| error!(ENOENT, "there is no id {handle}"))
+    }
+
+    fn remove(&mut self, handle: u32) -> Option<T> {
+        self.objects.get_mut(handle as usize)?.take().inspect(|_| self.free.push(handle))
+    }
+
+    fn remove_if(&mut self, is_doomed: impl Fn(&T) -> bool) {
+        for handle in 0..self.objects.len() {
+            if self.objects[handle].as_ref().is_some_and(&is_doomed) {
+                self.remove(handle as u32);
+            }
+        }
+    }
+}
+
+/// What came of a command.
+pub enum Outcome {
+    Done,
+    /// It asks for an event, and there is none yet.
+    Wait,
+}
+
+/// Makes a channel of a socket pair, given our end.
+pub fn open(inode: Inode, our_end: Fd) {
+    let mut table = TABLE.get().lock();
+    table.process = std::process::id();
+    table.sweep();
+    table.channels.insert(inode, Arc::new(Channel::new(our_end)));
+}
+
+pub fn execute(inode: Inode, request: &Request) -> Result<Outcome> {
+    let mut table = TABLE.get().lock();
+    let Some(channel) = table.channels.get(&inode).cloned() else {
+        bail!(EACCES, "the event channel is the parent process's; create another after fork");
+    };
+    table.execute(&channel, request)
+}
+
+/// A descriptor of a channel has been closed. Returns whether it was this process's.
+pub fn notice_close() -> bool {
+    let table = TABLE.existing().map(Mutex::lock);
+    let table = table.filter(|table| table.process == std::process::id());
+    table.map(|mut table| table.sweep()).is_some()
+}
+
+impl Table {
+    /// Destroys the channels whose every descriptor is closed, with their ids.
+    fn sweep(&mut self) {
+        let mut ends: Vec<_> = self.channels.values().map(|it| it.our_end().readable()).collect();
+        fd::poll(&mut ends, Some(Duration::ZERO));
+        let has_hung_up = |end: &libc::pollfd| end.revents & libc::POLLHUP != 0;
+        let closed = self.channels.keys().zip(&ends).filter(|(_, end)| has_hung_up(end));
+        for inode in closed.map(|(&inode, _)| inode).collect::<Vec<_>>() {
+            if let Some(channel) = self.channels.remove(&inode) {
+                self.groups.remove_if(|group| group.mailbox.is_in(&channel));
+                self.ids.remove_if(|id| id.mailbox.is_in(&channel));
+            }
+        }
+    }
+}

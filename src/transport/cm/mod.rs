@@ -1,0 +1,310 @@
+//! Connection management (IBTA 12): listeners, connections and their retries.
+//!
+//! A [`Manager`] is one process's share of a device's QP 1. It knows QPs by number only; the
+//! program moves them through their states with what [`Terms`] tells it.
+
+mod connection;
+mod outbox;
+mod receive;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+pub use terms::{Offer, Route, Terms};
+
+use super::Outlet;
+use crate::host::clock::Time;
+use crate::host::{Result, error};
+use crate::verbs::QpType;
+use crate::wire::Slot;
+use crate::wire::cm::{CommId, IpHeader, Mad, ServiceId};
+use crate::wire::roce::Qpn;
+use connection::{Connection, Context, State};
+use outbox::Outbox;
+use rustc_hash::FxHashMap;
+use std::collections::{BTreeSet, VecDeque};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use watch::Watch;
+
+/// How many requests a listener may have that are neither accepted nor rejected. Further ones are
+/// dropped, and their senders try again.
+pub const MAX_BACKLOG: usize = 4096;
+/// How many ended requests are remembered, so that a late copy does not look like a new one.
+const MAX_ENDED: usize = 1024;
+
+/// What the owner of a listener or of a connection is told.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// To a listener. The new connection has no owner until it is accepted.
+    Request {
+        id: CommId,
+        header: IpHeader,
+        route: Route,
+        offer: Offer,
+    },
+    /// The peer has accepted, and waits for [`Manager::confirm`].
+    Reply(Offer),
+    Established,
+    Rejected {
+        reason: u16,
+        private_data: Vec<u8>,
+    },
+    /// The answer to a request for a UD service.
+    Resolved {
+        status: u8,
+        qpn: Qpn,
+        qkey: u32,
+        private_data: Vec<u8>,
+    },
+    Unreachable,
+    Disconnected {
+        timed_out: bool,
+    },
+    TimeWaitOver,
+}
+
+/// Called with the manager borrowed.
+pub type Owner = Arc<dyn Fn(Event) + Send + Sync>;
+
+/// What one listener serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Service {
+    /// Where its packets arrive.
+    pub address: IpAddr,
+    pub id: ServiceId,
+    /// The family in the request's [`IpHeader`]. It can differ from that of `address` when
+    /// loopback stands for another address.
+    pub is_ipv6: bool,
+}
+
+impl Service {
+    /// The service that a request to `address` is for.
+    pub fn of(mad: &Mad, address: IpAddr) -> Option<Self> {
+        let (id, header) = mad.service()?;
+        Some(Self { address, id, is_ipv6: header?.dst.is_ipv6() })
+    }
+}
+
+pub struct Listener {
+    pub owner: Owner,
+    pub kind: QpType,
+    /// It is bound to loopback, so other hosts must not reach it.
+    pub is_private: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub slot: Slot,
+    pub guid: u64,
+    /// How long a peer on another host may be silent before it counts as dead; zero is for ever.
+    pub peer_timeout: Duration,
+    pub seed: u64,
+}
+
+/// A request as its sender names it.
+type Origin = (IpAddr, CommId);
+
+/// A request whose connection is gone.
+struct Ended {
+    origin: Origin,
+    forget_at: Time,
+    /// Repeated for each copy of the request.
+    answer: Option<Box<Mad>>,
+}
+
+pub struct Manager {
+    config: Config,
+    random: fastrand::Rng,
+    listeners: FxHashMap<Service, Listener>,
+    /// How many connections of each service are in [`State::Requested`].
+    backlogs: FxHashMap<Service, usize>,
+    connections: FxHashMap<CommId, Connection>,
+    /// The connections that peers asked for.
+    origins: FxHashMap<Origin, CommId>,
+    ended: VecDeque<Ended>,
+    deadlines: BTreeSet<(Time, CommId)>,
+    watch: Watch,
+    outbox: Outbox,
+}
+
+impl Manager {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            random: fastrand::Rng::with_seed(config.seed),
+            listeners: FxHashMap::default(),
+            backlogs: FxHashMap::default(),
+            connections: FxHashMap::default(),
+            origins: FxHashMap::default(),
+            ended: VecDeque::new(),
+            deadlines: BTreeSet::new(),
+            watch: Watch::default(),
+            outbox: Outbox::default(),
+        }
+    }
+
+    /// The caller has made sure that the service is free.
+    pub fn listen(&mut self, service: Service, listener: Listener) {
+        self.listeners.insert(service, listener);
+    }
+
+    /// Requests that have been reported stay until they are released.
+    pub fn stop_listening(&mut self, service: &Service) {
+        self.listeners.remove(service);
+    }
+
+    pub fn is_listening(&self, service: &Service) -> bool {
+        self.listeners.contains_key(service)
+    }
+
+    /// Asks for a connection or, if the offer is of a UD queue pair, for the service's QP.
+    pub fn connect(
+        &mut self,
+        route: Route,
+        (service, header): (ServiceId, IpHeader),
+        offer: &Offer,
+        owner: Owner,
+        now: Time,
+    ) -> Result<CommId> {
+        let id = self.unused_id();
+        self.connections.insert(id, Connection::active(id, route, offer, owner));
+        let sent =
+            self.change(id, now, |new, context| new.request(service, header, offer, context));
+        sent.inspect_err(|_| drop(self.connections.remove(&id)))?;
+        Ok(id)
+    }
+
+    pub fn accept(&mut self, id: CommId, offer: &Offer, owner: Owner, now: Time) -> Result<()> {
+        self.change(id, now, |connection, context| connection.accept(offer, owner, context))
+    }
+
+    /// Answers [`Event::Reply`], once the QP is ready.
+    pub fn confirm(&mut self, id: CommId, now: Time) -> Result<()> {
+        self.change(id, now, Connection::confirm)
+    }
+
+    pub fn reject(&mut self, id: CommId, reason: u16, data: &[u8], now: Time) -> Result<()> {
+        self.change(id, now, |connection, context| connection.reject(reason, data, context))
+    }
+
+    /// The QP has received a packet, which shows that the peer is ready.
+    pub fn establish(&mut self, id: CommId, now: Time) -> Result<()> {
+        self.change(id, now, |connection, _| connection.establish())
+    }
+
+    pub fn disconnect(&mut self, id: CommId, now: Time) -> Result<()> {
+        self.change(id, now, |connection, context| {
+            connection.disconnect(context);
+            Ok(())
+        })
+    }
+
+    /// The owner has no more use for a connection. The peer is told, and the owner hears nothing
+    /// further.
+    pub fn release(&mut self, id: CommId, now: Time) {
+        self.update(id, now, Connection::release);
+    }
+
+    /// Releases everything, as the kernel does for a process that ends.
+    pub fn release_all(&mut self, now: Time) {
+        self.listeners.clear();
+        for id in self.connections.keys().copied().collect::<Vec<_>>() {
+            self.release(id, now);
+        }
+    }
+
+    /// `None` once the connection has ended.
+    pub fn terms(&self, id: CommId) -> Option<Terms> {
+        self.connections.get(&id).filter(|it| it.state != State::Closed).map(|it| it.terms)
+    }
+
+    /// Does what is due. `is_here` tells whether a process in our network namespace does
+    /// connection management in that slot of that address.
+    pub fn expire(&mut self, now: Time, is_here: impl Fn(IpAddr, Slot) -> bool) {
+        while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
+            self.update(id, now, Connection::expire);
+        }
+        if self.watch.deadline() <= now {
+            self.check_peers(now, is_here);
+        }
+    }
+
+    pub fn transmit(&mut self, now: Time, out: &mut impl Outlet) {
+        self.outbox.transmit(now, out);
+    }
+
+    pub fn deadline(&self) -> Time {
+        let retry = self.deadlines.first().map_or(Time::NEVER, |&(due, _)| due);
+        retry.min(self.watch.deadline()).min(self.outbox.deadline())
+    }
+
+    /// At random, so that messages for an earlier connection, or process, find nothing.
+    fn unused_id(&mut self) -> CommId {
+        loop {
+            let id = CommId::in_slot(self.config.slot, self.random.u32(..));
+            if !self.connections.contains_key(&id) {
+                return id;
+            }
+        }
+    }
+
+    fn change(
+        &mut self,
+        id: CommId,
+        now: Time,
+        action: impl FnOnce(&mut Connection, &mut Context<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.update(id, now, action).unwrap_or_else(|| Err(error!(EINVAL, "it has no connection")))
+    }
+
+    /// Lets `action` change a connection, and brings the indexes up to date with it.
+    fn update<T>(
+        &mut self,
+        id: CommId,
+        now: Time,
+        action: impl FnOnce(&mut Connection, &mut Context<'_>) -> T,
+    ) -> Option<T> {
+        let connection = self.connections.get_mut(&id)?;
+        let was_waiting = connection.state == State::Requested;
+        self.deadlines.remove(&(connection.deadline, id));
+        let (outbox, random, guid) = (&mut self.outbox, &mut self.random, self.config.guid);
+        let outcome = action(connection, &mut Context { now, guid, outbox, random });
+
+        if let Some(service) = connection.service
+            && was_waiting
+            && connection.state != State::Requested
+            && let Some(backlog) = self.backlogs.get_mut(&service)
+        {
+            *backlog -= 1;
+            if *backlog == 0 {
+                self.backlogs.remove(&service);
+            }
+        }
+        if connection.is_watched() {
+            self.watch.start(now);
+        }
+        if connection.is_finished() {
+            self.forget(id, now);
+        } else if connection.deadline != Time::NEVER {
+            self.deadlines.insert((connection.deadline, id));
+        }
+        Some(outcome)
+    }
+
+    fn forget(&mut self, id: CommId, now: Time) {
+        let Some(connection) = self.connections.remove(&id) else { return };
+        if connection.service.is_none() {
+            return;
+        }
+        let origin = (connection.terms.route.dst, connection.remote_id);
+        self.origins.remove(&origin);
+        if self.ended.len() == MAX_ENDED {
+            self.ended.pop_front();
+        }
+        let (forget_at, answer) = (now + connection::SERVICE_TIME, connection.last.map(Box::new));
+        self.ended.push_back(Ended { origin, forget_at, answer });
+    }
+}

@@ -1,0 +1,135 @@
+//! Finding the connection or the listener that a message is for, and answering when there is none.
+
+use super::connection::State::{Disconnecting, Established, Replying};
+use super::connection::{Connection, disconnect_reply, rejection};
+use super::{Event, MAX_BACKLOG, Manager, Offer, Route, Service, Terms};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::verbs::QpType;
+use crate::wire::cm::*;
+use crate::wire::ip::Envelope;
+use crate::wire::roce::Qpn;
+
+impl Manager {
+    /// Takes a message that is for this process, or for none that exists.
+    pub fn receive(&mut self, envelope: &Envelope, mad: &Mad, now: Time) {
+        Counter::CmRxPackets.increment();
+        let id = self.find(envelope, mad);
+        let answer = match (&mad.message, id) {
+            (Message::Probe, _) => {
+                let state = id.map(|id| self.connections[&id].state);
+                let is_known = matches!(state, Some(Replying | Established | Disconnecting));
+                Message::ProbeAnswer { is_known }
+            }
+            (&Message::ProbeAnswer { is_known }, Some(id)) => {
+                return self.take_probe_answer(id, is_known, now);
+            }
+            (_, Some(id)) => {
+                self.update(id, now, |connection, context| connection.receive(mad, context));
+                return;
+            }
+            (Message::Req(_) | Message::SidrReq(_), None) => {
+                let Some(answer) = self.take_request(envelope, mad, now) else { return };
+                answer
+            }
+            (Message::Rep(rep), None) => {
+                let ids = (rep.remote_id, rep.local_id);
+                Message::Rej(rejection(ids, subject::REP, reason::INVALID_COMM_ID))
+            }
+            (Message::Dreq(_), None) => disconnect_reply(mad).message,
+            (_, None) => return,
+        };
+        let path = Route::new(envelope.dst, envelope.src, 0).path(mad.ids().0);
+        self.outbox.push(path, &Mad { transaction: mad.transaction, message: answer });
+    }
+
+    fn find(&self, envelope: &Envelope, mad: &Mad) -> Option<CommId> {
+        let (theirs, ours) = mad.ids();
+        if ours == CommId::UNKNOWN {
+            return self.origins.get(&(envelope.src, theirs)).copied();
+        }
+        let connection = self.connections.get(&ours)?;
+        let ids_agree = connection.remote_id == theirs || connection.remote_id == CommId::UNKNOWN;
+        (ids_agree && connection.terms.route.dst == envelope.src).then_some(ours)
+    }
+
+    /// Hands a request to its listener, or returns what to answer in its place.
+    fn take_request(&mut self, envelope: &Envelope, mad: &Mad, now: Time) -> Option<Message> {
+        let origin = (envelope.src, mad.ids().0);
+        let mut ended = self.ended.iter().rev().take_while(|ended| now < ended.forget_at);
+        if let Some(ended) = ended.find(|ended| ended.origin == origin) {
+            return ended.answer.as_ref().map(|answer| answer.message.clone());
+        }
+        let (service, header, route, offer) = match self.examine(envelope, mad) {
+            Ok(request) => request,
+            Err(reason) => return Some(refusal(mad, reason)),
+        };
+        let backlog = self.backlogs.entry(service).or_default();
+        if *backlog == MAX_BACKLOG {
+            Counter::CmBacklogDrops.increment();
+            return None;
+        }
+        *backlog += 1;
+
+        let id = self.unused_id();
+        let mut terms = Terms::new(id, route, &offer);
+        if let Message::Req(req) = &mad.message {
+            terms.agree(&offer, req.starting_psn);
+        }
+        self.connections.insert(id, Connection::passive(id, terms, service, mad, now));
+        self.origins.insert(origin, id);
+        (self.listeners[&service].owner)(Event::Request { id, header, route, offer });
+        None
+    }
+
+    /// What a request asks of which listener, or the reason to reject it.
+    fn examine(
+        &self,
+        envelope: &Envelope,
+        mad: &Mad,
+    ) -> Result<(Service, IpHeader, Route, Offer), u16> {
+        let find = || {
+            let (service, header) = (Service::of(mad, envelope.dst)?, mad.service()?.1?);
+            let listener = self.listeners.get(&service)?;
+            let is_allowed = !listener.is_private || envelope.src == envelope.dst;
+            is_allowed.then_some((service, header, listener.kind))
+        };
+        let (service, header, kind) = find().ok_or(reason::INVALID_SERVICE_ID)?;
+        // The addresses that the packet really has count, whatever GIDs it names.
+        let route = Route::new(envelope.dst, envelope.src, 0);
+        match (&mad.message, kind) {
+            (Message::SidrReq(req), QpType::Ud) => {
+                Ok((service, header, route, Offer::bare(kind, &req.private_data[IpHeader::LEN..])))
+            }
+            (Message::Req(req), _) => {
+                match (req.transport, req.extended_transport, kind) {
+                    (Req::TRANSPORT_RC, 0, QpType::Rc) | (Req::TRANSPORT_UC, 0, QpType::Uc) => {}
+                    _ => return Err(reason::INVALID_TRANSPORT),
+                }
+                if !(1..=5).contains(&req.mtu) {
+                    return Err(reason::INVALID_MTU);
+                }
+                let &Req { mtu, traffic_class, hop_limit, flow_label, ack_timeout, .. } = req;
+                let route =
+                    Route { mtu, traffic_class, hop_limit, flow_label, ack_timeout, ..route };
+                Ok((service, header, route, Offer::of_request(kind, req)))
+            }
+            _ => Err(reason::INVALID_TRANSPORT),
+        }
+    }
+}
+
+/// The answer to a request that no listener gets to see.
+pub fn refusal(request: &Mad, reason: u16) -> Message {
+    match request.message {
+        Message::SidrReq(SidrReq { request_id, service, .. }) => Message::SidrRep(SidrRep {
+            request_id,
+            status: SidrRep::UNSUPPORTED,
+            qpn: Qpn::default(),
+            service,
+            qkey: 0,
+            private_data: Vec::new(),
+        }),
+        _ => Message::Rej(rejection((CommId::UNKNOWN, request.ids().0), subject::REQ, reason)),
+    }
+}

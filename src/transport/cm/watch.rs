@@ -1,0 +1,110 @@
+//! Noticing that a peer's process has been killed.
+//!
+//! A kernel disconnects on behalf of a dead process, but a Ferrule peer leaves nobody to do so.
+//! So while we have connections to one, we ask it once a second about the oldest of them. If the
+//! process is gone, another on its address denies the connection, or nobody answers. In our own
+//! network namespace its claim tells us more: that a silent process is only stopped.
+
+use super::Manager;
+use super::connection::Connection;
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::host::log::debug;
+use crate::wire::Slot;
+use crate::wire::cm::{CommId, Mad};
+use rustc_hash::FxHashMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// The interval while a probe is unanswered, so that loss alone does not condemn a peer.
+const DOUBTFUL_INTERVAL: Duration = Duration::from_millis(250);
+
+type Process = (IpAddr, Slot);
+
+#[derive(Clone, Copy, Default)]
+struct Peer {
+    /// Counted rather than timed, since it may be we who were stopped.
+    unanswered: u32,
+    was_here: bool,
+}
+
+#[derive(Default)]
+pub struct Watch {
+    next: Option<Time>,
+    peers: FxHashMap<Process, Peer>,
+}
+
+impl Watch {
+    pub fn start(&mut self, now: Time) {
+        self.next.get_or_insert(now + INTERVAL);
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.next.unwrap_or(Time::NEVER)
+    }
+}
+
+fn process_of(connection: &Connection) -> Option<Process> {
+    let slot = connection.remote_id.slot().filter(|_| connection.is_watched())?;
+    Some((connection.terms.route.dst, slot))
+}
+
+impl Manager {
+    pub(super) fn check_peers(&mut self, now: Time, is_here: impl Fn(IpAddr, Slot) -> bool) {
+        let mut watched: FxHashMap<Process, Vec<(Time, CommId)>> = FxHashMap::default();
+        for connection in self.connections.values() {
+            if let Some(process) = process_of(connection) {
+                watched.entry(process).or_default().push((connection.since, connection.id));
+            }
+        }
+        self.watch.peers.retain(|process, _| watched.contains_key(process));
+        let (timeout, mut interval) = (self.config.peer_timeout, None);
+
+        for (process @ (address, slot), connections) in watched {
+            let Some(&(_, oldest)) = connections.iter().min() else { continue };
+            let our_address = self.connections[&oldest].terms.route.src;
+            let peer = self.watch.peers.entry(process).or_default();
+            let is_here = is_here(address, slot);
+            peer.was_here |= is_here || address.is_loopback() || address == our_address;
+            let silence = DOUBTFUL_INTERVAL * peer.unanswered;
+            let is_dead =
+                if peer.was_here { !is_here } else { !timeout.is_zero() && silence >= timeout };
+            if is_dead {
+                debug!("the process in slot {slot} of {address} is gone");
+                self.watch.peers.remove(&process);
+                connections.into_iter().for_each(|(_, id)| self.bury(id, now));
+                continue;
+            }
+            let is_doubtful = peer.unanswered > 0 && !peer.was_here && !timeout.is_zero();
+            let wanted = if is_doubtful { DOUBTFUL_INTERVAL } else { INTERVAL };
+            interval = Some(wanted.min(interval.unwrap_or(INTERVAL)));
+            peer.unanswered = peer.unanswered.saturating_add(1);
+            self.probe(oldest);
+        }
+        self.watch.next = interval.map(|interval| now + interval);
+    }
+
+    pub(super) fn take_probe_answer(&mut self, id: CommId, is_known: bool, now: Time) {
+        let Some(process) = process_of(&self.connections[&id]) else { return };
+        self.watch.peers.entry(process).or_default().unanswered = 0;
+        if !is_known {
+            self.bury(id, now);
+            // The slot may have a new process by now, so the younger connections are asked about.
+            let others = self.connections.values().filter(|it| process_of(it) == Some(process));
+            if let Some((_, next)) = others.map(|it| (it.since, it.id)).min() {
+                self.probe(next);
+            }
+        }
+    }
+
+    fn probe(&mut self, id: CommId) {
+        let Connection { terms, remote_id, .. } = self.connections[&id];
+        self.outbox.push(terms.route.path(remote_id), &Mad::probe(id, remote_id));
+    }
+
+    fn bury(&mut self, id: CommId, now: Time) {
+        Counter::CmLostPeers.increment();
+        self.update(id, now, |connection, _| connection.lose_peer(false, now));
+    }
+}
