@@ -63,6 +63,13 @@ impl Fd {
         std::mem::ManuallyDrop::new(self).disown()
     }
 
+    /// Like `into_raw`, for a program that this process is about to execute.
+    pub fn into_inheritable(self) -> io::Result<RawFd> {
+        // SAFETY: the call takes no pointer.
+        unsafe { syscall!(SYS_fcntl, self.raw(), libc::F_SETFD, 0) }?;
+        Ok(self.into_raw())
+    }
+
     fn disown(&self) -> RawFd {
         let number = self.raw();
         if let Some(word) = OWNED.get(number as usize / 64) {

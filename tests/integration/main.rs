@@ -10,4 +10,5 @@ mod clients;
 mod devinfo;
 mod perftest;
 mod pingpong;
+mod ru_tools;
 mod settings;

@@ -3,7 +3,9 @@
 mod doctor;
 mod fault;
 mod info;
+mod job;
 mod options;
+mod perf;
 mod processes;
 mod provider;
 mod run;
@@ -21,6 +23,10 @@ enum Command {
     Run(run::Run),
     /// Show each device's limits, capabilities and GIDs
     Info(info::Info),
+    /// Run a command in an Ultra Ethernet job, which it imports from the descriptor in UET_JOB_FD
+    Job(job::Job),
+    /// Measure RU queue pairs: start a server, then a client with the same options and its address
+    Perf(perf::Perf),
     /// Show the live processes with their queue pairs and counters
     Stats(stats::Stats),
     /// Take a port down or fail a queue pair in a running process
@@ -52,6 +58,8 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(run) => run.execute(),
         Command::Info(info) => info.execute(),
+        Command::Job(job) => job.execute(),
+        Command::Perf(perf) => perf.execute(),
         Command::Stats(stats) => stats.execute(),
         Command::Fault(fault) => fault.execute(),
         Command::Doctor(doctor) => doctor.execute(),

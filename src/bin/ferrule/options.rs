@@ -2,6 +2,7 @@
 
 use crate::Failure;
 use clap::{Arg, ArgMatches, Command};
+use ferrule::host::interfaces::DeviceInfo;
 use ferrule::host::settings::{self, Setting, Settings};
 
 /// The settings that were given as options, as variables and their values.
@@ -25,6 +26,13 @@ impl Options {
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (&**name, &**value))
     }
+}
+
+/// The number of the device that `--ib-dev` names, or of the first.
+pub fn find_device(devices: &[DeviceInfo], name: Option<&str>) -> Result<usize, Failure> {
+    let found = devices.iter().position(|device| name.is_none_or(|name| device.name == name));
+    let name = name.unwrap_or("at all");
+    Ok(found.ok_or_else(|| format!("there is no device {name}; see `ferrule info`"))?)
 }
 
 impl clap::Args for Options {

@@ -10,7 +10,7 @@ use std::process::Command;
 
 use crate::Failure;
 use crate::options::Options;
-use ferrule::host::settings::Faults;
+use ferrule::host::settings::{Faults, Settings};
 
 const LIBRARY: &str = "libferrule.so";
 
@@ -25,27 +25,36 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> Result<(), Failure> {
-        let settings = self.options.apply()?;
-        let (program, arguments) = self.command.split_first().ok_or("no command was given")?;
-        let mut command = Command::new(program);
-        if let Some(absolute) = settings.stats_dir {
-            // The command may change its folder before it starts others.
-            command.env("FERRULE_STATS_DIR", absolute);
-        }
-        if let Some(absolute) = settings.pcap {
-            command.env("FERRULE_PCAP", absolute);
-        }
-        if settings.faults.any() {
-            // One seed then repeats the faults of all the command's processes.
-            let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
-            command.env("FERRULE_SEED", seed.to_string());
-        }
-        preload(&mut command, &find_library()?)?;
-        let error = command.args(arguments).exec();
-        // The statuses that a shell gives.
-        let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-        Err(Failure { message: format!("cannot run {}: {error}", program.display()), status })
+        exec(&self.command, self.options.apply()?, &[])
     }
+}
+
+/// Becomes the command, with Ferrule preloaded and `variables` set.
+pub fn exec(
+    words: &[OsString],
+    settings: Settings,
+    variables: &[(&str, String)],
+) -> Result<(), Failure> {
+    let (program, arguments) = words.split_first().ok_or("no command was given")?;
+    let mut command = Command::new(program);
+    if let Some(absolute) = settings.stats_dir {
+        // The command may change its folder before it starts others.
+        command.env("FERRULE_STATS_DIR", absolute);
+    }
+    if let Some(absolute) = settings.pcap {
+        command.env("FERRULE_PCAP", absolute);
+    }
+    if settings.faults.any() {
+        // One seed then repeats the faults of all the command's processes.
+        let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
+        command.env("FERRULE_SEED", seed.to_string());
+    }
+    command.envs(variables.iter().cloned());
+    preload(&mut command, &find_library()?)?;
+    let error = command.args(arguments).exec();
+    // The statuses that a shell gives.
+    let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+    Err(Failure { message: format!("cannot run {}: {error}", program.display()), status })
 }
 
 /// Finds the library beside this program, as Cargo leaves it, or in the prefix's `lib`.
