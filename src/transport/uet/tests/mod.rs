@@ -1,5 +1,6 @@
 //! Endpoints on a simulated network, in virtual time.
 
+mod foreign;
 mod lifetime;
 mod reliability;
 mod semantics;

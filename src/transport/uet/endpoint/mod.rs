@@ -1,0 +1,279 @@
+//! A process's RU queue pairs and PDCs on one device, and the way from a request to its PDC.
+
+mod receive;
+mod schedule;
+
+pub use receive::addressee;
+
+use super::Io;
+use super::channel::{self, Channel};
+use super::initiator::Initiator;
+use super::message::Message;
+use super::outbound::Outbound;
+use super::pdc::{Pdc, Role};
+use super::qps::{QpKey, Qps};
+use super::table::{Flow, Table};
+use crate::host::Result;
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::transport::{Outlet, Path};
+use crate::verbs::{AttrMask, QpAttr, QpState, Route, RuQp};
+use crate::wire::Slot;
+use crate::wire::ip::{ECN_CE, Envelope};
+use crate::wire::uet::Psn;
+use crate::wire::uet::pds::Mode;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::net::IpAddr;
+
+/// The PDS and SES headers of a request.
+const REQUEST_HEADERS: usize = 56;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub slot: Slot,
+    /// The port's.
+    pub mtu: u32,
+    /// The most full packets in flight to a process on our own address, and to any other.
+    pub local_window: u32,
+    pub remote_window: u32,
+    pub seed: u64,
+}
+
+/// After any call, [`Endpoint::run`] must follow before long: once for a batch of packets.
+pub struct Endpoint {
+    config: Config,
+    random: fastrand::Rng,
+    qps: Qps,
+    pub(super) table: Table,
+    /// PDCs that something has happened to.
+    ready: VecDeque<usize>,
+    /// PDCs whose ACK is being held back, and when the first is due.
+    owing: Vec<usize>,
+    ack_due: Time,
+    /// The PDC on which a message last arrived.
+    last_message: Option<usize>,
+    /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
+    /// when its entry comes up. So traffic does not touch the heap.
+    timers: BinaryHeap<Reverse<(Time, usize)>>,
+    reclaimed_at: Time,
+    #[cfg(test)]
+    pub(super) start_psn: Option<Psn>,
+}
+
+impl Endpoint {
+    pub fn new(config: Config) -> Self {
+        let mut random = fastrand::Rng::with_seed(config.seed);
+        Self {
+            table: Table::new(config.slot, random.u8(..)),
+            config,
+            random,
+            qps: Qps::default(),
+            ready: VecDeque::new(),
+            owing: Vec::new(),
+            ack_due: Time::NEVER,
+            last_message: None,
+            timers: BinaryHeap::new(),
+            reclaimed_at: Time(0),
+            #[cfg(test)]
+            start_psn: None,
+        }
+    }
+
+    /// For the PDCs that open from now on.
+    pub fn set_windows(&mut self, local: u32, remote: u32) {
+        (self.config.local_window, self.config.remote_window) = (local, remote);
+    }
+
+    pub fn add_qp(&mut self, qp: RuQp) -> QpKey {
+        self.qps.insert(qp)
+    }
+
+    /// Sends that are posted on it leave after [`Endpoint::posted`].
+    #[inline]
+    pub fn qp(&mut self, key: QpKey) -> &mut RuQp {
+        &mut self.qps[key]
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = (QpKey, &RuQp)> {
+        self.qps.iter()
+    }
+
+    pub fn has_pid(&self, pid_on_fep: u16) -> bool {
+        self.qps.has_pid(pid_on_fep)
+    }
+
+    pub fn modify_qp(&mut self, key: QpKey, attr: &QpAttr, mask: AttrMask) -> Result<()> {
+        let qp = &mut self.qps[key].qp;
+        qp.apply(qp.plan(attr, mask)?);
+        if qp.state() != QpState::Rts {
+            self.stop_qp(key);
+        }
+        Ok(())
+    }
+
+    /// Puts a QP into the error state.
+    pub fn fail_qp(&mut self, key: QpKey) {
+        self.qps[key].qp.enter_error();
+        self.stop_qp(key);
+    }
+
+    pub fn remove_qp(&mut self, key: QpKey, now: Time, out: &mut impl Outlet) -> RuQp {
+        self.release(key);
+        let qp = self.qps.remove(key);
+        let pid = qp.number().pid_on_fep();
+        if self.qps.is_empty() {
+            self.close_all(now, out);
+        } else if !self.qps.has_pid(pid) {
+            // Its next holder may be another process, which only a new PDC would find.
+            self.wind_down(
+                now,
+                out,
+                |pdc| matches!(&pdc.role, Role::Target(t) if t.pid_on_fep == pid),
+            );
+        }
+        self.send_acks(Time::NEVER, now, out);
+        qp
+    }
+
+    /// Sends the ACKs that are owed and lets the peers know that we are leaving.
+    pub fn close_all(&mut self, now: Time, out: &mut impl Outlet) {
+        self.send_acks(Time::NEVER, now, out);
+        self.wind_down(now, out, |_| true);
+    }
+
+    /// Has the chosen PDCs closed as soon as their messages allow.
+    fn wind_down(&mut self, now: Time, out: &mut impl Outlet, chosen: impl Fn(&Pdc) -> bool) {
+        let mut io = Io { now, out, qps: &mut self.qps };
+        for (key, pdc) in self.table.pdcs.iter_mut().filter(|(_, pdc)| chosen(pdc)) {
+            match &mut pdc.role {
+                Role::Initiator(initiator, _) => initiator.drain(),
+                Role::Target(_) => pdc.channel.request_close(&mut io),
+                Role::Closing { .. } | Role::Ended => {}
+            }
+            enlist(&mut self.ready, key, pdc);
+        }
+    }
+
+    fn stop_qp(&mut self, key: QpKey) {
+        self.release(key);
+        self.qps[key].finish_stop();
+    }
+
+    /// Makes every PDC let go of a QP's requests and receives.
+    fn release(&mut self, qp: QpKey) {
+        for (key, pdc) in &mut self.table.pdcs {
+            match &mut pdc.role {
+                Role::Initiator(initiator, _) if !initiator.is_idle() => {
+                    initiator.disown(qp);
+                    enlist(&mut self.ready, key, pdc);
+                }
+                Role::Target(target) => target.placement.cancel(Some(qp), &mut self.qps),
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes over the sends that were posted on a QP, and says how many there were.
+    #[inline]
+    pub fn posted(&mut self, key: QpKey, now: Time) -> u32 {
+        let mut count = 0;
+        while let Some(place) = self.qps[key].sends.next_staged() {
+            count += 1;
+            let Some(route) = self.qps[key].route(place) else {
+                self.qps.completed(key);
+                continue;
+            };
+            let message = Message::new(key, &self.qps[key], place, &route);
+            let pdc_key = self.initiator_for(&route, key, now);
+            let pdc = &mut self.table.pdcs[pdc_key];
+            if let Role::Initiator(initiator, _) = &mut pdc.role {
+                if initiator.is_idle() {
+                    pdc.channel.heard_at = now;
+                }
+                initiator.waiting.push_back(message);
+            }
+            if enlist(&mut self.ready, pdc_key, pdc) {
+                self.answering(route.peer.vector.dst, now);
+            }
+        }
+        count
+    }
+
+    /// A request to `peer` may answer a message of that peer's, whose ACK must then arrive first:
+    /// programs count on seeing their own completion before the answer.
+    #[inline]
+    fn answering(&mut self, peer: IpAddr, now: Time) {
+        for &key in self.owing.iter().chain(&self.last_message.take()) {
+            if let Some(Pdc { channel, .. }) = self.table.pdcs.get_mut(key)
+                && channel.path.envelope.dst == peer
+            {
+                channel.ack.answered(now);
+                self.ack_due = self.ack_due.min(channel.ack.deadline());
+            }
+        }
+    }
+
+    #[inline]
+    fn initiator_for(&mut self, route: &Route, qp: QpKey, now: Time) -> usize {
+        let (ru, vector, qpn) = (&self.qps[qp], route.peer.vector, route.peer.qpn);
+        let flow = Flow {
+            src: vector.src,
+            dst: vector.dst,
+            protocol: vector.protocol,
+            traffic_class: vector.traffic_class & !ECN_CE,
+            pid_on_fep: qpn.pid_on_fep(),
+            ordered: (!ru.semantics.order.is_empty()).then(|| (ru.number(), qpn)),
+        };
+        match self.table.by_flow.get(&flow) {
+            Some(&key) => key,
+            None => self.open_initiator(flow, vector.hop_limit, VecDeque::new(), now),
+        }
+    }
+
+    fn open_initiator(
+        &mut self,
+        flow: Flow,
+        hop_limit: u8,
+        waiting: VecDeque<Message>,
+        now: Time,
+    ) -> usize {
+        let Flow { src, dst, protocol, traffic_class, .. } = flow;
+        let mode = if flow.ordered.is_some() { Mode::Rod } else { Mode::Rud };
+        let start = Psn(self.random.u32(..));
+        #[cfg(test)]
+        let start = self.start_psn.take().unwrap_or(start);
+        let mut envelope = Envelope { protocol, src, dst, src_port: 0, traffic_class, hop_limit };
+        let mut initiator = Initiator::new(self.outbound(&envelope, mode, start, now));
+        envelope.src_port = initiator.outbound.entropy.value();
+        initiator.waiting = waiting;
+        let channel = Channel::new(Path { envelope, slot: None }, mode, start, now);
+        let key = self.table.pdcs.insert(Pdc::new(channel, Role::Initiator(initiator, flow)));
+        self.table.by_flow.insert(flow, key);
+        Counter::PdcsOpened.increment();
+        key
+    }
+
+    fn outbound<T: Copy>(
+        &self,
+        envelope: &Envelope,
+        mode: Mode,
+        start: Psn,
+        now: Time,
+    ) -> Outbound<T> {
+        let Config { mtu, local_window, remote_window, .. } = self.config;
+        let full_packet = channel::nominal_size(envelope, REQUEST_HEADERS + mtu as usize);
+        let packets = if envelope.src == envelope.dst { local_window } else { remote_window };
+        Outbound::new(start, mode, full_packet, packets, now)
+    }
+}
+
+/// Puts a PDC among the ready ones, and says whether it was not there yet.
+#[inline]
+fn enlist(ready: &mut VecDeque<usize>, key: usize, pdc: &mut Pdc) -> bool {
+    let is_new = !std::mem::replace(&mut pdc.is_ready, true);
+    if is_new {
+        ready.push_back(key);
+    }
+    is_new
+}
