@@ -144,6 +144,15 @@ impl Ipv4Header {
     }
 }
 
+/// What checksum offload expects to find in the checksum field of a UDP datagram of `len` bytes
+/// over IPv4.
+pub fn pseudo_header_sum(envelope: &Envelope, len: usize) -> u16 {
+    let mut header = [0, PROTOCOL_UDP, (len >> 8) as u8, len as u8, 0, 0, 0, 0, 0, 0, 0, 0];
+    header[4..8].copy_from_slice(&gid_of(envelope.src)[12..]);
+    header[8..].copy_from_slice(&gid_of(envelope.dst)[12..]);
+    !internet_checksum(&header)
+}
+
 fn internet_checksum(bytes: &[u8]) -> u16 {
     let words = bytes.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]])));
     let sum: u32 = words.sum();

@@ -47,6 +47,7 @@ pub struct Settings {
     pub link: Link,
     /// Send and receive single packets, never segmented bursts.
     pub no_offload: bool,
+    pub socket_buffer: Option<u32>,
     pub log: log::Level,
     pub stats_dir: Option<PathBuf>,
     /// In seconds; `None` is the default.

@@ -51,9 +51,18 @@ pub const ALL: &[Setting] = &[
     Setting {
         option: "offload",
         value_name: "on|off",
-        help: "Send runs of packets as one segmented burst. Turn it off to see single packets \
+        help: "Send heavy traffic as segmented bursts. Turn it off to see single packets \
                in tcpdump. Default: on",
         apply: |all, text| switch(text).map(|on| all.no_offload = !on),
+    },
+    Setting {
+        option: "socket-buffer",
+        value_name: "BYTES",
+        help: "The receive buffer to ask for, of which the kernel grants up to \
+               net.core.rmem_max. Default: 4M",
+        apply: |all, text| {
+            bytes(text).map(|bytes| all.socket_buffer = Some(bytes.clamp(1 << 16, 1 << 29) as u32))
+        },
     },
     Setting {
         option: "log",

@@ -1,6 +1,7 @@
 //! The `raw` and `udp` links: the sockets for one protocol on one address.
 
 pub(super) mod checksum;
+mod frames;
 mod group;
 mod receive;
 mod send;
@@ -17,6 +18,7 @@ use crate::host::sync::Mutex;
 use crate::host::{Error, Result, ensure};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
+use frames::FrameSender;
 use group::Membership;
 use std::io;
 use std::net::IpAddr;
@@ -39,6 +41,7 @@ pub struct Config {
     pub kind: Kind,
     pub interface: u32,
     pub offload: bool,
+    pub receive_buffer: Option<u32>,
 }
 
 pub struct Port {
@@ -51,6 +54,7 @@ pub struct Port {
     /// Receives this process's packets, and sends.
     socket: Fd,
     membership: Option<Membership>,
+    frames: Option<FrameSender>,
     /// Cleared when the kernel refuses a burst.
     bursts: AtomicBool,
     /// The packets sent since the last pause, and when the latest was.
@@ -129,7 +133,15 @@ impl Port {
         socket: Fd,
         membership: Option<Membership>,
     ) -> io::Result<Self> {
+        let wanted = config.receive_buffer.map_or(sys::BUFFER_BYTES, |bytes| bytes as libc::c_int);
+        let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_RCVBUF, wanted);
+        let uses_frames = config.kind == Kind::Raw
+            && config.offload
+            && membership.is_some()
+            && address.is_ipv4()
+            && !address.is_loopback();
         Ok(Self {
+            frames: uses_frames.then(|| FrameSender::open(config.interface).ok()).flatten(),
             protocol,
             address,
             kind: config.kind,

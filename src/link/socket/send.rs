@@ -1,5 +1,6 @@
 //! Sending the packets of one flow with one system call.
 
+use super::frames::{FrameSender, HardwareAddresses};
 use super::sys::{self, Address, Control};
 use super::{Kind, Port, checksum};
 use crate::host::clock::Time;
@@ -36,6 +37,17 @@ impl Default for SendBatch {
 pub trait Finish: FnMut(&Envelope, u16, &mut [u8]) {}
 
 impl<F: FnMut(&Envelope, u16, &mut [u8])> Finish for F {}
+
+/// How the packets of a batch leave.
+struct Way<'a> {
+    port: &'a Port,
+    socket: &'a Fd,
+    envelope: Envelope,
+    bursts: bool,
+}
+
+/// On failure: the packets that were refused. Those before them have left.
+type Sent = Result<(), (Range<usize>, io::Error)>;
 
 /// One datagram: a packet, or a burst of packets of which only the last may be shorter.
 struct Datagram {
@@ -96,30 +108,36 @@ impl SendBatch {
             }
         }
         let socket = entropy_socket.as_deref().unwrap_or(&port.socket);
-        // The kernel segments only for UDP sockets. On its way through loopback a burst is one
-        // long packet anyway, and that a raw socket can send too.
-        let bursts = port.is_busy(self.ends.len(), now) && (port.kind == Kind::Udp || is_local);
-        if bursts && is_local && port.bursts.load(Relaxed) {
+        let is_busy = port.is_busy(self.ends.len(), now) && port.bursts.load(Relaxed);
+        if is_busy && is_local {
             self.put_ack_last(port.protocol);
         }
+        // The kernel segments only for UDP and packet sockets. On its way through loopback a burst
+        // is one long packet anyway, and that a raw socket can send too.
+        let mut way =
+            Way { port, socket, envelope, bursts: is_busy && (port.kind == Kind::Udp || is_local) };
+        let frames = port.frames.as_ref().filter(|_| is_busy && !is_local && self.ends.len() > 2);
+        let mut frames =
+            frames.and_then(|frames| Some((frames, frames.addresses(envelope.dst, now)?)));
 
-        let mut next = 0;
-        while next < self.ends.len() {
-            let bursts = bursts && port.bursts.load(Relaxed);
-            let Err((packets, error)) =
-                self.send_from(next, port, socket, &envelope, bursts, finish)
-            else {
-                break;
+        let mut left = 0..self.ends.len();
+        while !left.is_empty() {
+            let sent = match frames {
+                Some((frames, addresses)) => {
+                    self.send_frames(left.clone(), &way, frames, addresses, finish)
+                }
+                None => self.send_datagrams(left.clone(), &way, finish),
             };
+            let Err((packets, error)) = sent else { break };
             if packets.len() > 1
                 && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE))
             {
                 debug!("the kernel refuses bursts ({error}); sending single packets");
                 port.bursts.store(false, Relaxed);
-                next = packets.start;
+                (way.bursts, frames, left.start) = (false, None, packets.start);
             } else {
                 report(&envelope, packets.len(), &error);
-                next = packets.end;
+                left.start = packets.end;
             }
         }
         self.ends.clear();
@@ -137,41 +155,65 @@ impl SendBatch {
         }
     }
 
-    /// Sends the packets from number `first` on, until a datagram fails.
-    fn send_from(
+    /// The longest burst that `packets` start with.
+    fn burst(&self, packets: Range<usize>) -> Range<usize> {
+        let size = self.len(packets.start);
+        let breaks = |&next: &usize| self.len(next - 1) != size || self.len(next) > size;
+        packets.start..(packets.start + 1..packets.end).find(breaks).unwrap_or(packets.end)
+    }
+
+    fn bytes_of(&self, packets: &Range<usize>) -> &[u8] {
+        &self.bytes[self.start(packets.start)..self.start(packets.end)]
+    }
+
+    /// Sends the first packet through the IP stack and, if that lets it pass, the others as frames.
+    fn send_frames(
         &mut self,
-        first: usize,
-        port: &Port,
-        socket: &Fd,
-        envelope: &Envelope,
-        bursts: bool,
+        mut packets: Range<usize>,
+        way: &Way<'_>,
+        frames: &FrameSender,
+        addresses: HardwareAddresses,
         finish: &mut impl Finish,
-    ) -> Result<(), (Range<usize>, io::Error)> {
+    ) -> Sent {
+        self.send_datagrams(packets.start..packets.start + 1, way, finish)?;
+        packets.start += 1;
+        while !packets.is_empty() {
+            let burst = self.burst(packets.clone());
+            self.seal(burst.clone(), &way.envelope, finish);
+            let sent =
+                frames.send(addresses, &way.envelope, self.len(burst.start), self.bytes_of(&burst));
+            sent.map_err(|error| (burst.clone(), error))?;
+            Counter::RawTxPackets.add(burst.len() as u64);
+            packets.start = burst.end;
+        }
+        Ok(())
+    }
+
+    fn send_datagrams(
+        &mut self,
+        mut packets: Range<usize>,
+        way: &Way<'_>,
+        finish: &mut impl Finish,
+    ) -> Sent {
+        let Way { port, socket, envelope, bursts } = way;
         let mut datagrams = ArrayVec::<Datagram, MAX_PACKETS>::new();
-        let mut next = first;
-        while next < self.ends.len() {
-            let (size, mut end) = (self.len(next), next + 1);
-            while bursts
-                && end < self.ends.len()
-                && self.len(end - 1) == size
-                && self.len(end) <= size
-            {
-                end += 1;
-            }
-            datagrams.push(self.seal(next..end, port.kind, envelope, finish));
-            next = end;
+        while !packets.is_empty() {
+            let next = if *bursts {
+                self.burst(packets.clone())
+            } else {
+                packets.start..packets.start + 1
+            };
+            packets.start = next.end;
+            self.seal(next.clone(), envelope, finish);
+            datagrams.push(self.datagram(next, port.kind, envelope));
         }
 
         let number = if port.kind == Kind::Udp { port.protocol.udp_port() } else { None };
         let mut address = Address::new(envelope.dst, number.unwrap_or(0), port.interface);
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_PACKETS>::new();
         for Datagram { packets, framing, data, control } in &mut datagrams {
-            let bytes = &self.bytes[self.start(packets.start)..self.start(packets.end)];
-            let parts = [&framing[..], bytes].into_iter().filter(|part| !part.is_empty());
-            data.extend(parts.map(|part| libc::iovec {
-                iov_base: part.as_ptr().cast_mut().cast(),
-                iov_len: part.len(),
-            }));
+            let parts = [&framing[..], self.bytes_of(packets)].into_iter();
+            data.extend(parts.filter(|part| !part.is_empty()).map(sys::io_vector));
             messages.push(sys::message(&raw mut address, data, control));
         }
 
@@ -201,18 +243,15 @@ impl SendBatch {
 
     /// Gives the packets their trailers. An unconnected socket that forbids fragments numbers
     /// each datagram's segments from 0.
-    fn seal(
-        &mut self,
-        packets: Range<usize>,
-        kind: Kind,
-        envelope: &Envelope,
-        finish: &mut impl Finish,
-    ) -> Datagram {
-        for (id, packet) in packets.clone().enumerate() {
+    fn seal(&mut self, packets: Range<usize>, envelope: &Envelope, finish: &mut impl Finish) {
+        for (id, packet) in packets.enumerate() {
             let range = self.start(packet)..self.ends[packet];
             checksum::seal(envelope, id as u16, &mut self.bytes[range.clone()]);
             finish(envelope, id as u16, &mut self.bytes[range]);
         }
+    }
+
+    fn datagram(&self, packets: Range<usize>, kind: Kind, envelope: &Envelope) -> Datagram {
         let (names, mut control) = (sys::names(envelope.dst), ArrayVec::new());
         for (name, value, default) in [
             (names.traffic_class, envelope.traffic_class, 0),
@@ -228,7 +267,7 @@ impl SendBatch {
         }
         let mut framing = ArrayVec::new();
         if kind == Kind::Raw {
-            framing = envelope.framing(self.start(packets.end) - self.start(packets.start));
+            framing = envelope.framing(self.bytes_of(&packets).len());
         } else if packets.len() > 1 {
             let size = self.len(packets.start) as u16;
             control.push(Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &size.to_ne_bytes()));

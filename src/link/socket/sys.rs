@@ -6,8 +6,8 @@ use libc::{c_int, sock_filter};
 use std::io;
 use std::net::IpAddr;
 
-/// The kernel grants no more than `rmem_max` unless we have CAP_NET_ADMIN.
-const BUFFER_BYTES: c_int = 4 << 20;
+/// The kernel grants no more than `rmem_max` or `wmem_max`.
+pub const BUFFER_BYTES: c_int = 4 << 20;
 
 /// A `sockaddr_in` or a `sockaddr_in6`.
 #[derive(Clone, Copy)]
@@ -213,6 +213,11 @@ impl Control {
         let value = if is_byte { self.value[0].into() } else { c_int::from_ne_bytes(self.value) };
         (self.header.cmsg_level, self.header.cmsg_type, value)
     }
+}
+
+/// For bytes that the kernel only reads.
+pub fn io_vector(bytes: &[u8]) -> libc::iovec {
+    libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() }
 }
 
 /// A message header for these parts, which must outlive its use.
