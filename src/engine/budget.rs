@@ -66,12 +66,12 @@ impl Budget {
         self.used.fetch_add(after.wrapping_sub(before), SeqCst);
     }
 
-    /// Widens the window by two packets for each window's worth that is acknowledged.
+    /// Widens the window by half a packet for each window's worth that is acknowledged.
     #[inline]
     pub fn reward(&self, acknowledged: u32) {
         let window = self.window.load(Relaxed);
         if window < self.capacity.bytes {
-            let gain = u64::from(acknowledged) * u64::from(2 * LARGEST_PACKET) / u64::from(window);
+            let gain = u64::from(acknowledged) * u64::from(LARGEST_PACKET / 2) / u64::from(window);
             self.window.store((window + gain as u32).min(self.capacity.bytes), Relaxed);
         }
     }

@@ -1,52 +1,93 @@
-//! When a thread that looks for packets in vain gives up its CPU.
+//! When a thread that spins for packets gives up its CPU.
 //!
-//! The peer that it waits for may need this very CPU, so it yields early. But a yield to an
-//! unrelated busy process costs a whole time slice, so after one of those it holds on longer.
+//! The peer that it waits for may need this very CPU, so it soon yields. But where other work
+//! crowds the machine a yield costs a whole time slice, so there it sleeps briefly instead, and
+//! wakes with a claim to the CPU. The longer no packet comes, the less often it does either: the
+//! program may well be busy with something else between its polls.
 
 use crate::host::clock::{self, Time};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-const SOONEST_NS: u64 = 2_000;
-const LATEST_NS: u64 = 200_000;
+/// All times are in nanoseconds. Polls further apart than this are not spinning.
+const SPINNING: u64 = 3_000;
+/// How long it spins before it first gives way.
+const BEFORE_YIELD: u64 = 2_000;
+const BEFORE_SLEEP: u64 = 12_000;
+const SILENCE_PER_SPIN: u64 = 256;
+const SHORTEST_SLEEP: u64 = 200_000;
+const LONGEST_SLEEP: u64 = 4_000_000;
 /// A peer gives the CPU back within this.
-const BRIEF_NS: u64 = 500_000;
+const BRIEF: u64 = 500_000;
 /// A yield that returns within this found nobody else to run.
-const ALONE_NS: u64 = 1_000;
-const LATEST_WHEN_ALONE_NS: u64 = 20_000;
+const ALONE: u64 = 3_000;
+/// If others run for this many yields and no packet comes of it, they are not the peer.
+const YIELDS_IN_VAIN: u64 = 3;
+/// The machine then counts as crowded, for this many times as long as the last yield took.
+const CROWDED_FACTOR: u64 = 32;
+const CROWDED_AT_LEAST: u64 = 10_000_000;
+const CROWDED_AT_MOST: u64 = 200_000_000;
 
 /// Threads may share one: a lost update does no harm.
 #[derive(Default)]
 pub struct Courtesy {
-    /// The last packet or yield.
-    since: AtomicU64,
-    patience: AtomicU64,
+    last_packet: AtomicU64,
+    last_poll: AtomicU64,
+    spinning_since: AtomicU64,
+    yields_in_vain: AtomicU64,
+    crowded_until: AtomicU64,
 }
 
 impl Courtesy {
     #[inline]
     pub fn was_useful(&self, now: Time) {
-        self.since.store(now.0, Relaxed);
+        self.heard_of_packet(now);
+        self.yields_in_vain.store(0, Relaxed);
+        self.last_poll.store(0, Relaxed);
     }
 
-    /// Yields if it is time to. Returns false if that gave the CPU away for long.
+    /// Another thread has received a packet.
     #[inline]
-    pub fn was_in_vain(&self, now: Time) -> bool {
-        now.0.saturating_sub(self.since.load(Relaxed)) <= self.patience.load(Relaxed)
-            || self.give_way(now)
+    pub fn heard_of_packet(&self, now: Time) {
+        self.last_packet.store(now.0, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_crowded(&self, now: Time) -> bool {
+        now.0 < self.crowded_until.load(Relaxed)
+    }
+
+    /// Yields if it is time to, or else returns how long the caller should sleep, if at all.
+    #[inline]
+    pub fn was_in_vain(&self, now: Time) -> Option<Duration> {
+        let since = |moment: &AtomicU64| now.0.saturating_sub(moment.load(Relaxed));
+        if since(&self.last_poll) > SPINNING {
+            self.spinning_since.store(now.0, Relaxed);
+        }
+        self.last_poll.store(now.0, Relaxed);
+        let (is_crowded, silence) = (self.is_crowded(now), since(&self.last_packet));
+        let patience = if is_crowded { BEFORE_SLEEP } else { BEFORE_YIELD };
+        if since(&self.spinning_since) <= patience.max(silence / SILENCE_PER_SPIN) {
+            return None;
+        }
+        self.last_poll.store(0, Relaxed);
+        if is_crowded {
+            return Some(Duration::from_nanos(silence.clamp(SHORTEST_SLEEP, LONGEST_SLEEP)));
+        }
+        self.yield_now(now);
+        None
     }
 
     #[cold]
-    fn give_way(&self, now: Time) -> bool {
+    fn yield_now(&self, now: Time) {
         std::thread::yield_now();
-        let (back, patience) = (clock::now().0, self.patience.load(Relaxed));
+        let back = clock::now().0;
         let away = back.saturating_sub(now.0);
-        let patience = match away {
-            0..ALONE_NS => (2 * patience).min(LATEST_WHEN_ALONE_NS),
-            ALONE_NS..BRIEF_NS => patience / 2,
-            _ => LATEST_NS,
-        };
-        self.patience.store(patience.max(SOONEST_NS), Relaxed);
-        self.since.store(back, Relaxed);
-        away < BRIEF_NS
+        let in_vain = if away > ALONE { self.yields_in_vain.load(Relaxed) + 1 } else { 0 };
+        self.yields_in_vain.store(in_vain, Relaxed);
+        if away > BRIEF || in_vain > YIELDS_IN_VAIN {
+            let time = (CROWDED_FACTOR * away).clamp(CROWDED_AT_LEAST, CROWDED_AT_MOST);
+            self.crowded_until.store(back + time, Relaxed);
+        }
     }
 }

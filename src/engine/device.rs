@@ -102,7 +102,7 @@ impl Device {
     #[inline]
     pub fn poll(&self, cq: &Cq, limit: usize, take: impl FnMut(&Completion)) -> usize {
         if cq.backlog() == 0 {
-            self.engine.assist();
+            self.engine.assist(cq);
         }
         cq.poll(limit, take)
     }

@@ -11,6 +11,7 @@ use crate::host::interfaces::Changes;
 use crate::host::log::warning;
 use crate::host::thread;
 use crate::link::{Links, Switchboard};
+use crate::verbs::Cq;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::*};
 use std::time::Duration;
 
@@ -24,8 +25,6 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// After a packet the thread looks for more for this long, if the program is not using the CPU
 /// for verbs itself. Being woken takes about a third of that.
 const LINGER: Duration = Duration::from_micros(50);
-/// It does not linger for this long after that has cost it the CPU.
-const CROWDED_FOR: Duration = Duration::from_millis(50);
 /// How long packets may keep the thread from the switchboard.
 const SWITCHBOARD_INTERVAL: Duration = Duration::from_micros(200);
 
@@ -43,8 +42,6 @@ pub struct Progress {
     /// When the latest poll began, or `NEVER` while it lasts.
     last_poll: AtomicU64,
     courtesy: Courtesy,
-    /// When the thread last lost its CPU by lingering.
-    crowded_at: AtomicU64,
     state: AtomicU8,
     stop: AtomicBool,
 }
@@ -90,7 +87,7 @@ impl Progress {
 impl Engine {
     /// The work of a poll that found its CQ empty.
     #[inline]
-    pub(super) fn assist(&self) {
+    pub(super) fn assist(&self, cq: &Cq) {
         let (progress, now) = (&self.progress, clock::now());
         progress.polls.store(progress.polls.load(Relaxed) + 1, Relaxed);
         progress.last_poll.store(Time::NEVER.0, Relaxed);
@@ -101,8 +98,9 @@ impl Engine {
             if progress.state.load(Relaxed) == WATCHING && progress.recent_polls() >= POLLING {
                 progress.wake_from(WATCHING, &self.links);
             }
-        } else {
-            progress.courtesy.was_in_vain(now);
+        } else if let Some(limit) = progress.courtesy.was_in_vain(now) {
+            progress.hand_over(&self.links);
+            self.adapter.doze.sleep(limit, || cq.backlog() > 0);
         }
     }
 
@@ -172,20 +170,20 @@ impl Engine {
             if self.advance(now, now == start) {
                 last_packet = Some(now);
                 courtesy.was_useful(now);
+                self.progress.courtesy.heard_of_packet(now);
             }
             let polls = self.progress.recent_polls();
-            let is_crowded = now - Time(self.progress.crowded_at.load(Relaxed)) < CROWDED_FOR;
-            let patience = if polls == 0 && !is_crowded { LINGER } else { Duration::ZERO };
+            // Asleep, the thread can preempt whoever crowds its CPU. Lingering, it cannot.
+            let lingers = polls == 0 && !courtesy.is_crowded(now);
+            let patience = if lingers { LINGER } else { Duration::ZERO };
             if self.progress.is_polling() || last_packet.is_none_or(|last| now - last > patience) {
-                return false;
-            }
-            if !courtesy.was_in_vain(now) {
-                // Asleep, the thread can preempt whoever has taken the CPU. Yielding, it cannot.
-                self.progress.crowded_at.store(now.0, Relaxed);
                 return false;
             }
             if now - start > SWITCHBOARD_INTERVAL {
                 return true;
+            }
+            if last_packet != Some(now) && courtesy.was_in_vain(now).is_some() {
+                return false;
             }
             now = clock::now();
         }

@@ -3,7 +3,9 @@
 //! A panic is caught at the C boundary and fails one call. Poisoning would turn it into the
 //! failure of every later call, those that clean up included.
 
-use std::sync::{self, PoisonError, TryLockError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{self, Condvar, PoisonError, TryLockError};
+use std::time::Duration;
 
 pub use std::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
@@ -53,5 +55,34 @@ impl<T> RwLock<T> {
 
     pub fn write(&self) -> RwLockWriteGuard<'_, T> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A short sleep that another thread can end. Ending it costs one load when nobody sleeps, and in
+/// return a wake-up may be missed: the time limit is what bounds the sleep.
+#[derive(Debug, Default)]
+pub struct Doze {
+    gate: Mutex<()>,
+    has_sleepers: AtomicBool,
+    woken: Condvar,
+}
+
+impl Doze {
+    /// Sleeps for `limit` at most, and not at all if `is_over` once a wake-up would be noticed.
+    pub fn sleep(&self, limit: Duration, is_over: impl FnOnce() -> bool) {
+        let guard = self.gate.lock();
+        self.has_sleepers.store(true, Ordering::SeqCst);
+        if !is_over() {
+            drop(self.woken.wait_timeout(guard, limit));
+        }
+    }
+
+    #[inline]
+    pub fn end(&self) {
+        if self.has_sleepers.load(Ordering::Relaxed) {
+            self.has_sleepers.store(false, Ordering::Relaxed);
+            drop(self.gate.lock());
+            self.woken.notify_all();
+        }
     }
 }

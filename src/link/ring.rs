@@ -126,7 +126,7 @@ impl<M: Memory> Writer<M> {
         let (words, size) = (self.memory.words(), record_size(len));
         let room = if size > LINE as u64 { CAPACITY - RESERVE } else { CAPACITY };
         let fits = |read: u64| (self.position + size).wrapping_sub(read) <= room as u64;
-        if !fits(self.read) {
+        if !fits(self.read.wrapping_sub(RESERVE as u64)) {
             self.read = words[READ_POSITION].load(Ordering::Acquire); // pairs with `release`
             if !fits(self.read) {
                 return None;
@@ -146,9 +146,19 @@ impl<M: Memory> Writer<M> {
             record[1].store(label.pack(len), Ordering::Relaxed);
             record[0].store(self.position ^ self.salt, Ordering::Release); // pairs with `peek`
             self.position += size;
-            prefetch_for_writing(&self::record(words, self.position + WRITE_AHEAD, 0)[0]);
+            self.take_ahead(size);
         }
         Some(filled)
+    }
+
+    /// Fetches as many lines for writing as were just used, unless they are yet to be read.
+    #[inline]
+    fn take_ahead(&self, size: u64) {
+        let start = self.position + WRITE_AHEAD;
+        if (start + size).wrapping_sub(self.read) <= CAPACITY as u64 {
+            let lines = record(self.memory.words(), start, size as usize - RECORD_HEADER);
+            lines.iter().step_by(LINE / 8).for_each(prefetch_for_writing);
+        }
     }
 
     /// Call after pushing: whether the reader has gone to sleep and is ours to wake.

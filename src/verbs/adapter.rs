@@ -5,7 +5,7 @@ use super::ru::PidHold;
 use crate::host::interfaces::{DeviceInfo, GidEntry, Interface};
 use crate::host::quota::Quota;
 use crate::host::settings::Limits;
-use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use crate::host::sync::{Doze, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::host::{self, Result, claim, ensure, error};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
@@ -32,6 +32,8 @@ pub(super) enum Resource {
 pub struct Adapter {
     pub info: DeviceInfo,
     pub limits: Limits,
+    /// Where a thread that has polled in vain may wait. Any completion ends it.
+    pub doze: Doze,
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
     /// A bit for each GID whose address the interface has lost.
     lost_gids: AtomicU64,
@@ -45,6 +47,7 @@ impl Adapter {
         Arc::new(Self {
             info,
             limits,
+            doze: Doze::default(),
             used: Default::default(),
             lost_gids: AtomicU64::new(0),
             key_indices: Mutex::default(),

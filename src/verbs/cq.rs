@@ -229,11 +229,15 @@ impl Cq {
         queue.entries.push_back(completion);
         let number = self.added.load(Relaxed);
         self.added.store(number + 1, Relaxed);
-        if queue.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+        let is_event = queue.armed >= if urgent { Armed::Solicited } else { Armed::Any };
+        if is_event {
             queue.armed = Armed::No;
-            drop(queue);
+        }
+        drop(queue);
+        if is_event {
             (self.notify)(Event::Completion);
         }
+        self.adapter.doze.end();
         Some(number)
     }
 

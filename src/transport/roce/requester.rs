@@ -292,7 +292,7 @@ impl Requester {
         }
         let placed = qp.pd.keys().scatter(sq.payload(sq.head()).sges(), offset.into(), data);
         placed.map_err(|denial| Failure::new(Status::LocalProtection, denial))?;
-        self.advance(self.unacked + 1);
+        self.advance(self.unacked + 1, now);
         self.acknowledge(qp, sq, self.unacked, now);
         Ok(())
     }
@@ -309,7 +309,7 @@ impl Requester {
                 let end = self.head_psn + psn_count(wqe, qp.attr.mtu());
                 let step = through.since(self.unacked).min(end.since(self.unacked));
                 if step > 0 && !awaits_response(wqe) {
-                    self.advance(self.unacked + step);
+                    self.advance(self.unacked + step, now);
                 }
                 if self.unacked == end {
                     self.head_psn = end;
@@ -330,12 +330,12 @@ impl Requester {
     }
 
     #[inline]
-    fn advance(&mut self, unacked: Psn) {
+    fn advance(&mut self, unacked: Psn, now: Time) {
         (self.unacked, self.probing, self.gap_handled) = (unacked, false, false);
         if self.awaited.front().is_some_and(|&end| !unacked.precedes(end)) {
             self.awaited.pop_front();
         }
-        self.retry.progress();
+        self.retry.progress(now);
     }
 
     fn go_back(&mut self, sq: &SendQueue) {

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 /// Before the first early resend. A peer that is merely descheduled usually answers within it.
 const PATIENCE: Duration = Duration::from_millis(16);
-/// The same, on a path that is known to lose packets.
-const PATIENCE_AFTER_LOSS: Duration = Duration::from_millis(1);
+/// The same on a path that is known to lose packets, beyond the time that answers take there.
+const PATIENCE_AFTER_LOSS: Duration = Duration::from_micros(500);
 /// Between resends, however long the QP's own time-out is.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// NICs raise shorter time-outs too; this one is 16.8 ms.
@@ -52,6 +52,8 @@ pub struct Retry {
     /// The waits that ran out since the last progress. Adding them up, rather than reading the
     /// clock, keeps the peer from being blamed for a time in which we were stopped.
     silence: Duration,
+    /// How long progress has lately taken.
+    answer_time: Duration,
     rnr_naks: u8,
     pub lossless: bool,
     has_lost: bool,
@@ -76,7 +78,7 @@ impl Retry {
     pub fn start(&mut self, now: Time, attr: &QpAttr) {
         if self.timer == Timer::Off {
             let wait = match (self.has_lost, self.lossless) {
-                (true, _) => PATIENCE_AFTER_LOSS,
+                (true, _) => (PATIENCE_AFTER_LOSS + 4 * self.answer_time).min(PATIENCE),
                 (false, true) => LONGEST_WAIT,
                 (false, false) => PATIENCE,
             };
@@ -87,7 +89,7 @@ impl Retry {
     /// Shortens a long wait, now that the path is known to lose packets.
     pub fn hasten(&mut self, now: Time, attr: &QpAttr) {
         if !std::mem::replace(&mut self.has_lost, true) && !self.is_waiting_for_receiver() {
-            self.wait(now, PATIENCE_AFTER_LOSS, attr);
+            self.wait(now, 2 * PATIENCE_AFTER_LOSS, attr);
         }
     }
 
@@ -101,7 +103,13 @@ impl Retry {
 
     /// Something new was acknowledged. Stops the timer.
     #[inline]
-    pub fn progress(&mut self) {
+    pub fn progress(&mut self, now: Time) {
+        if self.has_lost
+            && let Timer::Resend { at, wait } = self.timer
+        {
+            // After a resend this is too short if the first packet was answered, and right if not.
+            self.answer_time = (3 * self.answer_time + ((now + wait) - at)) / 4;
+        }
         (self.timer, self.silence, self.rnr_naks) = (Timer::Off, Duration::ZERO, 0);
     }
 
