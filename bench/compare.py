@@ -1,0 +1,118 @@
+"""Measures Ferrule beside its peers, in turns, and reports the median ratios.
+
+scripts/bench starts this in a network namespace of its own.
+"""
+
+import argparse
+import json
+import re
+import sys
+from dataclasses import asdict, dataclass
+from math import log2
+from pathlib import Path
+from statistics import median
+from xml.sax.saxutils import escape
+
+import measures
+from rows import Row, rows
+
+
+@dataclass(frozen=True)
+class Result:
+    path: str
+    name: str
+    unit: str
+    ours: float
+    peer_name: str
+    peer: float
+    ratio: float
+    ratios: list[float]
+    target: float | None
+    met: bool | None
+
+
+def summarise(row: Row, pairs: list[tuple[float, float]]) -> Result:
+    ratios = [ours / peer for ours, peer in pairs]
+    ratio, (ours, peer) = median(ratios), map(median, zip(*pairs, strict=True))
+    met = None
+    if row.target is not None:
+        met = ratio <= row.target if row.is_latency else ratio >= row.target
+    return Result(
+        row.path, row.name, row.unit, ours, row.peer_name, peer, ratio, ratios, row.target, met
+    )
+
+
+def table(results: list[Result]) -> str:
+    lines = ["| Path | Measure | Ferrule | Peer | Ratio (range) | Target |", "|---" * 6 + "|"]
+    for r in results:
+        unit, bound = ("µs", "≤") if r.unit == "us" else (r.unit, "≥")
+        target = "" if r.target is None else f"{bound} {r.target:g}, {'met' if r.met else 'missed'}"
+        ratio = f"{r.ratio:.2f} ({min(r.ratios):.2f} to {max(r.ratios):.2f})"
+        cells = r.path, r.name, f"{r.ours:.3g} {unit}", f"{r.peer_name} {r.peer:.3g}", ratio, target
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def plot(results: list[Result]) -> str:
+    """Bars on a logarithmic scale, on which to the right is faster, with a tick at each target."""
+    middle, per_doubling, step, top = 640, 50, 18, 40
+    height = top + step * len(results)
+
+    def place(result: Result, ratio: float) -> float:
+        doublings = -log2(ratio) if result.unit == "us" else log2(ratio)
+        return middle + per_doubling * max(-4, min(4, doublings))
+
+    parts = [f'<rect width="880" height="{height}" fill="white"/>']
+    for doublings in range(-4, 5):
+        x: float = middle + per_doubling * doublings
+        parts.append(f'<path d="M{x} {top - 4}V{height}" stroke="#ccc"/>')
+        parts.append(f'<text x="{x}" y="{top - 8}" text-anchor="middle">{2.0**doublings:g}</text>')
+    parts.append(f'<text x="{middle}" y="14" text-anchor="middle">times as fast as the peer</text>')
+    for index, result in enumerate(results):
+        y, x = top + step * index, place(result, result.ratio)
+        colour = {True: "#2a7", False: "#d63", None: "#999"}[result.met]
+        label = escape(f"{result.path}: {result.name} / {result.peer_name}")
+        parts.append(f'<text x="4" y="{y + 11}">{label}</text>')
+        parts.append(f'<path d="M{middle} {y + 7}H{x:.0f}" stroke="{colour}" stroke-width="12"/>')
+        if result.target is not None:
+            tick = f"M{place(result, result.target):.0f} {y - 1}v16"
+            parts.append(f'<path d="{tick}" stroke="black" stroke-width="2"/>')
+    size = f'width="880" height="{height}" font-family="sans-serif" font-size="12"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each row (default: 5)")
+    parser.add_argument("--only", default="", metavar="REGEX", help="rows, as in 'udp.*lat'")
+    parser.add_argument("--build", type=Path, default=Path("build"), help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    build = arguments.build.resolve()
+    tools, folder = measures.Tools(build / "bin/ferrule", build / "bench"), build / "bench"
+
+    failures = 0
+    with measures.veth() as veth:
+        chosen = [r for r in rows(tools, veth) if re.search(arguments.only, f"{r.path} {r.name}")]
+        pairs: list[list[tuple[float, float]]] = [[] for _ in chosen]
+        for turn in range(arguments.rounds):
+            print(f"round {turn + 1} of {arguments.rounds}", file=sys.stderr)
+            for row, measured in zip(chosen, pairs, strict=True):
+                try:
+                    measured.append((row.ours(), row.peer()))
+                except measures.Failed as failure:
+                    failures += 1
+                    print(f"{row.path} {row.name}: {failure}", file=sys.stderr)
+    results = [summarise(*both) for both in zip(chosen, pairs, strict=True) if both[1]]
+    costs = tools.fixed_costs()
+
+    print(table(results), end="\n\n")
+    print(*(f"{name}: {value}" for name, value in costs.items()), sep="\n")
+    report = {"rows": [asdict(result) for result in results], "costs": costs}
+    (folder / "results.json").write_text(json.dumps(report, indent=1))
+    (folder / "results.svg").write_text(plot(results))
+    print(f"\nAlso in {folder}/results.json and results.svg.")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,185 @@
+"""Single measurements: each starts its programs on loopback or a veth pair and returns a number.
+
+Latencies are in microseconds, bandwidths in GB/s and rates in millions of messages per second.
+"""
+
+import json
+import os
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+TIME_LIMIT = 60
+PORT = 18515
+MIB = 1 << 20
+
+
+class Failed(Exception):
+    """A program did not produce its figure."""
+
+
+@dataclass(frozen=True)
+class End:
+    """Where one program of a pair runs."""
+
+    address: str
+    netdev: str
+    enter: tuple[str, ...] = ()
+
+
+Network = tuple[End, End]
+LOOPBACK = (End("127.0.0.1", "lo"), End("127.0.0.1", "lo"))
+
+
+@contextmanager
+def started(command: Sequence[str]) -> Iterator["subprocess.Popen[str]"]:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def output_of(process: "subprocess.Popen[str]") -> str:
+    try:
+        output, _ = process.communicate(timeout=TIME_LIMIT)
+    except subprocess.TimeoutExpired as error:
+        raise Failed(f"{process.args!r} ran for {TIME_LIMIT} s") from error
+    if process.returncode:
+        raise Failed(f"{process.args!r} ended with {process.returncode}:\n{output}")
+    return output
+
+
+def run(command: Sequence[str]) -> str:
+    with started(command) as process:
+        return output_of(process)
+
+
+def wait_for_listener(process: "subprocess.Popen[str]", port: int) -> None:
+    listening = re.compile(rf":{port:04X} 0+:0000 0A")
+    for _ in range(1000):
+        if process.poll() is not None:
+            raise Failed(f"{process.args!r} did not listen:\n{output_of(process)}")
+        tables = [Path(f"/proc/{process.pid}/net/{name}") for name in ("tcp", "tcp6")]
+        if any(listening.search(table.read_text()) for table in tables if table.exists()):
+            return
+        time.sleep(0.01)
+    raise Failed(f"{process.args!r} did not listen on port {port}")
+
+
+def converse(server: Sequence[str], client: Sequence[str]) -> tuple[str, str]:
+    """Returns the output of both. Each gets a core, as in the floors."""
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    with started(["taskset", "-c", cores[1 % len(cores)], *server]) as serving:
+        wait_for_listener(serving, PORT)
+        output = run(["taskset", "-c", cores[0], *client])
+        return output_of(serving), output
+
+
+@contextmanager
+def veth() -> Iterator[Network]:
+    """Joins this namespace to a new one with a 1500-byte link."""
+    with started(["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"]) as holder:
+        assert holder.stdout is not None
+        holder.stdout.readline()
+        enter = ("nsenter", f"--target={holder.pid}", "--net")
+        ends = (End("198.18.0.1", "near"), End("198.18.0.2", "far", enter))
+        run(f"ip link add near type veth peer name far netns {holder.pid}".split())
+        for end in ends:
+            run([*end.enter, "ip", "address", "add", f"{end.address}/24", "dev", end.netdev])
+            run([*end.enter, "ip", "link", "set", end.netdev, "up"])
+        yield ends
+
+
+def last_row(output: str, separator: str | None = None) -> list[float]:
+    """The last line that has only numbers."""
+    for line in reversed(output.splitlines()):
+        try:
+            if row := [float(cell) for cell in line.split(separator)]:
+                return row
+        except ValueError:
+            continue
+    raise Failed(f"no figures in:\n{output}")
+
+
+def in_unit(size: int, million_per_second: float) -> float:
+    """Small messages are judged by their rate, large ones by bandwidth."""
+    return million_per_second if size < 1024 else million_per_second * size / 1e3
+
+
+@dataclass(frozen=True)
+class Tools:
+    ferrule: Path
+    # Has the programs of this folder, and UCX.
+    folder: Path
+
+    def launcher(self, end: End, link: str, options: str) -> list[str]:
+        settings = ["--netdev", end.netdev, "--link", link, *options.split()]
+        return [*end.enter, str(self.ferrule), "run", *settings, "--"]
+
+    def perftest(
+        self,
+        link: str,
+        test: str,
+        size: int,
+        count: int,
+        arguments: str = "",
+        options: str = "",
+        network: Network = LOOPBACK,
+    ) -> float:
+        command = f"ib_{test} -F -s {size} -n {count} {arguments}".split()
+        if test.endswith("bw"):
+            command.append("--noPeak")
+        server, client = (self.launcher(end, link, options) + command for end in network)
+        row = last_row(converse(server, [*client, network[0].address])[1])
+        return row[4] if test.endswith("lat") else in_unit(size, row[4])
+
+    def ru(self, link: str, test: str, size: int, count: int, options: str = "") -> float:
+        arguments = f"perf {test} --json -s {size} -n {count} {options}"
+        command = [str(self.ferrule), *arguments.split(), "--netdev", "lo", "--link", link]
+        output = converse(command, [*command, "127.0.0.1"])[0]
+        result = json.loads(output[output.index("{") :])["results"][0]
+        if test.endswith("lat"):
+            return float(result["median_us"])
+        return in_unit(size, result["million_messages_per_s"])
+
+    def many_to_one(self, link: str, options: str, senders: int, qps: int, count: int) -> float:
+        command = [str(self.folder / "incast"), str(senders), str(qps), str(count)]
+        return last_row(run(self.launcher(LOOPBACK[0], link, options) + command))[0]
+
+    def ucx(self, transports: str, test: str, size: int, count: int) -> float:
+        settings = [f"UCX_TLS={transports}", "UCX_NET_DEVICES=lo", "UCX_WARN_UNUSED_ENV_VARS=n"]
+        command = ["env", *settings, str(self.folder / "ucx/bin/ucx_perftest"), "-p", str(PORT)]
+        arguments = f"127.0.0.1 -t {test} -s {size} -n {count} -w {count // 10} -f -v".split()
+        row = last_row(converse(command, command + arguments)[1], ",")
+        return row[1] if test.endswith("lat") else in_unit(size, row[-1] / 1e6)
+
+    def libfabric(self, provider: str, size: int, count: int) -> float:
+        command = ["fi_pingpong", "-p", provider, *f"-e rdm -S {size} -I {count}".split()]
+        server, client = [*command, "-B", str(PORT)], [*command, "-P", str(PORT), "127.0.0.1"]
+        microseconds = float(converse(server, client)[1].split()[-2])
+        return microseconds if size < 1024 else size / microseconds / 1e3
+
+    def floor(self, name: str) -> float:
+        _, value, unit = run([str(self.folder / "floors"), name]).split()
+        return float(value) / 1e3 if unit == "MB/s" else float(value)
+
+    def fixed_costs(self) -> dict[str, str]:
+        launcher = self.launcher(LOOPBACK[0], "auto", "")
+        lines = run([*launcher, str(self.folder / "costs")]).splitlines()
+        costs = dict(line.split(maxsplit=1) for line in lines)
+
+        def start_up(preload: str) -> float:
+            start = time.perf_counter()
+            subprocess.run(["/bin/true"], env={"LD_PRELOAD": preload}, check=True)
+            return time.perf_counter() - start
+
+        library = str(self.ferrule.parents[1] / "lib/libferrule.so")
+        added = sorted(start_up(library) - start_up("") for _ in range(201))
+        return costs | {"preload": f"{added[100] * 1e3:.2f} ms"}

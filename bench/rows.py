@@ -1,0 +1,90 @@
+"""What is compared with what, and the ratio that we aim for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from measures import MIB, Network, Tools
+
+Measure = Callable[[], float]
+SMALL_BUFFER = "--socket-buffer 212992"
+
+
+@dataclass(frozen=True)
+class Row:
+    path: str
+    name: str
+    unit: str
+    ours: Measure
+    peer_name: str
+    peer: Measure
+    # An upper bound for latencies and a lower one for the rest; None if it is only for reference.
+    target: float | None
+
+    @property
+    def is_latency(self) -> bool:
+        return self.unit == "us"
+
+
+def shared_memory(tools: Tools) -> Iterator[Row]:
+    row, perftest = partial(Row, "shm"), partial(tools.perftest, "auto")
+    send = partial(perftest, "send_lat", 8, 50000)
+    ucx = partial(tools.ucx, "posix", "tag_lat", 8, 100000)
+    yield row("ib_send_lat 8 B", "us", send, "UCX posix", ucx, 2)
+    libfabric = partial(tools.libfabric, "shm", 8, 100000)
+    yield row("ib_send_lat 8 B", "us", send, "libfabric shm", libfabric, 1)
+    write, floor = partial(perftest, "write_lat", 8, 50000), "cross-memory-lat"
+    yield row("ib_write_lat 8 B", "us", write, floor, partial(tools.floor, floor), 1.5)
+    ucx = partial(tools.ucx, "posix,cma", "tag_bw", MIB, 2000)
+    for test in ("write_bw", "read_bw", "send_bw"):
+        ours = partial(perftest, test, MIB, 3000)
+        yield row(f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 1)
+    ours = partial(perftest, "write_bw", 8, 2000000)
+    ucx = partial(tools.ucx, "posix", "tag_bw", 8, 2000000)
+    yield row("ib_write_bw 8 B", "M/s", ours, "UCX posix", ucx, 0.5)
+
+
+def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
+    row, perftest = partial(Row, link), partial(tools.perftest, link)
+    send = partial(perftest, "send_lat", 8, 20000)
+    yield row("ib_send_lat 8 B", "us", send, "udp-lat", partial(tools.floor, "udp-lat"), 1.3)
+    write, floor = partial(perftest, "write_bw", MIB, 1000), partial(tools.floor, "udp-gso-bw")
+    yield row("ib_write_bw 1 MiB", "GB/s", write, "udp-gso-bw", floor, 0.8)
+    across = partial(write, network=veth)
+    yield row("ib_write_bw 1 MiB, veth", "GB/s", across, "udp-gso-bw", floor, 0.8)
+    ours = partial(perftest, "write_bw", 8, 500000)
+    ucx = partial(tools.ucx, "tcp", "tag_bw", 8, 50000)
+    yield row("ib_write_bw 8 B", "M/s", ours, "UCX tcp", ucx, 3)
+    lossless = partial(tools.ru, link, "write_bw", MIB, 500)
+    lossy = partial(lossless, options="--drop 1% --seed 1")
+    yield row("RU write 1 MiB, 1% loss", "GB/s", lossy, "no loss", lossless, 0.7)
+    if link == "udp":
+        ucx = partial(tools.ucx, "tcp", "tag_lat", 8, 10000)
+        yield row("ib_send_lat 8 B", "us", send, "UCX tcp", ucx, None)
+        for provider, count in (("tcp", 200), ("udp;ofi_rxd", 20)):
+            name, peer = f"libfabric {provider}", partial(tools.libfabric, provider)
+            yield row("ib_send_lat 8 B", "us", send, name, partial(peer, 8, 5000), None)
+            yield row("ib_write_bw 1 MiB", "GB/s", write, name, partial(peer, MIB, count), None)
+
+
+def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
+    row = partial(Row, path)
+    for name, unit, test, size, count, target in (
+        ("RU send latency 8 B", "us", "send_lat", 8, 20000, 1.2),
+        ("RU write 1 MiB", "GB/s", "write_bw", MIB, 1000, 0.8),
+        ("RU write 8 B", "M/s", "write_bw", 8, 500000, 0.8),
+    ):
+        ru, rc = (partial(tool, link, test, size, count) for tool in (tools.ru, tools.perftest))
+        yield row(name, unit, ru, "RC", rc, target)
+    incast = partial(tools.many_to_one, link, SMALL_BUFFER)
+    one = partial(incast, 1, 1, 1024)
+    yield row("1000 QPs", "GB/s", partial(incast, 1, 1000, 1000), "one QP", one, 0.7)
+    yield row("16 senders to one", "GB/s", partial(incast, 16, 1, 64), "one QP", one, 0.7)
+
+
+def rows(tools: Tools, veth: Network) -> Iterator[Row]:
+    yield from shared_memory(tools)
+    yield from every_link(tools, "shm", "auto")
+    for link in ("udp", "raw"):
+        yield from sockets(tools, link, veth)
+        yield from every_link(tools, link, link)
