@@ -70,6 +70,19 @@ impl Envelope {
         header
     }
 
+    /// The same for this very packet, with the UDP checksum that IPv6 demands.
+    pub fn checked_framing(&self, packet: &[u8]) -> ArrayVec<u8, UDP_HEADER> {
+        let mut header = self.framing(packet.len());
+        if self.dst.is_ipv6() && self.protocol.udp_port().is_some() {
+            let (src, dst, len) = (gid_of(self.src), gid_of(self.dst), &header[4..6]);
+            // The last zero completes an odd packet's last word.
+            let summed = [&src[..], &dst, len, &[0, PROTOCOL_UDP], &header, packet, &[0]].concat();
+            let checksum = Some(internet_checksum(&summed)).filter(|&sum| sum != 0);
+            header[6..].copy_from_slice(&checksum.unwrap_or(u16::MAX).to_be_bytes());
+        }
+        header
+    }
+
     /// The IP header of such a packet. `id` matters to IPv4 alone.
     pub fn ip_header(&self, len: usize, id: u16) -> ArrayVec<u8, IPV6_HEADER> {
         let len = len + self.protocol.framing_len();

@@ -55,6 +55,9 @@ topics!(
     windows,
 );
 
+/// The topics that `debugging` runs.
+const DEBUGGING: &[&str] = &["explanations", "faults", "imitation", "interfaces", "outages"];
+
 /// The topics that the tests below run in some other way.
 const SET_APART: &[&str] =
     &["cluster", "device", "jobs", "limits", "malformed", "ru_gids", "ru_habits", "ru_patience"];
@@ -63,7 +66,7 @@ const SET_APART: &[&str] =
 fn every_topic_is_run() {
     let list = verbs_tests(&Host::new(Link::Auto), "--list").run().stdout;
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
-    assert_eq!(found, ON_EACH_LINK.iter().chain(SET_APART).copied().collect());
+    assert_eq!(found, ON_EACH_LINK.iter().chain(SET_APART).chain(DEBUGGING).copied().collect());
 }
 
 fn without_traffic(link: Link) {

@@ -7,6 +7,7 @@ mod harness;
 mod c_tests;
 mod capture;
 mod clients;
+mod debugging;
 mod devinfo;
 mod perftest;
 mod pingpong;

@@ -77,7 +77,7 @@ impl Capture {
         let frame = [
             cooked.map(u16::to_be_bytes).as_flattened(),
             &envelope.ip_header(sealed.len(), ip_id),
-            &envelope.framing(sealed.len()),
+            &envelope.checked_framing(sealed),
             sealed,
         ]
         .concat();

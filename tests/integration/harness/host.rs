@@ -58,7 +58,7 @@ impl User {
 }
 
 /// False in a user namespace that maps only its creator.
-fn has_other_users() -> bool {
+pub fn has_other_users() -> bool {
     let map = fs::read_to_string("/proc/self/uid_map").unwrap();
     map.split_whitespace().skip(2).ne(["1"])
 }

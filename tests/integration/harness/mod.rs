@@ -20,7 +20,7 @@ mod network;
 mod process;
 
 pub use counters::Counters;
-pub use host::{Host, Link, User};
+pub use host::{Host, Link, User, has_other_users};
 pub use install::{both_cores, c_program, checkout, prefix, rdma_sys_client, scratch_dir};
 pub use network::{Family, Network, TCP_PORT};
 pub use process::{Finished, Process, Run};

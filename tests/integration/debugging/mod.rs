@@ -1,0 +1,20 @@
+//! Explained errors, captures, faults on demand, and the commands that look into a process.
+
+mod commands;
+mod faults;
+mod messages;
+mod pcap;
+mod reference;
+
+use crate::harness::{Host, Run, User, prefix};
+
+/// The `ferrule` command itself.
+fn tool(host: &Host, user: User, line: &str) -> Run {
+    host.command_as(user, "").arg(prefix().join("bin/ferrule")).line(line)
+}
+
+/// C cases that run `ferrule` and `ip` themselves.
+fn cases(host: &Host, names: &str) -> Run {
+    let path = format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin", prefix().display());
+    crate::c_tests::verbs_tests(host, names).env("PATH", path)
+}
