@@ -1,4 +1,7 @@
 /* Packet faults and failed calls. Whoever runs `reliable_services_mend_it` chooses the faults. */
+#include <unistd.h>
+
+#include "support/child.h"
 #include "support/outside.h"
 #include "support/work.h"
 
@@ -96,6 +99,30 @@ TEST(some_datagrams)
 {
 	struct pair pair = send_datagrams(DATAGRAMS);
 	CHECK(next_datagram(pair) < DATAGRAMS);
+}
+
+static void lose_everything(int channel, int unused)
+{
+	(void)unused;
+	use_setting("DROP", "1");
+	struct options options = default_options(IBV_QPT_RC);
+	post_new(connect_over(channel, endpoint_open(&options)), IBV_WR_RDMA_WRITE, 1);
+	tell_done(channel);
+	hear_done(channel);
+}
+
+/* With one try, any packet that is sent again is an early resend. */
+TEST(a_peer_loses_its_acknowledgements)
+{
+	struct child child = child_start(lose_everything, 0);
+	struct options options = default_options(IBV_QPT_RC);
+	options.attr.retry_cnt = 0;
+	struct endpoint *from = connect_over(child.channel, endpoint_open(&options));
+	hear_done(child.channel);
+	/* By the time that this is answered, we have heard what the child had to say. */
+	shell("ferrule stats %d >/dev/null", getpid());
+	COMPLETE_NEW(from, IBV_WR_RDMA_WRITE, 1, IBV_WC_RETRY_EXC_ERR);
+	child_kill(child);
 }
 
 TEST(the_nth_call_fails)

@@ -47,7 +47,9 @@ pub const FAILABLE_VERBS: &str = "\
     ibv_modify_srq ibv_open_device ibv_poll_cq ibv_post_recv ibv_post_recv64 ibv_post_send \
     ibv_post_srq_recv ibv_query_addr ibv_query_device ibv_query_job ibv_query_port ibv_query_qp \
     ibv_query_qp_semantics ibv_query_srq ibv_reg_dm_mr ibv_reg_mr ibv_reg_mr_ex ibv_remove_addr \
-    ibv_req_notify_cq ibv_rereg_mr ibv_resize_cq ibv_wr_complete";
+    ibv_req_notify_cq ibv_rereg_mr ibv_resize_cq ibv_wr_complete rdma_accept rdma_connect \
+    rdma_disconnect rdma_join_multicast rdma_listen rdma_reject rdma_resolve_addr \
+    rdma_resolve_route";
 
 macro_rules! named {
     ($($errno:ident)+) => { &[$((stringify!($errno), libc::$errno),)+] };

@@ -90,6 +90,33 @@ variants!(one_faulty_end {
 });
 
 #[test]
+fn shared_memory_is_not_lossless_to_a_peer_with_faults() {
+    let finished = cases(&Host::new(Link::Auto), "faults.a_peer_loses_its_acknowledgements").run();
+    assert_eq!((finished.counters.processes, finished.counters["injected_drops"]), (1, 0));
+    assert!(finished.counters["retransmits"] > 0, "{finished}");
+}
+
+fn connection_management_has_faults_too(link: Link) {
+    let (host, dir) = (Host::new(link), scratch_dir());
+    let mut server = host.ferrule("rping -s -C 2").spawn();
+    server.wait_for("a listener", |server| {
+        let sockets = std::fs::read_to_string(format!("/proc/{}/net/unix", server.id()));
+        sockets.is_ok_and(|sockets| sockets.contains("ferrule/127.0.0.1/service/"))
+    });
+    let client = || host.ferrule("rping -c -C 2 -V -a 127.0.0.1");
+    let refused = client().options("--fail-call rdma_resolve_addr:1:ENETDOWN").run_to_failure();
+    assert!(refused.stderr.contains("rdma_resolve_addr: Network is down"), "{refused}");
+
+    let file = dir.path().join("cm.pcap");
+    client().options(&format!("--duplicate 100% --pcap {}", file.display())).run();
+    server.finish();
+    let filter = "sll.pkttype == 4 && infiniband.cm.req";
+    let requests = fields(&host, &file, filter, "infiniband.bth.psn");
+    assert!(requests.len() >= 2 && requests[0] == requests[1], "{requests:?}");
+}
+on_each_link!(connection_management_has_faults_too);
+
+#[test]
 fn named_calls_fail() {
     let names = "faults.the_nth_call_fails faults.a_failed_call_has_no_effect";
     assert_eq!(cases(&Host::new(Link::Auto), names).run().counters["injected_call_failures"], 10);
