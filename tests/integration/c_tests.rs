@@ -75,14 +75,21 @@ fn without_traffic(link: Link) {
 }
 variants!(without_traffic { as_root: Link::Raw, as_nobody: Link::Auto });
 
-fn limits(options: &str) {
-    let cases = "limits jobs.the_largest_table_holds_every_entry jobs.bad_allocations";
+/// Makes a million protection domains, twice.
+#[test]
+fn default_limits() {
+    let command = verbs_tests(&Host::new(Link::Auto), "limits");
+    let _cores = both_cores();
+    command.run();
+}
+
+#[test]
+fn lowered_limits() {
+    let cases = "limits.jobs limits.job_keys limits.queue_pairs \
+                 jobs.the_largest_table_holds_every_entry jobs.bad_allocations";
+    let options = "--max-job-ids 5 --max-job-keys 7 --max-addr-entries 100 --max-qp 9";
     verbs_tests(&Host::new(Link::Auto), cases).options(options).run();
 }
-variants!(limits {
-    by_default: "",
-    lowered: "--max-job-ids 5 --max-job-keys 7 --max-addr-entries 100 --max-qp 9",
-});
 
 fn over_ipv6(link: Link) {
     run(&Host::new(link).at("::1"), "bytes datagrams");

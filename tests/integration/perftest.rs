@@ -1,8 +1,12 @@
 //! Unmodified perftest, with each of its options wherever perftest allows it.
 
-use crate::harness::{Finished, Network, on_each_ipv6_network, on_each_network};
+use std::time::Duration;
+
+use crate::harness::{Finished, Network, TCP_PORT, on_each_ipv6_network, on_each_network};
 
 const ITERATIONS: u64 = 200;
+/// Measuring the clock takes twenty times as long on a crowded machine.
+const SLOW: Duration = Duration::from_secs(300);
 
 /// The size and iteration count in each row of results.
 fn rows(client: &Finished) -> Vec<(u64, u64)> {
@@ -31,7 +35,9 @@ fn defaults(network: &Network) {
 fn all_sizes(network: &Network) {
     let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
     for test in ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"] {
-        let [_, client] = network.run_pair(&format!("ib_{test} -F -a -n 5"));
+        let line = format!("ib_{test} -F -a -n 5");
+        let [_, client] =
+            network.run_pair_with(TCP_PORT, |host| host.ferrule(&line).time_limit(SLOW));
         assert_eq!(rows(&client), expected, "{client}");
     }
 }

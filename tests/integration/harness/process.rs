@@ -80,7 +80,6 @@ impl Run {
         self
     }
 
-    #[allow(dead_code, reason = "for the few commands that outlast the usual limit")]
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.limit = limit;
         self
