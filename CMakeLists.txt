@@ -24,6 +24,19 @@ add_custom_target(ferrule-cargo ALL
   USES_TERMINAL VERBATIM)
 configure_file(cmake/ferrule.pc.in "${stage}/lib/pkgconfig/ferrule.pc" @ONLY)
 
+# For find_package, and for a project that takes this one in with FetchContent.
+include(CMakePackageConfigHelpers)
+set(package "${stage}/lib/cmake/Ferrule")
+configure_file(cmake/FerruleConfig.cmake "${package}/FerruleConfig.cmake" COPYONLY)
+write_basic_package_version_file("${package}/FerruleConfigVersion.cmake"
+  COMPATIBILITY SameMinorVersion)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  file(MAKE_DIRECTORY "${stage}/include/ferrule")
+  include("${package}/FerruleConfig.cmake")
+  add_dependencies(Ferrule::ferrule ferrule-cargo)
+  add_dependencies(Ferrule::command ferrule-cargo)
+endif()
+
 # As a plain provider, libibverbs looks for the library under the number of its private ABI.
 file(MAKE_DIRECTORY "${stage}/lib/libibverbs")
 foreach(abi 34 57 59 64 65)
@@ -34,7 +47,13 @@ endforeach()
 # The driver file stays out of /etc for the same reason.
 install(PROGRAMS "${stage}/bin/ferrule" DESTINATION bin)
 install(FILES "${stage}/lib/libferrule.so" DESTINATION lib)
-install(DIRECTORY "${stage}/lib/libibverbs" "${stage}/lib/pkgconfig" DESTINATION lib)
+install(DIRECTORY "${stage}/share/" DESTINATION share)
+install(DIRECTORY "${stage}/lib/cmake" "${stage}/lib/libibverbs" "${stage}/lib/pkgconfig" DESTINATION lib)
 install(DIRECTORY "${stage}/include/ferrule" DESTINATION include)
 install(FILES provider-cfg/ferrule.driver DESTINATION share/ferrule)
 install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION share/doc/ferrule)
+install(FILES examples/ru_hello.c DESTINATION share/doc/ferrule/examples)
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/packages.cmake)
+endif()

@@ -11,6 +11,7 @@ use std::{env, fs};
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 const HOOKS: &str = "src/standin/hooks";
+const CARRIER: &str = "src/bin/ferrule/library";
 
 fn main() {
     if let Err(error) = build() {
@@ -23,7 +24,8 @@ fn build() -> Result {
     let stock = stock_include_dir();
     write_header(stock.as_deref(), &out.join("include"))?;
     write_bindings(stock.as_deref(), &out)?;
-    link_hooks(&compile_hooks(&out)?)
+    link_hooks(&compile_hooks(&out)?)?;
+    carry_library(&out)
 }
 
 /// The folder that holds rdma-core's `infiniband/`, if it is not the system's.
@@ -120,16 +122,34 @@ fn link_hooks(objects: &[PathBuf]) -> Result {
     for object in objects {
         link(&object.display());
     }
-    // Rustc passes a version script of its own, and GNU ld refuses a second. So we link with the
-    // LLD that comes with Rust, or else with the system's.
-    link(&format!("-Wl,--version-script={}/{HOOKS}/exports.map", env::var("CARGO_MANIFEST_DIR")?));
-    let sysroot = Command::new(env::var("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;
-    let (sysroot, host) = (String::from_utf8(sysroot)?, env::var("HOST")?);
-    link(&format!("-B{}/lib/rustlib/{host}/bin/gcc-ld", sysroot.trim()));
-    link(&"-fuse-ld=lld");
+    // Rustc passes a version script of its own, and GNU ld refuses a second. So we link with LLD,
+    // through the script that also copies the library for the command.
+    let top = env::var("CARGO_MANIFEST_DIR")?;
+    link(&format!("-Wl,--version-script={top}/{HOOKS}/exports.map"));
+    link(&format!("-B{top}/{CARRIER}"));
+    link(&"-fuse-ld=bfd");
+    println!("cargo::rustc-env=FERRULE_LLD={}", find_lld()?.display());
     // One name, however the library is reached, so that the loader never maps it twice.
     link(&"-Wl,-soname,libferrule.so");
     // Libibverbs, our threads and the exit handlers all keep pointers into the library.
     link(&"-Wl,-z,nodelete");
+    Ok(())
+}
+
+/// The LLD that comes with Rust, or else the system's.
+fn find_lld() -> Result<PathBuf> {
+    let sysroot = Command::new(env::var("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;
+    let (sysroot, host) = (String::from_utf8(sysroot)?, env::var("HOST")?);
+    let bundled = PathBuf::from(format!("{}/lib/rustlib/{host}/bin/gcc-ld/ld.lld", sysroot.trim()));
+    Ok(if bundled.exists() { bundled } else { "ld.lld".into() })
+}
+
+/// Links a copy of `libferrule.so` into the command.
+fn carry_library(out: &Path) -> Result {
+    let top = env::var("CARGO_MANIFEST_DIR")?;
+    println!("cargo::rerun-if-changed={CARRIER}/carried.s");
+    println!("cargo::rerun-if-changed={CARRIER}/ld.bfd");
+    println!("cargo::rustc-link-arg-bins=-Wa,-I{}", out.display());
+    println!("cargo::rustc-link-arg-bins={top}/{CARRIER}/carried.s");
     Ok(())
 }

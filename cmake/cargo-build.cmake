@@ -43,3 +43,16 @@ stage("${library}" lib/libferrule.so)
 foreach(header infiniband/verbs.h ferrule/ultra_ethernet.h)
   configure_file("${generated}/include/${header}" "${STAGE}/include/ferrule/${header}" COPYONLY)
 endforeach()
+
+# The command describes itself.
+function(complete shell to)
+  execute_process(COMMAND "${command}" completions ${shell}
+    OUTPUT_VARIABLE script COMMAND_ERROR_IS_FATAL ANY)
+  file(WRITE "${STAGE}/share/${to}" "${script}")
+endfunction()
+
+complete(bash bash-completion/completions/ferrule)
+complete(fish fish/vendor_completions.d/ferrule.fish)
+complete(zsh zsh/site-functions/_ferrule)
+file(REMOVE_RECURSE "${STAGE}/share/man")
+execute_process(COMMAND "${command}" man-pages "${STAGE}/share/man/man1" COMMAND_ERROR_IS_FATAL ANY)

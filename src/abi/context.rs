@@ -148,6 +148,7 @@ pub(super) fn ensure_not_inherited(generation: Generation) -> Result<()> {
 
 pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
     entry::status("ibv_close_device", || {
+        super::plain::explain();
         // SAFETY: libibverbs is closing a context of ours, and nothing uses it any more.
         unsafe {
             let Tail { context, block } = provider::tail_of(context).read();

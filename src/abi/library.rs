@@ -46,7 +46,7 @@ impl Library {
         if let Some(library) = LIBRARY.get() {
             return Ok(Some(library));
         }
-        let Some(path) = loaded_path() else { return Ok(None) };
+        let Some(path) = loaded_path("libibverbs") else { return Ok(None) };
         LIBRARY.get_or_try_init(|| Self::open(&path).map(Box::new)).map(Some)
     }
 
@@ -99,26 +99,30 @@ impl Handle {
 
 /// Looks through the loaded objects by name, which costs no system call and also finds a copy that
 /// was opened with `RTLD_LOCAL` or renamed for a Python wheel.
-fn loaded_path() -> Option<CString> {
+pub fn loaded_path(stem: &str) -> Option<CString> {
+    struct Search<'a> {
+        stem: &'a str,
+        found: Option<CString>,
+    }
     unsafe extern "C" fn visit(
         info: *mut libc::dl_phdr_info,
         _: usize,
-        found: *mut c_void,
+        search: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader describes an object, whose name is a C string.
-        let path = unsafe { CStr::from_ptr((*info).dlpi_name) };
+        // SAFETY: the loader describes an object, whose name is a C string, and `search` is the
+        // variable below.
+        let (path, search) =
+            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *search.cast::<Search>()) };
         let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        let matches = file.starts_with(b"libibverbs.so") || file.starts_with(b"libibverbs-");
-        if matches {
-            // SAFETY: `found` is the variable below.
-            unsafe { *found.cast::<Option<CString>>() = Some(path.into()) };
-        }
+        let rest = file.strip_prefix(search.stem.as_bytes());
+        let matches = rest.is_some_and(|rest| rest.starts_with(b".so") || rest.starts_with(b"-"));
+        search.found = matches.then(|| path.into());
         matches.into()
     }
-    let mut found: Option<CString> = None;
+    let mut search = Search { stem, found: None };
     // SAFETY: `visit` gets the argument that it expects.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
-    found
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+    search.found
 }
 
 /// Raises the flag in one word after another until `ibv_qp_to_qp_ex` sees it.

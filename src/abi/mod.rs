@@ -23,6 +23,7 @@ mod library;
 mod mr;
 mod mw;
 mod pd;
+mod plain;
 mod post;
 mod provider;
 mod qp;
@@ -34,6 +35,8 @@ pub mod sys;
 mod vtable;
 
 pub(crate) use context::Context;
+pub use library::PRIVATE_ABIS;
+pub(crate) use plain::note_hooks;
 pub(crate) use provider::register;
 
 /// Each exported function has the type that `ferrule/ultra_ethernet.h` declares.

@@ -4,8 +4,8 @@ use super::context::{self, Context};
 use super::library::{self, Library};
 use super::sys::*;
 use super::vtable::{self, Layout};
-use super::{ah, cq, dm, entry, mr, mw, pd, post, qp, srq};
-use crate::host::fd::{Fd, syscall};
+use super::{ah, cq, dm, entry, mr, mw, pd, plain, post, qp, srq};
+use crate::host::fd::Fd;
 use crate::host::{Error, Result, error, interfaces};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
@@ -119,6 +119,7 @@ pub unsafe fn is_ours(context: *const ibv_context) -> bool {
 }
 
 extern "C" fn alloc_device(_sysfs_device: *mut c_void) -> *mut Device {
+    plain::note_device();
     let device = Device { public: ibv_device::default(), driver: ptr::null(), private: [0; 32] };
     Box::into_raw(Box::new(device))
 }
@@ -144,7 +145,7 @@ unsafe extern "C" fn alloc_context(
         // SAFETY: the device is libibverbs' own.
         let table = unsafe { measure_layout(library, device) }?.table(FUNCTIONS);
 
-        refuse_writes(&cmd_fd)?;
+        plain::refuse_writes(&cmd_fd)?;
         let context = Context::open(number, cmd_fd.raw())?;
         // SAFETY: as above, and the table is longer than libibverbs expects.
         unsafe {
@@ -157,19 +158,6 @@ unsafe extern "C" fn alloc_context(
             Ok(block.start)
         }
     })
-}
-
-/// Without the hooks, libibverbs writes its commands to the descriptor. `/dev/null` would accept
-/// them, and a completion channel would "succeed" with a made-up descriptor.
-fn refuse_writes(cmd_fd: &Fd) -> Result<()> {
-    let flags = libc::O_RDONLY | libc::O_CLOEXEC;
-    // SAFETY: the path is a C string, and both descriptors are ours.
-    unsafe {
-        let read_only =
-            Fd::adopt(syscall!(SYS_openat, libc::AT_FDCWD, c"/dev/null".as_ptr(), flags)?);
-        syscall!(SYS_dup3, read_only.raw(), cmd_fd.raw(), libc::O_CLOEXEC)?;
-    }
-    Ok(())
 }
 
 /// Lets libibverbs spread markers over a context that nobody will use.

@@ -31,6 +31,7 @@ unsafe extern "C" fn standin_redirect(
     let (path, buffer) = unsafe { (CStr::from_ptr(path), buffer.cast::<u8>()) };
     // Libibverbs starts its discovery here, and may have been opened since our constructor ran.
     if path == c"/sys/class/infiniband_verbs" {
+        abi::note_hooks();
         standin_register();
     }
     let Ok(root) = entry::fast("making the device tree", tree::root) else { return false };

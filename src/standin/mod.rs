@@ -4,6 +4,7 @@
 //! to the functions of `edge`.
 
 mod edge;
+pub mod publish;
 mod rdma_cm;
 mod sysfs;
 pub mod tree;

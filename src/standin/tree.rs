@@ -1,22 +1,17 @@
 //! The folder that stands in for RDMA's part of `/sys` and `/dev`.
 //!
-//! Libibverbs takes a changed timestamp for a new device, and other processes may be reading. So a
-//! tree is named by its content, published by a rename and never rewritten.
+//! Libibverbs takes a changed timestamp for a new device, so a tree is published once and shared.
 
+use super::publish::{self, Content};
 use super::sysfs::{self, Node, Nodes};
+use crate::host::Result;
 use crate::host::fork::PerProcess;
 use crate::host::interfaces::{self, DeviceInfo};
 use crate::host::sync::Mutex;
-use crate::host::thread::effective_uid;
-use crate::host::{self, Result, bail};
-use std::fs::{self, DirBuilder};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-
-/// How many names to try in one place, when someone else has the first or a cleaner has thinned it.
-const ATTEMPTS: usize = 8;
+use std::{fs, io};
 
 /// The tree of this process's devices. The real path `/sys/x` lies at `sys/x` inside it.
 pub fn root() -> Result<PathBuf> {
@@ -26,71 +21,29 @@ pub fn root() -> Result<PathBuf> {
     if let Some(root) = root.as_ref().filter(|root| root.is_dir()) {
         return Ok(root.clone());
     }
-    Ok(root.insert(publish(interfaces::devices(), &places())?).clone())
-}
-
-/// Where a tree may go. A container with a read-only root still has `/dev/shm`.
-fn places() -> Vec<PathBuf> {
-    let named = ["XDG_RUNTIME_DIR", "TMPDIR"].into_iter().filter_map(std::env::var_os);
-    let usual = ["/tmp", "/dev/shm", "/var/tmp"].map(Into::into);
-    // Libibverbs has 256 bytes for a device's whole path.
-    let suits = |place: &PathBuf| place.is_absolute() && place.as_os_str().len() <= 128;
-    named.chain(usual).map(PathBuf::from).filter(suits).collect()
+    Ok(root.insert(publish(interfaces::devices(), &publish::places())?).clone())
 }
 
 fn publish(devices: &[DeviceInfo], places: &[PathBuf]) -> Result<PathBuf> {
     let nodes = sysfs::describe(devices);
     let mut hasher = DefaultHasher::new();
     nodes.hash(&mut hasher);
-    let name = format!("{:016x}", hasher.finish());
-
-    let mut causes = Vec::new();
-    for place in places {
-        match publish_in(place, &name, &nodes, devices) {
-            Ok(root) => return Ok(root),
-            Err(cause) => causes.push(format!("{}: {cause}", place.display())),
-        }
-    }
-    bail!(EROFS, "no folder can hold it ({}); set TMPDIR to a writable one", causes.join("; "))
+    publish::publish(&format!("{:016x}", hasher.finish()), &Tree { nodes, devices }, places)
 }
 
-fn publish_in(
-    place: &Path,
-    name: &str,
-    nodes: &Nodes,
-    devices: &[DeviceInfo],
-) -> io::Result<PathBuf> {
-    for attempt in 0..ATTEMPTS {
-        let suffix = if attempt == 0 { String::new() } else { format!(".{attempt}") };
-        let folder = place.join(format!("ferrule-{}{suffix}", effective_uid()));
-        if !make_private(&folder)? {
-            continue;
-        }
-        let root = folder.join(name);
-        if !root.exists() {
-            let draft = folder.join(format!("draft-{:016x}", host::random()));
-            let written = write(&draft, nodes, devices).and_then(|()| fs::rename(&draft, &root));
-            if written.is_err() {
-                let _ = fs::remove_dir_all(&draft);
-                // Losing the race to another process is as good as winning it.
-                written.or_else(|cause| if root.exists() { Ok(()) } else { Err(cause) })?;
-            }
-        }
-        if nodes.keys().all(|path| root.join(path).symlink_metadata().is_ok()) {
-            return Ok(root);
-        }
-    }
-    Err(io::Error::other("every name is taken"))
+struct Tree<'a> {
+    nodes: Nodes,
+    devices: &'a [DeviceInfo],
 }
 
-/// Makes the folder, or tells whether the one that is there is ours alone.
-fn make_private(folder: &Path) -> io::Result<bool> {
-    match DirBuilder::new().mode(0o700).create(folder) {
-        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
-        _ => {}
+impl Content for Tree<'_> {
+    fn write(&self, root: &Path) -> io::Result<()> {
+        write(root, &self.nodes, self.devices)
     }
-    let found = folder.symlink_metadata()?;
-    Ok(found.is_dir() && found.uid() == effective_uid() && found.mode() & 0o077 == 0)
+
+    fn is_whole(&self, root: &Path) -> bool {
+        self.nodes.keys().all(|path| root.join(path).symlink_metadata().is_ok())
+    }
 }
 
 fn write(root: &Path, nodes: &Nodes, devices: &[DeviceInfo]) -> io::Result<()> {
@@ -116,7 +69,7 @@ fn write(root: &Path, nodes: &Nodes, devices: &[DeviceInfo]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::interfaces::Interface;
+    use crate::host::{self, interfaces::Interface};
     use std::os::unix::fs::PermissionsExt;
 
     struct Scratch(PathBuf);

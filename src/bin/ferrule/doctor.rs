@@ -168,7 +168,7 @@ fn libibverbs(address: IpAddr) -> Result<String, Ailment> {
     let reinstall = |failure: Failure| ailment(failure.message, "install Ferrule again");
     let mut command =
         Command::new(std::env::current_exe().map_err(|error| reinstall(error.into()))?);
-    run::find_library().and_then(|path| run::preload(&mut command, &path)).map_err(reinstall)?;
+    crate::library::find().and_then(|path| run::preload(&mut command, &path)).map_err(reinstall)?;
     for setting in settings::ALL {
         command.env_remove(setting.variable());
     }

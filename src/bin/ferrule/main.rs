@@ -4,6 +4,8 @@ mod doctor;
 mod fault;
 mod info;
 mod job;
+mod library;
+mod manual;
 mod options;
 mod perf;
 mod processes;
@@ -40,6 +42,10 @@ enum Command {
     /// variables that make libibverbs load Ferrule without preloading. Programs then have no
     /// rdma_cm and no completion channels; `ferrule run` gives them both.
     Provider(provider::Provider),
+    /// Print the completion script for a shell
+    Completions(manual::Completions),
+    /// Write the man pages into a folder
+    ManPages(manual::ManPages),
 }
 
 /// Why a subcommand gave up, and the exit status that says so.
@@ -64,6 +70,8 @@ fn main() -> ExitCode {
         Command::Fault(fault) => fault.execute(),
         Command::Doctor(doctor) => doctor.execute(),
         Command::Provider(provider) => provider.execute(),
+        Command::Completions(completions) => completions.execute(),
+        Command::ManPages(pages) => pages.execute(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,18 +1,16 @@
 //! `ferrule run`: sets the environment and becomes the command.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use crate::Failure;
 use crate::options::Options;
+use crate::{Failure, library};
 use ferrule::host::settings::{Faults, Settings};
-
-const LIBRARY: &str = "libferrule.so";
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -50,21 +48,11 @@ pub fn exec(
         command.env("FERRULE_SEED", seed.to_string());
     }
     command.envs(variables.iter().cloned());
-    preload(&mut command, &find_library()?)?;
+    preload(&mut command, &library::find()?)?;
     let error = command.args(arguments).exec();
     // The statuses that a shell gives.
     let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
     Err(Failure { message: format!("cannot run {}: {error}", program.display()), status })
-}
-
-/// Finds the library beside this program, as Cargo leaves it, or in the prefix's `lib`.
-pub fn find_library() -> Result<PathBuf, Failure> {
-    let program = env::current_exe()?;
-    let folder = program.parent().ok_or("this program is in no folder")?;
-    let places = [folder.to_owned(), folder.with_file_name("lib")];
-    let found = places.iter().map(|place| place.join(LIBRARY)).find(|path| path.is_file());
-    let [beside, lib] = places.each_ref().map(|place| place.display());
-    Ok(found.ok_or_else(|| format!("{LIBRARY} is in neither {beside} nor {lib}"))?)
 }
 
 /// Adds the library to `LD_PRELOAD`, last because a sanitizer's runtime insists on being first.
@@ -82,14 +70,16 @@ pub fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
             search_path.extend([":".into(), rest]);
         }
         command.env("LD_LIBRARY_PATH", search_path);
-        name = LIBRARY.as_bytes();
+        name = library::NAME.as_bytes();
     }
 
     // A Ferrule from an outer `ferrule run` gives way: a process must not hold two.
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
     let mut entries: Vec<&[u8]> = inherited.as_bytes().split(is_separator).collect();
-    entries.retain(|entry| !entry.is_empty() && !entry.ends_with(LIBRARY.as_bytes()));
+    entries.retain(|entry| {
+        !entry.is_empty() && !library::is_library(OsStr::from_bytes(entry).as_ref())
+    });
     entries.push(name);
-    command.env("LD_PRELOAD", std::ffi::OsStr::from_bytes(&entries.join(&b':')));
+    command.env("LD_PRELOAD", OsStr::from_bytes(&entries.join(&b':')));
     Ok(())
 }
