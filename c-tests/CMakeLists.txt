@@ -14,6 +14,16 @@ add_compile_options(-Wall -Wextra -Werror -g -O1)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(FERRULE REQUIRED IMPORTED_TARGET ferrule)
+
+# These two must not be linked with Ferrule.
+add_executable(dlopen-client loading/dlopen.c)
+add_library(ibverbs-future SHARED loading/future.c)
+foreach(target dlopen-client ibverbs-future)
+  target_compile_definitions(${target} PRIVATE _GNU_SOURCE)
+  target_link_libraries(${target} ${CMAKE_DL_LIBS})
+endforeach()
+target_link_libraries(ibverbs-future -Wl,--no-as-needed ibverbs)
+
 link_libraries(PkgConfig::FERRULE)
 # CMake would make them system headers, whose warnings the compiler hides.
 set(CMAKE_NO_SYSTEM_FROM_IMPORTED ON)

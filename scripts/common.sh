@@ -45,3 +45,10 @@ build_ferrule() {
 	cmake -S . -B build --log-level=WARNING
 	cmake --build build
 }
+
+# Makes a folder that everyone can read, in a place where anyone might have made it first.
+own_folder() {
+	mkdir -p "$1"
+	[[ -O $1 && ! -L $1 ]] || die "$1 belongs to someone else"
+	chmod 755 "$1"
+}

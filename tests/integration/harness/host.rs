@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
@@ -73,6 +74,8 @@ pub struct Host {
     pub link: Link,
     /// Who runs [`Host::ferrule`]. At first the least privileged user that the link allows.
     pub user: User,
+    /// The `ferrule` command, if not the one under test.
+    launcher: Option<PathBuf>,
     namespace: Arc<Namespace>,
 }
 
@@ -84,6 +87,7 @@ impl Host {
             address: "127.0.0.1".into(),
             link,
             user: if link == Link::Raw { User::Root } else { User::Nobody },
+            launcher: None,
             namespace: Arc::new(Namespace::new()),
         }
     }
@@ -98,10 +102,15 @@ impl Host {
         Self { user, ..self.clone() }
     }
 
+    /// The same host, with another installation's `ferrule` command.
+    pub fn with_command(&self, launcher: &Path) -> Self {
+        Self { launcher: Some(launcher.into()), ..self.clone() }
+    }
+
     /// A command under `ferrule run`. `line` is split at spaces; [`Run::arg`] adds words unsplit.
     pub fn ferrule(&self, line: &str) -> Run {
         self.enter(self.user)
-            .arg(prefix().join("bin/ferrule"))
+            .arg(self.launcher.clone().unwrap_or_else(|| prefix().join("bin/ferrule")))
             .args(["run", "--netdev", &self.netdev, "--link", self.link.name(), "--stats-dir"])
             .arg_stats_dir()
             .begin_command()

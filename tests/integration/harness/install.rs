@@ -35,15 +35,19 @@ pub fn prefix() -> &'static Path {
 
 /// A program of `c-tests/` or `examples/`, built against [`prefix`].
 pub fn c_program(name: &str) -> PathBuf {
-    static BUILD: LazyLock<PathBuf> = LazyLock::new(|| {
-        // CMake remembers what pkg-config said, so each prefix has a directory of its own.
-        let build = work_dir().join(format!("c-tests-{}", fingerprint(prefix())));
-        let search = format!("-DCMAKE_PREFIX_PATH={}", prefix().display());
-        let _lock = Lock::take("c-tests");
-        cmake(&checkout().join("c-tests"), &build, &[&search]);
-        build
-    });
+    static BUILD: LazyLock<PathBuf> = LazyLock::new(|| c_program_for(prefix(), ""));
     BUILD.join(name)
+}
+
+/// The same against another prefix.
+pub fn c_program_for(prefix: &Path, name: &str) -> PathBuf {
+    // CMake remembers what pkg-config said, so each prefix has a directory of its own.
+    let folder = format!("c-tests-{}", fingerprint(prefix));
+    let (build, search) =
+        (work_dir().join(&folder), format!("-DCMAKE_PREFIX_PATH={}", prefix.display()));
+    let _lock = Lock::take(&folder);
+    cmake(&checkout().join("c-tests"), &build, &[&search]);
+    build.join(name)
 }
 
 /// The program in `tests/rdma-sys-client`.
@@ -81,7 +85,7 @@ pub struct Lock {
 }
 
 impl Lock {
-    fn take(name: &str) -> Self {
+    pub(super) fn take(name: &str) -> Self {
         let file = File::create(work_dir().join(name).with_extension("lock")).unwrap();
         // SAFETY: `flock` takes no pointer, and `file` keeps the descriptor open.
         let result = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX) };
@@ -91,7 +95,7 @@ impl Lock {
 }
 
 /// The same directory on every run of one checkout, so that builds are incremental.
-fn work_dir() -> &'static Path {
+pub(super) fn work_dir() -> &'static Path {
     static DIR: LazyLock<PathBuf> = LazyLock::new(|| {
         let user = fs::read_to_string("/proc/self/uid_map").unwrap();
         let dir =
@@ -106,7 +110,7 @@ fn work_dir() -> &'static Path {
     &DIR
 }
 
-fn fingerprint(value: impl Hash) -> String {
+pub(super) fn fingerprint(value: impl Hash) -> String {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     format!("{:08x}", hasher.finish() as u32)
@@ -117,7 +121,9 @@ fn cmake(source: &Path, build: &Path, options: &[&str]) {
     succeed(Command::new("cmake").arg("--build").arg(build).args(["--parallel", "2"]));
 }
 
-fn succeed(command: &mut Command) {
+/// Runs a build tool outside any namespace, and returns what it printed.
+#[track_caller]
+pub(super) fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(
         output.status.success(),
@@ -126,4 +132,5 @@ fn succeed(command: &mut Command) {
         String::from_utf8_lossy(&output.stdout),
         String::from_utf8_lossy(&output.stderr),
     );
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }

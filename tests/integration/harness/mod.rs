@@ -14,15 +14,20 @@
 //! The tests need to be root, if only of a user namespace; `scripts/test` sees to that.
 
 mod counters;
+pub mod docker;
 mod host;
 mod install;
 mod network;
+mod packages;
 mod process;
 
 pub use counters::Counters;
 pub use host::{Host, Link, User, has_other_users};
-pub use install::{both_cores, c_program, checkout, prefix, rdma_sys_client, scratch_dir};
+pub use install::{
+    both_cores, c_program, c_program_for, checkout, prefix, rdma_sys_client, scratch_dir,
+};
 pub use network::{Family, Network, TCP_PORT};
+pub use packages::{Builder, cmake_build, package, repository};
 pub use process::{Finished, Process, Run};
 
 /// Makes a module of three tests from each `fn(Link)`.

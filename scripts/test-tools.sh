@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# What some tests need beyond Debian's packages. Each thing is made once, and kept between runs.
+
+# The arguments that leave out the tests which cannot run here, and the reasons.
+skip_arguments=()
+skip_reasons=()
+
+skip() {
+	[[ ${CI:-} != true ]] || die "cannot run the $1 tests, which CI must: $2"
+	skip_arguments+=(--skip "$1::")
+	skip_reasons+=("SKIPPED the $1 tests: $2")
+}
+
+report_skips() {
+	local reason
+	for reason in "${skip_reasons[@]}"; do
+		echo "$reason" >&2
+	done
+}
+
+# Installs a package from conda-forge into a folder of its own under FERRULE_TEST_TOOLS.
+install_from_conda_forge() {
+	local package=$1 folder=$FERRULE_TEST_TOOLS/${1/=/-}
+	[[ -e $folder/complete ]] && return
+	step "Installing $package from conda-forge"
+	rm -rf "$folder"
+	(umask 022 && micromamba create --quiet --yes --prefix "$folder" \
+		--override-channels --channel conda-forge "$package")
+	touch "$folder/complete"
+}
+
+# For tests/integration/conda_forge/.
+prepare_conda_forge() {
+	local package
+	if ! command -v micromamba >/dev/null; then
+		skip conda_forge "micromamba is not installed"
+		return
+	fi
+	export FERRULE_TEST_TOOLS=${TMPDIR:-/tmp}/ferrule-tools-$EUID
+	own_folder "$FERRULE_TEST_TOOLS"
+	for package in rdma-core={56,57,59,63,64,65} actionlint; do
+		install_from_conda_forge "$package"
+	done
+}
+
+# For tests/integration/containers.rs. The base image is this system's own release, so that it runs
+# what is built here and no registry is needed.
+prepare_containers() {
+	local release
+	if ! docker info >/dev/null 2>&1; then
+		skip containers "no Docker engine answers"
+		return
+	fi
+	if ! command -v apt-get >/dev/null; then
+		skip containers "their base image is made with apt"
+		return
+	fi
+	docker compose version >/dev/null 2>&1 || install_packages docker-compose
+	release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+	export FERRULE_TEST_BASE_IMAGE=ferrule-test-base:$release
+	docker image inspect "$FERRULE_TEST_BASE_IMAGE" >/dev/null 2>&1 && return
+
+	install_packages mmdebstrap
+	step "Making the image $FERRULE_TEST_BASE_IMAGE"
+	# Through a file, because a failure halfway down a pipe would leave half an image.
+	mkdir -p build
+	as_root mmdebstrap --quiet --variant=apt "$release" build/base-image.tar
+	docker import build/base-image.tar "$FERRULE_TEST_BASE_IMAGE" >/dev/null
+	rm -f build/base-image.tar
+}
