@@ -22,11 +22,13 @@ const OPENING_WINDOW: u32 = 4;
 const UNSTATED_WINDOW: u32 = 128;
 /// A small packet takes about this much of a socket's buffer.
 const MIN_CHARGE: u32 = 1024;
-const FIRST_TIMEOUT: Duration = Duration::from_millis(10);
-const MIN_TIMEOUT: Duration = Duration::from_millis(1);
+/// Times here are plain nanoseconds, since arithmetic on a `Duration` shows in the latency.
+const MILLISECOND: u64 = 1_000_000;
+const FIRST_TIMEOUT: u64 = 10 * MILLISECOND;
+const MIN_TIMEOUT: u64 = MILLISECOND;
 /// The peer may hold back an ACK that the last packet did not ask for.
-const UNASKED_TIMEOUT: Duration = Duration::from_millis(3);
-const MAX_TIMEOUT: Duration = Duration::from_millis(250);
+const UNASKED_TIMEOUT: u64 = 3 * MILLISECOND;
+const MAX_TIMEOUT: u64 = 250 * MILLISECOND;
 /// So many time-outs must pass before we give up, however long we ourselves were not running.
 const MIN_TRIES: u8 = 10;
 const MIN_REORDERING: u64 = 3;
@@ -70,7 +72,7 @@ pub struct Outbound<T> {
     /// By how many packets one may be overtaken before it counts as lost.
     reordering: u64,
     /// The smoothed round trip and its deviation.
-    rtt: Option<(Duration, Duration)>,
+    rtt: Option<(u64, u64)>,
     progress_at: Time,
     timer_start: Time,
     timeouts: u8,
@@ -229,10 +231,10 @@ impl<T: Copy> Outbound<T> {
         self.detect_losses();
 
         let report = ack.state.and_then(|state| state.nscc).unwrap_or_default();
-        let service_time = Duration::from_nanos(128 * u64::from(report.service_time));
+        let service_time = 128 * u64::from(report.service_time);
         let feedback = Feedback {
             acked_bytes,
-            rtt: rtt.and_then(|rtt| rtt.checked_sub(service_time)),
+            rtt: rtt.and_then(|rtt| rtt.checked_sub(service_time)).map(Duration::from_nanos),
             ecn_marked: ack.ecn_marked,
             window_penalty: report.window_penalty,
             restore_window: report.restore_window,
@@ -296,12 +298,12 @@ impl<T: Copy> Outbound<T> {
         if self.packets.is_empty() {
             return None;
         }
-        let timeout = self.rtt.map_or(FIRST_TIMEOUT, |(mean, deviation)| mean + 4 * deviation);
         let least = if self.since_ack_request == 0 { MIN_TIMEOUT } else { UNASKED_TIMEOUT };
-        let timeout = (timeout.max(least) * (1 << self.timeouts.min(8))).min(MAX_TIMEOUT);
+        let timeout = self.rtt.map_or(FIRST_TIMEOUT, |(mean, deviation)| mean + 4 * deviation);
+        let timeout = (timeout.max(least) << self.timeouts.min(8)).min(MAX_TIMEOUT);
         // Senders that lost packets together must not all come back together.
         let jitter = self.base.0.wrapping_add(self.timeouts.into()).wrapping_mul(0x9e37_79b9) >> 24;
-        Some(self.timer_start + timeout + timeout / 512 * jitter)
+        Some(Time(self.timer_start.0 + timeout + timeout / 512 * u64::from(jitter)))
     }
 
     pub fn has_given_up(&self, now: Time) -> bool {
@@ -359,7 +361,7 @@ impl<T: Copy> Outbound<T> {
 
     /// Learns what it can from the packet that an ACK names, and gives the round trip if it is
     /// certain which transmission was answered.
-    fn time_subject(&mut self, index: usize, resent: bool, now: Time) -> Option<Duration> {
+    fn time_subject(&mut self, index: usize, resent: bool, now: Time) -> Option<u64> {
         let packet = &self.packets[index];
         if resent && packet.transmissions > 1 && packet.order > self.newest_arrival.0 {
             self.newest_arrival = (packet.order, packet.sent_at);
@@ -372,7 +374,7 @@ impl<T: Copy> Outbound<T> {
             }
             return None;
         }
-        let rtt = now - packet.sent_at;
+        let rtt = now.0.saturating_sub(packet.sent_at.0);
         self.rtt = Some(match self.rtt {
             None => (rtt, rtt / 2),
             Some((mean, deviation)) => {
@@ -430,7 +432,7 @@ impl<T: Copy> Outbound<T> {
                 }
             } else if packet.state == State::InFlight
                 && (packet.order + self.reordering <= newest
-                    || packet.sent_at + patience <= newest_sent_at)
+                    || packet.sent_at.0 + patience <= newest_sent_at.0)
             {
                 self.lose(index);
             }

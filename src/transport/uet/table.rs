@@ -7,6 +7,7 @@ use crate::wire::ip::{Envelope, Protocol};
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 use std::collections::VecDeque;
+use std::hash::Hash;
 use std::net::IpAddr;
 
 /// The most PDCs that peers can have open with one endpoint.
@@ -48,12 +49,37 @@ pub enum Half {
     Targets = 1 << 8,
 }
 
+/// A map to PDCs that remembers its last answer, since packets and requests come in runs.
+struct Index<K> {
+    all: FxHashMap<K, usize>,
+    last: Option<(K, usize)>,
+}
+
+impl<K: Copy + Eq + Hash> Index<K> {
+    fn new() -> Self {
+        Self { all: FxHashMap::default(), last: None }
+    }
+
+    #[inline]
+    fn get(&mut self, name: &K) -> Option<usize> {
+        match &self.last {
+            Some((last, key)) if last == name => Some(*key),
+            _ => Some(self.last.insert((*name, *self.all.get(name)?)).1),
+        }
+    }
+
+    fn remove(&mut self, name: &K) {
+        self.all.remove(name);
+        self.last = None;
+    }
+}
+
 pub struct Table {
     pub pdcs: Slab<Pdc>,
-    pub by_flow: FxHashMap<Flow, usize>,
+    by_flow: Index<Flow>,
     by_opening: FxHashMap<Opening, usize>,
     /// An id is the slot and nine bits that are unique for the peer's address.
-    by_id: FxHashMap<(IpAddr, u16), usize>,
+    by_id: Index<(IpAddr, u16)>,
     slot: Slot,
     last_number: u8,
     ended: FxHashSet<Opening>,
@@ -64,9 +90,9 @@ impl Table {
     pub fn new(slot: Slot, random: u8) -> Self {
         Self {
             pdcs: Slab::new(),
-            by_flow: FxHashMap::default(),
+            by_flow: Index::new(),
             by_opening: FxHashMap::default(),
-            by_id: FxHashMap::default(),
+            by_id: Index::new(),
             slot,
             last_number: random,
             ended: FxHashSet::default(),
@@ -76,8 +102,25 @@ impl Table {
 
     /// The PDC that a packet names by id.
     #[inline]
-    pub fn find(&self, envelope: &Envelope, id: u16) -> Option<usize> {
-        self.by_id.get(&(envelope.src, id)).copied()
+    pub fn find(&mut self, envelope: &Envelope, id: u16) -> Option<usize> {
+        self.by_id.get(&(envelope.src, id))
+    }
+
+    /// The initiator that takes new messages of `flow`.
+    #[inline]
+    pub fn serving(&mut self, flow: &Flow) -> Option<usize> {
+        self.by_flow.get(flow)
+    }
+
+    pub fn add_initiator(&mut self, flow: Flow, pdc: Pdc) -> usize {
+        let key = self.pdcs.insert(pdc);
+        self.by_flow.all.insert(flow, key);
+        key
+    }
+
+    /// The initiator of `flow` takes no more messages.
+    pub fn end_flow(&mut self, flow: &Flow) {
+        self.by_flow.remove(flow);
     }
 
     pub fn opened_by(&self, opening: &Opening) -> Option<usize> {
@@ -95,8 +138,8 @@ impl Table {
             self.last_number = self.last_number.wrapping_add(1);
             let id = u16::from(self.slot.number()) << 9 | half as u16 | u16::from(self.last_number);
             let name = (channel.path.envelope.dst, id);
-            if id != 0 && !self.by_id.contains_key(&name) {
-                self.by_id.insert(name, key);
+            if id != 0 && !self.by_id.all.contains_key(&name) {
+                self.by_id.all.insert(name, key);
                 channel.local_id = id;
                 return true;
             }
@@ -115,7 +158,7 @@ impl Table {
         Some(key)
     }
 
-    /// An initiator must have left `by_flow` before.
+    /// An initiator's flow must have ended before.
     pub fn remove(&mut self, key: usize) {
         let channel = self.pdcs.remove(key).channel;
         let peer = channel.path.envelope.reversed();

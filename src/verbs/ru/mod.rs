@@ -155,9 +155,13 @@ impl RuQp {
         if len > most {
             return Err((Status::LocalLength, error!(EINVAL, "{len} bytes; max_msg_sz is {most}")));
         }
-        let needed = if wqe.wr.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-        keys.check_local(self.sends.payload(place).sges(), needed)
-            .map_err(|denial| (Status::LocalProtection, error!(EINVAL, "{denial}")))?;
+        // A single packet's keys are checked as it is filled.
+        let fetches = wqe.wr.operation.fetches();
+        if fetches || len > self.mtu() {
+            let needed = if fetches { Access::LOCAL_WRITE } else { Access::empty() };
+            keys.check_local(self.sends.payload(place).sges(), needed)
+                .map_err(|denial| (Status::LocalProtection, error!(EINVAL, "{denial}")))?;
+        }
         Ok(peer)
     }
 

@@ -38,6 +38,12 @@ pub const WINDOW_UNIT: u32 = 128;
 /// The values that [`Nscc::received`] can take.
 pub const RECEIVED_MASK: u32 = 0xff_ffff;
 
+/// A quick look that spares most packets from being parsed for their [`Destination`].
+#[inline]
+pub fn may_be_syn(packet: &[u8]) -> bool {
+    packet.get(1).is_some_and(|&flags| u16::from(flags) & SYN != 0)
+}
+
 /// How a packet delivery context (PDC) orders its packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mode {

@@ -225,8 +225,8 @@ impl Endpoint {
             pid_on_fep: qpn.pid_on_fep(),
             ordered: (!ru.semantics.order.is_empty()).then(|| (ru.number(), qpn)),
         };
-        match self.table.by_flow.get(&flow) {
-            Some(&key) => key,
+        match self.table.serving(&flow) {
+            Some(key) => key,
             None => self.open_initiator(flow, vector.hop_limit, VecDeque::new(), now),
         }
     }
@@ -248,10 +248,8 @@ impl Endpoint {
         envelope.src_port = initiator.outbound.entropy.value();
         initiator.waiting = waiting;
         let channel = Channel::new(Path { envelope, slot: None }, mode, start, now);
-        let key = self.table.pdcs.insert(Pdc::new(channel, Role::Initiator(initiator, flow)));
-        self.table.by_flow.insert(flow, key);
         Counter::PdcsOpened.increment();
-        key
+        self.table.add_initiator(flow, Pdc::new(channel, Role::Initiator(initiator, flow)))
     }
 
     fn outbound<T: Copy>(

@@ -15,7 +15,11 @@ use crate::wire::uet::ses::ReturnCode;
 use crate::wire::uet::{self, Pds, Ses};
 
 /// The PIDonFEP whose holder should get a packet that names no PDC.
+#[inline]
 pub fn addressee(packet: &Packet<'_>) -> Option<u16> {
+    if !pds::may_be_syn(packet.head) {
+        return None;
+    }
     match uet::Packet::parse(packet.head).ok()? {
         uet::Packet {
             pds: Pds::Request(pds::Request { destination: Destination::Syn { .. }, .. }),

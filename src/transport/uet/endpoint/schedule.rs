@@ -104,7 +104,7 @@ impl Endpoint {
             && let (flow, Some(rest)) = (*flow, initiator.take_rest())
         {
             pdc.close(&mut io);
-            self.table.by_flow.remove(&flow);
+            self.table.end_flow(&flow);
             if !rest.is_empty() {
                 let successor = self.open_initiator(flow, hop_limit, rest, now);
                 enlist(&mut self.ready, successor, &mut self.table.pdcs[successor]);
