@@ -59,7 +59,12 @@ impl Door {
             let place = Place::exactly(address).or_else(|| Place::behind_loopback(address));
             let ours = || Place::all().map(|place| place.address).collect::<Vec<_>>();
             let place = place.ok_or_else(|| {
-                error!(EADDRNOTAVAIL, "no device has {address}; they have {:?}", ours())
+                let error =
+                    error!(EADDRNOTAVAIL, "no device has {address}; they have {:?}", ours());
+                // Libfabric tries every address of the host, to learn which have a device.
+                let host = crate::host::interfaces::scan().unwrap_or_default();
+                let is_probe = host.iter().any(|it| !it.loopback && it.has(address));
+                if is_probe { error.expected() } else { error }
             })?;
             return Ok(vec![Self::new(place, address)]);
         }

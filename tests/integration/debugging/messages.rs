@@ -18,7 +18,12 @@ fn the_log_can_be_turned_off() {
 #[test]
 fn correct_programs_hear_nothing() {
     let network = Network::veth(Link::Udp, Family::V4);
-    assert_eq!(network.server.ferrule("ibv_devinfo -v").run().stderr, "");
+    // The interface's other address has no device, and libfabric tries it.
+    let host = network.server.at(&network.server.address);
+    for line in ["ibv_devinfo -v", "fi_info -p verbs", "ucx_info -d"] {
+        let finished = host.ferrule(line).run();
+        assert!(finished.stdout.contains("ferrule0") && finished.stderr.is_empty(), "{finished}");
+    }
     for line in ["ib_send_bw -F -n 50 -s 1000", "ib_read_lat -F -n 50"] {
         for side in network.run_pair(line) {
             assert!(!side.stderr.contains("ferrule["), "{side}");
