@@ -6,14 +6,16 @@
 //! program may well be busy with something else between its polls.
 
 use crate::host::clock::{self, Time};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// All times are in nanoseconds. Polls further apart than this are not spinning.
 const SPINNING: u64 = 3_000;
-/// How long it spins before it first gives way.
-const BEFORE_YIELD: u64 = 2_000;
-const BEFORE_SLEEP: u64 = 12_000;
+/// How long it spins before it gives way: longer than a round trip if the last time was needless,
+/// and otherwise hardly at all.
+const PATIENT: u64 = 50_000;
+const IMPATIENT: u64 = 3_000;
+/// It also spins for at least this share of the time since the last packet.
 const SILENCE_PER_SPIN: u64 = 256;
 const SHORTEST_SLEEP: u64 = 200_000;
 const LONGEST_SLEEP: u64 = 4_000_000;
@@ -34,6 +36,7 @@ pub struct Courtesy {
     last_packet: AtomicU64,
     last_poll: AtomicU64,
     spinning_since: AtomicU64,
+    is_impatient: AtomicBool,
     yields_in_vain: AtomicU64,
     crowded_until: AtomicU64,
 }
@@ -66,7 +69,7 @@ impl Courtesy {
         }
         self.last_poll.store(now.0, Relaxed);
         let (is_crowded, silence) = (self.is_crowded(now), since(&self.last_packet));
-        let patience = if is_crowded { BEFORE_SLEEP } else { BEFORE_YIELD };
+        let patience = if self.is_impatient.load(Relaxed) { IMPATIENT } else { PATIENT };
         if since(&self.spinning_since) <= patience.max(silence / SILENCE_PER_SPIN) {
             return None;
         }
@@ -78,11 +81,18 @@ impl Courtesy {
         None
     }
 
+    /// The caller has slept since `start`, as `was_in_vain` advised.
+    pub fn slept(&self, start: Time) {
+        let time = clock::now().0.saturating_sub(start.0);
+        self.is_impatient.store(time > 2 * PATIENT, Relaxed);
+    }
+
     #[cold]
     fn yield_now(&self, now: Time) {
         std::thread::yield_now();
         let back = clock::now().0;
         let away = back.saturating_sub(now.0);
+        self.is_impatient.store(away > ALONE, Relaxed);
         let in_vain = if away > ALONE { self.yields_in_vain.load(Relaxed) + 1 } else { 0 };
         self.yields_in_vain.store(in_vain, Relaxed);
         if away > BRIEF || in_vain > YIELDS_IN_VAIN {

@@ -101,6 +101,7 @@ impl Engine {
         } else if let Some(limit) = progress.courtesy.was_in_vain(now) {
             progress.hand_over(&self.links);
             self.adapter.doze.sleep(limit, || cq.backlog() > 0);
+            progress.courtesy.slept(now);
         }
     }
 

@@ -67,6 +67,8 @@ struct Pending {
 pub struct SocketReader {
     pub port: Arc<Port>,
     is_common: bool,
+    /// Whether the last read found nothing.
+    was_empty: bool,
     buffers: Buffers,
     pending: VecDeque<Pending>,
     /// The packet length in the last burst that we had to cut ourselves.
@@ -76,7 +78,7 @@ pub struct SocketReader {
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
         let (buffers, pending) = (Buffers::new(), VecDeque::with_capacity(BATCH + 1));
-        Self { port, is_common: false, buffers, pending, last_segment: 0 }
+        Self { port, is_common: false, was_empty: false, buffers, pending, last_segment: 0 }
     }
 
     /// For the socket of the port's group that gets the packets which name no slot.
@@ -150,8 +152,11 @@ impl SocketReader {
             return true;
         }
         let (fd, messages) = (self.fd().raw(), self.buffers.messages.as_mut_ptr());
+        // A datagram that we have been waiting for comes alone, and should not wait for a second try.
+        let wanted = if self.was_empty { 1 } else { BATCH };
         // SAFETY: the messages point into `buffers`, of which nothing is borrowed now.
-        let count = unsafe { syscall!(SYS_recvmmsg, fd, messages, BATCH, libc::MSG_DONTWAIT, 0) };
+        let count = unsafe { syscall!(SYS_recvmmsg, fd, messages, wanted, libc::MSG_DONTWAIT, 0) };
+        self.was_empty = count.is_err();
         for index in 0..count.unwrap_or(0) {
             match self.describe(index) {
                 Some(pending) => self.pending.push_back(pending),
