@@ -16,5 +16,7 @@ mod packages;
 mod perftest;
 mod pingpong;
 mod plain_provider;
+mod pyverbs;
 mod ru_tools;
 mod settings;
+mod soft_roce;

@@ -1,0 +1,68 @@
+//! rdma-core's own test suite, held against what Soft-RoCE achieves in it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Duration;
+
+use crate::harness::{Family, Link, Network, User, checkout, on_each_link};
+
+/// Words of each reason for a skip, and the absent feature that `docs/verbs.md` must list for it.
+const ABSENT: [(&str, &str); 9] = [
+    ("XRCD", "XRC"),
+    ("ODP", "On-demand paging"),
+    ("huge pages", "On-demand paging"),
+    ("QP type 8", "Raw packet QPs"),
+    ("Raw Packet QP", "Raw packet QPs"),
+    ("dmabuf", "dma-buf"),
+    ("Extended CQ", "Tag matching"),
+    ("Importing a device", "Importing"),
+    ("object imports", "Importing"),
+];
+
+/// Each test's result and reason.
+fn results(table: &str) -> BTreeMap<&str, (&str, &str)> {
+    let rows = table.lines().map(|line| {
+        let mut cells = line.split('\t');
+        let mut next = || cells.next().unwrap_or_default();
+        (next(), (next(), next()))
+    });
+    rows.collect()
+}
+
+fn suite(link: Link) {
+    // The rdma_cm tests want an interface other than loopback. All traffic stays on the server.
+    let network = Network::veth(link, Family::V4);
+    let tools = checkout().join("tests/tools");
+    let run = network.server.as_user(User::Root).ferrule("").arg(tools.join("pyverbs-suite"));
+    let finished = run.time_limit(Duration::from_secs(300)).run();
+    if link == Link::Auto {
+        // Multicast always takes a socket, and the suite sends 20 such datagrams.
+        let sent =
+            ["shm", "raw", "udp"].map(|name| finished.counters[&format!("{name}_tx_packets")]);
+        assert!(matches!(sent, [1000.., 20, 0]), "{sent:?}");
+    } else {
+        finished.counters.assert_only(link);
+    }
+
+    let ours = results(&finished.stdout);
+    let passes = |prefix: &str| {
+        ours.iter()
+            .filter(|(name, (result, _))| name.starts_with(prefix) && *result == "pass")
+            .count()
+    };
+    assert!(passes("tests.") >= 110, "{finished}");
+    assert_eq!(passes("tests.test_rdmacm."), 10, "{finished}");
+
+    let soft_roce = fs::read_to_string(tools.join("rxe-pyverbs-results.tsv")).unwrap();
+    for (name, _) in results(&soft_roce).iter().filter(|(_, (result, _))| *result == "pass") {
+        assert_eq!(ours.get(name), Some(&("pass", "")), "Soft-RoCE passes {name}");
+    }
+
+    let docs = fs::read_to_string(checkout().join("docs/verbs.md")).unwrap();
+    let (_, absent) = docs.split_once("## Absent").unwrap();
+    for (name, (_, reason)) in ours.iter().filter(|(_, (result, _))| *result != "pass") {
+        let feature = ABSENT.iter().find(|(words, _)| reason.contains(words));
+        assert!(feature.is_some_and(|(_, feature)| absent.contains(feature)), "{name}: {reason}");
+    }
+}
+on_each_link!(suite);
