@@ -14,7 +14,7 @@ from statistics import median
 from xml.sax.saxutils import escape
 
 import measures
-from rows import Row, rows
+from rows import Row, beside_soft_roce, rows
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="turns for each row (default: 5)")
     parser.add_argument("--only", default="", metavar="REGEX", help="rows, as in 'udp.*lat'")
+    parser.add_argument("--soft-roce", action="store_true", help="compare with rxe in a guest")
     parser.add_argument("--build", type=Path, default=Path("build"), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     build = arguments.build.resolve()
@@ -92,7 +93,8 @@ def main() -> int:
 
     failures = 0
     with measures.veth() as veth:
-        chosen = [r for r in rows(tools, veth) if re.search(arguments.only, f"{r.path} {r.name}")]
+        known = beside_soft_roce(tools) if arguments.soft_roce else rows(tools, veth)
+        chosen = [r for r in known if re.search(arguments.only, f"{r.path} {r.name}")]
         pairs: list[list[tuple[float, float]]] = [[] for _ in chosen]
         for turn in range(arguments.rounds):
             print(f"round {turn + 1} of {arguments.rounds}", file=sys.stderr)
@@ -103,7 +105,7 @@ def main() -> int:
                     failures += 1
                     print(f"{row.path} {row.name}: {failure}", file=sys.stderr)
     results = [summarise(*both) for both in zip(chosen, pairs, strict=True) if both[1]]
-    costs = tools.fixed_costs()
+    costs = {} if arguments.soft_roce or arguments.only else tools.fixed_costs()
 
     print(table(results), end="\n\n")
     print(*(f"{name}: {value}" for name, value in costs.items()), sep="\n")

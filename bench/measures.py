@@ -120,6 +120,9 @@ class Tools:
     folder: Path
 
     def launcher(self, end: End, link: str, options: str) -> list[str]:
+        """The link "rxe" stands for no Ferrule at all."""
+        if link == "rxe":
+            return []
         settings = ["--netdev", end.netdev, "--link", link, *options.split()]
         return [*end.enter, str(self.ferrule), "run", *settings, "--"]
 

@@ -74,7 +74,9 @@ def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
         ("RU write 1 MiB", "GB/s", "write_bw", MIB, 1000, 0.8),
         ("RU write 8 B", "M/s", "write_bw", 8, 500000, 0.8),
     ):
-        ru, rc = (partial(tool, link, test, size, count) for tool in (tools.ru, tools.perftest))
+        # `ferrule perf` signals every request, so perftest has to as well.
+        ru = partial(tools.ru, link, test, size, count)
+        rc = partial(tools.perftest, link, test, size, count, "-Q 1" if unit != "us" else "")
         yield row(name, unit, ru, "RC", rc, target)
     incast = partial(tools.many_to_one, link, SMALL_BUFFER)
     one = partial(incast, 1, 1, 1024)
@@ -88,3 +90,19 @@ def rows(tools: Tools, veth: Network) -> Iterator[Row]:
     for link in ("udp", "raw"):
         yield from sockets(tools, link, veth)
         yield from every_link(tools, link, link)
+
+
+def beside_soft_roce(tools: Tools) -> Iterator[Row]:
+    """For the emulated guest, which is slow and has one CPU. Both use Soft-RoCE's path MTU."""
+    for unit, test, size, count in (
+        ("us", "send_lat", 8, 300),
+        ("GB/s", "write_bw", 65536, 500),
+        ("GB/s", "read_bw", 65536, 500),
+        ("M/s", "write_bw", 8, 20000),
+    ):
+        name = f"ib_{test} {size} B, emulated"
+        measure = partial(tools.perftest, test=test, size=size, count=count, arguments="-x1 -m1024")
+        for path, link in (("shm", "auto"), ("udp", "udp")):
+            yield Row(
+                path, name, unit, partial(measure, link), "rxe", partial(measure, "rxe"), None
+            )
