@@ -43,9 +43,15 @@ pub struct Cork {
 }
 
 impl Cork {
-    /// `count` requests have just been posted. Those that join a batch do not even read the clock.
+    /// The time, for a post. One that will join a batch takes the batch's, and spares the clock.
     #[inline]
-    pub fn posted(&mut self, count: u32, uses_ring: bool) -> Verdict {
+    pub fn time(&self) -> Time {
+        if self.waiting > 0 { self.last_post } else { clock::now() }
+    }
+
+    /// `count` requests have just been posted, at [`Cork::time`].
+    #[inline]
+    pub fn posted(&mut self, count: u32, now: Time, uses_ring: bool) -> Verdict {
         let rule = if uses_ring { &RING } else { &SOCKET };
         if self.waiting > 0 {
             self.waiting += count;
@@ -55,11 +61,10 @@ impl Cork {
             let (now, quick_posts) = (clock::now(), rule.after);
             return Verdict::Send(Sending { now, quick_posts, is_slow: true });
         }
-        let now = clock::now();
         let before = if now - self.last_post < rule.gap { self.quick_posts } else { 0 };
         // A program that posts lists makes its own batches.
         if before >= rule.after && count == 1 {
-            self.waiting = 1;
+            (self.waiting, self.last_post) = (1, now);
             return Verdict::StartWaiting(now);
         }
         Verdict::Send(Sending { now, quick_posts: before.min(rule.after) + 1, is_slow: !uses_ring })

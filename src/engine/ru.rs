@@ -64,8 +64,9 @@ impl RuStation {
     /// Sends the requests that have just been posted, or lets them wait for more.
     #[inline]
     pub fn after_post(&mut self, engine: &Engine, qp: QpKey) {
-        let count = self.endpoint.posted(qp, clock::now());
-        match self.cork.posted(count, self.route.is_shared_memory()) {
+        let now = self.cork.time();
+        let count = self.endpoint.posted(qp, now);
+        match self.cork.posted(count, now, self.route.is_shared_memory()) {
             Verdict::Send(sending) => {
                 self.transmit(engine, sending.now);
                 self.cork.sent(sending);

@@ -131,7 +131,7 @@ impl Active {
         self.roce.posted();
         let uses_ring =
             self.budget.as_ref().map_or(self.route.is_shared_memory(), |b| b.is_shared_memory());
-        match self.cork.posted(count, uses_ring) {
+        match self.cork.posted(count, self.cork.time(), uses_ring) {
             Verdict::Send(sending) => {
                 self.roce.answer_at(sending.now);
                 let turns = self.transmit(engine, sending.now, false);
