@@ -77,8 +77,12 @@ TEST(memory_is_named_in_exactly_one_way)
 {
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(device_open(0)));
 	struct ibv_mr_init_attr attr = region_attr(memory_new(8), 8);
-	const uint64_t masks[] = { 0, IBV_REG_MR_MASK_IOVA,
-				   IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_FD };
+	const uint64_t masks[] = { 0,
+				   IBV_REG_MR_MASK_IOVA,
+				   IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_FD,
+				   IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_FD_OFFSET,
+				   IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET,
+				   IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_IOVA };
 	FOR_EACH(mask, masks) {
 		attr.comp_mask = *mask;
 		CHECK_REFUSED(ibv_reg_mr_ex(pd, &attr), EINVAL);
@@ -177,6 +181,29 @@ TEST(a_derived_region_is_a_window)
 	CHECK_OK(ibv_dereg_mr(parent));
 }
 
+TEST(a_window_is_zero_based_or_not_whatever_its_parent)
+{
+	struct pair pair = pair_of(IBV_QPT_RU);
+	for (int bits = 0; bits < 4; bits++) {
+		bool zero_parent = bits & 1, zero_window = bits & 2;
+		note("zero-based: parent %d, window %d", zero_parent, zero_window);
+		struct ibv_mr_init_attr attr = region_attr(memory_new(3 * LENGTH), 3 * LENGTH);
+		attr.access |= zero_parent ? IBV_ACCESS_ZERO_BASED : 0;
+		struct ibv_mr *parent = MUST(ibv_reg_mr_ex(pair.b->pd, &attr));
+
+		attr = window_attr(parent, LENGTH, LENGTH);
+		attr.access |= zero_window ? IBV_ACCESS_ZERO_BASED : 0;
+		struct ibv_mr *window = MUST(ibv_reg_mr_ex(pair.b->pd, &attr));
+		uint8_t *data = window->addr;
+		uint64_t start = zero_window ? 0 : (uintptr_t)data;
+		check_write(pair, window, start, data, IBV_WC_SUCCESS);
+		check_write(pair, window, start + 1, data + 1, IBV_WC_REM_ACCESS_ERR);
+
+		attr.length = 2 * LENGTH + 1;
+		CHECK_REFUSED(ibv_reg_mr_ex(pair.b->pd, &attr), EINVAL);
+	}
+}
+
 TEST(bad_derivations)
 {
 	struct endpoint *owner = ru_open(JOB, ANY_QPN);
@@ -187,6 +214,10 @@ TEST(bad_derivations)
 	attr.cur_mr = MUST(ibv_alloc_null_mr(owner->pd));
 	CHECK_REFUSED(ibv_reg_mr_ex(owner->pd, &attr), EINVAL);
 	attr = window_attr(parent, 1, parent->length);
+	CHECK_REFUSED(ibv_reg_mr_ex(owner->pd, &attr), EINVAL);
+	attr = window_attr(parent, 0, 8);
+	attr.comp_mask |= IBV_REG_MR_MASK_IOVA;
+	attr.iova = (uintptr_t)parent->addr - 1;
 	CHECK_REFUSED(ibv_reg_mr_ex(owner->pd, &attr), EINVAL);
 
 	/* Other memory under the parent's addresses, and rights that the parent lacks. */
@@ -230,6 +261,10 @@ TEST(bad_attachments)
 	CHECK_EQ(ibv_attach_mr(owner->qp, buffer_new(MUST(ibv_alloc_pd(owner->context)), 8, 0).mr),
 		 EINVAL);
 	CHECK_EQ(ibv_attach_mr(owner->qp, MUST(ibv_alloc_null_mr(owner->pd))), EINVAL);
+	struct ibv_alloc_dm_attr dm_attr = { .length = 64 };
+	struct ibv_dm *dm = MUST(ibv_alloc_dm(owner->context, &dm_attr));
+	struct ibv_mr *on_device = MUST(ibv_reg_dm_mr(owner->pd, dm, 0, 64, IBV_ACCESS_ZERO_BASED));
+	CHECK_EQ(ibv_attach_mr(owner->qp, on_device), EINVAL);
 	CHECK_EQ(
 		ibv_attach_mr(owner->qp, MUST(register_with_job(owner, key_of_another_job(owner)))),
 		EINVAL);

@@ -29,6 +29,7 @@ TEST(the_query)
 
 	CHECK_EQ(ibv_query_qp_semantics(context, IBV_QPT_RC, PORT, 0, &most, sizeof(most)),
 		 EOPNOTSUPP);
+	CHECK_EQ(ibv_query_qp_semantics(context, 99, PORT, 0, &most, sizeof(most)), EOPNOTSUPP);
 	CHECK_EQ(ibv_query_qp_semantics(context, IBV_QPT_RU, PORT, 0, NULL, sizeof(most)), EINVAL);
 	CHECK_EQ(ibv_query_qp_semantics(context, IBV_QPT_RU, PORT, 0, &most, sizeof(most) - 1),
 		 EINVAL);

@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub struct Registration {
     mr: Mutex<Mr>,
     domain: Mutex<Hold>,
-    _device_memory: Option<Arc<DeviceMemory>>,
+    device_memory: Option<Arc<DeviceMemory>>,
 }
 
 impl Object for Registration {
@@ -31,6 +31,10 @@ impl Object for Registration {
 impl Registration {
     pub fn lock(&self) -> MutexGuard<'_, Mr> {
         self.mr.lock()
+    }
+
+    pub fn is_device_memory(&self) -> bool {
+        self.device_memory.is_some()
     }
 }
 
@@ -70,7 +74,7 @@ unsafe fn publish(pd: *mut ibv_pd, mr: Mr, backing: Backing) -> Result<*mut ibv_
             ..Default::default()
         };
         let domain = Mutex::new(Domain::trusted(pd).hold());
-        let state = Registration { mr: Mutex::new(mr), domain, _device_memory: device_memory };
+        let state = Registration { mr: Mutex::new(mr), domain, device_memory };
         let public = state.publish(Context::of(context)?, public);
         public.byte_add(TYPE_OFFSET).cast::<u32>().write(kind);
         Ok(public)
@@ -118,8 +122,13 @@ unsafe fn register(
     // SAFETY: the caller's promise. No reference is made, since a stock structure is shorter.
     unsafe {
         let has = |bit: u32| (*attr).comp_mask & u64::from(bit) != 0;
-        let one_source = has(IBV_REG_MR_MASK_ADDR) != has(IBV_REG_MR_MASK_FD);
-        ensure!(one_source, EINVAL, "comp_mask needs either ADDR or FD");
+        let (fd, offset) = (has(IBV_REG_MR_MASK_FD), has(IBV_REG_MR_MASK_FD_OFFSET));
+        let one_source = if has(IBV_REG_MR_MASK_ADDR) {
+            !fd && !offset
+        } else {
+            fd && offset && has(IBV_REG_MR_MASK_IOVA)
+        };
+        ensure!(one_source, EINVAL, "comp_mask needs either ADDR, or FD with FD_OFFSET and IOVA");
         only("comp_mask", (*attr).comp_mask, supported)?;
         let (address, len) = ((*attr).addr, (*attr).length);
         let iova = if has(IBV_REG_MR_MASK_IOVA) { (*attr).iova } else { address as u64 };

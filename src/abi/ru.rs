@@ -8,7 +8,7 @@ use super::mr::Registration;
 use super::qp::QueuePair;
 use super::qp_attr;
 use super::sys::*;
-use crate::host::{Result, ensure};
+use crate::host::{Result, ensure, error};
 use crate::verbs::{Order, RuInit, Semantics, SemanticsMask, Usage};
 use std::ffi::c_int;
 
@@ -93,7 +93,10 @@ pub unsafe extern "C" fn ibv_query_qp_semantics(
         let adapter = Context::of(context)?.adapter();
         ensure!(len >= SIZE, EINVAL, "qp_semantic_len is {len}; the structure has {SIZE} bytes");
         let place = output(semantics, "qp_semantics")?;
-        *place = Semantics::query(adapter, qp_attr::qp_type(qp_type)?, port, sgid_index)?.into();
+        if qp_type != IBV_QPT_RU {
+            return Err(error!(EOPNOTSUPP, "only RU has semantics to query").expected());
+        }
+        *place = Semantics::query(adapter, port, sgid_index)?.into();
         semantics.add(1).cast::<u8>().write_bytes(0, len - SIZE);
         Ok(())
     })
@@ -103,7 +106,9 @@ pub unsafe extern "C" fn ibv_query_qp_semantics(
 pub unsafe extern "C" fn ibv_attach_mr(qp: *mut ibv_qp, mr: *mut ibv_mr) -> c_int {
     // SAFETY: the verb's contract.
     entry::status("ibv_attach_mr", || unsafe {
-        QueuePair::of(qp)?.qp.attach_mr(&Registration::within((*qp).context, mr)?.lock())
+        let (pair, region) = (QueuePair::of(qp)?, Registration::within((*qp).context, mr)?);
+        ensure!(!region.is_device_memory(), EINVAL, "an MR of device memory cannot be attached");
+        pair.qp.attach_mr(&region.lock())
     })
 }
 

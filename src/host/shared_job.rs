@@ -72,7 +72,7 @@ impl SharedJob {
         table.words()[0].store(id.into(), Relaxed);
         table.words()[1].store(sgid_index.into(), Relaxed);
         socket.connect(&name)?;
-        socket.send(FORMAT.as_bytes(), &[&file, place?.into_socket().fd()])?;
+        park(&socket, FORMAT, &[&file, place?.into_socket().fd()])?;
         Ok(Self { device, socket, table, id, sgid_index, entries })
     }
 
@@ -81,7 +81,7 @@ impl SharedJob {
         let exporter = exporter.map_or("", |exporter| &exporter.name);
         let (ours, theirs) = LocalSocket::pair()?;
         let message = format!("{FORMAT}\n{}\n{exporter}", self.device);
-        ours.send(message.as_bytes(), &[self.socket.fd()])?;
+        park(&ours, &message, &[self.socket.fd()])?;
         Ok(theirs.into_fd())
     }
 
@@ -140,6 +140,16 @@ impl SharedJob {
         let start = HEADER_WORDS + index as usize * ENTRY_WORDS;
         self.table.words().get(start..start + ENTRY_WORDS)
     }
+}
+
+/// Linux counts queued descriptors for each user, on all devices and in all namespaces together.
+fn park(socket: &LocalSocket, message: &str, fds: &[&Fd]) -> Result<()> {
+    socket.send(message.as_bytes(), fds).map_err(|error| match error.raw_os_error() {
+        Some(libc::ETOOMANYREFS) => {
+            error!(EMFILE, "this user has too many descriptors in flight; raise ulimit -n")
+        }
+        _ => error.into(),
+    })
 }
 
 #[inline]

@@ -70,13 +70,15 @@ impl Grant {
             (Access::ZERO_BASED | Access::HUGETLB | Access::OPTIONAL, derived.memory.len());
         let extra = derived.access - self.access - hints;
         ensure!(extra.is_empty(), EINVAL, "cur_mr lacks the access flags {:#x}", extra.bits());
-        for (name, start, outer) in [
-            ("iova", derived.iova, self.iova),
-            ("address", derived.memory.address(), self.memory.address()),
-        ] {
-            let inside = start >= outer && start + len <= outer + self.memory.len();
-            ensure!(inside, EINVAL, "{len} bytes from {name} {start:#x} are not all inside cur_mr");
-        }
+        let is_inside = |start, outer| start >= outer && start + len <= outer + self.memory.len();
+        let (address, iova) = (derived.memory.address(), derived.iova);
+        let fits = is_inside(address, self.memory.address());
+        ensure!(fits, EINVAL, "{len} bytes from address {address:#x} are not all inside cur_mr");
+        // Either may be zero-based without the other, and offsets do not compare with addresses.
+        let fits = is_inside(iova, self.iova)
+            || derived.access.contains(Access::ZERO_BASED)
+            || (self.access.contains(Access::ZERO_BASED) && iova == address);
+        ensure!(fits, EINVAL, "{len} bytes from iova {iova:#x} are not all inside cur_mr");
         if let Some(job) = self.job.filter(|&job| Some(job) != derived.job) {
             bail!(EINVAL, "cur_mr is of job {job}, so a region derived from it must be too");
         }

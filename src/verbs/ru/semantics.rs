@@ -1,7 +1,7 @@
 //! What an RU queue pair can promise, and what one has asked for.
 
-use crate::host::{Result, ensure, error};
-use crate::verbs::{Adapter, Operation, QpType};
+use crate::host::{Result, ensure};
+use crate::verbs::{Adapter, Operation};
 
 bitflags::bitflags! {
     /// `enum ibv_qp_semantics_mask`
@@ -69,10 +69,7 @@ pub struct Semantics {
 
 impl Semantics {
     /// `ibv_query_qp_semantics`
-    pub fn query(adapter: &Adapter, kind: QpType, port: u32, sgid_index: u8) -> Result<Self> {
-        if kind != QpType::Ru {
-            return Err(error!(EOPNOTSUPP, "only RU has semantics to query").expected());
-        }
+    pub fn query(adapter: &Adapter, port: u32, sgid_index: u8) -> Result<Self> {
         adapter.check_port(port)?;
         adapter.source_gid(sgid_index)?;
         Ok(Self::strongest(adapter))
