@@ -68,6 +68,8 @@ TEST(loopback_means_this_host)
 		const char *bound = (*addresses)[0], *asked = (*addresses)[1];
 		note("listening on %s for %s", bound, asked);
 		struct rdma_cm_id *listener = listener_new(RDMA_PS_TCP, bound, 0);
+		bool is_on_loopback = strcmp(our_address(), "127.0.0.1") == 0;
+		CHECK(is_on_loopback || listener->verbs == NULL);
 		struct connection ends = connection_to(listener, asked);
 		CHECK_ADDRESS(rdma_get_peer_addr(ends.server), asked, port_of(ends.client));
 		check_message(ends.client, ends.server);

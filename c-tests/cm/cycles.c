@@ -1,11 +1,13 @@
 /* Many connections, one after another and all at once. */
 #include <dirent.h>
 #include <malloc.h>
-#include <string.h>
+#include <unistd.h>
 
 #include "ids.h"
 
 enum { CYCLES = 10000, WARM_UP = 2000, SLACK_BYTES = 64 * KIB, CROWD = 500 };
+/* Each cycle waits for the scheduler a dozen times, which adds up on a busy machine. */
+enum { LIMIT_SECONDS = 300 };
 
 struct usage {
 	int descriptors, threads;
@@ -50,6 +52,7 @@ static void serve_cycles(struct rdma_cm_id *listener, int channel)
 	struct ibv_mr *mr = MUST(rdma_reg_write(listener, &written, sizeof(written)));
 	struct target target = { (uintptr_t)&written, mr->rkey };
 	TELL(channel, target);
+	alarm(LIMIT_SECONDS);
 	for (int cycle = 0; cycle < CYCLES; cycle++) {
 		struct rdma_cm_id *id = accept_next(listener);
 		check_flat(cycle);
@@ -66,6 +69,7 @@ TEST(ten_thousand_leave_nothing_behind)
 	struct target target;
 	int port = server_start(&server, serve_cycles);
 	HEAR(server.channel, target);
+	alarm(LIMIT_SECONDS);
 	for (int cycle = 0; cycle < CYCLES; cycle++) {
 		struct rdma_cm_id *id = connect_to(our_address(), port);
 		struct rdma_event_channel *channel = id->channel;

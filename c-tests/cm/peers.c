@@ -72,6 +72,27 @@ TEST(a_request_outlives_its_listener)
 	child_join(server);
 }
 
+static void listen_late(int channel, int port)
+{
+	struct rdma_cm_id *listener = id_new(RDMA_PS_TCP);
+	CHECK_OK(try_bind(listener, our_address(), port));
+	tell_done(channel);
+	hear_done(channel);
+	CHECK_OK(rdma_listen(listener, 1));
+	accept_next(listener);
+}
+
+TEST(a_request_may_just_precede_its_listener)
+{
+	struct child server = child_start(listen_late, 7471);
+	struct rdma_cm_id *id = client_new(RDMA_PS_TCP, our_address(), 7471);
+	hear_done(server.channel);
+	CHECK_OK(rdma_connect(id, NULL));
+	tell_done(server.channel);
+	AWAIT(id, ESTABLISHED);
+	child_join(server);
+}
+
 TEST(no_host_is_unreachable)
 {
 	struct rdma_cm_id *id = client_new(RDMA_PS_TCP, "127.0.0.99", 7);

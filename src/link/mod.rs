@@ -18,7 +18,7 @@ pub mod trial;
 
 pub use inbox::{Flow, Inbox};
 pub use route::{Capacity, RouteCache};
-pub use socket::{Kind, Port};
+pub use socket::{Kind, Knocker, Port};
 pub use steering::slot_of;
 pub use switchboard::Switchboard;
 pub use transmitter::Transmitter;

@@ -3,10 +3,12 @@
 pub(super) mod checksum;
 mod frames;
 mod group;
+mod knock;
 mod receive;
 mod send;
 mod sys;
 
+pub use knock::Knocker;
 pub use receive::SocketReader;
 pub use send::SendBatch;
 

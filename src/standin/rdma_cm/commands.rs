@@ -5,7 +5,7 @@ use super::channel::{Channel, Mailbox};
 use super::event::{self, Pending};
 use super::id::{Id, Stage};
 use super::request::{Request, rdma_ucm_write_cm_event, read_address};
-use super::{Outcome, Table};
+use super::{Outcome, Table, find};
 use crate::abi::sys::*;
 use crate::host::{Result, bail, ensure, error};
 use crate::transport::cm::{Event, Manager, Offer};
@@ -92,7 +92,7 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn id(&mut self, handle: u32) -> Result<&mut Id> {
-        let id = self.table.ids.get(handle)?;
+        let id = find(&mut self.table.ids, handle)?;
         ensure!(id.mailbox.is_in(self.channel), EINVAL, "id {handle} is on another channel");
         Ok(id)
     }
@@ -106,8 +106,8 @@ impl Call<'_> {
             (RDMA_PS_IB, other) => bail!(EOPNOTSUPP, "qp_type is {other}, and not RC, UC or UD"),
             (other, _) => bail!(EINVAL, "{other:#x} is not a port space"),
         };
-        let id = self.table.ids.reserve();
-        self.table.ids.fill(id, Id::new(Mailbox::new(id, self.channel), input.uid, input.ps, kind));
+        let id = self.table.ids.vacant_key() as u32;
+        self.table.ids.insert(Id::new(Mailbox::new(id, self.channel), input.uid, input.ps, kind));
         output.write(&rdma_ucm_create_id_resp { id });
         Ok(())
     }
@@ -115,15 +115,16 @@ impl Call<'_> {
     fn destroy_id(&mut self, input: rdma_ucm_destroy_id) -> Result<()> {
         let output = self.request.output(input.response)?;
         let events_reported = self.id(input.id)?.events_reported;
-        self.table.groups.remove_if(|group| group.mailbox.handle == input.id);
-        self.table.ids.remove(input.id);
+        self.table.groups.retain(|_, group| group.mailbox.handle != input.id);
+        self.table.ids.remove(input.id as usize);
         self.channel.settle(self.request.fd);
         output.write(&rdma_ucm_destroy_id_resp { events_reported });
         Ok(())
     }
 
     fn migrate_id(&mut self, input: rdma_ucm_migrate_id) -> Result<()> {
-        let (output, id) = (self.request.output(input.response)?, self.table.ids.get(input.id)?);
+        let (output, id) =
+            (self.request.output(input.response)?, find(&mut self.table.ids, input.id)?);
         id.mailbox.migrate(self.channel, input.fd as _);
         output.write(&rdma_ucm_migrate_resp { events_reported: id.events_reported });
         Ok(())
@@ -134,20 +135,21 @@ impl Call<'_> {
         let Some((handle, event)) = self.channel.pop(self.request.fd) else {
             return Ok(Outcome::Wait);
         };
-        let id = self.table.ids.get(handle)?;
+        let id = find(&mut self.table.ids, handle)?;
         id.events_reported = id.events_reported.wrapping_add(1);
         let mut answer = rdma_ucm_event_resp { uid: id.uid, id: handle, ..event.describe(id) };
         match event {
             Pending::Joined { handle, .. } => {
-                let group = self.table.groups.get(handle)?;
+                let group = find(&mut self.table.groups, handle)?;
                 group.events_reported += 1;
                 (answer.uid, answer.id) = (group.uid, handle);
             }
             Pending::Connection(Event::Request { id, header, route, .. }) => {
-                answer.id = self.table.ids.reserve();
+                answer.id = self.table.ids.vacant_key() as u32;
                 let mailbox = Mailbox::new(answer.id, self.channel);
-                let child = self.table.ids.get(handle)?.offspring(mailbox, id, header, route);
-                self.table.ids.fill(answer.id, child);
+                let child =
+                    find(&mut self.table.ids, handle)?.offspring(mailbox, id, header, route);
+                self.table.ids.insert(child);
             }
             _ => {}
         }
@@ -250,23 +252,23 @@ impl Call<'_> {
         ensure!(matches!(stage, Stage::Bound | Stage::AddressResolved), EINVAL, "it is {stage:?}");
         ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast address");
 
-        let (mailbox, handle) = (id.mailbox.clone(), self.table.groups.reserve());
+        let (mailbox, handle) = (id.mailbox.clone(), self.table.groups.vacant_key() as u32);
         mailbox.post(Pending::Joined { handle, group });
-        self.table.groups.fill(handle, Membership { mailbox, uid: input.uid, events_reported: 0 });
+        self.table.groups.insert(Membership { mailbox, uid: input.uid, events_reported: 0 });
         output.write(&rdma_ucm_create_id_resp { id: handle });
         Ok(())
     }
 
     fn leave(&mut self, input: rdma_ucm_destroy_id) -> Result<()> {
         let (output, group) =
-            (self.request.output(input.response)?, self.table.groups.get(input.id)?);
+            (self.request.output(input.response)?, find(&mut self.table.groups, input.id)?);
         ensure!(group.mailbox.is_in(self.channel), EINVAL, "the id is on another channel");
         output.write(&rdma_ucm_destroy_id_resp { events_reported: group.events_reported });
         group
             .mailbox
             .withdraw(|it| matches!(it, Pending::Joined { handle, .. } if *handle == input.id));
         self.channel.settle(self.request.fd);
-        self.table.groups.remove(input.id);
+        self.table.groups.remove(input.id as usize);
         Ok(())
     }
 }

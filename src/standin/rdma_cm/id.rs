@@ -44,7 +44,7 @@ pub struct Id {
     /// The two addresses as the program sees them.
     pub local: Option<SocketAddr>,
     pub remote: Option<SocketAddr>,
-    /// Absent while it is bound to a wildcard.
+    /// Absent while it is bound to an address that no device has, such as a wildcard.
     pub place: Option<Place>,
     /// From when the address is resolved.
     pub route: Option<Route>,
@@ -119,7 +119,8 @@ impl Id {
         let doors = Door::all(ip, self.options.one_family_only.unwrap_or_else(by_default))?;
         let binding = Binding::new(&doors, self.port_space, address.port(), sharing)?;
         address.set_port(binding.port());
-        self.place = (!ip.is_unspecified()).then_some(doors[0].place);
+        // As in Linux, loopback names no device. Libfabric would otherwise tell peers to use it.
+        self.place = Place::exactly(ip);
         (self.stage, self.local, self.binding) =
             (Stage::Bound, Some(address), Some(Arc::new(binding)));
         Ok(())
@@ -189,7 +190,7 @@ impl Id {
         );
 
         let mut local = self.local.unwrap_or((wildcard(dst.ip()), 0).into());
-        if local.ip().is_unspecified() {
+        if self.place.is_none() {
             local.set_ip(match (src, dst) {
                 _ if this_host.is_some() || !place.is_like(wanted) => dst.ip(),
                 (IpAddr::V4(v4), SocketAddr::V6(_)) => v4.to_ipv6_mapped().into(),

@@ -21,6 +21,7 @@ use crate::host::{Result, bail, error};
 use channel::Channel;
 use id::Id;
 use rustc_hash::FxHashMap;
+use slab::Slab;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,51 +35,13 @@ struct Table {
     /// A child of `vfork` shares this memory and must leave it alone.
     process: u32,
     channels: FxHashMap<Inode, Arc<Channel>>,
-    ids: Handles<Id>,
-    groups: Handles<commands::Membership>,
+    /// By handle. Handles are reused, since librdmacm keeps an array of them.
+    ids: Slab<Id>,
+    groups: Slab<commands::Membership>,
 }
 
-/// Objects by number. Numbers are reused, since librdmacm keeps an array of them.
-struct Handles<T> {
-    objects: Vec<Option<T>>,
-    free: Vec<u32>,
-}
-
-impl<T> Default for Handles<T> {
-    fn default() -> Self {
-        Self { objects: Vec::new(), free: Vec::new() }
-    }
-}
-
-impl<T> Handles<T> {
-    /// A handle for the caller to `fill`.
-    fn reserve(&mut self) -> u32 {
-        self.free.pop().unwrap_or_else(|| {
-            self.objects.push(None);
-            self.objects.len() as u32 - 1
-        })
-    }
-
-    fn fill(&mut self, handle: u32, object: T) {
-        self.objects[handle as usize] = Some(object);
-    }
-
-    fn get(&mut self, handle: u32) -> Result<&mut T> {
-        let object = self.objects.get_mut(handle as usize).and_then(Option::as_mut);
-        object.ok_or_else(|| error!(ENOENT, "there is no id {handle}"))
-    }
-
-    fn remove(&mut self, handle: u32) -> Option<T> {
-        self.objects.get_mut(handle as usize)?.take().inspect(|_| self.free.push(handle))
-    }
-
-    fn remove_if(&mut self, is_doomed: impl Fn(&T) -> bool) {
-        for handle in 0..self.objects.len() {
-            if self.objects[handle].as_ref().is_some_and(&is_doomed) {
-                self.remove(handle as u32);
-            }
-        }
-    }
+fn find<T>(objects: &mut Slab<T>, handle: u32) -> Result<&mut T> {
+    objects.get_mut(handle as usize).ok_or_else(|| error!(ENOENT, "there is no id {handle}"))
 }
 
 /// What came of a command.
@@ -120,8 +83,8 @@ impl Table {
         let closed = self.channels.keys().zip(&ends).filter(|(_, end)| has_hung_up(end));
         for inode in closed.map(|(&inode, _)| inode).collect::<Vec<_>>() {
             if let Some(channel) = self.channels.remove(&inode) {
-                self.groups.remove_if(|group| group.mailbox.is_in(&channel));
-                self.ids.remove_if(|id| id.mailbox.is_in(&channel));
+                self.groups.retain(|_, group| !group.mailbox.is_in(&channel));
+                self.ids.retain(|_, id| !id.mailbox.is_in(&channel));
             }
         }
     }

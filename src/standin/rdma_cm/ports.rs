@@ -8,7 +8,7 @@ use super::address::Place;
 use crate::host::claim::SignedClaim;
 use crate::host::fork::PerProcess;
 use crate::host::sync::Mutex;
-use crate::host::{self, Error, Result, bail, ensure, error};
+use crate::host::{self, Error, Result, bail, ensure, error, interfaces};
 use crate::transport::cm::Service;
 use crate::wire::Slot;
 use crate::wire::cm::ServiceId;
@@ -57,16 +57,7 @@ impl Door {
     pub fn all(address: IpAddr, one_family_only: bool) -> Result<Vec<Self>> {
         if !address.is_unspecified() {
             let place = Place::exactly(address).or_else(|| Place::behind_loopback(address));
-            let ours = || Place::all().map(|place| place.address).collect::<Vec<_>>();
-            let place = place.ok_or_else(|| {
-                let error =
-                    error!(EADDRNOTAVAIL, "no device has {address}; they have {:?}", ours());
-                // Libfabric tries every address of the host, to learn which have a device.
-                let host = crate::host::interfaces::scan().unwrap_or_default();
-                let is_probe = host.iter().any(|it| !it.loopback && it.has(address));
-                if is_probe { error.expected() } else { error }
-            })?;
-            return Ok(vec![Self::new(place, address)]);
+            return Ok(vec![Self::new(place.ok_or_else(|| unavailable(address))?, address)]);
         }
         let mut doors: Vec<_> = Place::all().map(|it| Self::new(it, it.address)).collect();
         for loopback in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
@@ -174,4 +165,15 @@ impl Drop for Binding {
 /// Programs try port after port, so this is no surprise.
 fn in_use(port: u16) -> Error {
     error!(EADDRINUSE, "port {port} is in use").expected()
+}
+
+/// Libfabric finds devices by binding to every address of the host, so only others are a surprise.
+fn unavailable(address: IpAddr) -> Error {
+    let ours: Vec<_> = Place::all().map(|place| place.address).collect();
+    let reason = format!("no device has {address}; they have {ours:?}");
+    if interfaces::scan().is_ok_and(|all| all.iter().any(|it| !it.loopback && it.has(address))) {
+        error!(ENODEV, "{reason}").expected()
+    } else {
+        error!(EADDRNOTAVAIL, "{reason}")
+    }
 }

@@ -1,8 +1,9 @@
 //! The states of one connection (IBTA 12.9), and the repetition of its messages.
 
+use super::answers::{disconnect_reply, refusal, rejection};
 use super::outbox::Outbox;
 use super::terms::starting_psn;
-use super::{Event, Offer, Owner, Route, Service, Terms};
+use super::{Absence, Event, Offer, Owner, Route, Service, Surroundings, Terms};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::{Result, bail, ensure, error};
@@ -339,21 +340,29 @@ impl Connection {
         }
     }
 
-    pub fn expire(&mut self, context: &mut Context<'_>) {
+    pub fn expire(&mut self, context: &mut Context<'_>, surroundings: &mut impl Surroundings) {
         let is_extended = self.extension.is_some_and(|until| context.now < until);
-        match self.state {
-            State::TimeWait => self.report(State::Closed, Event::TimeWaitOver),
-            _ if self.retries < MAX_RETRIES || is_extended => {
+        let is_unheard = self.state == State::Requesting && self.extension.is_none();
+        let absence = is_unheard.then(|| surroundings.why_silent(&self.terms.route)).flatten();
+        match (self.state, absence) {
+            (State::TimeWait, _) => self.report(State::Closed, Event::TimeWaitOver),
+            // What that host's kernel would answer, if it had a device.
+            (_, Some(Absence::NoProcess)) => {
+                if let Some(request) = self.last.take() {
+                    let message = refusal(&request, reason::INVALID_SERVICE_ID);
+                    self.receive(&Mad { message, ..request }, context);
+                }
+            }
+            (_, None) if self.retries < MAX_RETRIES || is_extended => {
                 self.retries = self.retries.saturating_add(1);
                 self.repeat(context);
                 self.await_answer(context);
             }
-            State::Disconnecting => self.lose_peer(true, context.now),
+            (State::Disconnecting, _) => self.lose_peer(true, context.now),
             _ => {
                 // A peer that is merely slow should not go on alone.
                 let _ = self.reject(reason::TIMEOUT, &[], context);
-                self.state = State::Closed;
-                self.deadline = Time::NEVER;
+                (self.state, self.deadline) = (State::Closed, Time::NEVER);
                 self.tell_owner(Event::Unreachable);
             }
         }
@@ -430,14 +439,4 @@ fn check_length(private_data: &[u8], most: usize) -> Result<()> {
     let len = private_data.len();
     ensure!(len <= most, EINVAL, "private_data_len is {len}, and this message holds {most}");
     Ok(())
-}
-
-pub fn rejection((local_id, remote_id): (CommId, CommId), subject: u8, reason: u16) -> Rej {
-    Rej { local_id, remote_id, subject, info_len: 0, reason, info: 0, private_data: Vec::new() }
-}
-
-pub fn disconnect_reply(dreq: &Mad) -> Mad {
-    let (remote_id, local_id) = dreq.ids();
-    let message = Message::Drep(Drep { local_id, remote_id, private_data: Vec::new() });
-    Mad { transaction: dreq.transaction, message }
 }

@@ -3,6 +3,7 @@
 //! A [`Manager`] is one process's share of a device's QP 1. It knows QPs by number only; the
 //! program moves them through their states with what [`Terms`] tells it.
 
+mod answers;
 mod connection;
 mod outbox;
 mod receive;
@@ -19,6 +20,7 @@ use crate::host::{Result, error};
 use crate::verbs::QpType;
 use crate::wire::Slot;
 use crate::wire::cm::{CommId, IpHeader, Mad, ServiceId};
+use crate::wire::ip::Envelope;
 use crate::wire::roce::Qpn;
 use connection::{Connection, Context, State};
 use outbox::Outbox;
@@ -64,6 +66,23 @@ pub enum Event {
         timed_out: bool,
     },
     TimeWaitOver,
+}
+
+/// What ICMP says of a host that does not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// The host is there, and nothing on it receives RoCE.
+    NoProcess,
+    NoHost,
+}
+
+/// What can be learnt of a peer without its help.
+pub trait Surroundings {
+    /// Whether a process in our own network namespace manages connections in that slot.
+    fn is_here(&self, address: IpAddr, slot: Slot) -> bool;
+
+    /// Starts to find out, and answers a later call.
+    fn why_silent(&mut self, route: &Route) -> Option<Absence>;
 }
 
 /// Called with the manager borrowed.
@@ -156,8 +175,10 @@ impl Manager {
         self.listeners.remove(service);
     }
 
-    pub fn is_listening(&self, service: &Service) -> bool {
-        self.listeners.contains_key(service)
+    /// Whether a request is for a listener of ours, or repeats one that a listener has had.
+    pub fn expects(&self, envelope: &Envelope, request: &Mad) -> bool {
+        Service::of(request, envelope.dst).is_some_and(|it| self.listeners.contains_key(&it))
+            || self.origins.contains_key(&(envelope.src, request.ids().0))
     }
 
     /// Asks for a connection or, if the offer is of a UD queue pair, for the service's QP.
@@ -221,14 +242,13 @@ impl Manager {
         self.connections.get(&id).filter(|it| it.state != State::Closed).map(|it| it.terms)
     }
 
-    /// Does what is due. `is_here` tells whether a process in our network namespace does
-    /// connection management in that slot of that address.
-    pub fn expire(&mut self, now: Time, is_here: impl Fn(IpAddr, Slot) -> bool) {
+    /// Does what is due.
+    pub fn expire(&mut self, now: Time, surroundings: &mut impl Surroundings) {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
-            self.update(id, now, Connection::expire);
+            self.update(id, now, |connection, context| connection.expire(context, surroundings));
         }
         if self.watch.deadline() <= now {
-            self.check_peers(now, is_here);
+            self.check_peers(now, surroundings);
         }
     }
 

@@ -1,14 +1,14 @@
 //! Finding the connection or the listener that a message is for, and answering when there is none.
 
+use super::answers::{disconnect_reply, refusal, rejection};
+use super::connection::Connection;
 use super::connection::State::{Disconnecting, Established, Replying};
-use super::connection::{Connection, disconnect_reply, rejection};
 use super::{Event, MAX_BACKLOG, Manager, Offer, Route, Service, Terms};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::verbs::QpType;
 use crate::wire::cm::*;
 use crate::wire::ip::Envelope;
-use crate::wire::roce::Qpn;
 
 impl Manager {
     /// Takes a message that is for this process, or for none that exists.
@@ -19,7 +19,8 @@ impl Manager {
             (Message::Probe, _) => {
                 let state = id.map(|id| self.connections[&id].state);
                 let is_known = matches!(state, Some(Replying | Established | Disconnecting));
-                Message::ProbeAnswer { is_known }
+                // A Get that names no connection is an ordinary one.
+                Message::ProbeAnswer { is_known: is_known || mad.ids().1 == CommId::UNKNOWN }
             }
             (&Message::ProbeAnswer { is_known }, Some(id)) => {
                 return self.take_probe_answer(id, is_known, now);
@@ -116,20 +117,5 @@ impl Manager {
             }
             _ => Err(reason::INVALID_TRANSPORT),
         }
-    }
-}
-
-/// The answer to a request that no listener gets to see.
-pub fn refusal(request: &Mad, reason: u16) -> Message {
-    match request.message {
-        Message::SidrReq(SidrReq { request_id, service, .. }) => Message::SidrRep(SidrRep {
-            request_id,
-            status: SidrRep::UNSUPPORTED,
-            qpn: Qpn::default(),
-            service,
-            qkey: 0,
-            private_data: Vec::new(),
-        }),
-        _ => Message::Rej(rejection((CommId::UNKNOWN, request.ids().0), subject::REQ, reason)),
     }
 }

@@ -31,7 +31,7 @@ impl Route {
     }
 
     /// Where messages for the connection that the peer calls `id` go.
-    pub(super) fn path(&self, id: CommId) -> Path {
+    pub fn path(&self, id: CommId) -> Path {
         // The source port that Soft-RoCE derives from QP number 1.
         const SRC_PORT: u16 = 0xd872;
         let envelope = Envelope {

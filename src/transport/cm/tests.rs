@@ -38,13 +38,29 @@ impl Log {
     }
 }
 
+/// What claims and ICMP say of either host.
+#[derive(Default)]
+struct Hearsay {
+    is_here: bool,
+    absence: Option<Absence>,
+}
+
+impl Surroundings for Hearsay {
+    fn is_here(&self, _: IpAddr, _: Slot) -> bool {
+        self.is_here
+    }
+
+    fn why_silent(&mut self, _: &Route) -> Option<Absence> {
+        self.absence
+    }
+}
+
 struct World {
     network: Network,
     hosts: [Manager; 2],
     /// A host that is down neither receives nor keeps time.
     is_up: [bool; 2],
-    /// What the claims say of either host.
-    is_here: bool,
+    hearsay: Hearsay,
     listener: Log,
 }
 
@@ -62,7 +78,13 @@ impl World {
     fn new(seed: u64, faults: Faults) -> Self {
         let (network, hosts) =
             (Network::new(seed, faults), [manager(2 * seed), manager(2 * seed + 1)]);
-        Self { network, hosts, is_up: [true; 2], is_here: false, listener: Log::default() }
+        Self {
+            network,
+            hosts,
+            is_up: [true; 2],
+            hearsay: Hearsay::default(),
+            listener: Log::default(),
+        }
     }
 
     fn listening(seed: u64, faults: Faults, kind: QpType) -> Self {
@@ -118,7 +140,7 @@ impl World {
                 }
             }
             for (host, _) in self.hosts.iter_mut().zip(self.is_up).filter(|(_, is_up)| *is_up) {
-                host.expire(now, |_, _| self.is_here);
+                host.expire(now, &mut self.hearsay);
                 host.transmit(now, &mut self.network);
                 next = next.min(host.deadline());
             }
@@ -229,6 +251,17 @@ fn no_listener_rejects_and_no_host_is_unreachable() {
     world.run(Duration::from_secs(6));
     assert_eq!(log.take(), [Event::Unreachable]);
     assert_eq!(world.network.sent - before, 17, "sixteen requests and a rejection");
+
+    for absence in [Absence::NoProcess, Absence::NoHost] {
+        world.hearsay.absence = Some(absence);
+        let (_, log) = world.connect(&offer(QpType::Rc, 5));
+        world.run(Duration::from_secs(1));
+        match (absence, &log.take()[..]) {
+            (Absence::NoProcess, [Event::Rejected { reason: 8, .. }]) => {}
+            (Absence::NoHost, [Event::Unreachable]) => {}
+            other => panic!("{other:?}"),
+        }
+    }
 }
 
 #[test]
@@ -263,12 +296,13 @@ fn a_full_backlog_puts_requests_off() {
 #[test]
 fn a_silent_peer_is_dead_unless_its_claim_says_otherwise() {
     for is_here in [false, true] {
-        let mut world = World { is_here, ..World::listening(1, CLEAN, QpType::Rc) };
+        let mut world = World::listening(1, CLEAN, QpType::Rc);
+        world.hearsay.is_here = is_here;
         let [(_, log), _] = world.establish();
         world.is_up[SERVER] = false;
         world.run(if is_here { 5 * MINUTE } else { Duration::from_secs(9) });
         assert_eq!(log.take(), []);
-        world.is_here = false;
+        world.hearsay.is_here = false;
         world.run(Duration::from_secs(4));
         assert_eq!(log.take(), [DISCONNECTED]);
         assert_eq!(world.hosts[CLIENT].deadline(), Time::NEVER);

@@ -2,11 +2,12 @@
 //!
 //! A kernel disconnects on behalf of a dead process, but a Ferrule peer leaves nobody to do so.
 //! So while we have connections to one, we ask it once a second about the oldest of them. If the
-//! process is gone, another on its address denies the connection, or nobody answers. In our own
-//! network namespace its claim tells us more: that a silent process is only stopped.
+//! process is gone, another on its address denies the connection, or its host says that nobody
+//! is left, or there is silence. In our own network namespace
+//! its claim tells us more: that a silent process is only stopped.
 
-use super::Manager;
 use super::connection::Connection;
+use super::{Absence, Manager, Surroundings};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::debug;
@@ -51,7 +52,7 @@ fn process_of(connection: &Connection) -> Option<Process> {
 }
 
 impl Manager {
-    pub(super) fn check_peers(&mut self, now: Time, is_here: impl Fn(IpAddr, Slot) -> bool) {
+    pub(super) fn check_peers(&mut self, now: Time, surroundings: &mut impl Surroundings) {
         let mut watched: FxHashMap<Process, Vec<(Time, CommId)>> = FxHashMap::default();
         for connection in self.connections.values() {
             if let Some(process) = process_of(connection) {
@@ -63,13 +64,18 @@ impl Manager {
 
         for (process @ (address, slot), connections) in watched {
             let Some(&(_, oldest)) = connections.iter().min() else { continue };
-            let our_address = self.connections[&oldest].terms.route.src;
+            let route = self.connections[&oldest].terms.route;
             let peer = self.watch.peers.entry(process).or_default();
-            let is_here = is_here(address, slot);
-            peer.was_here |= is_here || address.is_loopback() || address == our_address;
-            let silence = DOUBTFUL_INTERVAL * peer.unanswered;
-            let is_dead =
-                if peer.was_here { !is_here } else { !timeout.is_zero() && silence >= timeout };
+            let is_here = surroundings.is_here(address, slot);
+            peer.was_here |= is_here || address.is_loopback() || address == route.src;
+            let is_dead = match (peer.was_here, peer.unanswered) {
+                (true, _) => !is_here,
+                (false, 0) => false,
+                (false, count) => {
+                    (!timeout.is_zero() && DOUBTFUL_INTERVAL * count >= timeout)
+                        || surroundings.why_silent(&route) == Some(Absence::NoProcess)
+                }
+            };
             if is_dead {
                 debug!("the process in slot {slot} of {address} is gone");
                 self.watch.peers.remove(&process);

@@ -3,6 +3,8 @@
 //! Any process of an address may receive a message for QP 1. It passes the message on to the
 //! process that owns the port or the connection, and answers by itself if none does.
 
+mod lookout;
+
 use super::exit::briefly;
 use super::timers::{Alarm, Timer};
 use super::{Device, Engine};
@@ -13,17 +15,25 @@ use crate::host::interfaces::DeviceInfo;
 use crate::host::settings::Settings;
 use crate::host::sync::Mutex;
 use crate::host::{self, Result, error};
-use crate::link::{RouteCache, Transmitter};
+use crate::link::{Links, RouteCache, Transmitter};
 use crate::transport::Packet;
 use crate::transport::cm::{Config, Manager, Service};
 use crate::transport::roce::Arrival;
 use crate::wire::Slot;
 use crate::wire::cm::{self, MAD_LEN, Mad};
-use crate::wire::ip::Protocol;
+use crate::wire::ip::{Envelope, Protocol};
+use lookout::{Inquiries, Lookout};
 use std::net::IpAddr;
 use std::time::Duration;
 
 const DEFAULT_PEER_TIMEOUT: u32 = 10;
+
+/// Programs such as perftest and qperf tell their peer to connect just before they listen. With
+/// a core each they win that race, and with few cores they do not. So a request that nobody
+/// listens for waits this long to be rejected, which is less than its sender waits to repeat it.
+const GRACE: Duration = Duration::from_millis(180);
+const LOOK_AGAIN: Duration = Duration::from_millis(5);
+const MAX_EARLY: usize = 64;
 
 /// Its lock has the rank of a QP's.
 pub struct Cm(Mutex<Desk>);
@@ -33,6 +43,18 @@ struct Desk {
     alarm: Alarm,
     /// The addresses on which we have shown that this process may have connections.
     presence: Vec<(IpAddr, Claim)>,
+    /// Requests that wait for a listener.
+    early: Vec<Letter>,
+    inquiries: Inquiries,
+}
+
+/// A message with what it takes to relay it.
+struct Letter {
+    mad: Mad,
+    envelope: Envelope,
+    packet: Vec<u8>,
+    was_relayed: bool,
+    arrived: Time,
 }
 
 impl Cm {
@@ -40,7 +62,13 @@ impl Cm {
         let seconds = settings.peer_timeout.unwrap_or(DEFAULT_PEER_TIMEOUT);
         let (guid, peer_timeout) = (info.guid(), Duration::from_secs(seconds.into()));
         let manager = Manager::new(Config { slot, guid, peer_timeout, seed: host::random() });
-        Self(Mutex::new(Desk { manager, alarm: Alarm::default(), presence: Vec::new() }))
+        Self(Mutex::new(Desk {
+            manager,
+            alarm: Alarm::default(),
+            presence: Vec::new(),
+            early: Vec::new(),
+            inquiries: Inquiries::default(),
+        }))
     }
 }
 
@@ -75,8 +103,10 @@ impl Device {
 
     /// Lets `action` use the connection manager, then sends what it has to.
     pub fn manage<T>(&self, action: impl FnOnce(&mut Manager, Time) -> T) -> T {
-        let now = clock::now();
-        self.engine.cm.0.lock().run(&self.engine, now, |manager| action(manager, now))
+        let (mut desk, now) = (self.engine.cm.0.lock(), clock::now());
+        let outcome = action(&mut desk.manager, now);
+        desk.transmit(&self.engine, now);
+        outcome
     }
 
     /// Has requests for a service come to this process. `None` if some process has it already.
@@ -94,24 +124,35 @@ impl Device {
 }
 
 impl Desk {
-    fn run<T>(&mut self, engine: &Engine, now: Time, action: impl FnOnce(&mut Manager) -> T) -> T {
-        let outcome = action(&mut self.manager);
+    /// Sends what is waiting, and sets the timer.
+    fn transmit(&mut self, engine: &Engine, now: Time) {
         let mut route = RouteCache::default();
         self.manager.transmit(now, &mut Transmitter::new(&engine.links, &mut route, now));
-        if let Some(deadline) = self.alarm.set(self.manager.deadline(), now) {
+        let look_again = if self.early.is_empty() { Time::NEVER } else { now + LOOK_AGAIN };
+        let deadline = self.manager.deadline().min(self.inquiries.deadline()).min(look_again);
+        if let Some(deadline) = self.alarm.set(deadline, now) {
             engine.schedule(Timer::Cm, deadline);
         }
-        outcome
     }
 
-    /// The other process that a message is for, if there is one.
-    fn owner(&self, mad: &Mad, address: IpAddr, ours: Slot) -> Option<Slot> {
-        match Service::of(mad, address) {
-            Some(service) if self.manager.is_listening(&service) => None,
-            Some(service) => Prober::new().ok()?.holder(&port_claim(&service), None),
-            None => mad.ids().1.slot().filter(|&slot| slot != ours && is_here(address, slot)),
+    /// Takes a message, passes it to its owner, or keeps it until it has one.
+    fn sort(&mut self, letter: Letter, links: &Links, now: Time) {
+        let Letter { mad, envelope, .. } = &letter;
+        let unserved =
+            Service::of(mad, envelope.dst).filter(|_| !self.manager.expects(envelope, mad));
+        let owner = match unserved {
+            _ if letter.was_relayed => None,
+            Some(service) => {
+                Prober::new().ok().and_then(|it| it.holder(&port_claim(&service), None))
+            }
+            None => mad.ids().1.slot().filter(|&it| it == links.slot || is_here(envelope.dst, it)),
+        };
+        let may_wait = now - letter.arrived < GRACE && self.early.len() < MAX_EARLY;
+        match owner.filter(|&slot| slot != links.slot) {
+            Some(slot) => links.relay(slot, &Packet::new(*envelope, &letter.packet)),
+            None if unserved.is_some() && may_wait => self.early.push(letter),
+            None => self.manager.receive(envelope, mad, now),
         }
-        .filter(|&slot| slot != ours)
     }
 }
 
@@ -136,24 +177,32 @@ impl Engine {
         arrival.payload.read_start(&mut bytes);
         let Some(mad) = Mad::parse(&bytes) else { return Counter::MalformedPackets.increment() };
 
-        let (mut desk, envelope) = (self.cm.0.lock(), &packet.envelope);
-        let owner = (!was_relayed).then(|| desk.owner(&mad, envelope.dst, self.links.slot));
-        match owner.flatten() {
-            Some(slot) => self.links.relay(slot, packet),
-            None => desk.run(self, now, |manager| manager.receive(envelope, &mad, now)),
-        }
+        let (envelope, packet) = (packet.envelope, packet.bytes.to_vec());
+        let mut desk = self.cm.0.lock();
+        desk.sort(Letter { mad, envelope, packet, was_relayed, arrived: now }, &self.links, now);
+        desk.transmit(self, now);
     }
 
     pub(super) fn on_cm_timer(&self, now: Time) {
-        let mut desk = self.cm.0.lock();
-        if desk.alarm.ring(now) {
-            desk.run(self, now, |manager| manager.expire(now, is_here));
+        let desk = &mut *self.cm.0.lock();
+        if !desk.alarm.ring(now) {
+            return;
         }
+        for letter in std::mem::take(&mut desk.early) {
+            desk.sort(letter, &self.links, now);
+        }
+        desk.inquiries.expire(now);
+        let (inquiries, interface) = (&mut desk.inquiries, self.adapter.info.interface.index);
+        desk.manager.expire(now, &mut Lookout { inquiries, links: &self.links, interface, now });
+        desk.transmit(self, now);
     }
 
     /// Tells every peer that this process is leaving. Returns whether it could.
     pub(super) fn wind_down_cm(&self) -> bool {
-        let (desk, now) = (briefly(|| self.cm.0.try_lock()), clock::now());
-        desk.map(|mut desk| desk.run(self, now, |manager| manager.release_all(now))).is_some()
+        let Some(mut desk) = briefly(|| self.cm.0.try_lock()) else { return false };
+        let now = clock::now();
+        desk.manager.release_all(now);
+        desk.transmit(self, now);
+        true
     }
 }
