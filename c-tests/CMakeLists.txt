@@ -45,3 +45,10 @@ file(GLOB sources CONFIGURE_DEPENDS cm/*.c support/*.c)
 add_executable(cm-tests ${sources})
 target_compile_definitions(cm-tests PRIVATE _GNU_SOURCE)
 target_link_libraries(cm-tests PkgConfig::RDMACM Threads::Threads)
+
+# Only the test of Open MPI needs this one.
+pkg_check_modules(MPI IMPORTED_TARGET ompi-c)
+if(MPI_FOUND)
+  add_executable(mpi-allreduce mpi/allreduce.c)
+  set_property(TARGET mpi-allreduce PROPERTY LINK_LIBRARIES PkgConfig::MPI)
+endif()
