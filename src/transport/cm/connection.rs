@@ -3,7 +3,7 @@
 use super::answers::{disconnect_reply, refusal, rejection};
 use super::outbox::Outbox;
 use super::terms::starting_psn;
-use super::{Absence, Event, Offer, Owner, Route, Service, Surroundings, Terms};
+use super::{Absence, Event, Offer, Origin, Owner, Route, Service, Surroundings, Terms};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::{Result, bail, ensure, error};
@@ -58,13 +58,13 @@ pub struct Context<'a> {
     pub random: &'a mut fastrand::Rng,
 }
 
-pub struct Connection {
+pub(super) struct Connection {
     pub id: CommId,
     pub remote_id: CommId,
     pub state: State,
     pub terms: Terms,
     /// What the peer asked for, if it was the peer that asked.
-    pub service: Option<Service>,
+    pub request: Option<(Origin, Service)>,
     /// The message to repeat, if it or its answer is lost.
     pub last: Option<Mad>,
     pub deadline: Time,
@@ -86,12 +86,12 @@ impl Connection {
             remote_id: CommId::UNKNOWN,
             state,
             terms,
-            service: None,
+            request: None,
             last: None,
             deadline: Time::NEVER,
             since: Time::NEVER,
             qpn: Qpn::default(),
-            transaction: id.0.into(),
+            transaction: 0,
             retries: 0,
             extension: None,
             owner: None,
@@ -104,12 +104,12 @@ impl Connection {
         Self { qpn: offer.qpn, owner: Some(owner), ..Self::new(id, State::Requesting, terms) }
     }
 
-    pub fn passive(id: CommId, terms: Terms, service: Service, request: &Mad, now: Time) -> Self {
+    pub fn passive(id: CommId, terms: Terms, origin: Origin, service: Service, now: Time) -> Self {
         Self {
-            remote_id: request.ids().0,
-            service: Some(service),
+            remote_id: origin.id,
+            request: Some((origin, service)),
             since: now,
-            transaction: request.transaction,
+            transaction: origin.transaction,
             ..Self::new(id, State::Requested, terms)
         }
     }
@@ -172,6 +172,7 @@ impl Connection {
                 private_data,
             })
         };
+        self.transaction = context.random.u64(..);
         self.ask(State::Requesting, message, context);
         Ok(())
     }
@@ -236,7 +237,7 @@ impl Connection {
             request_id: self.remote_id,
             status,
             qpn: offer.qpn,
-            service: self.service.map(|service| service.id).unwrap_or_default(),
+            service: self.request.map(|(_, service)| service.id).unwrap_or_default(),
             qkey: offer.qkey,
             private_data: offer.private_data.clone(),
         };
@@ -259,7 +260,7 @@ impl Connection {
             (State::Established, Some((remote_qpn, _))) => {
                 let (local_id, remote_id) = (self.id, self.remote_id);
                 let dreq = Dreq { local_id, remote_id, remote_qpn, private_data: Vec::new() };
-                self.transaction = 1 << 32 | u64::from(self.id.0);
+                self.transaction = context.random.u64(..);
                 self.ask(State::Disconnecting, Message::Dreq(dreq), context);
             }
             (State::Abandoned, _) => self.start_time_wait(context.now),

@@ -123,8 +123,20 @@ pub struct Config {
     pub seed: u64,
 }
 
-/// A request as its sender names it.
-type Origin = (IpAddr, CommId);
+/// A request as its sender names it. The id alone would not do: among thousands of connections,
+/// a new one soon draws that of one which we still remember.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Origin {
+    address: IpAddr,
+    id: CommId,
+    transaction: u64,
+}
+
+impl Origin {
+    fn of(envelope: &Envelope, mad: &Mad) -> Self {
+        Self { address: envelope.src, id: mad.ids().0, transaction: mad.transaction }
+    }
+}
 
 /// A request whose connection is gone.
 struct Ended {
@@ -178,7 +190,7 @@ impl Manager {
     /// Whether a request is for a listener of ours, or repeats one that a listener has had.
     pub fn expects(&self, envelope: &Envelope, request: &Mad) -> bool {
         Service::of(request, envelope.dst).is_some_and(|it| self.listeners.contains_key(&it))
-            || self.origins.contains_key(&(envelope.src, request.ids().0))
+            || self.origins.contains_key(&Origin::of(envelope, request))
     }
 
     /// Asks for a connection or, if the offer is of a UD queue pair, for the service's QP.
@@ -293,7 +305,7 @@ impl Manager {
         let (outbox, random, guid) = (&mut self.outbox, &mut self.random, self.config.guid);
         let outcome = action(connection, &mut Context { now, guid, outbox, random });
 
-        if let Some(service) = connection.service
+        if let Some((_, service)) = connection.request
             && was_waiting
             && connection.state != State::Requested
             && let Some(backlog) = self.backlogs.get_mut(&service)
@@ -316,10 +328,7 @@ impl Manager {
 
     fn forget(&mut self, id: CommId, now: Time) {
         let Some(connection) = self.connections.remove(&id) else { return };
-        if connection.service.is_none() {
-            return;
-        }
-        let origin = (connection.terms.route.dst, connection.remote_id);
+        let Some((origin, _)) = connection.request else { return };
         self.origins.remove(&origin);
         if self.ended.len() == MAX_ENDED {
             self.ended.pop_front();

@@ -3,7 +3,7 @@
 use super::answers::{disconnect_reply, refusal, rejection};
 use super::connection::Connection;
 use super::connection::State::{Disconnecting, Established, Replying};
-use super::{Event, MAX_BACKLOG, Manager, Offer, Route, Service, Terms};
+use super::{Event, MAX_BACKLOG, Manager, Offer, Origin, Route, Service, Terms};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::verbs::QpType;
@@ -47,7 +47,7 @@ impl Manager {
     fn find(&self, envelope: &Envelope, mad: &Mad) -> Option<CommId> {
         let (theirs, ours) = mad.ids();
         if ours == CommId::UNKNOWN {
-            return self.origins.get(&(envelope.src, theirs)).copied();
+            return self.origins.get(&Origin::of(envelope, mad)).copied();
         }
         let connection = self.connections.get(&ours)?;
         let ids_agree = connection.remote_id == theirs || connection.remote_id == CommId::UNKNOWN;
@@ -56,7 +56,7 @@ impl Manager {
 
     /// Hands a request to its listener, or returns what to answer in its place.
     fn take_request(&mut self, envelope: &Envelope, mad: &Mad, now: Time) -> Option<Message> {
-        let origin = (envelope.src, mad.ids().0);
+        let origin = Origin::of(envelope, mad);
         let mut ended = self.ended.iter().rev().take_while(|ended| now < ended.forget_at);
         if let Some(ended) = ended.find(|ended| ended.origin == origin) {
             return ended.answer.as_ref().map(|answer| answer.message.clone());
@@ -77,7 +77,7 @@ impl Manager {
         if let Message::Req(req) = &mad.message {
             terms.agree(&offer, req.starting_psn);
         }
-        self.connections.insert(id, Connection::passive(id, terms, service, mad, now));
+        self.connections.insert(id, Connection::passive(id, terms, origin, service, now));
         self.origins.insert(origin, id);
         (self.listeners[&service].owner)(Event::Request { id, header, route, offer });
         None

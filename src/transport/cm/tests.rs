@@ -217,6 +217,32 @@ fn a_rejection_outlives_its_request() {
 }
 
 #[test]
+fn a_new_request_may_have_the_id_of_an_old_one() {
+    let mut world = World::listening(1, CLEAN, QpType::Rc);
+    let id = CommId::in_slot(world.hosts[CLIENT].config.slot, 7);
+    let mut held = Vec::new();
+    // The server has released the first request when the second comes, and holds the second.
+    for round in 0..3 {
+        let (asked, route) =
+            (offer(QpType::Rc, 5), Route::new(address(CLIENT), address(SERVER), 3));
+        let header = IpHeader { src: (route.src, 40_000).into(), dst: route.dst };
+        let (client, now) = (&mut world.hosts[CLIENT], world.network.now);
+        client
+            .connections
+            .insert(id, Connection::active(id, route, &asked, Log::default().owner()));
+        client
+            .change(id, now, |new, context| new.request(SERVICE, header, &asked, context))
+            .unwrap();
+        world.run(Duration::from_millis(1));
+        held.extend(world.listener.take_requests());
+        assert_eq!(held.len(), round + 1);
+        world.hosts[CLIENT].release(id, world.network.now);
+        world.hosts[SERVER].release(held[0].0, world.network.now);
+        world.run(Duration::from_millis(1));
+    }
+}
+
+#[test]
 fn a_datagram_service_is_resolved_once() {
     for_each_seed(|seed| {
         let mut world = World::listening(seed, ROUGH, QpType::Ud);
