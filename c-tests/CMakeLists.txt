@@ -15,10 +15,11 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(FERRULE REQUIRED IMPORTED_TARGET ferrule)
 
-# These two must not be linked with Ferrule.
+# These must not be linked with Ferrule.
 add_executable(dlopen-client loading/dlopen.c)
 add_library(ibverbs-future SHARED loading/future.c)
-foreach(target dlopen-client ibverbs-future)
+add_library(rdma-kernel SHARED loading/rdma_kernel.c)
+foreach(target dlopen-client ibverbs-future rdma-kernel)
   target_compile_definitions(${target} PRIVATE _GNU_SOURCE)
   target_link_libraries(${target} ${CMAKE_DL_LIBS})
 endforeach()

@@ -5,9 +5,10 @@
 skip_arguments=()
 skip_reasons=()
 
+# Leaves out the tests whose names contain $1, for the reason $2.
 skip() {
 	[[ ${CI:-} != true ]] || die "cannot run the $1 tests, which CI must: $2"
-	skip_arguments+=(--skip "$1::")
+	skip_arguments+=(--skip "$1")
 	skip_reasons+=("SKIPPED the $1 tests: $2")
 }
 
@@ -33,7 +34,7 @@ install_from_conda_forge() {
 prepare_conda_forge() {
 	local package
 	if ! command -v micromamba >/dev/null; then
-		skip conda_forge "micromamba is not installed"
+		skip conda_forge:: "micromamba is not installed"
 		return
 	fi
 	export FERRULE_TEST_TOOLS=${TMPDIR:-/tmp}/ferrule-tools-$EUID
@@ -48,11 +49,11 @@ prepare_conda_forge() {
 prepare_containers() {
 	local release
 	if ! docker info >/dev/null 2>&1; then
-		skip containers "no Docker engine answers"
+		skip containers:: "no Docker engine answers"
 		return
 	fi
 	if ! command -v apt-get >/dev/null; then
-		skip containers "their base image is made with apt"
+		skip containers:: "their base image is made with apt"
 		return
 	fi
 	docker compose version >/dev/null 2>&1 || install_packages docker-compose
@@ -67,4 +68,10 @@ prepare_containers() {
 	as_root mmdebstrap --quiet --variant=apt "$release" build/base-image.tar
 	docker import build/base-image.tar "$FERRULE_TEST_BASE_IMAGE" >/dev/null
 	rm -f build/base-image.tar
+}
+
+# For tests/integration/packages.rs.
+prepare_packages() {
+	install_packages git dpkg-dev file man-db
+	command -v dpkg-shlibdeps >/dev/null || skip packages::the_deb "dpkg is not installed"
 }

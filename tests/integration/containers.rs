@@ -3,7 +3,9 @@
 use std::process::Command;
 
 use crate::harness::docker::{Container, InternalNetwork, docker, image, unique_name};
-use crate::harness::{Finished, Host, Link, Process, TCP_PORT, both_cores, c_program, checkout};
+use crate::harness::{
+    Finished, Host, Link, Process, TCP_PORT, both_cores, c_program, checkout, scratch_dir,
+};
 
 const LOCKED_DOWN: &str = "--user 65534:65534 --cap-drop ALL --read-only";
 
@@ -97,6 +99,17 @@ fn with_no_root_no_capabilities_and_a_read_only_root() {
     across_a_network(LOCKED_DOWN, Link::Udp);
 }
 
+#[test]
+fn between_a_raw_and_a_udp_container() {
+    let (_turn, network) = (turn(), InternalNetwork::create());
+    let [server, client] =
+        ["", LOCKED_DOWN].map(|options| Container::start(&network.name, options));
+    let [server, client] =
+        Pair::new(&server, &client, Link::Raw).start_perftest("ib_read_bw -F -n 100");
+    client.finish().counters.assert_only(Link::Udp);
+    server.finish().counters.assert_only(Link::Raw);
+}
+
 fn in_one_namespace(pair: &Pair) {
     pair.perftest();
     pair.rping();
@@ -162,7 +175,7 @@ fn the_image_shows_its_device() {
 #[test]
 fn the_command_alone_serves_a_read_only_container() {
     let options = format!("{LOCKED_DOWN} --env LD_PRELOAD=");
-    let alone = crate::harness::scratch_dir();
+    let alone = scratch_dir();
     let _turn = turn();
     let container = Container::start("none", &options);
     container.command("cp /usr/bin/ferrule").arg(alone.path()).run();

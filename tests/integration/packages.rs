@@ -15,13 +15,16 @@ fn command(line: &str) -> Run {
 }
 
 fn runs_devinfo_and_perftest(ferrule: &Path) {
-    let network = Network::loopback(Link::Udp);
-    let report = network.server.with_command(ferrule).ferrule("ibv_devinfo").run();
+    let (network, unpack_here) = (Network::loopback(Link::Udp), scratch_dir());
+    let run = |host: &Host, line| {
+        host.with_command(ferrule).ferrule(line).env("XDG_RUNTIME_DIR", unpack_here.path())
+    };
+    let report = run(&network.server, "ibv_devinfo").run();
     assert!(
         report.stdout.contains("ferrule0") && report.stdout.contains("PORT_ACTIVE"),
         "{report}"
     );
-    let perftest = |host: &Host| host.with_command(ferrule).ferrule("ib_write_bw -F -n 100");
+    let perftest = |host: &Host| run(host, "ib_write_bw -F -n 100");
     let [_, client] = network.run_pair_with(TCP_PORT, perftest);
     assert!(client.stdout.contains(" 65536      100 "), "{client}");
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use crate::harness::{Counters, Host, Link, Run, TCP_PORT, User, both_cores, prefix, scratch_dir};
+use crate::harness::{
+    Counters, Host, Link, Run, TCP_PORT, User, both_cores, c_program, prefix, scratch_dir,
+};
 
 /// A host with a `/dev` and an `/etc/libibverbs.d` of its own.
 struct Machine {
@@ -124,4 +126,11 @@ fn another_devices_file_is_left_alone() {
     machine.host.command("install -D /dev/null /dev/infiniband/uverbs0").run();
     let finished = machine.run("true").run_to_failure();
     assert!(finished.stderr.contains("uverbs0 belongs to another device"), "{finished}");
+}
+
+#[test]
+fn a_kernel_with_rdma_support_is_refused() {
+    let provider = Machine::new().run("true").env("LD_PRELOAD", c_program("librdma-kernel.so"));
+    let finished = provider.run_to_failure();
+    assert!(finished.stderr.contains("the kernel's devices; use `ferrule run`"), "{finished}");
 }

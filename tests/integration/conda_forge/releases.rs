@@ -9,8 +9,8 @@ use crate::harness::{
 
 const NEWEST: u32 = 65;
 
-/// Between them, these use every structure that the Ultra Ethernet header extends.
-const RU_TOPICS: &str = "job_sharing ru_queue_pairs ru_regions ru_semantics ru_work";
+/// Those that neither wait for a time-out nor need a second device.
+const RU_TOPICS: &str = "jobs job_sharing ru_access ru_queue_pairs ru_regions ru_semantics ru_work";
 
 fn rdma_core(release: u32) -> PathBuf {
     installed(&format!("rdma-core-{release}"))
