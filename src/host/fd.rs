@@ -3,7 +3,7 @@
 //! libc's wrappers are cancellation points, and a thread cancelled under a Rust frame would leak
 //! its locks. So everything that a verb can reach goes through `syscall`.
 
-use super::fork::Generation;
+use super::fork::{Generation, NoFork};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -30,6 +30,8 @@ pub struct Fd {
 }
 
 impl Fd {
+    /// Hold a [`NoFork`] from before the descriptor is made.
+    ///
     /// # Safety
     /// `number` is an open descriptor that nothing else will close.
     pub unsafe fn adopt(number: usize) -> Self {
@@ -43,11 +45,13 @@ impl Fd {
 
     /// Our own copy of any descriptor, such as one that the application passed in.
     pub fn duplicate(number: RawFd) -> io::Result<Self> {
+        let _guard = NoFork::begin();
         // SAFETY: the call takes no pointer and returns a new descriptor.
         unsafe { Ok(Self::adopt(syscall!(SYS_fcntl, number, libc::F_DUPFD_CLOEXEC, 3)?)) }
     }
 
     pub fn socket(family: i32, kind: i32, protocol: i32) -> io::Result<Self> {
+        let _guard = NoFork::begin();
         let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: the call takes no pointer and returns a new descriptor.
         unsafe { Ok(Self::adopt(syscall!(SYS_socket, family, kind, protocol)?)) }
@@ -122,6 +126,7 @@ impl Fd {
 
 impl Drop for Fd {
     fn drop(&mut self) {
+        let _guard = NoFork::begin();
         // SAFETY: the descriptor is ours, or -1.
         let _ = unsafe { syscall!(SYS_close, self.disown()) };
     }
@@ -163,6 +168,7 @@ pub struct Bell(Fd);
 
 impl Bell {
     pub fn new() -> io::Result<Self> {
+        let _guard = NoFork::begin();
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
         // SAFETY: the call takes no pointer and returns a new descriptor.
         unsafe { Ok(Self(Fd::adopt(syscall!(SYS_eventfd2, 0, flags)?))) }

@@ -1,6 +1,8 @@
 //! What a forked child keeps: none of our descriptors, counters or process-wide state.
 
+use super::clock;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::time::Duration;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -11,8 +13,10 @@ pub struct Generation(u32);
 impl Generation {
     pub fn current() -> Self {
         static WATCHING: std::sync::Once = std::sync::Once::new();
-        // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-        WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        WATCHING.call_once(|| {
+            // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        });
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
@@ -22,9 +26,67 @@ impl Generation {
     }
 }
 
+/// How many threads are forking, and how many hold a [`NoFork`]. Each side counts itself before it
+/// looks at the other.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static GUARDS: AtomicU32 = AtomicU32::new(0);
+
+/// Holds off `fork` while a descriptor is open but not listed as ours. A child would keep that
+/// one, and with it a claim or a port.
+pub struct NoFork(Generation);
+
+impl NoFork {
+    pub fn begin() -> Self {
+        let generation = Generation::current();
+        loop {
+            GUARDS.fetch_add(1, Ordering::SeqCst);
+            if FORKS.load(Ordering::SeqCst) == 0 {
+                return Self(generation);
+            }
+            GUARDS.fetch_sub(1, Ordering::SeqCst);
+            if !await_zero(&FORKS) {
+                GUARDS.fetch_add(1, Ordering::SeqCst);
+                return Self(generation);
+            }
+        }
+    }
+}
+
+impl Drop for NoFork {
+    fn drop(&mut self) {
+        if !self.0.is_inherited() {
+            GUARDS.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+}
+
+/// Gives up in the end, since the other side may be waiting for this thread: in a signal handler,
+/// or in a fork handler of the program's.
+fn await_zero(count: &AtomicU32) -> bool {
+    let deadline = clock::now() + Duration::from_secs(1);
+    while count.load(Ordering::SeqCst) != 0 {
+        if clock::now() > deadline {
+            return false;
+        }
+        super::fd::sleep(Duration::from_micros(20));
+    }
+    true
+}
+
+extern "C" fn before_fork() {
+    FORKS.fetch_add(1, Ordering::SeqCst);
+    await_zero(&GUARDS);
+}
+
+extern "C" fn in_parent() {
+    FORKS.fetch_sub(1, Ordering::SeqCst);
+}
+
 /// Touches static memory only: after `ibv_fork_init` the child's heap has holes.
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
+    FORKS.store(0, Ordering::Relaxed);
+    GUARDS.store(0, Ordering::Relaxed);
     super::fd::close_all();
     super::counters::reset();
     super::log::reset();

@@ -1,8 +1,11 @@
 //! Unix sockets with abstract names, and messages that carry descriptors.
 
 use super::fd::{Fd, syscall};
+use super::fork::NoFork;
+use super::thread::NoCancel;
 use arrayvec::ArrayVec;
-use std::io;
+use std::path::PathBuf;
+use std::{fs, io};
 
 /// The most descriptors in one message.
 pub const MAX_FDS: usize = 2;
@@ -30,6 +33,7 @@ impl LocalSocket {
     }
 
     pub fn pair() -> io::Result<(Self, Self)> {
+        let _guard = NoFork::begin();
         let kind = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         let mut fds: [libc::c_int; 2] = [0; 2];
         // SAFETY: the kernel writes two new descriptors into `fds`.
@@ -37,6 +41,29 @@ impl LocalSocket {
             syscall!(SYS_socketpair, libc::AF_UNIX, kind, 0, fds.as_mut_ptr())?;
             Ok((Self(Fd::adopt(fds[0] as usize)), Self(Fd::adopt(fds[1] as usize))))
         }
+    }
+
+    /// A copy of the socket that is bound to `name`, from a process that cannot pass it to us.
+    /// This needs Linux 5.6 and the right to debug that process.
+    pub fn copy_from(pid: u32, name: &str) -> Option<Self> {
+        let _guard = NoCancel::begin();
+        let (sockets, name) = (fs::read("/proc/thread-self/net/unix").ok()?, format!(" @{name}"));
+        let inode = String::from_utf8_lossy(&sockets)
+            .lines()
+            .find_map(|line| line.strip_suffix(&name)?.rsplit(' ').next()?.parse::<u64>().ok())?;
+        let socket = PathBuf::from(format!("socket:[{inode}]"));
+        let is_it = |link: PathBuf| fs::read_link(link).is_ok_and(|target| target == socket);
+        let mut theirs = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+        let number = theirs.find(|entry| is_it(entry.path()))?.file_name();
+        let number: i32 = number.to_str()?.parse().ok()?;
+        // SAFETY: the calls take no pointer and return new descriptors.
+        let copy = unsafe {
+            let process = Fd::adopt(syscall!(SYS_pidfd_open, pid, 0).ok()?);
+            let _guard = NoFork::begin();
+            Fd::adopt(syscall!(SYS_pidfd_getfd, process.raw(), number, 0).ok()?)
+        };
+        // The process may have gone on, and used the number for something else.
+        is_it(format!("/proc/self/fd/{}", copy.raw()).into()).then_some(Self(copy))
     }
 
     pub fn bind(&self, name: &str) -> io::Result<()> {
@@ -57,6 +84,7 @@ impl LocalSocket {
     }
 
     pub fn accept(&self) -> io::Result<Self> {
+        let _guard = NoFork::begin();
         let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: the call is given no pointer and returns a new descriptor.
         unsafe { Ok(Self(Fd::adopt(syscall!(SYS_accept4, self.0.raw(), 0, 0, flags)?))) }
@@ -107,6 +135,7 @@ impl LocalSocket {
         message.msg_control = (&raw mut rights).cast();
         message.msg_controllen = size_of::<Rights>() as _;
         let flags = flags | libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT;
+        let _guard = NoFork::begin();
         // SAFETY: everything that the message points to is writable and outlives the call.
         let len = unsafe { syscall!(SYS_recvmsg, self.0.raw(), &raw mut message, flags) }?;
         let count = match rights.header.cmsg_type {

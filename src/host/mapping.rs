@@ -1,7 +1,7 @@
 //! Memory shared between processes through a sealed memfd.
 
 use super::fd::{Fd, syscall};
-use super::fork::Generation;
+use super::fork::{Generation, NoFork};
 use std::ffi::CStr;
 use std::io;
 use std::ptr::NonNull;
@@ -29,7 +29,9 @@ impl Mapping {
         let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
         // SAFETY: the name is a C string; the other calls take no pointer.
         let file = unsafe {
+            let guard = NoFork::begin();
             let file = Fd::adopt(syscall!(SYS_memfd_create, name.as_ptr(), flags)?);
+            drop(guard);
             syscall!(SYS_ftruncate, file.raw(), len)?;
             syscall!(SYS_fcntl, file.raw(), libc::F_ADD_SEALS, SEALS)?;
             file
@@ -39,6 +41,7 @@ impl Mapping {
 
     /// Maps all of a file made by `create`; anything else gives EINVAL.
     pub fn open(file: &Fd) -> io::Result<Self> {
+        let _guard = NoFork::begin();
         // SAFETY: the calls take no pointer, and the new mapping replaces none.
         unsafe {
             if syscall!(SYS_fcntl, file.raw(), libc::F_GET_SEALS)? as i32 & SEALS != SEALS {
