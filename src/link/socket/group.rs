@@ -7,10 +7,10 @@
 //! grows as higher slots join, and ends with its last member.
 
 use super::{Config, sys};
-use crate::host::claim::{self, Claim};
+use crate::host::claim;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
-use crate::host::{Error, Result, bail, clock};
+use crate::host::{Error, Result, bail, clock, thread};
 use crate::link::neighbour::{self, Message};
 use crate::link::steering;
 use crate::wire::Slot;
@@ -23,6 +23,8 @@ use std::time::Duration;
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the port may stay taken with no member in sight: the last one may be exiting.
 const ORPHAN_TIMEOUT: Duration = Duration::from_millis(250);
+/// After this long without an answer, we try to help ourselves.
+const SILENCE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 pub struct Membership {
@@ -46,7 +48,7 @@ pub fn join(
     address: IpAddr,
     port: u16,
     config: &Config,
-) -> Result<(Membership, Fd, Claim)> {
+) -> Result<(Membership, Fd, LocalSocket)> {
     let failed =
         |error: io::Error| Error::system(&error, format_args!("cannot bind {address} port {port}"));
     let lock = lock(address, port)?;
@@ -54,11 +56,11 @@ pub fn join(
     let parking = loop {
         // Only a socket that does not share shows whether the port is free.
         match sys::udp_socket(address, port, config.interface, None) {
-            Ok(_probe) => break LocalSocket::pair()?.into(),
+            Ok(_probe) => break new_parking(address, port)?,
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             Err(error) => return Err(failed(error)),
         }
-        if let Some(parking) = ask_members(protocol, address, config.slot)? {
+        if let Some(parking) = ask_members(protocol, address, port, config.slot)? {
             break parking;
         }
         if clock::now() - started > ORPHAN_TIMEOUT {
@@ -80,35 +82,71 @@ pub fn join(
     Ok((Membership { parking, common, is_steered }, own, lock))
 }
 
-fn lock(address: IpAddr, port: u16) -> Result<Claim> {
-    let (name, started) = (claim::name(address, format_args!("udp/{port}")), clock::now());
-    loop {
-        if let Some(claim) = Claim::take(&name)? {
-            return Ok(claim);
-        }
-        if clock::now() - started > 2 * TIMEOUT {
-            bail!(ETIMEDOUT, "a process has stopped while it set up {address} port {port}");
-        }
-        fd::sleep(RETRY_INTERVAL);
-    }
+fn parking_names(address: IpAddr, port: u16) -> [String; 2] {
+    ["in", "out"].map(|end| claim::name(address, format_args!("udp/{port}/parking/{end}")))
 }
 
-/// Asks every neighbour at once, since some may be stopped, and takes the first that is a member.
+fn new_parking(address: IpAddr, port: u16) -> io::Result<[LocalSocket; 2]> {
+    let parking: [LocalSocket; 2] = LocalSocket::pair()?.into();
+    for (end, name) in parking.iter().zip(parking_names(address, port)) {
+        // Only `copy_parking` needs the names.
+        let _ = end.bind(&name);
+    }
+    Ok(parking)
+}
+
+/// Takes the parking from the neighbour that `call` leads to, which may be stopped in a debugger.
+fn copy_parking(call: &LocalSocket, address: IpAddr, port: u16) -> Option<[LocalSocket; 2]> {
+    let (pid, _) = call.peer().ok().filter(|&(_, uid)| uid == thread::effective_uid())?;
+    let [writer, reader] = parking_names(address, port);
+    Some([LocalSocket::copy_from(pid, &writer)?, LocalSocket::copy_from(pid, &reader)?])
+}
+
+/// The lock is a listener. Those who wait connect to it and are hung up on when it is free, so the
+/// time limit is for one holder, however many come first.
+fn lock(address: IpAddr, port: u16) -> Result<LocalSocket> {
+    let name = claim::name(address, format_args!("udp/{port}"));
+    let mut deadline = clock::now() + 2 * TIMEOUT;
+    while clock::now() < deadline {
+        if let Some(lock) = claim::listen(&name)? {
+            return Ok(lock);
+        }
+        let call = LocalSocket::sequenced()?;
+        if call.connect(&name).is_err() {
+            fd::sleep(RETRY_INTERVAL);
+        } else if fd::poll(&mut [call.fd().readable()], Some(deadline - clock::now())) > 0 {
+            deadline = clock::now() + 2 * TIMEOUT;
+        }
+    }
+    bail!(ETIMEDOUT, "a process has stopped while it set up {address} port {port}")
+}
+
+/// Asks ever more neighbours at once, since some may be stopped, until one is a member.
 fn ask_members(
     protocol: Protocol,
     address: IpAddr,
+    port: u16,
     ours: Slot,
 ) -> Result<Option<[LocalSocket; 2]>> {
     let ask = |slot| {
         let socket = neighbour::call(address, slot).ok()?;
         Message::WantGroup(protocol).send(&socket, &[]).ok().map(|()| socket)
     };
-    let mut asked: Vec<_> = Slot::all().filter(|&slot| slot != ours).filter_map(ask).collect();
-    let deadline = clock::now() + TIMEOUT;
-    while !asked.is_empty() && clock::now() < deadline {
+    let mut calls = Slot::all().filter(|&slot| slot != ours).filter_map(ask);
+    let (mut asked, deadline) = (Vec::new(), clock::now() + TIMEOUT);
+    for round in 0.. {
+        asked.extend(calls.by_ref().take(1 << round.min(7)));
+        if asked.is_empty() || clock::now() > deadline {
+            break;
+        }
         let mut fds: Vec<_> = asked.iter().map(|socket| socket.fd().readable()).collect();
-        fd::poll(&mut fds, Some(deadline - clock::now()));
-        let Some(ready) = fds.iter().position(|fd| fd.revents != 0) else { continue };
+        fd::poll(&mut fds, Some(SILENCE));
+        let Some(ready) = fds.iter().position(|fd| fd.revents != 0) else {
+            match asked.iter().find_map(|call| copy_parking(call, address, port)) {
+                None => continue,
+                parking => return Ok(parking),
+            }
+        };
         let mut buffer = [0; 8];
         let Ok((len, parking)) = asked.swap_remove(ready).receive(&mut buffer) else { continue };
         if Message::parse(&buffer[..len], address) == Ok(Message::Group { other_user: true }) {
