@@ -78,6 +78,15 @@ impl<'a> Message<'a> {
         socket.send(&bytes, fds)
     }
 
+    /// The address from which it says that its packets come.
+    pub fn source(&self) -> Option<IpAddr> {
+        match self {
+            Self::Ring { src, .. } => Some(*src),
+            Self::Relay { envelope, .. } | Self::Sealed { envelope, .. } => Some(envelope.src),
+            _ => None,
+        }
+    }
+
     /// `ours` is the address whose slot socket the message came to.
     pub fn parse(bytes: &'a [u8], ours: IpAddr) -> Result<Self, Unreadable> {
         match *bytes {

@@ -3,7 +3,7 @@
 
 use super::inbox::{Flow, Ring};
 use super::neighbour::{Message, Neighbour, Unreadable, VERSION};
-use super::socket::{SocketReader, checksum};
+use super::socket::{self, SocketReader, checksum};
 use super::{Links, Port, ring};
 use crate::host::counters::Counter;
 use crate::host::fd::{self, Fd};
@@ -145,6 +145,18 @@ impl Caller {
         true
     }
 
+    /// Root and our own user relay packets from anywhere. Any other user can only send from this
+    /// host, and so cannot pose here as the remote peer of a QP.
+    fn may_send_from(&self, links: &Links, src: IpAddr) -> bool {
+        src == self.address
+            || self.user().is_some_and(|uid| uid == 0 || uid == thread::effective_uid())
+            || socket::is_local(src, links.config.interface)
+    }
+
+    fn user(&self) -> Option<u32> {
+        self.socket.peer().ok().map(|(_, uid)| uid)
+    }
+
     fn handle(
         &mut self,
         links: &Links,
@@ -152,7 +164,14 @@ impl Caller {
         file: Option<&Fd>,
         deliver: &mut impl FnMut(&Packet<'_>, bool),
     ) -> bool {
-        match Message::parse(bytes, self.address) {
+        let message = Message::parse(bytes, self.address);
+        let source = message.as_ref().ok().and_then(Message::source);
+        if let Some(src) = source.filter(|&src| !self.may_send_from(links, src)) {
+            Counter::WrongSourcePackets.increment();
+            warning!("ignoring a process of another user that claims to send from {src}");
+            return false;
+        }
+        match message {
             Ok(Message::Doorbell) => true,
             Ok(Message::Ring { src, salt }) if !self.has_ring => {
                 let mapping = file.and_then(|file| Mapping::open(file).ok());
@@ -188,8 +207,7 @@ impl Caller {
             Ok(Message::WantGroup(protocol)) => {
                 let port = links.port(protocol, self.address);
                 let parking = port.as_deref().and_then(Port::parking);
-                let same_user =
-                    self.socket.peer().is_ok_and(|(_, uid)| uid == thread::effective_uid());
+                let same_user = self.user() == Some(thread::effective_uid());
                 let answer = Message::Group { other_user: parking.is_some() && !same_user };
                 let fds = parking.filter(|_| same_user);
                 let _ = answer.send(&self.socket, fds.as_ref().map_or(&[], |fds| fds));

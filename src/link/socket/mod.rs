@@ -11,6 +11,7 @@ mod sys;
 pub use knock::Knocker;
 pub use receive::SocketReader;
 pub use send::SendBatch;
+pub use sys::is_local;
 
 use super::steering;
 use super::trial::Abilities;

@@ -117,6 +117,12 @@ fn bind(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<(
     unsafe { syscall!(SYS_bind, socket.raw(), &raw const address, Address::LEN) }.map(drop)
 }
 
+/// Whether `address` is one of this host's.
+pub fn is_local(address: IpAddr, interface: u32) -> bool {
+    let socket = Fd::socket(names(address).family, libc::SOCK_DGRAM, 0);
+    socket.and_then(|socket| bind(&socket, address, 0, interface)).is_ok()
+}
+
 /// `sharing` is `SO_REUSEPORT`, `SO_REUSEADDR` or nothing.
 pub fn udp_socket(
     address: IpAddr,
