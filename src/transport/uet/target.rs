@@ -9,8 +9,8 @@ use super::qps::Qps;
 use super::{Blocked, Io, MAX_ACK_DATA, WINDOW};
 use crate::host::counters::Counter;
 use crate::memory::Source;
-use crate::transport::Outlet;
-use crate::verbs::{Access, RuNumber};
+use crate::transport::{NotSent, Outlet};
+use crate::verbs::{Access, Denial, RuNumber};
 use crate::wire::uet::pds::{self, Mode, NackCode};
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use crate::wire::uet::{self, Psn, Ses};
@@ -220,15 +220,26 @@ impl Target {
         io: &mut Io<impl Outlet>,
     ) -> Result<u32, Blocked> {
         let (path, pds) = channel.request(&self.outbound, psn, asks);
-        let mut send = |code, data: Source<'_>| {
-            let header = uet::headers(&pds, &chunk.header(code));
-            io.out.send_bytes(&path, &header, data).map_err(|_| Blocked)?;
-            Ok(nominal_size(&path.envelope, header.len() + data.len()))
-        };
-        // The region or the QP may have gone since the request was accepted.
-        chunk
-            .with_data(io.qps, |data| send(ReturnCode::OK, data))
-            .unwrap_or_else(|refusal| send(refusal.code(), Source::from(&[][..])))
+        let (header, len) = (uet::headers(&pds, &chunk.header(ReturnCode::OK)), chunk.len.into());
+        let mut code = ReturnCode::OK;
+        // The keys are locked inside the link's lock, as by every sender. The other order would
+        // deadlock as soon as a registration waited for them.
+        let sent = io.out.send(&path, &header, len, |dest| {
+            chunk.with_data(io.qps, |data| dest.copy_from(data)).map_err(|refusal| {
+                code = refusal.code();
+                Denial::UnknownKey { key: chunk.key }
+            })
+        });
+        match sent {
+            Ok(()) => Ok(nominal_size(&path.envelope, header.len() + len)),
+            Err(NotSent::Blocked) => Err(Blocked),
+            // The region or the QP has gone since the request was accepted.
+            Err(NotSent::Denied(_)) => {
+                let header = uet::headers(&pds, &chunk.header(code));
+                io.out.send_bytes(&path, &header, Source::from(&[][..])).map_err(|_| Blocked)?;
+                Ok(nominal_size(&path.envelope, header.len()))
+            }
+        }
     }
 
     pub fn trim(&mut self) {

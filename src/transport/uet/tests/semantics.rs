@@ -180,3 +180,44 @@ fn unequal_path_mtus_fail_only_the_reads_that_would_miss_bytes() {
     assert_eq!(world.statuses(1).last(), Some(&(3, Status::Success)));
     assert!(world.host.read(3 << 20, 3 * MTU) == bytes(1, 3 * MTU));
 }
+
+/// A sender locks the link and then the keys. One that did it the other way round would deadlock
+/// with it as soon as a registration waited between them.
+#[test]
+fn the_keys_are_free_when_read_data_enters_the_link() {
+    use crate::memory::Dest;
+    use crate::transport::{NotSent, Outlet, Path};
+
+    struct Link<'a>(&'a mut Network, Arc<Pd>);
+    impl Outlet for Link<'_> {
+        fn send(
+            &mut self,
+            path: &Path,
+            header: &[u8],
+            len: usize,
+            fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
+        ) -> Result<(), NotSent> {
+            let ((done, registered), pd) = (std::sync::mpsc::channel(), self.1.clone());
+            std::thread::spawn(move || {
+                drop(pd.keys_mut());
+                done.send(())
+            });
+            registered.recv_timeout(Duration::from_secs(20)).expect("the keys are free");
+            self.0.send(path, header, len, fill)
+        }
+    }
+
+    let mut world = World::pair();
+    world.host.write(MTU, &bytes(1, 100));
+    world.read((0, 1), 0, (0, 100), MTU);
+    let now = world.net.next_arrival();
+    world.net.now = now;
+    let request = world.net.receive().unwrap();
+    let mut link = Link(&mut world.net, world.host.pd.clone());
+    let target = &mut world.nodes[1].as_mut().unwrap().endpoint;
+    target.receive(&request.packet(), now, &mut link);
+    target.run(now, &mut link);
+    world.kill(1);
+    world.run_ms(1);
+    assert_eq!(world.host.read(0, 100), bytes(1, 100));
+}
