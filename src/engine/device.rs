@@ -65,6 +65,7 @@ impl Device {
             has_corked: Default::default(),
             port: Default::default(),
             progress: Default::default(),
+            farewell: Default::default(),
         });
         let changes = Changes::subscribe().ok();
         engine.refresh_port();
@@ -89,6 +90,10 @@ impl Device {
 
     pub fn adapter(&self) -> &Arc<Adapter> {
         &self.engine.adapter
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
     /// Whether an ancestor opened it. Then none of its objects may be used or dropped: their

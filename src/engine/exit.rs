@@ -5,8 +5,11 @@ use super::device::OPEN;
 use crate::host::log::{self, warning};
 use crate::host::thread::{self, NoCancel};
 use crate::host::{clock, counters, fd, settings};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::time::Duration;
+
+/// How long an exit waits for a progress thread.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The process that has opened a device and has not yet been through `at_exit`. A child made by
 /// `vfork` shares this memory, so only the process id tells it apart.
@@ -28,15 +31,25 @@ pub fn at_exit() {
     }
     let _guard = NoCancel::begin();
     let _ = std::panic::catch_unwind(|| {
+        let mut has_written = false;
         if let Some(open) = OPEN.existing().and_then(|open| briefly(|| open.try_lock())) {
             for device in open.iter().filter_map(|(_, device)| device.upgrade()) {
-                device.engine.wind_down();
+                has_written = device.is_running() && device.engine.await_farewell();
                 std::mem::forget(device);
             }
         }
-        write_counters();
-        log::confess();
+        if !has_written {
+            write_last_words();
+        }
     });
+}
+
+/// The progress thread's part in an exit. The exiting thread may be in a signal handler, above any
+/// lock of ours or of `malloc`'s, so all that it does is wait, and not for ever.
+#[derive(Default)]
+pub struct Farewell {
+    is_wanted: AtomicBool,
+    is_done: AtomicBool,
 }
 
 /// Tries a lock for a moment only: a signal handler may be exiting from under its holder.
@@ -50,6 +63,28 @@ pub(super) fn briefly<T>(mut try_lock: impl FnMut() -> Option<T>) -> Option<T> {
 }
 
 impl Engine {
+    fn await_farewell(&self) -> bool {
+        let deadline = clock::now() + PATIENCE;
+        self.farewell.is_wanted.store(true, SeqCst);
+        self.links.bell.ring();
+        while !self.farewell.is_done.load(SeqCst) {
+            if clock::now() > deadline {
+                return false;
+            }
+            fd::sleep(Duration::from_micros(100));
+        }
+        true
+    }
+
+    /// The progress thread calls this whenever it wakes.
+    pub(super) fn answer_exit(&self) {
+        if self.farewell.is_wanted.load(SeqCst) && !self.farewell.is_done.load(SeqCst) {
+            self.wind_down();
+            write_last_words();
+            self.farewell.is_done.store(true, SeqCst);
+        }
+    }
+
     /// Sends what peers would otherwise wait for in vain.
     pub(super) fn wind_down(&self) {
         let mut was_interrupted = false;
@@ -73,7 +108,9 @@ impl Engine {
     }
 }
 
-fn write_counters() {
+/// The count of withheld messages, and the counters.
+fn write_last_words() {
+    log::confess();
     let Some(folder) = &settings::get().stats_dir else { return };
     let path = folder.join(format!("{}.json", std::process::id()));
     let written = std::fs::create_dir_all(folder)

@@ -4,7 +4,7 @@
 //! same work whenever the program does not.
 //!
 //! Locks nest in this order: the inbox, the QP table, one QP or all RU QPs, then any leaf (a CQ, a key table,
-//! a ring, the timers).
+//! a ring, the timers). A sender takes a key table inside a ring, so never the other way round.
 #![forbid(unsafe_code)]
 
 mod budget;
@@ -20,6 +20,7 @@ mod progress;
 mod qp;
 mod receive;
 mod ru;
+mod sleep;
 mod station;
 mod timers;
 
@@ -53,6 +54,7 @@ struct Engine {
     has_corked: AtomicBool,
     port: port_state::PortState,
     progress: progress::Progress,
+    farewell: exit::Farewell,
 }
 
 impl Engine {

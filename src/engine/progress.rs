@@ -6,17 +6,16 @@
 
 use super::Engine;
 use super::courtesy::Courtesy;
+use super::sleep::{Depth, Sleep};
 use crate::host::clock::{self, Time};
 use crate::host::interfaces::Changes;
 use crate::host::log::warning;
 use crate::host::thread;
 use crate::link::{Links, Switchboard};
 use crate::verbs::Cq;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-/// This many polls since the thread last looked show a program that keeps polling.
-const POLLING: u64 = 16;
 /// A program that polled this recently will see to whatever has arrived.
 const JUST_NOW: Duration = Duration::from_micros(20);
 /// Naps double from the first to the longest, which bounds the delay when polling stops.
@@ -28,54 +27,27 @@ const LINGER: Duration = Duration::from_micros(50);
 /// How long packets may keep the thread from the switchboard.
 const SWITCHBOARD_INTERVAL: Duration = Duration::from_micros(200);
 
-const AWAKE: u8 = 0;
-const NAPPING: u8 = 1;
-const WATCHING: u8 = 2;
-
 #[derive(Default)]
 #[repr(align(64))]
 pub struct Progress {
-    /// Polls that found their CQ empty. A lost update does no harm, so it is not locked.
-    polls: AtomicU64,
-    /// Polls up to this count are not a sign that the program is polling now.
-    old_polls: AtomicU64,
-    /// When the latest poll began, or `NEVER` while it lasts.
-    last_poll: AtomicU64,
+    sleep: Sleep,
     courtesy: Courtesy,
-    state: AtomicU8,
     stop: AtomicBool,
 }
 
 impl Progress {
-    #[inline]
-    fn recent_polls(&self) -> u64 {
-        self.polls.load(Relaxed).saturating_sub(self.old_polls.load(SeqCst))
-    }
-
-    /// Whether the program keeps polling. One poll can take long, when an ACK lets it transmit.
-    fn is_polling(&self) -> bool {
-        self.recent_polls() >= POLLING || self.last_poll.load(Relaxed) == Time::NEVER.0
-    }
-
-    fn forget_polls(&self) {
-        self.old_polls.store(self.polls.load(Relaxed), SeqCst);
-    }
-
-    fn wake_from(&self, state: u8, links: &Links) {
-        if self.state.load(SeqCst) == state && self.state.swap(AWAKE, SeqCst) != AWAKE {
+    /// There is a new earliest deadline.
+    pub fn notice_deadline(&self, links: &Links) {
+        if self.sleep.notice_deadline() {
             links.bell.ring();
         }
     }
 
-    /// There is a new earliest deadline. During a nap, those who poll see to it.
-    pub fn notice_deadline(&self, links: &Links) {
-        self.wake_from(WATCHING, links);
-    }
-
     /// The program is about to wait for an event rather than poll.
     pub fn hand_over(&self, links: &Links) {
-        self.forget_polls();
-        self.wake_from(NAPPING, links);
+        if self.sleep.hand_over() {
+            links.bell.ring();
+        }
     }
 
     pub fn stop(&self, links: &Links) {
@@ -89,14 +61,13 @@ impl Engine {
     #[inline]
     pub(super) fn assist(&self, cq: &Cq) {
         let (progress, now) = (&self.progress, clock::now());
-        progress.polls.store(progress.polls.load(Relaxed) + 1, Relaxed);
-        progress.last_poll.store(Time::NEVER.0, Relaxed);
+        progress.sleep.begin_poll();
         let received = self.advance(now, false);
-        progress.last_poll.store(now.0, Relaxed);
+        progress.sleep.end_poll(now);
         if received {
             progress.courtesy.was_useful(now);
-            if progress.state.load(Relaxed) == WATCHING && progress.recent_polls() >= POLLING {
-                progress.wake_from(WATCHING, &self.links);
+            if progress.sleep.notice_polling() {
+                self.links.bell.ring();
             }
         } else if let Some(limit) = progress.courtesy.was_in_vain(now) {
             progress.hand_over(&self.links);
@@ -113,14 +84,12 @@ impl Engine {
         let courtesy = Courtesy::default();
         while !progress.stop.load(SeqCst) {
             let is_busy = self.work(&courtesy);
-            // Announced first, so that a change after we have decided wakes us.
-            progress.state.store(NAPPING, SeqCst);
+            let depth = progress.sleep.announce(is_busy);
             let (mut timeout, mut watching) = (Some(Duration::ZERO), false);
-            if progress.is_polling() {
+            if depth == Depth::Nap {
                 (timeout, nap) = (Some(nap), (2 * nap).min(LONGEST_NAP));
-            } else if !is_busy {
+            } else if depth == Depth::Watch {
                 nap = FIRST_NAP;
-                progress.state.store(WATCHING, SeqCst);
                 watching = links.inbox.lock().announce_sleep();
                 let deadline = self.timers.earliest();
                 timeout = match watching {
@@ -133,10 +102,10 @@ impl Engine {
                     }),
                 };
             }
-            progress.forget_polls();
+            progress.sleep.forget_polls();
 
             let has_changed = switchboard.wait(links, changes.map(Changes::fd), watching, timeout);
-            progress.state.store(AWAKE, SeqCst);
+            progress.sleep.end();
             if switchboard.lost_a_descriptor() {
                 return warning!(
                     "the program closed a descriptor of {}, which stops working",
@@ -150,6 +119,7 @@ impl Engine {
                 self.receive_stray(packet, was_relayed, clock::now())
             });
             self.answer_requests();
+            self.answer_exit();
             if let Some(changes) = changes.filter(|_| has_changed) {
                 changes.clear();
                 self.refresh_port();
@@ -161,9 +131,7 @@ impl Engine {
     /// stopped and the switchboard is due.
     fn work(&self, courtesy: &Courtesy) -> bool {
         let start = clock::now();
-        if self.progress.is_polling()
-            && start - Time(self.progress.last_poll.load(Relaxed)) < JUST_NOW
-        {
+        if self.progress.sleep.is_polling() && start - self.progress.sleep.last_poll() < JUST_NOW {
             return false;
         }
         let (mut now, mut last_packet) = (start, None);
@@ -173,11 +141,13 @@ impl Engine {
                 courtesy.was_useful(now);
                 self.progress.courtesy.heard_of_packet(now);
             }
-            let polls = self.progress.recent_polls();
+            let polls = self.progress.sleep.recent_polls();
             // Asleep, the thread can preempt whoever crowds its CPU. Lingering, it cannot.
             let lingers = polls == 0 && !courtesy.is_crowded(now);
             let patience = if lingers { LINGER } else { Duration::ZERO };
-            if self.progress.is_polling() || last_packet.is_none_or(|last| now - last > patience) {
+            if self.progress.sleep.is_polling()
+                || last_packet.is_none_or(|last| now - last > patience)
+            {
                 return false;
             }
             if now - start > SWITCHBOARD_INTERVAL {
