@@ -17,6 +17,8 @@ mod transmitter;
 pub mod trial;
 
 pub use inbox::{Flow, Inbox};
+#[cfg(fuzzing)]
+pub use ring::fuzz;
 pub use route::{Capacity, RouteCache};
 pub use socket::{Kind, Knocker, Port};
 pub use steering::slot_of;

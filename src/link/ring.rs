@@ -7,12 +7,15 @@
 //! The other process is not trusted. Each side keeps its own position, and the reader checks a
 //! private copy of each length.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 use crate::memory::{Dest, Source};
 use crate::wire::{self, ip::Protocol};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 const LINE: usize = 64;
-const CAPACITY: usize = 512 << 10;
+const CAPACITY: usize = 128 * wire::MAX_PAYLOAD;
 /// The stamp and a word of [`Label`].
 const RECORD_HEADER: usize = 16;
 const MAX_PACKET: usize = wire::MAX_HEADER + wire::MAX_PAYLOAD;

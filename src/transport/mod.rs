@@ -6,8 +6,10 @@
 
 mod ack_delay;
 pub mod cm;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod roce;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub mod sim;
 pub mod uet;
 

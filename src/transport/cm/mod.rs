@@ -5,6 +5,8 @@
 
 mod answers;
 mod connection;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod outbox;
 mod receive;
 mod terms;

@@ -1,5 +1,7 @@
 //! RoCEv2 queue pairs: the RC, UC and UD services of InfiniBand (IBTA chapter 9).
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod inbound;
 mod outbound;
 mod requester;

@@ -8,6 +8,8 @@
 mod channel;
 mod endpoint;
 mod entropy;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod inbound;
 mod initiator;
 mod message;

@@ -175,3 +175,57 @@ fn more_ordered_pairs_than_pdc_ids_take_turns() {
     assert_eq!(world.statuses(0), [(0, Status::Success); PAIRS as usize]);
     assert_eq!(world.completions(1).len(), usize::from(PAIRS));
 }
+
+/// The first packet of a long write from node 0 to node 1, which is kept from it.
+fn first_packet(world: &mut World) -> Datagram {
+    world.write((0, 1), 0, (0, 4 * MTU), 1 << 20);
+    world.net.now = world.net.next_arrival();
+    let first = world.net.receive().unwrap();
+    world.kill(0);
+    world.tap = Box::new(|_, _| false);
+    first
+}
+
+/// `original` with other numbers.
+fn copy_of(original: &Datagram, spdcid: u16, offset: u16) -> Datagram {
+    let packet = uet::Packet::parse(&original.bytes).unwrap();
+    let (Pds::Request(pds), uet::Ses::Request(ses)) = (packet.pds, packet.ses) else { panic!() };
+    let (psn, destination) = (pds.psn + u32::from(offset), uet::pds::Destination::Syn { offset });
+    let pds = Pds::Request(uet::pds::Request { spdcid, psn, destination, ..pds });
+    let ses = uet::Ses::Request(uet::ses::Request { message_id: offset, ..ses });
+    Datagram { bytes: [&uet::headers(&pds, &ses), packet.payload].concat(), ..*original }
+}
+
+fn inject(world: &mut World, datagram: &Datagram) {
+    let endpoint = &mut world.nodes[1].as_mut().unwrap().endpoint;
+    endpoint.receive(&datagram.packet(), world.net.now, &mut world.net);
+}
+
+#[test]
+fn half_open_pdcs_are_capped_for_each_address_and_in_all_and_then_forgotten() {
+    let mut world = World::pair();
+    let first = first_packet(&mut world);
+    for host in 0..70 {
+        for spdcid in 1..=300 {
+            let mut datagram = copy_of(&first, spdcid, 0);
+            datagram.envelope.src = address(100 + host);
+            inject(&mut world, &datagram);
+        }
+        assert_eq!(world.pdcs(1), (256 * (host + 1)).min(16384));
+    }
+    world.run_node(1);
+    world.run_ms(21_000);
+    assert_eq!(world.pdcs(1), 0);
+}
+
+#[test]
+fn unfinished_messages_are_capped() {
+    let mut world = World::pair();
+    let first = first_packet(&mut world);
+    (0..300).for_each(|offset| inject(&mut world, &copy_of(&first, 1, offset)));
+    world.net.now = world.net.now + Duration::from_millis(1);
+    let answers = std::iter::from_fn(|| world.net.receive());
+    let no_room = uet::pds::NackCode::NO_MESSAGE_STATE;
+    let refused = answers.filter(|it| matches!(pds(it), Pds::Nack(nack) if nack.code == no_room));
+    assert_eq!(refused.count(), 300 - 256);
+}

@@ -1,0 +1,69 @@
+//! The ring's fuzz target: both ends at work, while a third party writes to their memory.
+
+use super::*;
+use crate::transport::fuzz::Script;
+
+const SALT: u64 = 0x9e37_79b9_7f4a_7c15;
+const LABEL: Label =
+    Label { protocol: Protocol::Roce, src_port: 1, traffic_class: 0, hop_limit: 1 };
+/// Words after the ring, which no push may change and no packet may include.
+const GUARD_WORDS: usize = 1024;
+const GUARD: u64 = u64::from_ne_bytes([0xa5; 8]);
+
+struct Shared<'a>(&'a [AtomicU64]);
+
+impl Memory for Shared<'_> {
+    fn words(&self) -> &[AtomicU64] {
+        self.0
+    }
+}
+
+pub fn run(input: &[u8]) {
+    let script = &mut Script(input);
+    let mut memory = Vec::new();
+    memory.resize_with(BYTES / 8, AtomicU64::default);
+    memory.resize_with(BYTES / 8 + GUARD_WORDS, || GUARD.into());
+    let (words, guard) = memory.split_at(BYTES / 8);
+    let mut writer = Writer::new(Shared(words), SALT);
+    let mut reader = Reader::new(Shared(words), SALT).unwrap();
+
+    // Near the end of a lap, where records overhang.
+    let start = (CAPACITY * (1 + script.below(4)) - LINE * script.below(256)) as u64;
+    (writer.position, writer.read, reader.position, reader.released) = (start, start, start, start);
+
+    while !script.is_over() {
+        let ahead = reader.position + (LINE * script.below(4)) as u64;
+        match script.below(8) {
+            0 | 1 => {
+                writer.push(LABEL, script.below(MAX_PACKET + 1), |dest| {
+                    dest.zero();
+                    Ok::<_, ()>(())
+                });
+                writer.take_sleeper();
+            }
+            2..5 => {
+                if let Ok(Some((_, bytes))) = reader.peek() {
+                    let (len, at) = (bytes.len(), record(words, reader.position, 0)[0].as_ptr());
+                    assert!(len <= MAX_PACKET && bytes.to_vec().len() == len);
+                    assert!(at.addr() + RECORD_HEADER + len <= guard.as_ptr().addr());
+                    reader.pop(len);
+                } else if !reader.announce_sleep() {
+                    reader.cancel_sleep();
+                }
+            }
+            5 => {
+                let record = record(words, ahead, 0);
+                record[0].store(ahead ^ SALT, Ordering::Relaxed);
+                record[1].store(script.word() & !(0xfc << 48 | 0xe000), Ordering::Relaxed);
+            }
+            6 => record(words, ahead, 0)[script.below(2)].store(script.word(), Ordering::Relaxed),
+            _ => words[script.below(DATA)].store(script.word(), Ordering::Relaxed),
+        }
+    }
+    assert!(guard.iter().all(|word| word.load(Ordering::Relaxed) == GUARD));
+}
+
+#[test]
+fn a_damaged_ring_does_no_harm() {
+    crate::transport::fuzz::replay("ring", run);
+}

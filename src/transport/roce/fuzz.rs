@@ -1,0 +1,104 @@
+//! The RoCE fuzz target: the parser, with a pair of RC, UC or UD queue pairs behind it.
+
+use super::{Arrival, RoceQp, Window};
+use crate::host::clock::Time;
+use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
+use crate::transport::sim::{Datagram, Network};
+use crate::verbs::{Access, AddressVector, AttrMask, Data, Qp, QpAttr, QpState, QpType};
+use crate::verbs::{SendFlags, SendWr, Target};
+use crate::wire::roce::{self, Headers};
+
+const FIRST_QP: u32 = 10;
+
+struct Pair {
+    qps: [RoceQp; 2],
+    vector: AddressVector,
+    window: u32,
+    memory: Guarded,
+}
+
+pub fn run(input: &[u8]) {
+    let (script, memory) = (&mut Script(input), Guarded::new());
+    let host = &memory.host;
+    let kind = [QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud][script.below(4)];
+    let vector = host.ah_attr(host.address).resolve(host.pd.adapter()).unwrap();
+    let psn = 0xff_ffff - u32::from(script.byte());
+    let qps = [0, 1].map(|side| {
+        let qp = Qp::new(FIRST_QP + side, host.qp_init(kind, 16)).unwrap();
+        let mut qp = RoceQp::new(qp).unwrap();
+        let attr = QpAttr {
+            state: QpState::Rts,
+            path_mtu: QpAttr::mtu_code(if script.below(16) == 1 { 512 } else { 256 }),
+            dest_qp_num: FIRST_QP + 1 - side,
+            rq_psn: psn,
+            sq_psn: psn,
+            access: Access::REMOTE_READ | Access::REMOTE_CHANGE | Access::FLUSH_GLOBAL,
+            max_rd_atomic: 4,
+            max_dest_rd_atomic: 4,
+            min_rnr_timer: 1,
+            timeout: 18,
+            retry_cnt: 7,
+            rnr_retry: 6,
+            ..QpAttr::default()
+        };
+        let peer = (kind != QpType::Ud).then_some(vector);
+        qp.modify((attr, peer), AttrMask::RQ_PSN | AttrMask::SQ_PSN);
+        qp
+    });
+    let mut pair = Pair { qps, vector, window: 1 + script.below(32) as u32, memory };
+    meddle(&mut pair, script);
+    pair.memory.check();
+}
+
+impl Peers for Pair {
+    const HEADERS: usize = roce::MAX_HEADERS_LEN;
+
+    fn act(&mut self, script: &mut Script<'_>, now: Time) {
+        let qp = &mut self.qps[script.below(2)];
+        if script.below(3) == 0 {
+            let (wr_id, sges) = self.memory.receive(script);
+            let _ = qp.qp.post_receive(wr_id, &sges);
+            return;
+        }
+        let target = match qp.qp.kind {
+            QpType::Ud => {
+                Target::Datagram { vector: self.vector, qpn: qp.qp.attr.dest_qp_num, qkey: 0 }
+            }
+            _ => Target::Connected,
+        };
+        let flags = if script.below(8) == 1 { SendFlags::FENCE } else { SendFlags::empty() };
+        let (wr_id, operation, sge) = self.memory.send(script);
+        if qp.post(&SendWr { wr_id, flags, operation, target }, Data::Sges(&[sge])).is_ok() {
+            self.memory.note_posted();
+            qp.posted();
+            qp.answer_at(now);
+        }
+    }
+
+    fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
+        let packet = datagram.packet();
+        let len = packet.bytes.len();
+        let Some((headers, payload)) = Headers::parse(packet.head, len) else { return };
+        let (envelope, payload) = (&packet.envelope, packet.bytes.slice(payload));
+        let qp = &mut self.qps[headers.dest_qp.get() as usize % 2];
+        qp.receive(&Arrival { envelope, headers: &headers, payload, len }, network.now, network);
+    }
+
+    fn run(&mut self, network: &mut Network) -> Time {
+        let now = network.now;
+        let turns = self.qps.iter_mut().map(|qp| {
+            qp.expire(now);
+            let packets = self.window.saturating_sub(qp.in_flight());
+            let window = Window { packets, ack_every: self.window / 4, lossless: false };
+            let has_more = (qp.send_requests(now, window, network) && packets > 0)
+                | qp.send_responses(now, network);
+            if has_more { now } else { qp.deadline() }
+        });
+        turns.fold(Time::NEVER, Time::min)
+    }
+}
+
+#[test]
+fn forged_packets_do_no_harm() {
+    crate::transport::fuzz::replay("roce", run);
+}

@@ -1,0 +1,113 @@
+//! The UET fuzz target: the parser, with a pair of endpoints behind it.
+
+use super::{Config, Endpoint, QpKey, addressee};
+use crate::host::clock::Time;
+use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
+use crate::transport::sim::{Datagram, Network};
+use crate::verbs::*;
+use crate::wire::{Slot, ip::Protocol, uet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+struct Pair {
+    ends: [(Endpoint, QpKey); 2],
+    key: Arc<JobKey>,
+    memory: Guarded,
+}
+
+fn address(side: usize) -> IpAddr {
+    [10, 0, 0, side as u8].into()
+}
+
+fn number(side: usize) -> RuNumber {
+    RuNumber::from_parts(true, side as u16, 5)
+}
+
+pub fn run(input: &[u8]) {
+    let (script, memory) = (&mut Script(input), Guarded::new());
+    let host = &memory.host;
+    let attr = JobAttr { id: 42, max_addr_entries: 1, ..JobAttr::default() };
+    let key = JobKey::new(&host.pd, &Job::new(host.pd.adapter(), &attr).unwrap()).unwrap();
+    let ends = [0, 1].map(|side| {
+        let semantics = Semantics {
+            mask: SemanticsMask::MSG_ORDER | SemanticsMask::PDU,
+            order: if script.flag() { Order::all() } else { Order::empty() },
+            max_pdu: 256,
+            ..Semantics::default()
+        };
+        let (number, job_key) = (Some(number(side).get()), Some(key.clone()));
+        let init = RuInit { number, job_key, semantics, ..RuInit::default() };
+        let (slot, window) = (Slot::new(side).unwrap(), 1 + script.below(32) as u32);
+        let qp = RuQp::new(host.qp_init(QpType::Ru, 16), init, slot).unwrap();
+        let seed = script.byte().into();
+        let config = Config { slot, mtu: 256, local_window: window, remote_window: window, seed };
+        let mut endpoint = Endpoint::new(config);
+        let qp = endpoint.add_qp(qp);
+        (endpoint, qp)
+    });
+    let mut pair = Pair { ends, key, memory };
+    meddle(&mut pair, script);
+    assert!(pair.ends.iter().all(|(endpoint, _)| endpoint.table.pdcs.is_empty()), "a PDC is left");
+    pair.memory.check();
+}
+
+impl Peers for Pair {
+    const HEADERS: usize = uet::MAX_HEADER_LEN;
+
+    fn act(&mut self, script: &mut Script<'_>, now: Time) {
+        let side = script.below(2);
+        let &mut (ref mut endpoint, qp) = &mut self.ends[side];
+        match script.below(32) {
+            0..10 => {
+                let (wr_id, sges) = self.memory.receive(script);
+                let _ = endpoint.qp(qp).qp.post_receive(wr_id, &sges);
+            }
+            10..31 => {
+                let vector = AddressVector {
+                    src: address(side),
+                    dst: address(1 - side),
+                    protocol: Protocol::UetUdp,
+                    traffic_class: 0,
+                    hop_limit: 64,
+                    flow_label: 0,
+                };
+                let address = RuAddress::Handle(Peer { vector, qpn: number(1 - side) });
+                let target = Target::Job { address, jkey: self.key.value() };
+                let (wr_id, operation, sge) = self.memory.send(script);
+                let wr = SendWr { wr_id, flags: SendFlags::empty(), operation, target };
+                if endpoint.qp(qp).post_send(&wr, Data::Sges(&[sge])).is_ok() {
+                    self.memory.note_posted();
+                    endpoint.posted(qp, now);
+                }
+            }
+            _ => {
+                endpoint.fail_qp(qp);
+                // A reset would take them away.
+                self.memory.take_completions();
+                for state in [QpState::Reset, QpState::Rts] {
+                    let attr = QpAttr { state, ..QpAttr::default() };
+                    endpoint.modify_qp(qp, &attr, AttrMask::STATE).unwrap();
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
+        let (packet, side) = (datagram.packet(), usize::from(datagram.envelope.dst == address(1)));
+        addressee(&packet);
+        self.ends[side].0.receive(&packet, network.now, network);
+    }
+
+    fn run(&mut self, network: &mut Network) -> Time {
+        let turns = self.ends.iter_mut().map(|(endpoint, _)| {
+            endpoint.run(network.now, network);
+            endpoint.deadline()
+        });
+        turns.fold(Time::NEVER, Time::min)
+    }
+}
+
+#[test]
+fn forged_packets_do_no_harm() {
+    crate::transport::fuzz::replay("uet", run);
+}

@@ -1,0 +1,92 @@
+//! Each function is run once for every way in which its two threads can interleave.
+
+use crate::host::{clock::Time, mapping::Mapping};
+use crate::ring::{self, Label, Reader, Writer};
+use crate::sleep::{Depth, Sleep};
+use crate::timers::{Timer, Timers};
+use crate::wire::ip::Protocol;
+use loom::thread;
+use real_std::rc::Rc;
+
+fn new_ring() -> (Writer<Mapping>, Reader<Mapping>) {
+    let memory = Mapping((0..ring::BYTES / 8).map(|_| Default::default()).collect());
+    (Writer::new(memory.clone(), 1), Reader::new(memory, 1).unwrap())
+}
+
+fn push(writer: &mut Writer<Mapping>, number: u16) -> bool {
+    let label =
+        Label { protocol: Protocol::Roce, src_port: number, traffic_class: 0, hop_limit: 0 };
+    writer.push(label, 0, |_| Ok::<_, ()>(())).is_some()
+}
+
+/// The third record takes the place of the first.
+pub fn records_arrive_whole_and_in_order() {
+    let (mut writer, mut reader) = new_ring();
+    let writing = thread::spawn(move || {
+        for number in 1..=3 {
+            while !push(&mut writer, number) {
+                thread::yield_now();
+            }
+        }
+    });
+    for number in 1..=3 {
+        let label = loop {
+            match reader.peek().unwrap() {
+                Some((label, _)) => break label,
+                None => thread::yield_now(),
+            }
+        };
+        assert_eq!(label.src_port, number);
+        reader.pop(0);
+    }
+    writing.join().unwrap();
+}
+
+pub fn a_sleeping_reader_is_woken() {
+    let (mut writer, reader) = new_ring();
+    let writing = thread::spawn(move || {
+        assert!(push(&mut writer, 1));
+        writer.take_sleeper()
+    });
+    let sleeps = reader.announce_sleep();
+    let rings = writing.join().unwrap();
+    assert!(rings || !sleeps);
+}
+
+/// The program fires one timer and sets the next, as the progress thread goes to sleep.
+pub fn a_new_deadline_is_not_slept_through() {
+    const DEADLINE: Time = Time(20);
+    let shared = Rc::new((Sleep::default(), Timers::default()));
+    let (sleep, timers) = &*shared;
+    timers.add(Timer::Ru, Time(10));
+    timers.add(Timer::Cm, Time(30));
+
+    let theirs = shared.clone();
+    let program = thread::spawn(move || {
+        let (sleep, timers) = &*theirs;
+        assert_eq!(timers.pop_due(Time(10)), Some(Timer::Ru));
+        timers.add(Timer::Ru, DEADLINE) && sleep.notice_deadline()
+    });
+    assert_eq!(sleep.announce(false), Depth::Watch);
+    let wakes_at = timers.earliest();
+    let rings = program.join().unwrap();
+    assert!(rings || wakes_at <= DEADLINE);
+}
+
+/// The program polls for the last time and arms its CQ, as the progress thread goes to sleep.
+pub fn arming_ends_a_nap() {
+    let sleep = Rc::new(Sleep::default());
+    while !sleep.is_polling() {
+        sleep.begin_poll();
+        sleep.end_poll(Time(1));
+    }
+    let theirs = sleep.clone();
+    let program = thread::spawn(move || {
+        theirs.begin_poll();
+        theirs.end_poll(Time(2));
+        theirs.hand_over()
+    });
+    let depth = sleep.announce(false);
+    let rings = program.join().unwrap();
+    assert!(rings || depth == Depth::Watch);
+}
