@@ -5,8 +5,10 @@
 #include <netinet/ip.h>
 #include <netinet/udp.h>
 #include <string.h>
+#include <sys/un.h>
 #include <unistd.h>
 
+#include "support/child.h"
 #include "support/job.h"
 #include "support/work.h"
 
@@ -193,4 +195,49 @@ TEST(every_truncation)
 			inject(packet);
 		check_only_a_good_packet_arrives(to);
 	}
+}
+
+/* Hands a packet to slot 0 as a neighbour would that had received it from `source`. */
+static void relay(struct packet packet, const char *source)
+{
+	enum { VERSION = 1, RELAY = 2, SOURCE_AT = 7, PACKET_AT = 23 };
+	uint8_t message[PACKET_AT + sizeof(packet.bytes)] = { VERSION, RELAY };
+	CHECK_EQ(inet_pton(AF_INET6, source, message + SOURCE_AT), 1);
+	memcpy(message + PACKET_AT, packet.bytes, packet.length);
+
+	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/0" };
+	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+	CHECK_OK(connect(fd, (struct sockaddr *)&slot, length));
+	tell(fd, message, PACKET_AT + packet.length);
+	CHECK_OK(close(fd));
+}
+
+static void relay_as_nobody(int channel, int unused)
+{
+	(void)unused;
+	struct packet packet;
+	CHECK_OK(setuid(65534));
+	HEAR(channel, packet);
+	relay(packet, "::ffff:192.0.2.9");
+	relay(packet, "::ffff:127.0.0.9");
+}
+
+/* As root. wrong_source_packets: 1 */
+TEST(another_user_cannot_pose_as_a_remote_host)
+{
+	struct child child = child_start(relay_as_nobody, 0);
+	struct endpoint *to = listener(IBV_QPT_UD);
+	struct packet packet = send_for(to);
+	const struct iphdr *header = (void *)(to->buffer.data + GRH_SIZE - sizeof(*header));
+	post_recv(to);
+	TELL(child.channel, packet);
+	child_join(child);
+	EXPECT_OK(to->recv_cq);
+	CHECK_EQ(header->saddr, inet_addr("127.0.0.9"));
+	EXPECT_NOTHING(to->recv_cq);
+
+	relay(packet, "::ffff:192.0.2.9");
+	EXPECT_OK(to->recv_cq);
+	CHECK_EQ(header->saddr, inet_addr("192.0.2.9"));
 }

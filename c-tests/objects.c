@@ -1,7 +1,5 @@
 /* Creating and destroying objects: bad arguments, limits and objects in use. */
-#include <dirent.h>
-
-#include "support/work.h"
+#include "support/stress.h"
 
 static struct endpoint *rc_endpoint(void)
 {
@@ -149,16 +147,6 @@ TEST(objects_of_another_context_are_refused)
 	struct endpoint *endpoint = rc_endpoint(), *other = rc_endpoint();
 	CHECK_BAD_QP(endpoint, send_cq, other->send_cq, EINVAL);
 	CHECK_BAD_QP(endpoint, recv_cq, other->recv_cq, EINVAL);
-}
-
-static int open_descriptors(void)
-{
-	DIR *directory = MUST(opendir("/proc/self/fd"));
-	int count = 0;
-	while (readdir(directory))
-		count++;
-	CHECK_OK(closedir(directory));
-	return count;
 }
 
 static void open_use_and_close(int rounds)

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "support/child.h"
 #include "support/work.h"
 
 enum { LENGTH = 5000 };
@@ -205,4 +206,42 @@ TEST(a_parent_domain_stands_for_its_protection_domain)
 	CHECK_OK(ibv_dereg_mr(buffer.mr));
 	CHECK_OK(ibv_dealloc_pd(parent));
 	CHECK_OK(ibv_dealloc_td(td));
+}
+
+enum { KEYS = 1000 };
+
+static void register_many(int channel, int unused)
+{
+	(void)unused;
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(device_open(0)));
+	uint32_t keys[KEYS];
+	FOR_EACH(key, keys) {
+		struct ibv_mr *mr = MUST(ibv_reg_mr(pd, keys, sizeof(keys), FULL_ACCESS));
+		*key = mr->rkey;
+		CHECK_OK(ibv_dereg_mr(mr));
+	}
+	TELL(channel, keys);
+}
+
+/* A key says nothing about the next, nor about that of a twin which was forked from the same
+ * state. By chance a count would miss its range less than once in a billion runs. */
+TEST(keys_are_unpredictable)
+{
+	uint32_t keys[2][KEYS];
+	buffer_new(MUST(ibv_alloc_pd(device_open(0))), 8, FULL_ACCESS);
+	FOR_EACH(twin, keys) {
+		struct child child = child_start(register_many, 0);
+		HEAR(child.channel, *twin);
+		child_join(child);
+	}
+	for (int bit = 0; bit < 32; bit++) {
+		int unlike_next = 0, unlike_twin = 0;
+		for (int i = 0; i < KEYS; i++) {
+			unlike_next += (keys[0][i] ^ keys[0][(i + 1) % KEYS]) >> bit & 1;
+			unlike_twin += (keys[0][i] ^ keys[1][i]) >> bit & 1;
+		}
+		note("bit %d", bit);
+		CHECK(unlike_next > 380 && unlike_next < 620);
+		CHECK(unlike_twin > 380 && unlike_twin < 620);
+	}
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
+use crate::survival;
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
 pub fn verbs_tests(host: &Host, cases: &str) -> Run {
@@ -66,7 +67,8 @@ const SET_APART: &[&str] =
 fn every_topic_is_run() {
     let list = verbs_tests(&Host::new(Link::Auto), "--list").run().stdout;
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
-    assert_eq!(found, ON_EACH_LINK.iter().chain(SET_APART).chain(DEBUGGING).copied().collect());
+    let run = [ON_EACH_LINK, SET_APART, DEBUGGING, survival::TOPICS].concat();
+    assert_eq!(found, run.into_iter().collect());
 }
 
 fn without_traffic(link: Link) {

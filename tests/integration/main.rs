@@ -23,3 +23,4 @@ mod rdma_cm;
 mod ru_tools;
 mod settings;
 mod soft_roce;
+mod survival;
