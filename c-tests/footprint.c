@@ -62,6 +62,8 @@ static void cycle_and_measure(int channel, int rank)
 
 TEST(ten_thousand_connections_leave_nothing)
 {
+	/* On a crowded machine each step waits for the scheduler. */
+	alarm(300);
 	struct child child = child_start(cycle_and_measure, 2);
 	cycle_and_measure(child.channel, 1);
 	child_join(child);

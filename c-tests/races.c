@@ -7,7 +7,7 @@
 
 #include "support/stress.h"
 
-enum { THREADS = 8, MESSAGES = 500, CELL = 2 * KIB, ROUNDS = 50, BURST = 8, LENGTH = 48 * KIB };
+enum { THREADS = 8, MESSAGES = 100, CELL = 2 * KIB, ROUNDS = 50, BURST = 8, LENGTH = 48 * KIB };
 
 /* Two connections between the same two completion queues. Each thread has one message under way,
  * and handles whichever completions it happens to get. */

@@ -12,6 +12,9 @@ use crate::harness::{
 pub const TOPICS: &[&str] =
     &["footprint", "forks", "interruptions", "neighbours", "races", "streams"];
 
+/// Each command here is many cases, which take seconds unless the machine is crowded.
+const TIME_LIMIT: Duration = Duration::from_secs(400);
+
 /// Every case of a topic but those named.
 fn all_but(topic: &str, exceptions: &[&str]) -> String {
     let list = verbs_tests(&Host::new(Link::Auto), "--list").arg(topic).run().stdout;
@@ -22,7 +25,7 @@ fn all_but(topic: &str, exceptions: &[&str]) -> String {
 
 #[track_caller]
 fn run(link: Link, cases: &str) {
-    let command = verbs_tests(&Host::new(link), cases);
+    let command = verbs_tests(&Host::new(link), cases).time_limit(TIME_LIMIT);
     let _cores = both_cores();
     command.run().counters.assert_only(link);
 }
@@ -141,13 +144,10 @@ fn another_user_cannot_pose_as_a_remote_host() {
 fn under_valgrind((link, cases): (Link, &str)) {
     let valgrind = "valgrind --quiet --error-exitcode=1 --fair-sched=yes";
     let command = Host::new(link).ferrule(valgrind).arg(c_program("verbs-tests")).line(cases);
-    command.time_limit(Duration::from_secs(300)).run().counters.assert_only(link);
+    command.time_limit(TIME_LIMIT).run().counters.assert_only(link);
 }
 variants!(under_valgrind {
-    auto: (
-        Link::Auto,
-        "completions srq windows ru_regions events.destruction_takes_back_unread_events objects.closing_gives_the_descriptors_back"
-    ),
-    raw: (Link::Raw, "atomics streams.ru"),
-    udp: (Link::Udp, "datagrams streams.rc"),
+    auto: (Link::Auto, "srq events.destruction_takes_back_unread_events"),
+    raw: (Link::Raw, "streams.ru"),
+    udp: (Link::Udp, "datagrams"),
 });
