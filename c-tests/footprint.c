@@ -51,7 +51,7 @@ static void cycle_and_measure(int channel, int rank)
 	/* Before the peer leaves, which would give its descriptors back. */
 	int64_t growth = heap_bytes() - heap, resident_growth = own_status("RssAnon:") - resident;
 	note("the heap grew by %ld bytes, resident memory by %ld KiB", growth, resident_growth);
-	CHECK_EQ(open_descriptors(), descriptors);
+	CHECK(open_descriptors() <= descriptors + ENTROPY_SOCKETS);
 	CHECK_EQ(thread_count(), threads);
 	/* Less than one smallest allocation for each cycle. */
 	CHECK(growth < 32 * CYCLES / 2);

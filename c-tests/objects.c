@@ -173,8 +173,6 @@ TEST(closing_the_device_gives_every_descriptor_back)
 
 TEST(contexts_of_an_open_device_leave_no_descriptors)
 {
-	/* On the udp link a device keeps a socket for each UET source port, up to this many. */
-	enum { ENTROPY_SOCKETS = 32 };
 	device_open(0);
 	open_use_and_close(1);
 	int before = open_descriptors();

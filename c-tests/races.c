@@ -80,7 +80,8 @@ TEST(eight_threads_share_queue_pairs_and_completion_queues)
 
 			pthread_t threads[THREADS];
 			for (intptr_t i = 0; i < THREADS; i++)
-				CHECK_OK(pthread_create(&threads[i], NULL, send_messages, (void *)i));
+				CHECK_OK(pthread_create(&threads[i], NULL, send_messages,
+							(void *)i));
 			FOR_EACH(thread, threads)
 				CHECK_OK(pthread_join(*thread, NULL));
 			EXPECT_NOTHING(shared.pairs[0].a->send_cq);
@@ -126,9 +127,9 @@ static void deregister_under_traffic(bool is_remote)
 			struct buffer doomed = buffer_new(owner->pd, 16 * LENGTH, FULL_ACCESS);
 			struct buffer other = buffer_new((is_remote ? pair.a : pair.b)->pd,
 							 doomed.length, FULL_ACCESS);
-			struct request request = request_to(
-				pair.a, round % 2 ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, 8,
-				is_remote ? doomed.mr : other.mr);
+			struct request request =
+				request_to(pair.a, round % 2 ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+					   8, is_remote ? doomed.mr : other.mr);
 			request.sge[0] = buffer_sge(is_remote ? &other : &doomed, 0, doomed.length);
 			for (int i = 0; i < BURST; i++)
 				post(pair.a, &request);
@@ -136,8 +137,8 @@ static void deregister_under_traffic(bool is_remote)
 			CHECK_OK(ibv_dereg_mr(doomed.mr));
 			CHECK_OK(mprotect(doomed.data, doomed.length, PROT_NONE));
 
-			failures += drain(pair.a, is_remote ? IBV_WC_REM_ACCESS_ERR :
-							      IBV_WC_LOC_PROT_ERR);
+			failures += drain(pair.a,
+					  is_remote ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR);
 			destroy_siblings(pair);
 			CHECK_OK(ibv_dereg_mr(other.mr));
 			CHECK_OK(munmap(other.data, other.length));

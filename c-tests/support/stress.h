@@ -40,6 +40,9 @@ void stop_repeating(struct repeater *repeater);
 /* A step for a `struct pair *` from pair_for_exchange(). */
 void exchange_step(void *pair);
 
+/* On the udp link a device keeps a socket for each UET source port, up to this many. */
+enum { ENTROPY_SOCKETS = 32 };
+
 int open_descriptors(void);
 int thread_count(void);
 /* The shared-memory rings that are mapped. */
@@ -50,10 +53,10 @@ int64_t heap_bytes(void);
 int64_t own_status(const char *name);
 
 /* For what the progress thread brings about in its own time. */
-#define CHECK_SOON(actual, expected)                                                      \
-	do {                                                                              \
-		for (int64_t start = now_ms();                                            \
-		     (actual) != (expected) && now_ms() - start < PATIENCE_MS;)           \
-			sleep_ms(1);                                                      \
-		CHECK_EQ(actual, expected);                                               \
+#define CHECK_SOON(actual, expected)                                            \
+	do {                                                                    \
+		for (int64_t start = now_ms();                                  \
+		     (actual) != (expected) && now_ms() - start < PATIENCE_MS;) \
+			sleep_ms(1);                                            \
+		CHECK_EQ(actual, expected);                                     \
 	} while (0)

@@ -18,6 +18,19 @@ struct Pair {
     known: Arc<Mutex<Vec<(usize, CommId)>>>,
 }
 
+/// Peers on other hosts, of which nothing can be found out.
+struct Unknown;
+
+impl Surroundings for Unknown {
+    fn is_here(&self, _: IpAddr, _: Slot) -> bool {
+        false
+    }
+
+    fn why_silent(&mut self, _: &Route) -> Option<Absence> {
+        None
+    }
+}
+
 fn address(side: usize) -> IpAddr {
     [192, 0, 2, side as u8 + 1].into()
 }
@@ -85,7 +98,7 @@ impl Peers for Pair {
 
     fn run(&mut self, network: &mut Network) -> Time {
         let turns = self.managers.iter_mut().map(|manager| {
-            manager.expire(network.now, |_, _| false);
+            manager.expire(network.now, &mut Unknown);
             manager.transmit(network.now, network);
             manager.deadline()
         });
