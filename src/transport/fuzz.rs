@@ -99,12 +99,12 @@ pub fn meddle<P: Peers>(peers: &mut P, script: &mut Script<'_>) {
         }
         let next = peers.run(&mut network);
         held.extend(std::iter::from_fn(|| network.receive()));
-        if held.is_empty() {
-            if next == Time::NEVER {
-                return;
-            }
-            network.now = next.max(network.now);
-        }
+        network.now = match next {
+            // Packets take time, or peers that keep refusing each other would never give up.
+            _ if !held.is_empty() => network.now + Duration::from_micros(500),
+            Time::NEVER => return,
+            _ => next.max(network.now),
+        };
     }
     panic!("the peers do not come to rest");
 }
