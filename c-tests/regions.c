@@ -76,6 +76,22 @@ TEST(bad_registrations)
 	CHECK_OK(ibv_dealloc_pd(pd));
 }
 
+/* Touching it would raise SIGBUS, and a peer could make the library do that. */
+TEST(a_mapping_past_the_end_of_its_file)
+{
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(device_open(0)));
+	const size_t sizes[] = { MIB, 256 * MIB };
+	FOR_EACH(size, sizes) {
+		int file = memfd_create("short", 0);
+		CHECK_OK(ftruncate(file, *size / 2));
+		void *data = mmap(NULL, *size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+		CHECK(data != MAP_FAILED);
+		CHECK_REFUSED(ibv_reg_mr(pd, data, *size, FULL_ACCESS), EFAULT);
+		CHECK_REFUSED(ibv_reg_mr(pd, data, *size, IBV_ACCESS_REMOTE_READ), EFAULT);
+		CHECK_OK(ibv_dereg_mr(MUST(ibv_reg_mr(pd, data, *size / 2, FULL_ACCESS))));
+	}
+}
+
 TEST(reregistration)
 {
 	struct pair pair = pair_of(IBV_QPT_RC);

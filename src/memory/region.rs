@@ -86,10 +86,7 @@ impl Region {
 
     fn check(&self, write: bool) -> Result<()> {
         let Self { start, len, .. } = *self;
-        let range = start..start + len;
-        let accessible = len == 0
-            || (len <= POPULATE_UP_TO && populate(&range, write))
-            || is_mapped(&range, write).unwrap_or_else(|| populate(&range, write));
+        let accessible = len == 0 || is_accessible(&(start..start + len), write);
         let rights = if write { "writable" } else { "readable" };
         ensure!(
             accessible,
@@ -100,13 +97,24 @@ impl Region {
     }
 }
 
+fn is_accessible(range: &Range<usize>, write: bool) -> bool {
+    let is_small = range.len() <= POPULATE_UP_TO;
+    let probed = if is_small { range.start } else { range.end - 1 }..range.end;
+    match populate(&probed, write) {
+        Ok(()) if is_small => true,
+        // Mapped, but an access would raise SIGBUS, as past the end of a file.
+        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => false,
+        _ => is_mapped(range, write).unwrap_or_else(|| populate(range, write).is_ok()),
+    }
+}
+
 /// Faults the pages in, as pinning would. Fails on missing rights, and before Linux 5.14.
-fn populate(range: &Range<usize>, write: bool) -> bool {
+fn populate(range: &Range<usize>, write: bool) -> std::io::Result<()> {
     let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // SAFETY: this advice changes no byte and no mapping.
     unsafe {
         let start = range.start & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
-        syscall!(SYS_madvise, start, range.end - start, advice).is_ok()
+        syscall!(SYS_madvise, start, range.end - start, advice).map(drop)
     }
 }
 
