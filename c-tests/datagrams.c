@@ -113,3 +113,19 @@ TEST(a_send_needs_an_address_handle)
 	CHECK_EQ(try_post(pair.a, &request), EINVAL);
 	transfer(pair, IBV_WR_SEND, 8);
 }
+
+TEST(an_address_handle_of_another_domain)
+{
+	FOR_EACH(api, APIS) {
+		struct options options = default_options(IBV_QPT_UD);
+		options.api = *api;
+		struct pair pair = pair_open(&options);
+		struct ibv_ah_attr path = path_to(pair.a, pair.a->peer.gid);
+		struct request request = request_new(pair.a, IBV_WR_SEND, 8);
+		request.ah = MUST(ibv_create_ah(MUST(ibv_alloc_pd(pair.a->context)), &path));
+		post_recv(pair.b);
+		COMPLETE(pair.a, &request, IBV_WC_LOC_QP_OP_ERR);
+		CHECK_STATE(pair.a, IBV_QPS_SQE);
+		EXPECT_NOTHING(pair.b->recv_cq);
+	}
+}

@@ -62,7 +62,8 @@ pub unsafe fn convert<C, T>(
 #[inline]
 pub unsafe fn datagram_target(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Target> {
     // SAFETY: the caller's promise.
-    Ok(Target::Datagram { vector: unsafe { Address::of(ah) }?.ah.vector, qpn, qkey })
+    let ah = &unsafe { Address::of(ah) }?.ah;
+    Ok(Target::Datagram { vector: ah.vector, pd: ah.pd.id(), qpn, qkey })
 }
 
 /// # Safety

@@ -163,6 +163,12 @@ impl Pd {
         &self.ticket.adapter
     }
 
+    /// Differs from that of every other live domain.
+    #[inline]
+    pub fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
     /// Memory is copied under this guard, so deregistration waits for copies in progress.
     #[inline]
     pub fn keys(&self) -> RwLockReadGuard<'_, Keys> {

@@ -113,14 +113,13 @@ pub enum Target {
     Connected,
     Datagram {
         vector: AddressVector,
+        /// The [`Pd::id`](super::Pd::id) of the address handle.
+        pd: usize,
         qpn: u32,
         qkey: u32,
     },
     /// The peer of a request on an RU QP.
-    Job {
-        address: RuAddress,
-        jkey: u32,
-    },
+    Job { address: RuAddress, jkey: u32 },
 }
 
 #[derive(Clone, Copy, Debug)]

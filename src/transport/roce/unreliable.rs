@@ -92,7 +92,13 @@ impl Sender {
                     format_args!("{} bytes; a datagram has at most the MTU, {mtu}", wqe.len);
                 return Err(Some(Failure::new(Status::LocalLength, reason)));
             }
-            (Target::Datagram { vector, qpn, qkey }, _) if vector.protocol == Protocol::Roce => {
+            (Target::Datagram { pd, .. }, _) if pd != qp.pd.id() => {
+                let reason = "its AH is of another PD than the QP";
+                return Err(Some(Failure::new(Status::LocalQpOperation, reason)));
+            }
+            (Target::Datagram { vector, qpn, qkey, .. }, _)
+                if vector.protocol == Protocol::Roce =>
+            {
                 let to = Connection::new(&vector, qp.number, qpn);
                 let mut segment = Segment::new(Service::Ud, &to, wqe, self.psn, 0, mtu);
                 segment.headers.qkey = if qkey & OWN_QKEY == 0 { qkey } else { qp.attr.qkey };
