@@ -144,6 +144,17 @@ TEST(atomic_write)
 	CHECK_BLANK(pair.b->buffer.data + 16, 8);
 }
 
+TEST(atomic_write_needs_no_room_for_inline_data)
+{
+	struct pair pair = placement_pair();
+	pair.a->options.cap.max_send_sge = pair.a->options.cap.max_inline_data = 0;
+	pair = pair_sibling(pair);
+	CHECK_EQ(query_qp(pair.a->qp).cap.max_inline_data, 0);
+	post_atomic_write(pair.a, &pair.b->buffer, 0);
+	EXPECT_OK(pair.a->send_cq);
+	CHECK_PATTERN(pair.b->buffer.data, 8, 5);
+}
+
 TEST(atomic_write_needs_the_right_to_write)
 {
 	struct pair pair = placement_pair();
@@ -185,4 +196,18 @@ TEST(flush_needs_its_own_right)
 	struct pair pair = placement_pair();
 	post_flush(pair.a, &pair.b->buffer, 8, IBV_FLUSH_RANGE);
 	EXPECT(pair.a->send_cq, IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST(a_flush_of_an_unknown_type_or_level)
+{
+	const uint8_t kinds[][2] = { { 0, IBV_FLUSH_RANGE },
+				     { 0x11, IBV_FLUSH_RANGE },
+				     { IBV_FLUSH_GLOBAL, 2 } };
+	struct pair pair = placement_pair();
+	FOR_EACH(kind, kinds) {
+		struct ibv_qp_ex *qp = start_signalled(pair.a);
+		ibv_wr_flush(qp, pair.a->peer.rkey, pair.a->peer.buffer, 8, (*kind)[0], (*kind)[1]);
+		CHECK_EQ(ibv_wr_complete(qp), EINVAL);
+	}
+	transfer(pair, IBV_WR_SEND, 8);
 }

@@ -193,27 +193,33 @@ pub struct SendSlots {
     inline: Vec<u8>,
     max_sge: usize,
     max_inline: usize,
+    /// The bytes of `inline` for each place.
+    stride: usize,
 }
+
+/// An atomic write's data is an operand, so it fits whatever `max_inline_data` is.
+const ATOMIC_WRITE_LEN: usize = 8;
 
 impl SendSlots {
     pub fn new(count: usize, caps: &QpCaps) -> Result<Self> {
         let (max_sge, max_inline) = (caps.max_send_sge as usize, caps.max_inline_data as usize);
+        let stride = max_inline.max(ATOMIC_WRITE_LEN);
         let (mut wqes, mut sges, mut inline) = (Vec::new(), Vec::new(), Vec::new());
         wqes.try_reserve_exact(count)
             .and_then(|()| sges.try_reserve_exact(count * max_sge))
-            .and_then(|()| inline.try_reserve_exact(count * max_inline))
+            .and_then(|()| inline.try_reserve_exact(count * stride))
             .map_err(|_| error!(ENOMEM, "no memory for {count} sends"))?;
-        Ok(Self { wqes, sges, inline, max_sge, max_inline })
+        Ok(Self { wqes, sges, inline, max_sge, max_inline, stride })
     }
 
     /// Checks a request against the QP's capabilities and copies it into place `index`.
     #[inline]
     pub fn store(&mut self, index: usize, wr: &SendWr, data: Data<'_>) -> Result<()> {
-        let (max_sge, max_inline) = (self.max_sge, self.max_inline);
+        let Self { max_sge, max_inline, stride, .. } = *self;
         if index == self.wqes.len() {
             self.wqes.push(SendWqe { wr: *wr, len: 0, sge_count: None });
             self.sges.resize(self.wqes.len() * max_sge, Sge::default());
-            self.inline.resize(self.wqes.len() * max_inline, 0);
+            self.inline.resize(self.wqes.len() * stride, 0);
         }
         let (len, sge_count) = match data {
             Data::Sges(list) => {
@@ -226,12 +232,13 @@ impl SendSlots {
             Data::Inline(parts) => {
                 ensure!(!wr.operation.fetches(), EINVAL, "a read or an atomic cannot be inline");
                 let len = parts.iter().fold(0usize, |len, part| len.saturating_add(part.len()));
+                let is_operand = matches!(wr.operation, Operation::AtomicWrite { .. });
                 ensure!(
-                    len <= max_inline,
+                    len <= if is_operand { stride } else { max_inline },
                     EINVAL,
                     "{len} inline bytes; max_inline_data is {max_inline}"
                 );
-                let mut dest = Dest::from(&mut self.inline[index * max_inline..][..len]);
+                let mut dest = Dest::from(&mut self.inline[index * stride..][..len]);
                 parts.iter().for_each(|&part| dest.take(part.len()).copy_from(part));
                 (len as u32, None)
             }
@@ -250,7 +257,7 @@ impl SendSlots {
         let wqe = &self.wqes[index];
         match wqe.sge_count {
             Some(count) => Payload::Sges(&self.sges[index * self.max_sge..][..count.into()]),
-            None => Payload::Inline(&self.inline[index * self.max_inline..][..wqe.len as usize]),
+            None => Payload::Inline(&self.inline[index * self.stride..][..wqe.len as usize]),
         }
     }
 }

@@ -11,7 +11,7 @@ use super::qp::QueuePair;
 use super::section::Section;
 use super::sys::*;
 use super::{entry, mw, provider};
-use crate::host::{Result, error};
+use crate::host::{Result, ensure, error};
 use crate::memory::Source;
 use crate::verbs::{Data, MwKind, Operation, QpType, Remote, Sge};
 use std::ffi::{c_int, c_uint, c_void};
@@ -200,6 +200,9 @@ builders! {
     }
     fn flush(_, key: u32, address: u64, len: usize, placement: u8, selectivity: u8) {
         let len = len.try_into().map_err(|_| error!(EINVAL, "{len} bytes are too many to flush"))?;
+        // Both share a byte on the wire, where any other value would change the other's meaning.
+        ensure!((1..=3).contains(&placement), EINVAL, "type is {placement}, not IBV_FLUSH_ flags");
+        ensure!(selectivity <= 1, EINVAL, "level is {selectivity}, not IBV_FLUSH_RANGE or _MR");
         Operation::Flush { remote: remote(key, address), len, placement, selectivity }
     }
     fn bind_mw(_, mw: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
