@@ -167,6 +167,16 @@ TEST(type_2_can_be_zero_based)
 	check_open(&scene);
 }
 
+TEST(type_1_cannot_be_zero_based)
+{
+	struct scene scene = scene_new(IBV_MW_TYPE_1);
+	bind_window(&scene);
+	scene.info.mw_access_flags |= IBV_ACCESS_ZERO_BASED;
+	CHECK_EQ(try_bind(&scene), EINVAL);
+	scene.info.mw_access_flags = READ_WRITE;
+	check_open(&scene);
+}
+
 TEST(only_type_2_belongs_to_one_queue_pair)
 {
 	FOR_EACH(type, TYPES) {
@@ -275,6 +285,17 @@ TEST(bad_binds)
 	scene.mw = MUST(ibv_alloc_mw(MUST(ibv_alloc_pd(scene.pair.b->context)), IBV_MW_TYPE_2));
 	scene.rkey = scene.mw->rkey;
 	check_bind_fails(&scene);
+}
+
+TEST(a_zero_based_region_takes_no_window)
+{
+	FOR_EACH(type, TYPES) {
+		struct scene scene = scene_new(*type);
+		scene.info.mr = MUST(ibv_reg_mr(scene.pair.b->pd, scene.region.data, LENGTH,
+						FULL_ACCESS | IBV_ACCESS_ZERO_BASED));
+		scene.info.addr = 0;
+		check_bind_fails(&scene);
+	}
 }
 
 TEST(a_bound_window_holds_its_region)

@@ -53,12 +53,15 @@ pub unsafe fn bind(
     let (window, region) = unsafe { (Window::of(mw)?, info.mr.as_ref()) };
     let rule = "ibv_bind_mw binds type 1, and a work request type 2";
     ensure!(window.kind == kind, EINVAL, "the window is {:?}; {rule}", window.kind);
+    let access = Access::from_bits_retain(info.mw_access_flags);
+    let has_addresses = !access.contains(Access::ZERO_BASED);
+    ensure!(has_addresses || kind == MwKind::Type2, EINVAL, "a type 1 window cannot be zero-based");
     Ok(Operation::Bind(Bind {
         key: window.mw.key() & !0xff | rkey & 0xff,
         region_key: region.map_or(0, |region| region.lkey),
         address: info.addr,
         len: info.length,
-        access: Access::from_bits_retain(info.mw_access_flags),
+        access,
     }))
 }
 

@@ -66,12 +66,9 @@ impl Keys {
             bail!(EINVAL, "key {key:#x} is not of a window in the QP's PD");
         };
         let zero_based = access.contains(Access::ZERO_BASED);
-        match kind {
-            MwKind::Type1 => ensure!(!zero_based, EINVAL, "a type 1 window cannot be zero-based"),
-            MwKind::Type2 => {
-                ensure!(parent.is_none(), EINVAL, "window {key:#x} is bound; invalidate it first");
-                ensure!(len > 0, EINVAL, "a type 2 window cannot be empty");
-            }
+        if kind == MwKind::Type2 {
+            ensure!(parent.is_none(), EINVAL, "window {key:#x} is bound; invalidate it first");
+            ensure!(len > 0, EINVAL, "a type 2 window cannot be empty");
         }
 
         let mut entry = unbound(key, kind);
@@ -81,6 +78,8 @@ impl Keys {
             else {
                 bail!(EINVAL, "key {region_key:#x} is not of a region in the QP's PD");
             };
+            let has_addresses = !region.access.contains(Access::ZERO_BASED);
+            ensure!(has_addresses, EINVAL, "region {region_key:#x} is zero-based");
             let mut needed = Access::MW_BIND;
             needed.set(Access::LOCAL_WRITE, access.intersects(Access::REMOTE_CHANGE));
             let offset = region.admit(region_key.into(), region.iova, address, len, needed);
