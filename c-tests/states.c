@@ -287,6 +287,17 @@ TEST(the_send_queue_drains)
 	EXPECT_NO_EVENT(pair.a->context);
 }
 
+TEST(each_drain_asks_for_its_own_event)
+{
+	struct endpoint *endpoint = endpoint_in(IBV_QPT_RC, IBV_QPS_RTS);
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1 };
+	CHECK_OK(ibv_modify_qp(endpoint->qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+	EXPECT_EVENT(endpoint->context, IBV_EVENT_SQ_DRAINED);
+	CHECK_OK(set_state(endpoint->qp, IBV_QPS_RTS));
+	CHECK_OK(set_state(endpoint->qp, IBV_QPS_SQD));
+	EXPECT_NO_EVENT(endpoint->context);
+}
+
 TEST(a_send_error_stops_only_the_send_queue_of_uc_and_ud)
 {
 	const enum ibv_qp_type types[] = { IBV_QPT_UC, IBV_QPT_UD };

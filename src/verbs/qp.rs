@@ -146,7 +146,11 @@ impl Qp {
             bail!(EINVAL, "its send queue is still draining");
         }
         let adapter = self.pd.adapter();
-        let attr = QpAttr { state: to, ..self.attr.updated(new, mask, adapter)? };
+        let mut attr = QpAttr { state: to, ..self.attr.updated(new, mask, adapter)? };
+        if (from, to) == (QpState::Rts, QpState::Sqd) {
+            // Each drain asks for its own event.
+            attr.en_sqd_async_notify &= mask.contains(AttrMask::EN_SQD_ASYNC_NOTIFY);
+        }
         let mut peer = self.peer;
         if mask.contains(AttrMask::AV) {
             let (vector, index) = (new.ah.resolve(adapter)?, new.ah.sgid_index);
