@@ -315,3 +315,19 @@ TEST(a_send_error_stops_only_the_send_queue_of_uc_and_ud)
 		transfer(pair, IBV_WR_SEND, 100);
 	}
 }
+
+TEST(an_overrun_by_flushed_sends_flushes_the_receives)
+{
+	struct options options = default_options(IBV_QPT_UD);
+	options.cq_size = 1;
+	struct endpoint *a = pair_open(&options).a;
+	post_recv(a);
+	struct request request = request_new(a, IBV_WR_SEND, 8);
+	request.sge[0].lkey ^= 0x5555;
+	post(a, &request);
+	CHECK_STATE(a, IBV_QPS_SQE);
+	for (int i = 0; i < a->send_cq->cqe; i++)
+		post(a, &request);
+	CHECK_STATE(a, IBV_QPS_ERR);
+	expect_flushed(a, a->recv_cq, RECV_ID);
+}

@@ -326,11 +326,14 @@ impl RoceQp {
 
     fn settle_slowly(&mut self) {
         let Self { qp, sq, .. } = self;
+        // First, since it may overrun the CQ and so lead to the error state.
+        if qp.state() == QpState::Sqe {
+            sq.flush(qp);
+        }
         match qp.state() {
             QpState::Sqd if self.requester.is_drained(sq) && self.sender.is_drained() => {
                 qp.finish_drain();
             }
-            QpState::Sqe => sq.flush(qp),
             QpState::Error => {
                 self.requester = Requester::starting_at(self.requester.next_new_psn());
                 sq.flush(qp);
