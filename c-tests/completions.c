@@ -118,6 +118,19 @@ TEST(timestamps_tell_when_work_ended)
 	CHECK((device_clock(pair.b->context) - after) / device.hca_core_clock >= QUIET_MS);
 }
 
+TEST(a_wall_clock_timestamp_never_moves_back)
+{
+	struct pair pair = extended_pair(IBV_QPT_RC, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
+	fill_receive_cq(pair, 0, 1);
+	struct ibv_cq_ex *cq = start_poll(pair.b->recv_cq);
+	uint64_t last = 0;
+	for (int i = 0; i < 1000; i++) {
+		uint64_t wall = ibv_wc_read_completion_wallclock_ns(cq);
+		CHECK(wall >= last);
+		last = wall;
+	}
+}
+
 static struct pair pair_with_small_cqs(void)
 {
 	struct options options = default_options(IBV_QPT_RC);

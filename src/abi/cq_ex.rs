@@ -6,7 +6,6 @@ use super::handle::Object;
 use super::sys::*;
 use crate::host::{clock, ensure};
 use std::ffi::c_int;
-use std::time::SystemTime;
 
 /// A structure with nothing but its functions.
 pub fn functions() -> ibv_cq_ex {
@@ -36,18 +35,14 @@ pub fn functions() -> ibv_cq_ex {
         read_sl: reader!(u8, |it| it.sl),
         read_dlid_path_bits: reader!(u8, |_| 0),
         read_completion_ts: reader!(u64, |it| it.timestamp),
-        read_completion_wallclock_ns: reader!(u64, |it| wall_clock(clock::Time(it.timestamp))),
+        read_completion_wallclock_ns: reader!(u64, |it| clock::since_epoch(clock::Time(
+            it.timestamp
+        ))),
         read_imm64_data: reader!(u64, |it| it.immediate.to_be()),
         read_job_id: reader!(u32, |it| it.job_id),
         read_src_id: reader!(u32, |it| it.src_qp),
         ..Default::default()
     }
-}
-
-fn wall_clock(then: clock::Time) -> u64 {
-    let age = clock::now() - then;
-    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    since_epoch.saturating_sub(age).as_nanos() as u64
 }
 
 /// Moves the cursor to the next completion; ENOENT if there is none.

@@ -1,7 +1,8 @@
 //! Monotonic time as a plain number, so that state machines can run in virtual time.
 
 use std::ops::{Add, Sub};
-use std::time::Duration;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
 
 /// Nanoseconds on `CLOCK_MONOTONIC`, or since the start of a simulation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,4 +37,16 @@ pub fn now() -> Time {
     // SAFETY: `time` is a valid place for the result.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     Time(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+/// A past time as nanoseconds on the wall clock. Times keep their order unless that is set back.
+pub fn since_epoch(then: Time) -> u64 {
+    static OFFSET: AtomicI64 = AtomicI64::new(i64::MIN);
+    let (before, wall, after) = (now(), SystemTime::UNIX_EPOCH.elapsed(), now());
+    let wall = wall.unwrap_or_default().as_nanos() as i64;
+    // The clocks cannot be read at the same instant, so a reading only bounds their offset. Taking
+    // each at its word would move the result by however long the thread was interrupted.
+    let bound = |offset: i64| offset.clamp(wall - after.0 as i64, wall - before.0 as i64);
+    let (Ok(old) | Err(old)) = OFFSET.fetch_update(Relaxed, Relaxed, |old| Some(bound(old)));
+    then.0.saturating_add_signed(bound(old))
 }
