@@ -192,3 +192,11 @@ TEST(waiting_does_not_spin)
 	CHECK(!is_readable(pair.b->channel->fd, 300));
 	CHECK(cpu_time_ms() - before < 30);
 }
+
+TEST(a_foreign_channel_with_the_number_of_a_destroyed_one)
+{
+	struct ibv_context *ours = device_open(0), *other = device_open(0);
+	CHECK_OK(ibv_destroy_comp_channel(MUST(ibv_create_comp_channel(ours))));
+	struct ibv_comp_channel *foreign = MUST(ibv_create_comp_channel(other));
+	CHECK_REFUSED(ibv_create_cq(ours, 1, NULL, foreign, 0), EINVAL);
+}

@@ -71,6 +71,9 @@ unsafe fn create(
         (Context::of(context)?, attr.channel.as_ref(), domain.transpose()?)
     };
     ensure!(domain.is_none_or(Domain::is_parent), EINVAL, "parent_domain is a plain PD");
+    // Its descriptor does not tell: that may have the number of one that we had and it has closed.
+    let is_foreign = channel.is_some_and(|channel| channel.context != context);
+    ensure!(!is_foreign, EINVAL, "the completion channel is of another context");
     let channel = channel.map(|channel| owner.channel(channel.fd)).transpose()?;
     let completion_events = channel.as_ref().map(Subject::new);
     let async_events = Subject::new(&owner.async_events);
