@@ -64,6 +64,9 @@ pub enum NotSent {
 pub trait Outlet {
     /// Sends `header` and `payload_len` bytes that `fill` copies straight into the link's
     /// buffer. The link adds RoCE's padding and the trailer.
+    ///
+    /// The link may take a lock that other senders hold while they lock a PD's keys. So keys are
+    /// locked inside `fill`, and never around this call.
     fn send(
         &mut self,
         path: &Path,
