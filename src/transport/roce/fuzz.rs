@@ -62,7 +62,8 @@ impl Peers for Pair {
         }
         let target = match qp.qp.kind {
             QpType::Ud => {
-                Target::Datagram { vector: self.vector, qpn: qp.qp.attr.dest_qp_num, qkey: 0 }
+                let (pd, qpn) = (qp.qp.pd.id(), qp.qp.attr.dest_qp_num);
+                Target::Datagram { vector: self.vector, pd, qpn, qkey: 0 }
             }
             _ => Target::Connected,
         };
