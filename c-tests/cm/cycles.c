@@ -5,7 +5,9 @@
 
 #include "ids.h"
 
-enum { CYCLES = 10000, WARM_UP = 2000, SLACK_BYTES = 64 * KIB, CROWD = 500 };
+enum { CYCLES = 10000, WARM_UP = 2000, CROWD = 500 };
+/* Room for a link's spare send buffers, and less than the smallest block lost in each cycle. */
+enum { SLACK_BYTES = 200 * KIB };
 /* Each cycle waits for the scheduler a dozen times, which adds up on a busy machine. */
 enum { LIMIT_SECONDS = 300 };
 

@@ -130,8 +130,9 @@ fn lost_messages_are_repeated() {
 fn tshark_reads_the_standard_exchange() {
     let (network, dir) = (Network::veth(Link::Udp, Family::V4), scratch_dir());
     let capture = dir.path().join("rping.pcap");
-    let server = rping_server(&network, "");
-    rping_client(&network, "-C 1").options(&format!("--pcap {}", capture.display())).run();
+    // The client does not wait for the last message.
+    let server = rping_server(&network, &format!("--pcap {}", capture.display()));
+    rping_client(&network, "-C 1").run();
     server.finish();
 
     let tshark = "tshark -n -Y infiniband.mad.method==3 -T fields -e _ws.col.Info \

@@ -63,6 +63,27 @@ int open_rdma_cm(int flags)
 	return ends[0];
 }
 
+/* The thread that an event woke last, and its channel, until it waits again. */
+static _Atomic pthread_t woken_thread;
+static _Atomic uint32_t woken_channel;
+
+/*
+ * Programs such as rping close a channel under their event thread, trusting that it is back in its
+ * wait. With few cores it has often been preempted by the very thread that it woke, and would
+ * find EBADF. So it gets a moment.
+ */
+static void let_event_thread_return(uint32_t channel)
+{
+	int saved_errno = errno;
+
+	for (int ms = 0; ms < 20 && woken_channel == channel; ms++) {
+		if (pthread_equal(woken_thread, pthread_self()))
+			break;
+		syscall(SYS_nanosleep, &(struct timespec){ .tv_nsec = 1000 * 1000 }, NULL);
+	}
+	errno = saved_errno;
+}
+
 HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 {
 	uint32_t channel = channel_of(fd);
@@ -73,6 +94,8 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 
 	while ((error = IN_RUST(standin_cm_write(channel, fd, bytes, size))) == STANDIN_WAIT) {
 		char token;
+
+		atomic_compare_exchange_strong(&woken_channel, &(uint32_t){ channel }, 0);
 		/* Here the thread can be cancelled or interrupted, or find O_NONBLOCK. */
 		ssize_t got = recv(fd, &token, 1, MSG_PEEK);
 
@@ -80,6 +103,8 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 			errno = ENODEV;
 		if (got <= 0)
 			return -1;
+		woken_thread = pthread_self();
+		woken_channel = channel;
 	}
 	if (error)
 		errno = error;
@@ -90,6 +115,10 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 HOOK(int, close, int fd)
 {
 	uint32_t channel = channel_of(fd);
+
+	if (channel)
+		let_event_thread_return(channel);
+
 	int result = CALL_NEXT(close, -1, fd);
 
 	/* Another thread may have opened a new channel under this number by now. */
