@@ -167,7 +167,7 @@ impl Links {
     pub fn relay(&self, slot: Slot, packet: &Packet<'_>) {
         let address = packet.envelope.dst;
         let neighbour = self.neighbour(address, address, slot);
-        let relayed = neighbour.is_some_and(|neighbour| neighbour.relay(packet));
+        let relayed = neighbour.is_ok_and(|neighbour| neighbour.relay(packet));
         if relayed { Counter::RelayedPackets } else { Counter::UnknownQpPackets }.increment();
     }
 }

@@ -10,6 +10,7 @@ use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use crate::wire::roce::Psn;
 use rustc_hash::FxHashMap;
+use std::io::{self, ErrorKind::ConnectionRefused};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -97,7 +98,8 @@ impl Links {
         }
     }
 
-    /// `None` if the packet can only be dropped.
+    /// `None` if the packet can only be dropped. A neighbour that exists but cannot be given a
+    /// ring, for want of descriptors or memory, is reached by socket.
     pub(super) fn route(&self, path: &Path) -> Option<Arc<Route>> {
         let Path { envelope, slot } = *path;
         let key @ Key { protocol, src, dst, .. } =
@@ -105,9 +107,13 @@ impl Links {
         if let Some(route) = self.routes.table.read().get(&key).filter(|route| route.serves(path)) {
             return Some(route.clone());
         }
-        let via = if self.is_shared_memory(dst) {
-            // A packet that names no slot comes to us, and we relay it like one from a socket.
-            Via::Shm(self.neighbour(src, dst, slot.unwrap_or(self.slot))?)
+        // A packet that names no slot comes to us, and we relay it like one from a socket.
+        let neighbour =
+            self.is_shared_memory(dst).then(|| self.neighbour(src, dst, slot.unwrap_or(self.slot)));
+        let via = if let Some(Ok(neighbour)) = neighbour {
+            Via::Shm(neighbour)
+        } else if matches!(neighbour, Some(Err(error)) if error.kind() == ConnectionRefused) {
+            return None;
         } else if let Some(port) = self.port(protocol, src) {
             let is_local = dst.is_loopback() || self.addresses.contains(&dst);
             Via::Socket { port, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())), is_local }
@@ -126,23 +132,28 @@ impl Links {
         Some(route)
     }
 
-    pub(super) fn neighbour(&self, src: IpAddr, dst: IpAddr, slot: Slot) -> Option<Arc<Neighbour>> {
+    pub(super) fn neighbour(
+        &self,
+        src: IpAddr,
+        dst: IpAddr,
+        slot: Slot,
+    ) -> io::Result<Arc<Neighbour>> {
         let mut neighbours = self.routes.neighbours.lock();
         if let Some(known) = neighbours.get(&(src, dst, slot)).filter(|known| !known.is_gone()) {
-            return Some(known.clone());
+            return Ok(known.clone());
         }
         let connected = Neighbour::connect(src, dst, slot).inspect_err(|error| {
-            if error.kind() == std::io::ErrorKind::ConnectionRefused {
+            if error.kind() == ConnectionRefused {
                 debug!("no process has slot {slot} of {dst}");
             } else {
                 warning!("cannot share memory with slot {slot} of {dst}: {error}");
             }
         });
-        let neighbour = Arc::new(connected.ok()?);
+        let neighbour = Arc::new(connected?);
         self.tap.introduce(&neighbour);
         neighbours.insert((src, dst, slot), neighbour.clone());
         self.bell.ring();
-        Some(neighbour)
+        Ok(neighbour)
     }
 
     /// The neighbours to watch for a hang-up. Forgets those that are gone, with their rings.
