@@ -7,6 +7,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use crate::harness::{Host, Link, Process, TCP_PORT, User, both_cores, checkout, scratch_dir};
+use crate::rdma_cm::wait_for_listener;
 
 const OURS: &str = "192.0.2.1";
 const GUEST: &str = "192.0.2.2";
@@ -132,12 +133,4 @@ fn programs_work_in_both_roles_on_both_socket_links() {
     }
     guest.start("exit");
     guest.emulator.finish();
-}
-
-fn wait_for_listener(process: &mut Process, port: u16) {
-    let suffix = format!("{port:04x}");
-    process.wait_for("an rdma_cm listener", |process| {
-        let table = fs::read_to_string(format!("/proc/{}/net/unix", process.id()));
-        table.unwrap_or_default().lines().any(|s| s.contains("/service/") && s.ends_with(&suffix))
-    });
 }
