@@ -83,7 +83,7 @@ impl Engine {
         qps.sort_by_key(|qp| qp["number"].as_u64());
 
         let interface = &self.adapter.info.interface;
-        let counters = counters::snapshot().into_iter().map(|(name, n)| (name.into(), n.into()));
+        let counters = counters::snapshot().map(|(name, n)| (name.into(), n.into()));
         json!({
             "counters": counters.collect::<Map<_, _>>(),
             "device": {

@@ -5,6 +5,11 @@ use super::device::OPEN;
 use crate::host::log::{self, warning};
 use crate::host::thread::{self, NoCancel};
 use crate::host::{clock, counters, fd, settings};
+use arrayvec::ArrayVec;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::time::Duration;
 
@@ -31,15 +36,16 @@ pub fn at_exit() {
     }
     let _guard = NoCancel::begin();
     let _ = std::panic::catch_unwind(|| {
-        let mut has_written = false;
+        let mut is_stuck = false;
         if let Some(open) = OPEN.existing().and_then(|open| briefly(|| open.try_lock())) {
             for device in open.iter().filter_map(|(_, device)| device.upgrade()) {
-                has_written = device.is_running() && device.engine.await_farewell();
+                is_stuck |= device.is_running() && !device.engine.await_farewell();
                 std::mem::forget(device);
             }
         }
-        if !has_written {
-            write_last_words();
+        write_counters();
+        if !is_stuck {
+            log::confess();
         }
     });
 }
@@ -80,7 +86,6 @@ impl Engine {
     pub(super) fn answer_exit(&self) {
         if self.farewell.is_wanted.load(SeqCst) && !self.farewell.is_done.load(SeqCst) {
             self.wind_down();
-            write_last_words();
             self.farewell.is_done.store(true, SeqCst);
         }
     }
@@ -108,14 +113,21 @@ impl Engine {
     }
 }
 
-/// The count of withheld messages, and the counters.
-fn write_last_words() {
-    log::confess();
+/// Allocates nothing for a path of ordinary length: a signal may have interrupted `malloc`.
+fn write_counters() {
     let Some(folder) = &settings::get().stats_dir else { return };
-    let path = folder.join(format!("{}.json", std::process::id()));
-    let written = std::fs::create_dir_all(folder)
-        .and_then(|()| std::fs::write(&path, counters::json() + "\n"));
-    if let Err(error) = written {
-        warning!("FERRULE_STATS_DIR (--stats-dir): cannot write {}: {error}", path.display());
+    let write = || -> io::Result<()> {
+        std::fs::create_dir_all(folder)?;
+        let mut buffer = ArrayVec::<u8, { libc::PATH_MAX as usize }>::new();
+        buffer.write_all(folder.as_os_str().as_bytes())?;
+        write!(buffer, "/{}.json", std::process::id())?;
+        let mut file = File::create(OsStr::from_bytes(&buffer))?;
+        buffer.clear();
+        counters::write_json(&mut buffer)?;
+        file.write_all(&buffer)
+    };
+    if let Err(error) = write() {
+        let (folder, pid) = (folder.display(), std::process::id());
+        warning!("FERRULE_STATS_DIR (--stats-dir): cannot write {folder}/{pid}.json: {error}");
     }
 }

@@ -1,6 +1,6 @@
 //! The process's counters. Their names are part of the interface.
 
-use std::fmt::Write;
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// On a cache line of its own, since senders and receivers count on different threads.
@@ -88,20 +88,18 @@ pub const TOTALS: [(&str, &str, [Counter; 3]); 2] = {
 };
 
 /// Every value by name, led by the totals.
-pub fn snapshot() -> Vec<(&'static str, u64)> {
-    let values: Vec<_> = ALL.iter().map(|&(counter, name, _)| (name, counter.get())).collect();
+pub fn snapshot() -> impl Iterator<Item = (&'static str, u64)> {
+    let values: [_; ALL.len()] = std::array::from_fn(|index| (ALL[index].1, ALL[index].0.get()));
     let sum = |parts: [Counter; 3]| parts.iter().map(|&part| values[part as usize].1).sum();
-    [&TOTALS.map(|(name, _, parts)| (name, sum(parts)))[..], &values].concat()
+    TOTALS.map(|(name, _, parts)| (name, sum(parts))).into_iter().chain(values)
 }
 
-/// The snapshot as a flat JSON object.
-pub fn json() -> String {
-    let mut text = String::new();
-    for (name, value) in snapshot() {
-        let separator = if text.is_empty() { "{" } else { ", " };
-        let _ = write!(text, "{separator}\"{name}\": {value}");
+/// Writes the snapshot as a flat JSON object on one line. Allocates nothing.
+pub fn write_json(out: &mut impl io::Write) -> io::Result<()> {
+    for (index, (name, value)) in snapshot().enumerate() {
+        write!(out, "{}\"{name}\": {value}", if index == 0 { "{" } else { ", " })?;
     }
-    text + "}"
+    writeln!(out, "}}")
 }
 
 /// For a forked child, whose parent's traffic is not its own. Touches only static memory.
