@@ -21,8 +21,9 @@ use std::time::Duration;
 
 /// How long other processes may keep us waiting, for the lock or for an answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// How long the port may stay taken with no member in sight: the last one may be exiting.
-const ORPHAN_TIMEOUT: Duration = Duration::from_millis(250);
+/// How often the port may be found taken with no member in sight: the last one may be exiting.
+/// A count stretches on a crowded machine, as that exit does.
+const ORPHAN_TRIES: u32 = 250;
 /// After this long without an answer, we try to help ourselves.
 const SILENCE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
@@ -52,7 +53,7 @@ pub fn join(
     let failed =
         |error: io::Error| Error::system(&error, format_args!("cannot bind {address} port {port}"));
     let lock = lock(address, port)?;
-    let started = clock::now();
+    let (started, mut tries) = (clock::now(), 0);
     let parking = loop {
         // Only a socket that does not share shows whether the port is free.
         match sys::udp_socket(address, port, config.interface, None) {
@@ -60,16 +61,17 @@ pub fn join(
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             Err(error) => return Err(failed(error)),
         }
-        if let Some(parking) = ask_members(protocol, address, port, config.slot)? {
-            break parking;
-        }
-        if clock::now() - started > ORPHAN_TIMEOUT {
+        if tries == ORPHAN_TRIES || clock::now() - started > TIMEOUT {
             bail!(
                 EADDRINUSE,
                 "{address} port {port} is taken by another program, by the kernel's Soft-RoCE or by \
                  a stopped process; use another address, such as --netdev 127.0.0.2"
             );
         }
+        if let Some(parking) = ask_members(protocol, address, port, config.slot)? {
+            break parking;
+        }
+        tries += 1;
         fd::sleep(RETRY_INTERVAL);
     };
 
