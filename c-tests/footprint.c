@@ -69,17 +69,27 @@ TEST(ten_thousand_connections_leave_nothing)
 	child_join(child);
 }
 
-TEST(a_closed_device_leaves_nothing)
+static void *open_and_close_devices(void *unused)
 {
 	int descriptors = open_descriptors();
-	int64_t heap = 0;
-	for (int round = -20; round < 200; round++) {
-		if (round == 0)
-			heap = heap_bytes();
-		struct pair pair = pair_of(ALL_TYPES[(unsigned int)round % COUNT(ALL_TYPES)]);
+	for (int round = 0; round < 200; round++) {
+		struct pair pair = pair_of(ALL_TYPES[round % COUNT(ALL_TYPES)]);
 		transfer(pair, IBV_WR_SEND, 8);
 		pair_close(pair);
 		CHECK_EQ(open_descriptors(), descriptors);
+	}
+	return unused;
+}
+
+TEST(a_closed_device_leaves_nothing)
+{
+	int64_t heap = 0;
+	for (int pass = 0; pass < 2; pass++) {
+		/* What malloc has cached for a thread counts as used until that thread ends. */
+		pthread_t thread;
+		heap = heap_bytes();
+		CHECK_OK(pthread_create(&thread, NULL, open_and_close_devices, NULL));
+		CHECK_OK(pthread_join(thread, NULL));
 	}
 	note("the heap grew by %ld bytes", heap_bytes() - heap);
 	CHECK(heap_bytes() - heap < 16 * KIB);

@@ -123,7 +123,7 @@ macro_rules! for_rc_and_ru_on_sockets {
         variants!($test {
             rc_raw: (Link::Raw, "streams.rc"),
             rc_udp: (Link::Udp, "streams.rc"),
-            ru_raw: (Link::Raw, "events.destruction_takes_back_unread_events objects.closing_the_device_gives_every_descriptor_back"),
+            ru_raw: (Link::Raw, "streams.ru"),
             ru_udp: (Link::Udp, "streams.ru"),
         });
     )+};
@@ -148,6 +148,6 @@ fn under_valgrind((link, cases): (Link, &str)) {
 }
 variants!(under_valgrind {
     auto: (Link::Auto, "srq"),
-    raw: (Link::Raw, "streams.ru"),
+    raw: (Link::Raw, "events.destruction_takes_back_unread_events streams.ru"),
     udp: (Link::Udp, "datagrams"),
 });
