@@ -63,7 +63,7 @@ impl Engine {
         let (progress, now) = (&self.progress, clock::now());
         progress.sleep.begin_poll();
         let received = self.advance(now, false);
-        progress.sleep.end_poll(now);
+        progress.sleep.end_poll(now, cq.backlog());
         if received {
             progress.courtesy.was_useful(now);
             if progress.sleep.notice_polling() {

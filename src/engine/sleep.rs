@@ -20,7 +20,8 @@ pub enum Depth {
 
 #[derive(Default)]
 pub struct Sleep {
-    /// Polls that found their CQ empty. A lost update does no harm, so it is not locked.
+    /// Polls that found their CQ empty, and the completions that they brought: a program that gets
+    /// many at once has to poll seldom. A lost update does no harm, so it is not locked.
     polls: AtomicU64,
     /// Polls up to this count are not a sign that the program is polling now.
     old_polls: AtomicU64,
@@ -37,7 +38,8 @@ impl Sleep {
     }
 
     #[inline]
-    pub fn end_poll(&self, began: Time) {
+    pub fn end_poll(&self, began: Time, completions: u64) {
+        self.polls.store(self.polls.load(Relaxed) + completions, Relaxed);
         self.last_poll.store(began.0, Relaxed);
     }
 

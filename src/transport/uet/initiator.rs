@@ -156,11 +156,13 @@ impl Initiator {
                 .waiting
                 .front()
                 .is_some_and(|next| !next.follows_reads || self.data_awaited == 0);
-        if may_begin && let Some(mut message) = self.waiting.pop_front() {
-            message.first.message_id = self.first_id.wrapping_add(self.active.len() as u16);
+        if may_begin && let Some(message) = self.waiting.pop_front() {
+            let index = self.active.len();
+            self.active.push_back(message);
+            let message = &mut self.active[index];
+            message.first.message_id = self.first_id.wrapping_add(index as u16);
             message.first.generation = self.generation;
             message.attempt = Attempt { first_psn: self.outbound.next_psn(), ..Attempt::default() };
-            self.active.push_back(message);
         }
         may_begin
     }
