@@ -10,12 +10,14 @@ use crate::wire::{self, ip::Envelope};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-/// The most packets that one ring gives in one pass, so that others get their turn.
-const RING_TURN: u64 = 32;
+/// The most packets that one ring gives in one pass. A lone writer should get its ACKs early, so
+/// that it keeps copying. Each of many may have to be woken, which should be worth a whole window.
+const LONE_TURN: u64 = 32;
+const SHARED_TURN: u64 = 128;
 /// A socket that has been silent for this many passes is read only now and then, so that its
 /// system call does not slow down a program that uses shared memory.
 const WARM_PASSES: u32 = 1 << 14;
-const COLD_INTERVAL: u32 = 128;
+const COLD_INTERVAL: u32 = 512;
 
 /// What the receiver of a packet wants next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,8 +72,10 @@ impl Inbox {
     /// Offers `deliver` some of the packets that have arrived; returns how many are dealt with.
     #[inline]
     pub fn drain(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
+        let is_shared = self.rings.iter().filter(|ring| ring.reader.has_packet()).nth(1).is_some();
+        let turn = if is_shared { SHARED_TURN } else { LONE_TURN };
         let rings = self.rings.iter_mut().filter(|ring| ring.reader.has_packet());
-        let taken: u64 = rings.map(|ring| ring.drain(deliver)).sum();
+        let taken: u64 = rings.map(|ring| ring.drain(turn, deliver)).sum();
         let sockets = self.sockets.iter_mut().filter(|(socket, _)| socket.has_packet());
         taken + sockets.map(|(socket, _)| socket.drain(deliver)).sum::<u64>()
     }
@@ -109,9 +113,9 @@ impl Inbox {
 
 impl Ring {
     #[inline]
-    fn drain(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
+    fn drain(&mut self, turn: u64, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
         let (mut taken, mut head) = (0, [0; wire::MAX_HEADER]);
-        while taken < RING_TURN {
+        while taken < turn {
             let (label, bytes) = match self.reader.peek() {
                 Ok(Some(packet)) => packet,
                 Ok(None) => break,

@@ -180,8 +180,8 @@ impl Neighbour {
 
     /// Call after writing to the ring.
     #[inline]
-    pub fn wake(&self, ring: &Writer<Mapping>) {
-        if ring.take_sleeper() {
+    pub fn publish(&self, ring: &mut Writer<Mapping>) {
+        if ring.publish() {
             self.tell(&Message::Doorbell);
         }
     }

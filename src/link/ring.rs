@@ -2,7 +2,9 @@
 //!
 //! The reader watches the place of the next record rather than an index, so a short packet costs
 //! one cache line. A record starts on a line with a stamp, written last, that is its position
-//! XOR a random salt: stale payload from an earlier lap cannot pass for it.
+//! XOR a random salt: stale payload from an earlier lap cannot pass for it. Short records that are
+//! written together are shown together, since a reader at the writer's heels would take each line
+//! away from it.
 //!
 //! The other process is not trusted. Each side keeps its own position, and the reader checks a
 //! private copy of each length.
@@ -26,6 +28,8 @@ const RESERVE: usize = CAPACITY / 16;
 const SHORT_PACKET: usize = 2 * LINE - RECORD_HEADER;
 /// The writer takes lines from the reader's cache this far ahead, beyond those that it watches.
 const WRITE_AHEAD: u64 = 8 * LINE as u64;
+/// Records are shown once this many bytes of them wait.
+const GROUP: u64 = 32 * LINE as u64;
 
 /// Words of the control area, two lines apart because lines are fetched in pairs.
 const READ_POSITION: usize = 0;
@@ -108,6 +112,8 @@ pub struct Writer<M> {
     memory: M,
     salt: u64,
     position: u64,
+    /// The first record that the reader cannot see yet. Those behind it have their stamps.
+    shown: u64,
     /// The reader's position when we last looked.
     read: u64,
 }
@@ -115,10 +121,11 @@ pub struct Writer<M> {
 impl<M: Memory> Writer<M> {
     /// `salt` is odd, so that no stamp is zero.
     pub fn new(memory: M, salt: u64) -> Self {
-        Self { memory, salt, position: 0, read: 0 }
+        Self { memory, salt, position: 0, shown: 0, read: 0 }
     }
 
     /// Appends a packet of `len` bytes, if `fill` succeeds. Returns `None` if there is no room.
+    /// [`Writer::publish`] must follow the last one.
     #[inline]
     pub fn push<E>(
         &mut self,
@@ -147,11 +154,26 @@ impl<M: Memory> Writer<M> {
         };
         if filled.is_ok() {
             record[1].store(label.pack(len), Ordering::Relaxed);
-            record[0].store(self.position ^ self.salt, Ordering::Release); // pairs with `peek`
+            if self.position != self.shown {
+                record[0].store(self.position ^ self.salt, Ordering::Relaxed);
+            }
             self.position += size;
+            if self.position - self.shown >= GROUP {
+                self.show();
+            }
             self.take_ahead(size);
         }
         Some(filled)
+    }
+
+    /// Lets a reader that is awake see all that was pushed.
+    #[inline]
+    pub fn show(&mut self) {
+        if self.shown != self.position {
+            let stamp = &record(self.memory.words(), self.shown, 0)[0];
+            stamp.store(self.shown ^ self.salt, Ordering::Release); // pairs with `has_packet`
+            self.shown = self.position;
+        }
     }
 
     /// Fetches as many lines for writing as were just used, unless they are yet to be read.
@@ -164,9 +186,10 @@ impl<M: Memory> Writer<M> {
         }
     }
 
-    /// Call after pushing: whether the reader has gone to sleep and is ours to wake.
+    /// Shows all that was pushed. Returns whether the reader has gone to sleep and is ours to wake.
     #[inline]
-    pub fn take_sleeper(&self) -> bool {
+    pub fn publish(&mut self) -> bool {
+        self.show();
         // Pairs with the fence in `announce_sleep`: we see its flag, or it sees our record.
         fence(Ordering::SeqCst);
         let flag = &self.memory.words()[READER_SLEEPS];
@@ -242,7 +265,7 @@ impl<M: Memory> Reader<M> {
     /// Asks to be woken for the next packet. Returns false if one is there already.
     pub fn announce_sleep(&self) -> bool {
         self.memory.words()[READER_SLEEPS].store(1, Ordering::Relaxed);
-        fence(Ordering::SeqCst); // pairs with `take_sleeper`
+        fence(Ordering::SeqCst); // pairs with `publish`
         !self.has_packet()
     }
 
@@ -288,6 +311,7 @@ mod tests {
                     queued.push_back(packet);
                     continue;
                 }
+                writer.publish();
                 prop_assert!(!queued.is_empty(), "an empty ring has room");
                 for expected in queued.drain(..random.usize(..=queued.len())) {
                     let (label, bytes) = reader.peek().unwrap().unwrap();
@@ -295,6 +319,23 @@ mod tests {
                     reader.pop(expected.len());
                 }
                 prop_assert_eq!(reader.has_packet(), !queued.is_empty());
+            }
+        }
+    }
+
+    #[test]
+    fn short_packets_are_shown_in_groups_and_a_long_one_at_once() {
+        let memory = memory();
+        let (mut writer, mut reader) =
+            (Writer::new(&memory[..], 7), Reader::new(&memory[..], 7).unwrap());
+        for (count, len) in [(GROUP / LINE as u64, 8), (1, wire::MAX_PAYLOAD)] {
+            for _ in 0..count {
+                assert!(!reader.has_packet());
+                writer.push(LABEL, len, |_| Ok::<_, ()>(()));
+            }
+            for _ in 0..count {
+                assert_eq!(reader.peek().unwrap().unwrap().1.len(), len);
+                reader.pop(len);
             }
         }
     }

@@ -44,8 +44,8 @@ impl<'a> Transmitter<'a> {
     pub fn flush(&mut self) {
         match self.cache.0.as_deref() {
             Some(Route { via: Via::Shm(neighbour), .. }) => {
-                if let Some(ring) = self.ring.take() {
-                    neighbour.wake(&ring);
+                if let Some(mut ring) = self.ring.take() {
+                    neighbour.publish(&mut ring);
                     Counter::ShmTxPackets.add(std::mem::take(&mut self.in_ring));
                 }
             }
@@ -130,9 +130,12 @@ impl Transmitter<'_> {
                 }
                 pushed.ok_or(NotSent::Blocked)??;
                 self.in_ring += 1;
-                // The reader should not sleep through the start of a long run.
-                if self.in_ring == 4 {
-                    neighbour.wake(ring);
+                match self.in_ring {
+                    // The reader can deal with an ACK while we write the answer behind it.
+                    1 | 2 => ring.show(),
+                    // It should not sleep through the start of a long run.
+                    4 => neighbour.publish(ring),
+                    _ => {}
                 }
             }
             Some(Via::Socket { port, pacer, is_local }) => {

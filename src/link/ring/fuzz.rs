@@ -30,6 +30,7 @@ pub fn run(input: &[u8]) {
     // Near the end of a lap, where records overhang.
     let start = (CAPACITY * (1 + script.below(4)) - LINE * script.below(256)) as u64;
     (writer.position, writer.read, reader.position, reader.released) = (start, start, start, start);
+    writer.shown = start;
 
     while !script.is_over() {
         let ahead = reader.position + (LINE * script.below(4)) as u64;
@@ -39,7 +40,9 @@ pub fn run(input: &[u8]) {
                     dest.zero();
                     Ok::<_, ()>(())
                 });
-                writer.take_sleeper();
+                if script.below(2) == 0 {
+                    writer.publish();
+                }
             }
             2..5 => {
                 if let Ok(Some((_, bytes))) = reader.peek() {

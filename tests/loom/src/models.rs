@@ -19,13 +19,16 @@ fn push(writer: &mut Writer<Mapping>, number: u16) -> bool {
     writer.push(label, 0, |_| Ok::<_, ()>(())).is_some()
 }
 
-/// The third record takes the place of the first.
+/// The first two records are shown together, and the third takes the place of the first.
 pub fn records_arrive_whole_and_in_order() {
     let (mut writer, mut reader) = new_ring();
     let writing = thread::spawn(move || {
         for number in 1..=3 {
             while !push(&mut writer, number) {
                 thread::yield_now();
+            }
+            if number > 1 {
+                writer.publish();
             }
         }
     });
@@ -46,7 +49,7 @@ pub fn a_sleeping_reader_is_woken() {
     let (mut writer, reader) = new_ring();
     let writing = thread::spawn(move || {
         assert!(push(&mut writer, 1));
-        writer.take_sleeper()
+        writer.publish()
     });
     let sleeps = reader.announce_sleep();
     let rings = writing.join().unwrap();
@@ -78,12 +81,12 @@ pub fn arming_ends_a_nap() {
     let sleep = Rc::new(Sleep::default());
     while !sleep.is_polling() {
         sleep.begin_poll();
-        sleep.end_poll(Time(1));
+        sleep.end_poll(Time(1), 0);
     }
     let theirs = sleep.clone();
     let program = thread::spawn(move || {
         theirs.begin_poll();
-        theirs.end_poll(Time(2));
+        theirs.end_poll(Time(2), 0);
         theirs.hand_over()
     });
     let depth = sleep.announce(false);
