@@ -150,7 +150,11 @@ impl Transmitter<'_> {
                     let spare = self.links.spare_batches.lock().pop();
                     spare.unwrap_or_default()
                 });
-                if !batch.has_room(&envelope, header, len) {
+                let joins = batch.has_room(&envelope, header, len)
+                    || *is_local
+                        && batch.can_pair(&envelope, header)
+                        && port.wants_bursts(0, self.now);
+                if !joins {
                     batch.send(port, *is_local, self.now);
                 }
                 let packet = batch.push(&envelope, len, write)?;

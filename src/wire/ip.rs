@@ -62,6 +62,7 @@ pub struct Envelope {
 impl Envelope {
     /// The UDP header (with no checksum) or entropy header of a packet of `len` bytes, counted
     /// from its first transport header to the end of its trailer.
+    #[inline]
     pub fn framing(&self, len: usize) -> ArrayVec<u8, UDP_HEADER> {
         let port = u64::from(self.protocol.udp_port().unwrap_or(0));
         let word = u64::from(self.src_port) << 48 | port << 32 | ((len + UDP_HEADER) as u64) << 16;
@@ -84,6 +85,7 @@ impl Envelope {
     }
 
     /// The IP header of such a packet. `id` matters to IPv4 alone.
+    #[inline(always)]
     pub fn ip_header(&self, len: usize, id: u16) -> ArrayVec<u8, IPV6_HEADER> {
         let len = len + self.protocol.framing_len();
         let mut bytes = [0; IPV6_HEADER];
@@ -166,6 +168,7 @@ pub fn pseudo_header_sum(envelope: &Envelope, len: usize) -> u16 {
     !internet_checksum(&header)
 }
 
+#[inline]
 fn internet_checksum(bytes: &[u8]) -> u16 {
     let words = bytes.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]])));
     let sum: u32 = words.sum();

@@ -33,6 +33,19 @@ fn every_test_moves_the_right_bytes(network: &Network) {
 }
 on_each_network!(every_test_moves_the_right_bytes);
 
+/// Long enough for bursts, which on one host join each ACK to the answer behind it.
+fn a_long_ping_pong_loses_nothing(network: &Network) {
+    let line = "perf send_lat -n 2000 --check --json";
+    for side in network.run_pair_with(TCP_PORT, |host| tool(host, line)) {
+        assert_eq!(results(&side).len(), 1);
+        assert!(side.counters["rx_packets"] >= 2000, "{side}");
+        for counter in ["crc_errors", "malformed_packets", "out_of_sequence_packets"] {
+            assert_eq!(side.counters[counter], 0, "{side}");
+        }
+    }
+}
+on_each_network!(a_long_ping_pong_loses_nothing);
+
 fn many_ranks(link: Link) {
     const RANKS: u64 = 5;
     let (host, _cores) = (Host::new(link), both_cores());

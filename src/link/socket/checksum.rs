@@ -1,5 +1,6 @@
 //! The trailer of either protocol, and finding the packets in a burst that arrived unsplit.
 
+use super::pair;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::{self, TRAILER, icrc, roce, uet};
 
@@ -63,7 +64,7 @@ pub fn flow(protocol: Protocol, packet: &[u8]) -> Option<&[u8]> {
 }
 
 /// The length of the first packet in `bytes`, if that is a burst. The next packet repeats the
-/// flow, and the checksum confirms the boundary. `hint` is tried first.
+/// flow or is the ACK of a pair, and the checksum confirms the boundary. `hint` is tried first.
 pub fn first_of_burst(envelope: &Envelope, id: IpId, bytes: &[u8], hint: usize) -> Option<usize> {
     /// Payload can imitate the flow at any offset, and each try costs a checksum.
     const MAX_TRIES: usize = 1100;
@@ -75,7 +76,10 @@ pub fn first_of_burst(envelope: &Envelope, id: IpId, bytes: &[u8], hint: usize) 
     let hint = lengths.contains(&hint).then_some(hint);
     hint.into_iter()
         .chain(lengths.step_by(step))
-        .filter(|&len| flow(envelope.protocol, &bytes[len..]) == Some(ours))
+        .filter(|&len| {
+            flow(envelope.protocol, &bytes[len..]) == Some(ours)
+                || pair::is_turned(envelope.protocol, bytes, len)
+        })
         .take(MAX_TRIES)
         .find(|&len| verify(envelope, id, &bytes[..len]).is_some())
 }

@@ -4,6 +4,7 @@ pub(super) mod checksum;
 mod frames;
 mod group;
 mod knock;
+mod pair;
 mod receive;
 mod send;
 mod sys;
@@ -173,9 +174,9 @@ impl Port {
         }
     }
 
-    /// Counts packets that are about to be sent; returns whether traffic is heavy. Light traffic
-    /// is not sent in bursts, so that it reads as it should in tcpdump, which sees them unsplit.
-    fn is_busy(&self, packets: usize, now: Time) -> bool {
+    /// Counts packets that are about to be sent; returns whether to send bursts. Light traffic
+    /// has none, so that it reads as it should in tcpdump, which sees them unsplit.
+    pub(super) fn wants_bursts(&self, packets: usize, now: Time) -> bool {
         const PAUSE: Duration = Duration::from_millis(200);
         const LIGHT: usize = 256;
         // Senders may race here; either answer is correct.
@@ -183,7 +184,7 @@ impl Port {
         let run = if paused { packets } else { self.run.load(Relaxed).saturating_add(packets) };
         self.last_sent.store(now.0, Relaxed);
         self.run.store(run, Relaxed);
-        run > LIGHT
+        run > LIGHT && self.bursts.load(Relaxed)
     }
 
     /// What a process needs to join this port's group.

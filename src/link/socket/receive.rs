@@ -2,13 +2,13 @@
 
 use super::checksum::{self, IpId};
 use super::sys::{self, Address, Control};
-use super::{Kind, Port};
+use super::{Kind, Port, pair};
 use crate::host::counters::Counter;
 use crate::host::fd::{Fd, syscall};
 use crate::link::Flow;
 use crate::transport::Packet;
-use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header, Protocol};
-use crate::wire::{TRAILER, roce};
+use crate::wire::TRAILER;
+use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -110,11 +110,7 @@ impl SocketReader {
             let bytes = &self.buffers.bytes[pending.bytes.clone()];
             let (len, id) = pending.next_packet(bytes, &mut self.last_segment);
             if let Some(id) = id {
-                if pending.envelope.protocol == Protocol::Roce
-                    && bytes.len() <= 2 * len
-                    && roce::is_ack_and_answer(&bytes[len..], &bytes[..len])
-                {
-                    // The sender has turned these two round to make a burst of them.
+                if pair::is_turned(pending.envelope.protocol, bytes, len) {
                     let (cut, id) = (
                         pending.bytes.start + len,
                         IpId { value: id.wrapping_add(1), ..pending.id },

@@ -2,14 +2,14 @@
 
 use super::frames::{FrameSender, HardwareAddresses};
 use super::sys::{self, Address, Control};
-use super::{Kind, Port, checksum};
+use super::{Kind, Port, checksum, pair};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::fd::{Fd, syscall};
 use crate::host::log::{debug, warning};
 use crate::memory::Dest;
-use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol, UDP_HEADER};
-use crate::wire::{TRAILER, roce};
+use crate::wire::TRAILER;
+use crate::wire::ip::{DEFAULT_HOP_LIMIT, ECN_CAPABLE, Envelope, Protocol, UDP_HEADER};
 use arrayvec::ArrayVec;
 use std::io;
 use std::ops::Range;
@@ -76,6 +76,15 @@ impl SendBatch {
                 == checksum::flow(envelope.protocol, &self.bytes)
     }
 
+    /// Whether a packet of another PDC can join all the same, as the answer behind our one ACK.
+    /// The ACK then takes that packet's envelope.
+    pub fn can_pair(&self, envelope: &Envelope, header: &[u8]) -> bool {
+        let (&[end], Some(ours)) = (&self.ends[..], &self.envelope) else { return false };
+        ours.traffic_class | ECN_CAPABLE == envelope.traffic_class
+            && envelope.protocol != Protocol::Roce
+            && pair::is_pair(envelope.protocol, &self.bytes[..end], header)
+    }
+
     pub fn push<E>(
         &mut self,
         envelope: &Envelope,
@@ -108,9 +117,9 @@ impl SendBatch {
             }
         }
         let socket = entropy_socket.as_deref().unwrap_or(&port.socket);
-        let is_busy = port.is_busy(self.ends.len(), now) && port.bursts.load(Relaxed);
+        let is_busy = port.wants_bursts(self.ends.len(), now);
         if is_busy && is_local {
-            self.put_ack_last(port.protocol);
+            self.turn_pair(port.protocol);
         }
         // The kernel segments only for UDP and packet sockets. On its way through loopback a burst
         // is one long packet anyway, and that a raw socket can send too.
@@ -143,12 +152,9 @@ impl SendBatch {
         self.ends.clear();
     }
 
-    /// Only the last packet of a burst may be shorter, so an ACK and the send behind it can share
-    /// one only in the other order. The receiver turns them back.
-    fn put_ack_last(&mut self, protocol: Protocol) {
+    fn turn_pair(&mut self, protocol: Protocol) {
         if let [cut, end] = self.ends[..]
-            && protocol == Protocol::Roce
-            && roce::is_ack_and_answer(&self.bytes[..cut], &self.bytes[cut..end])
+            && pair::is_pair(protocol, &self.bytes[..cut], &self.bytes[cut..end])
         {
             self.bytes[..end].rotate_left(cut);
             self.ends[0] = end - cut;

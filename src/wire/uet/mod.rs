@@ -43,12 +43,16 @@ pub fn entropy_header(entropy: u16) -> [u8; ENTROPY_HEADER_LEN] {
 /// `framing` is the UDP header with a checksum of 0, or the entropy header. `packet` runs from the
 /// PDS header up to the trailer.
 pub fn crc(src: IpAddr, dst: IpAddr, framing: &[u8], packet: &[u8]) -> u32 {
-    let append_address = |crc, address| match address {
-        IpAddr::V4(address) => crc32c::crc32c_append(crc, &address.octets()),
-        IpAddr::V6(address) => crc32c::crc32c_append(crc, &address.octets()),
-    };
-    let addresses = append_address(append_address(0, src), dst);
-    crc32c::crc32c_append(crc32c::crc32c_append(addresses, framing), packet)
+    let mut head = ArrayVec::<u8, 40>::new();
+    let mut append = |bytes: &[u8]| head.try_extend_from_slice(bytes).expect("IPv6 and UDP fit");
+    for address in [src, dst] {
+        match address {
+            IpAddr::V4(address) => append(&address.octets()),
+            IpAddr::V6(address) => append(&address.octets()),
+        }
+    }
+    append(framing);
+    crc32c::crc32c_append(crc32c::crc32c(&head), packet)
 }
 
 /// Why bytes are not a packet that we can use.
