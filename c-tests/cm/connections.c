@@ -190,3 +190,41 @@ TEST(calls_out_of_order_fail)
 	resolve(id, our_address(), 7);
 	CHECK_FAILS(rdma_listen(id, 1), EINVAL);
 }
+
+/* Only rdma_create_ep lets a program choose the type, and its ids start without a channel. */
+static struct rdma_cm_id *endpoint_new(enum ibv_qp_type type, int flags, int port)
+{
+	union ip ip = ip_of(our_address(), port);
+	struct rdma_addrinfo info = {
+		.ai_flags = flags,
+		.ai_port_space = RDMA_PS_IB,
+		.ai_qp_type = type,
+	};
+	struct rdma_cm_id *id;
+
+	*(flags & RAI_PASSIVE ? &info.ai_src_addr : &info.ai_dst_addr) = &ip.any;
+	*(flags & RAI_PASSIVE ? &info.ai_src_len : &info.ai_dst_len) = sizeof(ip);
+	CHECK_OK(rdma_create_ep(&id, &info, NULL, NULL));
+	CHECK_OK(rdma_migrate_id(id, MUST(rdma_create_event_channel())));
+	return id;
+}
+
+TEST(the_ib_port_space_connects_rc_and_uc)
+{
+	static const enum ibv_qp_type types[] = { IBV_QPT_RC, IBV_QPT_UC };
+	FOR_EACH(type, types) {
+		struct rdma_cm_id *listener = endpoint_new(*type, RAI_PASSIVE, 0);
+		CHECK_OK(rdma_listen(listener, 8));
+		struct rdma_cm_id *client = endpoint_new(*type, 0, port_of(listener));
+		add_qp(client);
+		CHECK_OK(rdma_connect(client, NULL));
+		struct rdma_cm_id *server = AWAIT(listener, CONNECT_REQUEST).is.id;
+		add_qp(server);
+		CHECK_OK(rdma_accept(server, NULL));
+		AWAIT(client, ESTABLISHED);
+		AWAIT(server, ESTABLISHED);
+		CHECK_EQ(server->qp->qp_type, *type);
+		check_message(client, server);
+		check_message(server, client);
+	}
+}

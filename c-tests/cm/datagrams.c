@@ -34,10 +34,10 @@ static void send_datagram(struct rdma_cm_id *id, struct rdma_ud_param *to)
 	EXPECT_OK(id->send_cq);
 }
 
-TEST(a_service_is_resolved)
+static void resolve_a_service(enum rdma_port_space space)
 {
-	struct rdma_cm_id *listener = listener_new(RDMA_PS_UDP, our_address(), 0);
-	struct rdma_cm_id *client = client_new(RDMA_PS_UDP, our_address(), port_of(listener));
+	struct rdma_cm_id *listener = listener_new(space, our_address(), 0);
+	struct rdma_cm_id *client = client_new(space, our_address(), port_of(listener));
 	struct rdma_conn_param param = { .private_data = "who?", .private_data_len = 5 };
 	CHECK_OK(rdma_connect(client, &param));
 	struct event request = AWAIT(listener, CONNECT_REQUEST);
@@ -52,6 +52,16 @@ TEST(a_service_is_resolved)
 	CHECK_OK(strcmp((char *)answer.data, "this"));
 	send_datagram(client, &answer.is.param.ud);
 	check_datagram(request.is.id);
+}
+
+TEST(a_service_is_resolved)
+{
+	resolve_a_service(RDMA_PS_UDP);
+}
+
+TEST(a_service_is_resolved_in_the_ipoib_port_space)
+{
+	resolve_a_service(RDMA_PS_IPOIB);
 }
 
 TEST(a_refused_service_is_unreachable)
