@@ -116,7 +116,8 @@ impl Qp {
         let mut attr = QpAttr { path_mtu, ..QpAttr::default() };
         // An RU QP works without ever being given these.
         if kind == QpType::Ru {
-            (attr.port_num, attr.access) = (PORT as u8, Access::REMOTE_READ | Access::REMOTE_WRITE);
+            (attr.port_num, attr.access) =
+                (PORT as u8, Access::REMOTE_READ | Access::REMOTE_CHANGE);
         }
         attr
     }

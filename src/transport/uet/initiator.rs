@@ -11,7 +11,7 @@ use crate::host::counters::Counter;
 use crate::memory::{Dest, Source};
 use crate::transport::{NotSent, Outlet};
 use crate::wire::uet::pds::{self, ControlKind, Mode, NackCode, NackMeaning, Subject};
-use crate::wire::uet::ses::{self, ResponseOpcode, ReturnCode};
+use crate::wire::uet::ses::{self, Position, ResponseOpcode, ReturnCode};
 use crate::wire::uet::{self, Psn, Ses};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -91,6 +91,20 @@ impl Initiator {
     pub fn drain(&mut self) {
         if self.phase == Phase::Open {
             self.phase = Phase::Draining;
+        }
+    }
+
+    /// The reference implementation loses an immediate whose packet is overtaken by another of its
+    /// message, so those take the same path until it has arrived.
+    #[inline]
+    pub fn start_burst(&mut self) {
+        let keeps_path = self.active.back().is_some_and(|Message { first, attempt, .. }| {
+            matches!(first.position, Position::First { header_data: Some(_) })
+                && !attempt.all_sent
+                && self.outbound.unresolved(attempt.first_psn).is_some()
+        });
+        if !keeps_path {
+            self.outbound.entropy.start_burst();
         }
     }
 

@@ -64,6 +64,10 @@ pub fn refusal(code: ReturnCode) -> (Status, &'static str) {
         }
         C::TOO_LONG | C::UNSUPPORTED_SIZE => (RemoteInvalidRequest, "cannot take that length"),
         C::UNSUPPORTED_OPERATION => (RemoteInvalidRequest, "does not have that operation"),
+        C::ATOMIC_OPERATION | C::ATOMIC_DATATYPE | C::ATOMIC_SIZE | C::ATOMIC_UNALIGNED => (
+            RemoteInvalidRequest,
+            "has no atomic but a sum or compare-and-swap of one aligned word",
+        ),
         C::BAD_JOB => (RemoteAccess, "or its region belongs to another job"),
         C::BAD_KEY => (RemoteAccess, "does not know the key"),
         C::BAD_ADDRESS | C::OUT_OF_RANGE => (RemoteAccess, "finds the range outside the region"),

@@ -5,6 +5,7 @@
 //! joins an `initiator`, which sends messages, to a `target`, which sends only responses and the
 //! data of reads.
 
+mod atomic;
 mod channel;
 mod endpoint;
 mod entropy;

@@ -185,7 +185,7 @@ impl Pdc {
         let channel = &self.channel;
         match &mut self.role {
             Role::Initiator(initiator, _) => {
-                initiator.outbound.entropy.start_burst();
+                initiator.start_burst();
                 let more = take_turn(|| initiator.send_next(channel, io));
                 initiator.clear(channel, false, io.out);
                 more

@@ -6,7 +6,7 @@ use super::message::number_of;
 use super::outbound::Outbound;
 use super::placement::{Placement, Refusal, Rejection, accessor, response};
 use super::qps::Qps;
-use super::{Blocked, Io, MAX_ACK_DATA, WINDOW};
+use super::{Blocked, Io, MAX_ACK_DATA, WINDOW, atomic};
 use crate::host::counters::Counter;
 use crate::memory::Source;
 use crate::transport::{NotSent, Outlet};
@@ -120,7 +120,10 @@ impl Target {
         }
         let origin = (channel.mode, arrival.envelope.src);
         let outcome = match request.opcode {
-            Opcode::READ => self.read(channel, request, io.qps).map(|reply| (reply, false)),
+            Opcode::READ if self.reads.len() == MAX_QUEUED => Err(Rejection::NoRoom),
+            Opcode::READ | Opcode::ATOMIC | Opcode::FETCHING_ATOMIC => {
+                Ok((self.serve(channel, request, arrival.payload, io.qps), false))
+            }
             _ => self.placement.execute(request, arrival.payload, origin, io.qps),
         };
         match outcome {
@@ -155,35 +158,40 @@ impl Target {
         false
     }
 
-    fn read(
+    /// Answers a read or an atomic, whose packets need no reassembly.
+    fn serve(
         &mut self,
         channel: &Channel,
         request: &ses::Request,
+        payload: Source<'_>,
         qps: &Qps,
-    ) -> Result<Reply, Rejection> {
-        if self.reads.len() == MAX_QUEUED {
-            return Err(Rejection::NoRoom);
-        }
+    ) -> Reply {
         let generation = self.placement.generation;
-        let mut serve = || -> Result<Reply, Refusal> {
-            self.placement.check_generation(channel.mode, request)?;
-            let chunk = ReadChunk::new(request, qps)?;
-            chunk.with_data(qps, |data| {
-                if request.length as usize > MAX_ACK_DATA {
-                    self.reads.push_back(chunk);
-                    return Reply::Plain(response(request, ReturnCode::OK, generation));
-                }
-                let bytes = data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect();
-                Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes)
-            })
-        };
-        Ok(serve().unwrap_or_else(|refusal| {
-            // Every packet of the read is refused alike; one explanation will do.
+        let served = self.placement.check_generation(channel.mode, request).and_then(|()| {
+            match request.opcode {
+                Opcode::READ => self.read(request, qps),
+                _ => atomic::execute(request, payload, generation, qps),
+            }
+        });
+        served.unwrap_or_else(|refusal| {
+            // Every packet of a read is refused alike; one explanation will do.
             let from = channel.path.envelope.dst;
             let code =
                 if request.offset() == 0 { refusal.report(request, from) } else { refusal.code() };
             Reply::Guaranteed(response(request, code, generation), ArrayVec::new())
-        }))
+        })
+    }
+
+    fn read(&mut self, request: &ses::Request, qps: &Qps) -> Result<Reply, Refusal> {
+        let chunk = ReadChunk::new(request, qps)?;
+        chunk.with_data(qps, |data| {
+            if request.length as usize > MAX_ACK_DATA {
+                self.reads.push_back(chunk);
+                return Reply::Plain(response(request, ReturnCode::OK, self.placement.generation));
+            }
+            let bytes = data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect();
+            Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes)
+        })
     }
 
     /// Sends one packet of read data if it can, and says whether it did.

@@ -4,6 +4,7 @@
 //! IP | UDP or entropy header | PDS | [SES | payload] | CRC-32C
 //! ```
 
+pub mod atomic;
 pub mod pds;
 mod psn;
 pub mod ses;

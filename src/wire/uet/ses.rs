@@ -39,6 +39,8 @@ impl Opcode {
     pub const NO_OP: Self = Self(0x00);
     pub const WRITE: Self = Self(0x01);
     pub const READ: Self = Self(0x02);
+    pub const ATOMIC: Self = Self(0x03);
+    pub const FETCHING_ATOMIC: Self = Self(0x04);
     pub const SEND: Self = Self(0x05);
     pub const DEFERRABLE_SEND: Self = Self(0x08);
     /// Ends a failed message early.
@@ -62,6 +64,11 @@ impl ReturnCode {
     pub const TRANSLATION_PERMISSION: Self = Self(0x09);
     pub const OUT_OF_RANGE: Self = Self(0x0c);
     pub const HOST_ACCESS_FAILED: Self = Self(0x0e);
+    /// An atomic's operation, datatype or size is not supported.
+    pub const ATOMIC_OPERATION: Self = Self(0x0f);
+    pub const ATOMIC_DATATYPE: Self = Self(0x10);
+    pub const ATOMIC_SIZE: Self = Self(0x11);
+    pub const ATOMIC_UNALIGNED: Self = Self(0x12);
     pub const PERMISSION_VIOLATION: Self = Self(0x17);
     pub const OPERATION_VIOLATION: Self = Self(0x18);
     pub const BAD_INDEX: Self = Self(0x19);

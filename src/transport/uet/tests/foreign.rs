@@ -2,9 +2,10 @@
 
 use super::*;
 use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode, Subject};
-use crate::wire::uet::ses::Opcode;
+use crate::wire::uet::ses::{self, Opcode, ReturnCode};
 use crate::wire::uet::{Psn, Ses};
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 fn rewrite(datagram: &mut Datagram, change: impl FnOnce(&mut Pds, &mut Ses)) {
@@ -106,4 +107,95 @@ fn each_control_packet_gets_its_answer() {
     assert!(is(&answers(0, ControlKind::CLEAR_REQUEST, Psn(0), start.0)[0], ControlKind::CLEAR));
     let closing = answers(0, ControlKind::CLOSE_REQUEST, start, 0);
     assert!(acks(&closing[0], start) && is(&closing[1], ControlKind::CLOSE), "{closing:?}");
+}
+
+/// The code and the data of each response, by message.
+type Responses = BTreeMap<u16, (ReturnCode, Vec<u8>)>;
+
+/// Makes each write of node 0 an atomic, whose extension and operands are the write's data.
+fn as_atomics(world: &mut World, opcode: Opcode) -> Rc<RefCell<Responses>> {
+    let responses = Rc::new(RefCell::new(BTreeMap::new()));
+    let log = responses.clone();
+    world.tap = Box::new(move |datagram, _| {
+        let uet::Packet { ses, payload, .. } = uet::Packet::parse(&datagram.bytes).unwrap();
+        if let Ses::Data(ses::Data { code, read_id: id, .. })
+        | Ses::Response(ses::Response { code, message_id: id, .. }) = ses
+        {
+            log.borrow_mut().entry(id).or_insert((code, payload.to_vec()));
+        }
+        rewrite(datagram, |_, ses| {
+            if let Ses::Request(request) = ses {
+                (request.opcode, request.length) = (opcode, request.length - 4);
+            }
+        });
+        true
+    });
+    responses
+}
+
+const ADD_THREE: [u8; 12] = [2, 7, 2, 0, 0, 0, 0, 0, 0, 0, 0, 3];
+const WORD: usize = 4096;
+
+#[test]
+fn each_sum_is_executed_once() {
+    for (seed, opcode) in (0..20).zip([Opcode::ATOMIC, Opcode::FETCHING_ATOMIC].repeat(10)) {
+        let mut world = World::new(2, seed, HARSH, Semantics::default());
+        let responses = as_atomics(&mut world, opcode);
+        world.host.write(0, &ADD_THREE);
+        (0..50).for_each(|id| world.write((0, 1), id, (0, ADD_THREE.len()), WORD));
+        world.run_ms(3900);
+        assert_eq!(world.host.read(WORD, 8), 150u64.to_ne_bytes(), "seed {seed}");
+        if opcode == Opcode::FETCHING_ATOMIC {
+            let fetched: BTreeSet<_> = responses.take().into_values().map(|(_, old)| old).collect();
+            let expected = (0..50u64).map(|count| (3 * count).to_be_bytes().to_vec());
+            assert_eq!(fetched, expected.collect(), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_word_is_swapped_only_if_equal_and_other_atomics_are_refused() {
+    let swap = |compare: u128, swap: u128| {
+        [&[0x0d, 7, 2, 0][..], &compare.to_be_bytes(), &swap.to_be_bytes()].concat()
+    };
+    let changed = |at: usize, byte| [&ADD_THREE[..at], &[byte], &ADD_THREE[at + 1..]].concat();
+    let fetched = |old: u64| (ReturnCode::OK, old.to_be_bytes().to_vec());
+    let mut world = World::pair();
+    let responses = as_atomics(&mut world, Opcode::FETCHING_ATOMIC);
+    for (request, address, response) in [
+        (swap(1, 7), WORD, fetched(0)),
+        (swap(0, 9), WORD, fetched(0)),
+        (swap(0, 7), WORD, fetched(9)),
+        (changed(0, 4), WORD, (ReturnCode::ATOMIC_OPERATION, vec![])),
+        (changed(1, 0x0b), WORD, (ReturnCode::ATOMIC_DATATYPE, vec![])),
+        (changed(0, 0x0d), WORD, (ReturnCode::ATOMIC_SIZE, vec![])),
+        (ADD_THREE.to_vec(), WORD + 4, (ReturnCode::ATOMIC_UNALIGNED, vec![])),
+        (ADD_THREE.to_vec(), 1 << 30, (ReturnCode::BAD_ADDRESS, vec![])),
+    ] {
+        world.host.write(0, &request);
+        world.write((0, 1), 1, (0, request.len()), address);
+        world.run_ms(1);
+        assert_eq!(responses.take().pop_last().unwrap().1, response);
+    }
+    assert_eq!(world.host.read(WORD, 16), [9u64, 0].map(u64::to_ne_bytes).concat());
+}
+
+#[test]
+fn nothing_can_overtake_the_packet_with_an_immediate() {
+    const LEN: usize = 40 * MTU;
+    for (immediate, paths) in [(None, 2), (Some(7), 1)] {
+        let mut world = World::pair();
+        world.write((0, 1), 1, (0, 8), 64);
+        world.run_ms(1);
+        let seen = Rc::new(RefCell::new(BTreeSet::new()));
+        let log = seen.clone();
+        world.tap = Box::new(move |datagram, _| {
+            log.borrow_mut().insert(datagram.envelope.src_port);
+            true
+        });
+        let remote = Remote { address: LEN as u64, key: world.host.mr.key().into() };
+        world.post((0, 1), 2, Operation::Write { remote, immediate }, (0, LEN));
+        world.run_ms(1);
+        assert_eq!(seen.take().len(), paths);
+    }
 }
