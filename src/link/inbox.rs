@@ -15,9 +15,10 @@ use std::sync::Arc;
 const LONE_TURN: u64 = 32;
 const SHARED_TURN: u64 = 128;
 /// A socket that has been silent for this many passes is read only now and then, so that its
-/// system call does not slow down a program that uses shared memory.
+/// system call does not slow down a program that uses shared memory. The interval counts passes and
+/// packets, since a pass over many busy rings is long.
 const WARM_PASSES: u32 = 1 << 14;
-const COLD_INTERVAL: u32 = 512;
+const COLD_INTERVAL: u64 = 512;
 
 /// What the receiver of a packet wants next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,8 @@ pub struct Inbox {
     /// Each with the pass in which it last gave a packet.
     sockets: Vec<(SocketReader, u32)>,
     pass: u32,
+    /// How much of `COLD_INTERVAL` has gone by.
+    neglect: u64,
 }
 
 impl Inbox {
@@ -52,9 +55,9 @@ impl Inbox {
     pub fn collect(&mut self, thorough: bool) -> bool {
         let mut found = self.rings.iter().any(|ring| ring.reader.watch());
         self.pass = self.pass.wrapping_add(1);
-        let all = thorough
-            || self.pass.is_multiple_of(COLD_INTERVAL)
-            || self.rings.is_empty() && self.is_cold();
+        let all =
+            thorough || self.neglect >= COLD_INTERVAL || self.rings.is_empty() && self.is_cold();
+        self.neglect = if all { 0 } else { self.neglect + 1 };
         for (socket, last_packet) in &mut self.sockets {
             if (all || self.pass.wrapping_sub(*last_packet) < WARM_PASSES) && socket.collect() {
                 (found, *last_packet) = (true, self.pass);
@@ -76,6 +79,7 @@ impl Inbox {
         let turn = if is_shared { SHARED_TURN } else { LONE_TURN };
         let rings = self.rings.iter_mut().filter(|ring| ring.reader.has_packet());
         let taken: u64 = rings.map(|ring| ring.drain(turn, deliver)).sum();
+        self.neglect += taken;
         let sockets = self.sockets.iter_mut().filter(|(socket, _)| socket.has_packet());
         taken + sockets.map(|(socket, _)| socket.drain(deliver)).sum::<u64>()
     }
