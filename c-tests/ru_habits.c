@@ -8,10 +8,11 @@
 
 #include "support/child.h"
 #include "support/job.h"
+#include "support/outside.h"
 #include "support/work.h"
 
 enum { SERVER, CLIENT };
-enum { JOB = 46, QPN = 0xf00a, RX_DEPTH = 500, ROUNDS = 50, SIZE = 4096, TABLE_INDEX = 3 };
+enum { JOB = 46, QPN = 0xf00a, RX_DEPTH = 500, ROUNDS = 200, SIZE = 4096, TABLE_INDEX = 3 };
 
 /* The choices that the programs offer on their command lines. */
 enum {
@@ -22,9 +23,12 @@ enum {
 	JOB_REGION = 1 << 4,
 	CHOSEN_KEY = 1 << 5,
 	ABSOLUTE_SERVER = 1 << 6,
+	SMALL_MTU = 1 << 7,
+	CUT_KEY = 1 << 8,
 };
 
 static int choices;
+static size_t size;
 
 /* Replaces the endpoint's queue pair with one as the programs make it, on a single CQ. */
 static struct endpoint *open_side(int side, uint32_t send_depth, int attr_mask, uint64_t wc_flags)
@@ -40,6 +44,8 @@ static struct endpoint *open_side(int side, uint32_t send_depth, int attr_mask, 
 	options.signal_all = true;
 	options.cap = (struct ibv_qp_cap){ send_depth, RX_DEPTH, 1, 1, 0 };
 	options.attr.port_num = PORT;
+	if (choices & SMALL_MTU)
+		options.attr.path_mtu = IBV_MTU_256;
 	struct endpoint *self = endpoint_open(&options);
 	CHECK_OK(ibv_destroy_qp(self->qp));
 
@@ -62,12 +68,13 @@ static void run_both_sides(void (*program)(int channel, int side), int chosen)
 {
 	note("choices %#x", chosen);
 	choices = chosen;
+	size = choices & SMALL ? 4 : SIZE;
 	struct child client = child_start(program, CLIENT);
 	program(client.channel, SERVER);
 	child_join(client);
 }
 
-static void pingpong_send(struct endpoint *self, size_t size, unsigned int flags)
+static void pingpong_send(struct endpoint *self, unsigned int flags)
 {
 	struct ibv_sge64 sge = { (uintptr_t)self->buffer.data, size, self->buffer.mr->lkey64 };
 	if (choices & BY_BUILDERS) {
@@ -95,7 +102,6 @@ static void pingpong(int channel, int side)
 	struct endpoint *self = open_side(side, 1, IBV_QP_PORT, 0);
 	CHECK_OK(ibv_dereg_mr(self->buffer.mr));
 	self->buffer = buffer_new(self->pd, SIZE, IBV_ACCESS_LOCAL_WRITE);
-	size_t size = choices & SMALL ? 8 : SIZE;
 	unsigned int flags = query_qp(self->qp).cap.max_inline_data >= size ? IBV_SEND_INLINE : 0;
 
 	/* One buffer backs every send and every receive. */
@@ -109,13 +115,16 @@ static void pingpong(int channel, int side)
 
 	for (int sent = 0, ended = 0, received = 0; ended < ROUNDS || received < ROUNDS;) {
 		if (sent == ended && sent < ROUNDS && sent < received + (side == CLIENT)) {
-			pingpong_send(self, size, flags);
+			pingpong_send(self, flags);
 			sent++;
 		}
-		if (EXPECT_OK(self->send_cq).wr_id == SEND_ID)
+		if (EXPECT_OK(self->send_cq).wr_id == SEND_ID) {
 			ended++;
-		else
+		} else {
+			/* A send completes before the answer to it. */
+			CHECK_EQ(ended, sent);
 			received++;
+		}
 	}
 	CHECK_PATTERN(self->buffer.data, size, 1);
 	endpoint_close(self);
@@ -126,6 +135,18 @@ TEST(pingpong_habits)
 	const int runs[] = { 0, BY_BUILDERS, SMALL, SMALL | BY_BUILDERS };
 	FOR_EACH(run, runs)
 		run_both_sides(pingpong, *run);
+}
+
+static void pingpong_with_one_offload(int channel, int side)
+{
+	use_setting("OFFLOAD", side == SERVER ? "on" : "off");
+	pingpong(channel, side);
+}
+
+/* The server's bursts have each ACK behind its answer, and the client must turn them back. */
+TEST(completions_keep_their_order_when_one_side_sends_bursts)
+{
+	run_both_sides(pingpong_with_one_offload, SMALL);
 }
 
 static struct ibv_mr *expose(struct endpoint *self)
@@ -153,8 +174,10 @@ static struct ibv_mr *expose(struct endpoint *self)
 
 static void rma_post(struct endpoint *self, enum ibv_wr_opcode opcode)
 {
-	struct request request = request_new(self, opcode, SIZE);
+	struct request request = request_new(self, opcode, size);
 	request.remote_addr = 0;
+	if (choices & CUT_KEY)
+		request.rkey = (uint32_t)request.rkey;
 	request.addr_idx = TABLE_INDEX;
 	request.ah = choices & BY_INDEX ? NULL : self->ah;
 	if (!(choices & BY_BUILDERS)) {
@@ -172,7 +195,7 @@ static void rma_post(struct endpoint *self, enum ibv_wr_opcode opcode)
 		ibv_wr_rdma_write64(qp, request.rkey, 0);
 	else
 		ibv_wr_rdma_write64_imm64(qp, request.rkey, 0, htobe64(IMMEDIATE));
-	ibv_wr_set_sge64(qp, self->buffer.mr->lkey64, (uintptr_t)self->buffer.data, SIZE);
+	ibv_wr_set_sge64(qp, self->buffer.mr->lkey64, (uintptr_t)self->buffer.data, size);
 	ibv_wr_set_ru_addr(qp, ibv_ah_to_ah_ex(request.ah), TABLE_INDEX);
 	ibv_wr_set_job_key(qp, request.jkey);
 	CHECK_OK(ibv_wr_complete(qp));
@@ -200,23 +223,23 @@ static void rma_round(struct endpoint *self, int side, int round)
 {
 	uint8_t *data = self->buffer.data;
 	if (side == CLIENT) {
-		fill_blank(data, SIZE);
+		fill_blank(data, size);
 		rma_post(self, IBV_WR_RDMA_READ);
 		rma_expect(self, IBV_WC_RDMA_READ);
-		CHECK_PATTERN(data, SIZE, 2 * round);
-		fill_pattern(data, SIZE, 2 * round + 1);
+		CHECK_PATTERN(data, size, 2 * round);
+		fill_pattern(data, size, 2 * round + 1);
 		rma_post(self, IBV_WR_RDMA_WRITE);
 		rma_expect(self, IBV_WC_RDMA_WRITE);
 	} else {
 		rma_expect(self, IBV_WC_RECV_RDMA_WITH_IMM);
-		CHECK_PATTERN(data, SIZE, 2 * round + 1);
-		fill_pattern(data, SIZE, 2 * round + 2);
+		CHECK_PATTERN(data, size, 2 * round + 1);
+		fill_pattern(data, size, 2 * round + 2);
 	}
 	rma_post(self, IBV_WR_RDMA_WRITE_WITH_IMM);
 	rma_expect(self, IBV_WC_RDMA_WRITE);
 	if (side == CLIENT) {
 		rma_expect(self, IBV_WC_RECV_RDMA_WITH_IMM);
-		CHECK_PATTERN(data, SIZE, 2 * round + 2);
+		CHECK_PATTERN(data, size, 2 * round + 2);
 	}
 }
 
@@ -228,7 +251,7 @@ static void rma(int channel, int side)
 	struct endpoint *self = open_side(side, 500, IBV_QP_PATH_MTU, fields);
 	CHECK_OK(ibv_dereg_mr(self->buffer.mr));
 	self->buffer.mr = expose(self);
-	fill_pattern(self->buffer.data, SIZE, 0);
+	fill_pattern(self->buffer.data, size, 0);
 	connect_over(channel, self);
 
 	struct ibv_ah_attr_ex entry;
@@ -256,7 +279,10 @@ TEST(rma_habits)
 			     DERIVED,
 			     DERIVED | JOB_REGION,
 			     DERIVED | CHOSEN_KEY,
-			     ABSOLUTE_SERVER };
+			     ABSOLUTE_SERVER,
+			     SMALL,
+			     SMALL_MTU,
+			     CUT_KEY };
 	child_join(child_start(rma_in_a_process, 0));
 	FOR_EACH(run, runs)
 		child_join(child_start(rma_in_a_process, *run | BY_BUILDERS));

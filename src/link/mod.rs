@@ -17,13 +17,17 @@ mod transmitter;
 pub mod trial;
 
 pub use inbox::{Flow, Inbox};
-#[cfg(fuzzing)]
-pub use ring::fuzz;
 pub use route::{Capacity, RouteCache};
 pub use socket::{Kind, Knocker, Port};
 pub use steering::slot_of;
 pub use switchboard::Switchboard;
 pub use transmitter::Transmitter;
+
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use super::ring::fuzz::run as ring;
+    pub use super::socket::cutter::fuzz::run as burst;
+}
 
 use crate::host::claim;
 use crate::host::counters::Counter;

@@ -1,6 +1,7 @@
 //! The `raw` and `udp` links: the sockets for one protocol on one address.
 
 pub(super) mod checksum;
+pub(super) mod cutter;
 mod frames;
 mod group;
 mod knock;
@@ -61,6 +62,8 @@ pub struct Port {
     frames: Option<FrameSender>,
     /// Cleared when the kernel refuses a burst.
     bursts: AtomicBool,
+    /// Whether bursts arrive whole, here and so at the other processes of this host.
+    receives_bursts: bool,
     /// The packets sent since the last pause, and when the latest was.
     run: AtomicUsize,
     last_sent: AtomicU64,
@@ -98,7 +101,7 @@ impl Port {
                 );
                 // It only keeps the kernel from answering "port unreachable".
                 sys::attach(&own, libc::SO_ATTACH_FILTER, &steering::drop_all()).map_err(failed)?;
-                sys::coalesce(&own, true);
+                sys::coalesce(&own);
                 Self::new(protocol, address, config, raw, Some(membership))
             }
             None => {
@@ -106,7 +109,8 @@ impl Port {
                 let _ = own.set_option(libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
                 if membership.is_steered {
                     own.discard_queued();
-                    sys::coalesce(&own, config.offload);
+                    // Whatever our own setting, since a pair that the kernel split would stay turned.
+                    sys::coalesce(&own);
                 }
                 Self::new(protocol, address, config, own, Some(membership))
             }
@@ -150,6 +154,8 @@ impl Port {
             address,
             kind: config.kind,
             receive_buffer: socket.option(libc::SOL_SOCKET, libc::SO_RCVBUF)?,
+            receives_bursts: config.kind == Kind::Raw
+                || socket.option(libc::SOL_UDP, libc::UDP_GRO).is_ok_and(|on: libc::c_int| on != 0),
             interface: config.interface,
             socket,
             membership,
@@ -168,7 +174,7 @@ impl Port {
         let option = |name| self.socket.option::<libc::c_int>(libc::SOL_UDP, name);
         Abilities {
             sends_bursts: self.bursts.load(Relaxed) && option(libc::UDP_SEGMENT).is_ok(),
-            receives_bursts: option(libc::UDP_GRO).is_ok_and(|on| on != 0),
+            receives_bursts: self.receives_bursts,
             steers: self.membership.as_ref().is_some_and(|membership| membership.is_steered),
             receive_buffer: self.receive_buffer,
         }

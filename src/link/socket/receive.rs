@@ -1,16 +1,14 @@
-//! Receiving datagrams in batches, and cutting them into checked packets.
+//! Receiving datagrams in batches.
 
-use super::checksum::{self, IpId};
+use super::checksum::IpId;
+use super::cutter::{Cutter, Pending};
 use super::sys::{self, Address, Control};
-use super::{Kind, Port, pair};
+use super::{Kind, Port};
 use crate::host::counters::Counter;
 use crate::host::fd::{Fd, syscall};
 use crate::link::Flow;
 use crate::transport::Packet;
-use crate::wire::TRAILER;
 use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header};
-use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 /// Datagrams per system call, and the room for each. Pages are used only as far as they fill.
@@ -55,30 +53,19 @@ impl Details {
     }
 }
 
-/// What is left of a datagram.
-struct Pending {
-    envelope: Envelope,
-    bytes: Range<usize>,
-    id: IpId,
-    /// The length of its packets, once that is known.
-    segment: Option<usize>,
-}
-
 pub struct SocketReader {
     pub port: Arc<Port>,
     is_common: bool,
     /// Whether the last read found nothing.
     was_empty: bool,
     buffers: Buffers,
-    pending: VecDeque<Pending>,
-    /// The packet length in the last burst that we had to cut ourselves.
-    last_segment: usize,
+    cutter: Cutter,
 }
 
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
-        let (buffers, pending) = (Buffers::new(), VecDeque::with_capacity(BATCH + 1));
-        Self { port, is_common: false, was_empty: false, buffers, pending, last_segment: 0 }
+        let (buffers, cutter) = (Buffers::new(), Cutter::new(BATCH));
+        Self { port, is_common: false, was_empty: false, buffers, cutter }
     }
 
     /// For the socket of the port's group that gets the packets which name no slot.
@@ -100,41 +87,12 @@ impl SocketReader {
 
     /// Whether a packet has left the socket and has not been taken.
     pub fn has_packet(&self) -> bool {
-        !self.pending.is_empty()
+        self.cutter.has_packet()
     }
 
     /// Returns how many packets were taken or dropped.
     pub fn drain(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
-        let (mut taken, mut dropped) = (0, 0);
-        while let Some(pending) = self.pending.front_mut() {
-            let bytes = &self.buffers.bytes[pending.bytes.clone()];
-            let (len, id) = pending.next_packet(bytes, &mut self.last_segment);
-            if let Some(id) = id {
-                if pair::is_turned(pending.envelope.protocol, bytes, len) {
-                    let (cut, id) = (
-                        pending.bytes.start + len,
-                        IpId { value: id.wrapping_add(1), ..pending.id },
-                    );
-                    let ack = Pending { bytes: cut..pending.bytes.end, id, ..*pending };
-                    pending.bytes.end = cut;
-                    self.pending.push_front(ack);
-                    continue;
-                }
-                if deliver(&Packet::new(pending.envelope, &bytes[..len - TRAILER])) == Flow::Wait {
-                    break;
-                }
-                (pending.id.value, taken) = (id, taken + 1);
-            } else {
-                let is_runt = len < checksum::MIN_PACKET;
-                if is_runt { Counter::MalformedPackets } else { Counter::CrcErrors }.increment();
-                dropped += 1;
-            }
-            pending.id.value = pending.id.value.wrapping_add(1);
-            pending.bytes.start += len;
-            if pending.bytes.is_empty() {
-                self.pending.pop_front();
-            }
-        }
+        let (taken, dropped) = self.cutter.drain(&self.buffers.bytes, deliver);
         if taken > 0 {
             if self.kind() == Kind::Raw { Counter::RawRxPackets } else { Counter::UdpRxPackets }
                 .add(taken);
@@ -155,7 +113,7 @@ impl SocketReader {
         self.was_empty = count.is_err();
         for index in 0..count.unwrap_or(0) {
             match self.describe(index) {
-                Some(pending) => self.pending.push_back(pending),
+                Some(pending) => self.cutter.add(pending),
                 None => Counter::MalformedPackets.increment(),
             }
             self.buffers.messages[index] = self.buffers.details[index].message();
@@ -203,27 +161,5 @@ impl SocketReader {
             pending.bytes.start = pending.bytes.end - packets.len();
         }
         Some(pending)
-    }
-}
-
-impl Pending {
-    /// The length of the next packet in `bytes`, and its IPv4 id if it is sound.
-    fn next_packet(&mut self, bytes: &[u8], hint: &mut usize) -> (usize, Option<u16>) {
-        let len = self.segment.map_or(bytes.len(), |segment| segment.min(bytes.len()));
-        let fits = (checksum::MIN_PACKET..=checksum::MAX_PACKET).contains(&len);
-        let verify = |id| fits.then(|| checksum::verify(&self.envelope, id, &bytes[..len]))?;
-        if self.segment.is_some() {
-            // Coalescing keeps only the first id, and the others need not follow from it.
-            return (len, verify(IpId { is_known: false, ..self.id }));
-        }
-        // Solving for the id comes last, since one burst in 65536 would pass for a packet.
-        if let Some(id) = verify(IpId { is_known: true, ..self.id }) {
-            return (len, Some(id));
-        }
-        if let Some(first) = checksum::first_of_burst(&self.envelope, self.id, bytes, *hint) {
-            (self.segment, *hint) = (Some(first), first);
-            return (first, Some(self.id.value));
-        }
-        (len, if self.id.is_known { None } else { verify(self.id) })
     }
 }

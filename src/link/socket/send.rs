@@ -73,7 +73,7 @@ impl SendBatch {
             && used + len + TRAILER <= MAX_BYTES
             && self.envelope.as_ref() == Some(envelope)
             && checksum::flow(envelope.protocol, header)
-                == checksum::flow(envelope.protocol, &self.bytes)
+                == checksum::flow(envelope.protocol, &self.bytes[self.start(self.ends.len() - 1)..])
     }
 
     /// Whether a packet of another PDC can join all the same, as the answer behind our one ACK.
@@ -118,7 +118,7 @@ impl SendBatch {
         }
         let socket = entropy_socket.as_deref().unwrap_or(&port.socket);
         let is_busy = port.wants_bursts(self.ends.len(), now);
-        if is_busy && is_local {
+        if is_busy && is_local && port.receives_bursts {
             self.turn_pair(port.protocol);
         }
         // The kernel segments only for UDP and packet sockets. On its way through loopback a burst

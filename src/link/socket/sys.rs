@@ -162,9 +162,9 @@ pub fn attach(socket: &Fd, option: c_int, program: &[sock_filter]) -> io::Result
     socket.set_option(libc::SOL_SOCKET, option, program)
 }
 
-/// Whether a burst is received whole.
-pub fn coalesce(socket: &Fd, on: bool) {
-    let _ = socket.set_option(libc::SOL_UDP, libc::UDP_GRO, c_int::from(on));
+/// Has a burst received whole.
+pub fn coalesce(socket: &Fd) {
+    let _ = socket.set_option(libc::SOL_UDP, libc::UDP_GRO, 1);
 }
 
 fn group_request(group: u32, interface: u32) -> libc::ip_mreqn {
