@@ -217,13 +217,13 @@ static void kill_under_traffic(struct child child, struct both both, unsigned in
 	}
 }
 
-static void expect_failure(struct endpoint *endpoint)
+static void expect_failure(struct endpoint *endpoint, int64_t deadline)
 {
 	enum ibv_wc_status first_error = IBV_WC_SUCCESS;
 	struct ibv_wc wc;
 	do {
-		for (int64_t start = now_ms(); ibv_poll_cq(endpoint->send_cq, 1, &wc) == 0;) {
-			CHECK(now_ms() - start < PATIENCE_MS);
+		while (ibv_poll_cq(endpoint->send_cq, 1, &wc) == 0) {
+			CHECK(now_ms() < deadline);
 			sleep_ms(1);
 		}
 		first_error = first_error ? first_error : wc.status;
@@ -252,9 +252,11 @@ TEST(peers_are_killed_at_random_moments)
 		kill_under_traffic(victims[i], connections[i], &random);
 		exchange(own, i);
 	}
+	/* RC's retries take 2.1 s here, and RU's 4 s. The rest is for a crowded machine. */
+	int64_t deadline = now_ms() + 7000;
 	FOR_EACH(both, connections)
 		FOR_EACH(endpoint, both->of)
-			expect_failure(*endpoint);
+			expect_failure(*endpoint, deadline);
 	/* The failed queue pairs still exist. */
 	CHECK_SOON(ring_count(), rings);
 

@@ -46,6 +46,8 @@ enum { ANY_QPN = -1 };
 struct address {
 	union ibv_gid gid;
 	uint32_t qpn;
+	/* In place of padding, which would be sent uninitialised. */
+	uint32_t zero;
 	uint64_t buffer;
 	uint64_t rkey;
 };

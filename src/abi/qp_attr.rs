@@ -36,13 +36,16 @@ impl From<QpCaps> for ibv_qp_cap {
     }
 }
 
-/// Reads a change. Members outside the mask may hold anything, so none of them can fail it.
+/// Reads a change. Members outside the mask may hold anything, so nothing may depend on them:
+/// librdmacm leaves them uninitialised, and a memory checker would blame the program.
 pub fn from_c(attr: &ibv_qp_attr, mask: i32) -> Result<(QpAttr, AttrMask)> {
     let mask = AttrMask::from_bits_retain(mask as u32);
-    let state = |bit, name, number: ibv_qp_state| match QpState::ALL.get(number as usize) {
-        _ if !mask.contains(bit) => Ok(QpState::default()),
-        Some(&state) => Ok(state),
-        None => Err(error!(EINVAL, "{name} is {number}, which is no state")),
+    let state = |bit, name, number: ibv_qp_state| {
+        if !mask.contains(bit) {
+            return Ok(QpState::default());
+        }
+        let state = QpState::ALL.get(number as usize).copied();
+        state.ok_or_else(|| error!(EINVAL, "{name} is {number}, which is no state"))
     };
     let attr = QpAttr {
         state: state(AttrMask::STATE, "qp_state", attr.qp_state)?,

@@ -62,6 +62,15 @@ impl<'a> Pair<'a> {
         }
     }
 
+    /// RU between two processes of one address.
+    fn ru_perf(&self) {
+        let line = "ferrule perf send_bw -n 100 --check";
+        let [server, client] = self.start_perftest(line);
+        for side in [client.finish(), server.finish()] {
+            side.counters.assert_only(self.link);
+        }
+    }
+
     /// Starts a stream that would outlast the test, and returns its client once data flows.
     fn start_stream(&self) -> Process {
         let [_server, mut client] = self.start_perftest("ib_write_bw -F -D 500");
@@ -113,6 +122,7 @@ fn between_a_raw_and_a_udp_container() {
 fn in_one_namespace(pair: &Pair) {
     pair.perftest();
     pair.rping();
+    pair.ru_perf();
     pair.ru(["127.0.0.1", "127.0.0.2"], Link::Raw);
 }
 

@@ -5,7 +5,8 @@ use std::{fs, thread};
 
 use crate::c_tests::verbs_tests;
 use crate::harness::{
-    Host, Link, User, both_cores, c_program, has_other_users, on_each_link, scratch_dir, variants,
+    Family, Host, Link, Network, TCP_PORT, User, both_cores, c_program, has_other_users,
+    on_each_link, scratch_dir, variants,
 };
 
 /// The topics that are run here.
@@ -130,6 +131,29 @@ macro_rules! for_rc_and_ru_on_sockets {
 }
 for_rc_and_ru_on_sockets!(five_percent_loss, a_partition_heals);
 
+/// UC keeps sending with no answer, so it gets as far as bursts, which on `raw` go by a packet socket.
+fn bursts_obey_the_firewall(link: Link) {
+    for hook in ["output", "input"] {
+        let network = Network::veth(link, Family::V4);
+        let rules = format!(
+            "table ip test {{
+                chain test {{ type filter hook {hook} priority 0; udp dport 4791 drop; }}
+            }}"
+        );
+        let guarded = if hook == "output" { &network.client } else { &network.server };
+        guarded.command("nft").arg(rules).run();
+
+        let line = "ib_write_bw -F -c UC -n 50";
+        let mut server = network.server.ferrule(line).spawn();
+        server.wait_until_listening(TCP_PORT);
+        let client = network.client.ferrule(line).arg(&network.tcp_address).run();
+        let dealt_with = client.counters[if hook == "output" { "tx_errors" } else { "tx_packets" }];
+        assert_eq!(dealt_with, 50 * 64, "{client}");
+        assert_eq!(server.finish().counters["rx_packets"], 0, "{hook}");
+    }
+}
+variants!(bursts_obey_the_firewall { raw: Link::Raw, udp: Link::Udp });
+
 #[test]
 fn another_user_cannot_pose_as_a_remote_host() {
     if !has_other_users() {
@@ -140,14 +164,27 @@ fn another_user_cannot_pose_as_a_remote_host() {
     assert_eq!(finished.counters["wrong_source_packets"], 1);
 }
 
-/// Valgrind fails a case that reads freed or undefined memory, or passes any to the kernel.
-fn under_valgrind((link, cases): (Link, &str)) {
-    let valgrind = "valgrind --quiet --error-exitcode=1 --fair-sched=yes";
-    let command = Host::new(link).ferrule(valgrind).arg(c_program("verbs-tests")).line(cases);
+/// Valgrind fails a case that reads freed or undefined memory, or passes any to the kernel. Its
+/// search for leaks would take minutes over a mapping that is longer than its file.
+fn under_valgrind((link, program, cases): (Link, &str, &str)) {
+    let valgrind = "valgrind --quiet --error-exitcode=1 --fair-sched=yes --leak-check=no";
+    let command = Host::new(link).ferrule(valgrind).arg(c_program(program)).line(cases);
     command.time_limit(TIME_LIMIT).run().counters.assert_only(link);
 }
+// It runs one thread at a time, so the cases that move megabytes or fork in a loop are left out.
 variants!(under_valgrind {
-    auto: (Link::Auto, "srq"),
-    raw: (Link::Raw, "events.destruction_takes_back_unread_events streams.ru"),
-    udp: (Link::Udp, "datagrams"),
+    objects: (Link::Auto, "verbs-tests", "device objects regions states windows srq events"),
+    work: (Link::Raw, "verbs-tests", "atomics completions errors posting datagrams retries"),
+    jobs: (Link::Auto, "verbs-tests", "jobs job_sharing ru_access ru_regions"),
+    ru: (Link::Udp, "verbs-tests", "ru_queue_pairs ru_semantics ru_work streams.ru"),
+    races: (
+        Link::Udp,
+        "verbs-tests",
+        "races.eight_threads_share_queue_pairs_and_completion_queues \
+         races.the_target_deregisters races.the_initiator_deregisters \
+         races.queue_pairs_are_destroyed_in_mid_message \
+         forks.a_child_can_destroy_what_it_inherited_and_not_use_it \
+         interruptions.no_verb_is_a_cancellation_point"
+    ),
+    rdma_cm: (Link::Udp, "cm-tests", "addresses channels connections datagrams"),
 });
