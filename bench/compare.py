@@ -42,13 +42,19 @@ def summarise(row: Row, pairs: list[tuple[float, float]]) -> Result:
     )
 
 
+def figure(value: float) -> str:
+    """Three digits, and no exponent."""
+    return f"{float(f'{value:.3g}'):g}"
+
+
 def table(results: list[Result]) -> str:
     lines = ["| Path | Measure | Ferrule | Peer | Ratio (range) | Target |", "|---" * 6 + "|"]
     for r in results:
         unit, bound = ("µs", "≤") if r.unit == "us" else (r.unit, "≥")
         target = "" if r.target is None else f"{bound} {r.target:g}, {'met' if r.met else 'missed'}"
         ratio = f"{r.ratio:.2f} ({min(r.ratios):.2f} to {max(r.ratios):.2f})"
-        cells = r.path, r.name, f"{r.ours:.3g} {unit}", f"{r.peer_name} {r.peer:.3g}", ratio, target
+        ours, peer = f"{figure(r.ours)} {unit}", f"{r.peer_name} {figure(r.peer)}"
+        cells = r.path, r.name, ours, peer, ratio, target
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -93,7 +99,7 @@ def main() -> int:
 
     failures = 0
     with measures.veth() as veth:
-        known = beside_soft_roce(tools) if arguments.soft_roce else rows(tools, veth)
+        known = beside_soft_roce(tools, veth) if arguments.soft_roce else rows(tools, veth)
         chosen = [r for r in known if re.search(arguments.only, f"{r.path} {r.name}")]
         pairs: list[list[tuple[float, float]]] = [[] for _ in chosen]
         for turn in range(arguments.rounds):

@@ -91,6 +91,7 @@ def veth() -> Iterator[Network]:
         enter = ("nsenter", f"--target={holder.pid}", "--net")
         ends = (End("198.18.0.1", "near"), End("198.18.0.2", "far", enter))
         run(f"ip link add near type veth peer name far netns {holder.pid}".split())
+        run([*enter, "ip", "link", "set", "lo", "up"])
         for end in ends:
             run([*end.enter, "ip", "address", "add", f"{end.address}/24", "dev", end.netdev])
             run([*end.enter, "ip", "link", "set", end.netdev, "up"])

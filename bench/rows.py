@@ -92,8 +92,10 @@ def rows(tools: Tools, veth: Network) -> Iterator[Row]:
         yield from every_link(tools, link, link)
 
 
-def beside_soft_roce(tools: Tools) -> Iterator[Row]:
+def beside_soft_roce(tools: Tools, veth: Network) -> Iterator[Row]:
     """For the emulated guest, which is slow and has one CPU. Both use Soft-RoCE's path MTU."""
+    # Soft-RoCE has the RoCE port in our own namespace.
+    elsewhere = (veth[1], veth[1])
     for unit, test, size, count in (
         ("us", "send_lat", 8, 300),
         ("GB/s", "write_bw", 65536, 500),
@@ -103,6 +105,5 @@ def beside_soft_roce(tools: Tools) -> Iterator[Row]:
         name = f"ib_{test} {size} B, emulated"
         measure = partial(tools.perftest, test=test, size=size, count=count, arguments="-x1 -m1024")
         for path, link in (("shm", "auto"), ("udp", "udp")):
-            yield Row(
-                path, name, unit, partial(measure, link), "rxe", partial(measure, "rxe"), None
-            )
+            ours = partial(measure, link, network=elsewhere)
+            yield Row(path, name, unit, ours, "rxe", partial(measure, "rxe"), None)
