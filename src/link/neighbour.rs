@@ -137,6 +137,12 @@ pub fn call(address: IpAddr, slot: Slot) -> io::Result<LocalSocket> {
     Ok(socket)
 }
 
+/// Whether an error says that nobody has the slot, or that its holder has just left.
+pub fn is_absent(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe | NotConnected)
+}
+
 /// Our way to one neighbour. It has a ring of its own for the way back, so nobody waits for an
 /// answer before sending.
 pub struct Neighbour {
@@ -192,9 +198,28 @@ impl Neighbour {
 
     fn tell(&self, message: &Message<'_>) -> bool {
         let sent = message.send(&self.socket, &[]);
-        if sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if sent.as_ref().is_err_and(is_absent) {
             self.mark_gone();
         }
         sent.is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_neighbour_that_leaves_in_the_middle_of_our_call_is_absent() {
+        // Claims are real, so this is an address of its own.
+        let address = Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(crate::host::random())).into();
+        let (slot, listeners) = crate::link::claim_slot(&[address]).unwrap();
+        let socket = call(address, slot).unwrap();
+        drop(listeners);
+        // The first attempt and later ones fail differently.
+        for _ in 0..2 {
+            assert!(Message::Doorbell.send(&socket, &[]).is_err_and(|error| is_absent(&error)));
+        }
+        assert!(call(address, slot).is_err_and(|error| is_absent(&error)));
     }
 }

@@ -1,6 +1,6 @@
 //! Which link leads to a process, remembered for each that we send to.
 
-use super::neighbour::Neighbour;
+use super::neighbour::{Neighbour, is_absent};
 use super::pacer::Pacer;
 use super::{Links, Port};
 use crate::host::log::{debug, warning};
@@ -10,7 +10,7 @@ use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use crate::wire::roce::Psn;
 use rustc_hash::FxHashMap;
-use std::io::{self, ErrorKind::ConnectionRefused};
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -112,7 +112,7 @@ impl Links {
             self.is_shared_memory(dst).then(|| self.neighbour(src, dst, slot.unwrap_or(self.slot)));
         let via = if let Some(Ok(neighbour)) = neighbour {
             Via::Shm(neighbour)
-        } else if matches!(neighbour, Some(Err(error)) if error.kind() == ConnectionRefused) {
+        } else if matches!(neighbour, Some(Err(error)) if is_absent(&error)) {
             return None;
         } else if let Some(port) = self.port(protocol, src) {
             let is_local = dst.is_loopback() || self.addresses.contains(&dst);
@@ -143,7 +143,7 @@ impl Links {
             return Ok(known.clone());
         }
         let connected = Neighbour::connect(src, dst, slot).inspect_err(|error| {
-            if error.kind() == ConnectionRefused {
+            if is_absent(error) {
                 debug!("no process has slot {slot} of {dst}");
             } else {
                 warning!("cannot share memory with slot {slot} of {dst}: {error}");
