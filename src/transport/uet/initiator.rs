@@ -171,6 +171,7 @@ impl Initiator {
                 .front()
                 .is_some_and(|next| !next.follows_reads || self.data_awaited == 0);
         if may_begin && let Some(message) = self.waiting.pop_front() {
+            // Changed in its new place: moving a message that was just written to stalls the CPU.
             let index = self.active.len();
             self.active.push_back(message);
             let message = &mut self.active[index];

@@ -20,14 +20,8 @@ pub use pds::Pds;
 pub use psn::Psn;
 pub use ses::Ses;
 
-/// The UDP destination port of every packet, replies included.
-pub const UDP_PORT: u16 = 4793;
-/// The IP protocol of native framing. None is assigned; the reference implementation uses this.
-pub const IP_PROTOCOL: u8 = 253;
 /// The length of the header that takes UDP's place in native framing.
 pub const ENTROPY_HEADER_LEN: usize = 4;
-/// The length of the trailer, which holds [`crc`] with its most significant byte first.
-pub const CRC_LEN: usize = 4;
 /// Room for any PDS header followed by any SES header.
 pub const MAX_HEADER_LEN: usize = 76;
 
@@ -39,7 +33,7 @@ pub fn entropy_header(entropy: u16) -> [u8; ENTROPY_HEADER_LEN] {
     (u32::from(entropy) << 16).to_be_bytes()
 }
 
-/// The value of a packet's trailer.
+/// The value of a packet's trailer, which holds it with its most significant byte first.
 ///
 /// `framing` is the UDP header with a checksum of 0, or the entropy header. `packet` runs from the
 /// PDS header up to the trailer.
