@@ -279,12 +279,6 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    impl Memory for &[AtomicU64] {
-        fn words(&self) -> &[AtomicU64] {
-            self
-        }
-    }
-
     const LABEL: Label =
         Label { protocol: Protocol::UetUdp, src_port: 0xc001, traffic_class: 2, hop_limit: 9 };
 

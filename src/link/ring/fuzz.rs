@@ -10,11 +10,9 @@ const LABEL: Label =
 const GUARD_WORDS: usize = 1024;
 const GUARD: u64 = u64::from_ne_bytes([0xa5; 8]);
 
-struct Shared<'a>(&'a [AtomicU64]);
-
-impl Memory for Shared<'_> {
+impl Memory for &[AtomicU64] {
     fn words(&self) -> &[AtomicU64] {
-        self.0
+        self
     }
 }
 
@@ -24,8 +22,8 @@ pub fn run(input: &[u8]) {
     memory.resize_with(BYTES / 8, AtomicU64::default);
     memory.resize_with(BYTES / 8 + GUARD_WORDS, || GUARD.into());
     let (words, guard) = memory.split_at(BYTES / 8);
-    let mut writer = Writer::new(Shared(words), SALT);
-    let mut reader = Reader::new(Shared(words), SALT).unwrap();
+    let mut writer = Writer::new(words, SALT);
+    let mut reader = Reader::new(words, SALT).unwrap();
 
     // Near the end of a lap, where records overhang.
     let start = (CAPACITY * (1 + script.below(4)) - LINE * script.below(256)) as u64;

@@ -8,12 +8,6 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-fn rewrite(datagram: &mut Datagram, change: impl FnOnce(&mut Pds, &mut Ses)) {
-    let mut packet = uet::Packet::parse(&datagram.bytes).unwrap();
-    change(&mut packet.pds, &mut packet.ses);
-    datagram.bytes = [&uet::headers(&packet.pds, &packet.ses), packet.payload].concat();
-}
-
 /// Its ACKs have no SACK and no RETX, its long sends are deferrable, and its reads lack EOM.
 #[test]
 fn the_habits_of_the_reference_implementation() {

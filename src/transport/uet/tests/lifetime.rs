@@ -188,12 +188,13 @@ fn first_packet(world: &mut World) -> Datagram {
 
 /// `original` with other numbers.
 fn copy_of(original: &Datagram, spdcid: u16, offset: u16) -> Datagram {
-    let packet = uet::Packet::parse(&original.bytes).unwrap();
-    let (Pds::Request(pds), uet::Ses::Request(ses)) = (packet.pds, packet.ses) else { panic!() };
-    let (psn, destination) = (pds.psn + u32::from(offset), uet::pds::Destination::Syn { offset });
-    let pds = Pds::Request(uet::pds::Request { spdcid, psn, destination, ..pds });
-    let ses = uet::Ses::Request(uet::ses::Request { message_id: offset, ..ses });
-    Datagram { bytes: [&uet::headers(&pds, &ses), packet.payload].concat(), ..*original }
+    let mut copy = original.clone();
+    rewrite(&mut copy, |pds, ses| {
+        let (Pds::Request(pds), uet::Ses::Request(ses)) = (pds, ses) else { panic!() };
+        (pds.spdcid, pds.destination) = (spdcid, uet::pds::Destination::Syn { offset });
+        (pds.psn, ses.message_id) = (pds.psn + u32::from(offset), offset);
+    });
+    copy
 }
 
 fn inject(world: &mut World, datagram: &Datagram) {

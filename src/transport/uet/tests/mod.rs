@@ -64,6 +64,12 @@ fn pds(datagram: &Datagram) -> Pds {
     uet::Packet::parse(&datagram.bytes).unwrap().pds
 }
 
+fn rewrite(datagram: &mut Datagram, change: impl FnOnce(&mut Pds, &mut uet::Ses)) {
+    let mut packet = uet::Packet::parse(&datagram.bytes).unwrap();
+    change(&mut packet.pds, &mut packet.ses);
+    datagram.bytes = [&uet::headers(&packet.pds, &packet.ses), packet.payload].concat();
+}
+
 fn bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
