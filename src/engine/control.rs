@@ -7,7 +7,7 @@ use super::station::{Active, Station};
 use crate::host::log::{debug, warning};
 use crate::host::{Result, bail, clock, counters, ensure, error};
 use crate::transport::roce::RoceQp;
-use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuQp};
+use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuNumber, RuQp};
 use serde_json::{Map, Value, json};
 
 impl Engine {
@@ -49,7 +49,9 @@ impl Engine {
     fn fail_qp(&self, number: u32, caller: u32) -> Result<()> {
         let absent = || error!(ENOENT, "{} has no QP {number:#x}", self.adapter.info.name);
         let Some(station) = self.station(number) else {
-            let mut ru = self.ru.lock();
+            let stations = self.stations.read();
+            let station = RuNumber::new(number).ok().and_then(|n| stations.ru.get(&n.pid_on_fep()));
+            let mut ru = station.ok_or_else(absent)?.lock();
             let found = ru.endpoint.qps().find(|(_, found)| found.qp.number == number);
             let (key, found) = found.ok_or_else(absent)?;
             let attr = announce_failure(&found.qp, caller)?;
@@ -76,10 +78,12 @@ impl Engine {
     }
 
     fn describe(&self) -> Value {
-        let stations: Vec<_> = self.stations.read().values().cloned().collect();
+        let stations: Vec<_> = self.stations.read().roce.values().cloned().collect();
         let roce = |station: &Station| Some(self.describe_roce(&mut station.lock().as_mut()?.roce));
         let mut qps: Vec<_> = stations.iter().filter_map(|station| roce(station)).collect();
-        qps.extend(self.ru.lock().endpoint.qps().map(|(_, ru)| describe_ru(ru)));
+        for station in self.ru_stations() {
+            qps.extend(station.lock().endpoint.qps().map(|(_, ru)| describe_ru(ru)));
+        }
         qps.sort_by_key(|qp| qp["number"].as_u64());
 
         let interface = &self.adapter.info.interface;

@@ -10,6 +10,7 @@ use crate::host::sync::Mutex;
 use crate::host::thread::{self, NoCancel};
 use crate::host::{self, Result, error, settings};
 use crate::link::Links;
+use crate::transport::uet::Directory;
 use crate::verbs::{Adapter, Completion, Cq};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicU32;
@@ -52,9 +53,11 @@ impl Device {
         let (info, settings) =
             (info.ok_or_else(|| error!(ENODEV, "there is no device {number}"))?, settings::get());
         let links = Links::new(info, settings)?;
+        let pdcs = Arc::new(Directory::new(links.slot, host::random() as u8));
         let engine = Arc::new(Engine {
             adapter: Adapter::new(info.clone(), settings.limits),
-            ru: Mutex::new(RuStation::new(links.slot, info.active_mtu())),
+            vacant: Mutex::new(RuStation::vacant(&pdcs)),
+            pdcs,
             cm: Cm::new(info, links.slot, settings),
             links,
             stations: Default::default(),

@@ -93,15 +93,19 @@ impl Engine {
     /// Sends what peers would otherwise wait for in vain.
     pub(super) fn wind_down(&self) {
         let mut was_interrupted = false;
-        for station in briefly(|| self.stations.try_read()).iter().flat_map(|all| all.values()) {
-            match briefly(|| station.try_lock()) {
-                Some(mut guard) => drop(guard.as_mut().map(|active| active.settle_debts(self))),
-                None => was_interrupted = true,
+        if let Some(stations) = briefly(|| self.stations.try_read()) {
+            for station in stations.roce.values() {
+                match briefly(|| station.try_lock()) {
+                    Some(mut guard) => drop(guard.as_mut().map(|active| active.settle_debts(self))),
+                    None => was_interrupted = true,
+                }
             }
-        }
-        match briefly(|| self.ru.try_lock()) {
-            Some(mut ru) => ru.settle_debts(self),
-            None => was_interrupted = true,
+            for station in stations.ru.values() {
+                match briefly(|| station.try_lock()) {
+                    Some(mut ru) => ru.settle_debts(self),
+                    None => was_interrupted = true,
+                }
+            }
         }
         // After the ACKs, which a peer would not take once it has disconnected.
         was_interrupted |= !self.wind_down_cm();

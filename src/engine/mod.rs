@@ -3,8 +3,9 @@
 //! Posting transmits and polling receives, on the caller's thread. A progress thread does the
 //! same work whenever the program does not.
 //!
-//! Locks nest in this order: the inbox, the QP table, one QP or all RU QPs, then any leaf (a CQ, a key table,
-//! a ring, the timers). A sender takes a key table inside a ring, so never the other way round.
+//! Locks nest in this order: the inbox, the table of stations, one station, then any leaf (a CQ, a
+//! key table, a ring, the timers, the directory of PDCs). A sender takes a key table inside a ring,
+//! so never the other way round.
 #![forbid(unsafe_code)]
 
 mod budget;
@@ -32,6 +33,7 @@ pub use qp::{QueuePair, SendBatch};
 use crate::host::clock::Time;
 use crate::host::sync::{Mutex, RwLock, SpinLock};
 use crate::link::Links;
+use crate::transport::uet::Directory;
 use crate::verbs::Adapter;
 use rustc_hash::FxHashMap;
 use station::Station;
@@ -43,8 +45,10 @@ use timers::{Timer, Timers};
 struct Engine {
     adapter: Arc<Adapter>,
     links: Links,
-    stations: RwLock<FxHashMap<u32, Arc<Station>>>,
-    ru: Mutex<ru::RuStation>,
+    stations: RwLock<Stations>,
+    pdcs: Arc<Directory>,
+    /// Takes the UET packets that are for no station of ours.
+    vacant: Mutex<ru::RuStation>,
     budgets: budget::Budgets,
     groups: multicast::Groups,
     cm: cm::Cm,
@@ -57,9 +61,17 @@ struct Engine {
     farewell: exit::Farewell,
 }
 
+#[derive(Default)]
+struct Stations {
+    /// By QP number.
+    roce: FxHashMap<u32, Arc<Station>>,
+    /// By PIDonFEP.
+    ru: FxHashMap<u16, ru::SharedRuStation>,
+}
+
 impl Engine {
     fn station(&self, number: u32) -> Option<Arc<Station>> {
-        self.stations.read().get(&number).cloned()
+        self.stations.read().roce.get(&number).cloned()
     }
 
     /// Has `timer` fire at `deadline`. Its owner is only asked to look again then, so a timer is
@@ -89,7 +101,8 @@ impl Engine {
     fn fire(&self, timer: Timer, now: Time) {
         match timer {
             Timer::Cm => self.on_cm_timer(now),
-            Timer::Ru => self.ru.lock().on_timer(self, now),
+            Timer::Ru(pid_on_fep) => self.on_ru_timer(pid_on_fep, now),
+            Timer::PdcIds(peer) => self.reclaim_pdc_ids(peer),
             Timer::Qp(number) => {
                 if let Some(station) = self.station(number) {
                     station.on_timer(self, now);

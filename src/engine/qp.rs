@@ -1,5 +1,6 @@
 //! The program's handle to a queue pair of any type.
 
+use super::ru::SharedRuStation;
 use super::station::{Active, Station, Turns};
 use super::{Device, Engine};
 use crate::host::{Result, bail, clock, ensure};
@@ -20,8 +21,7 @@ pub struct QueuePair {
 
 enum Home {
     Roce(Arc<Station>),
-    /// In the device's UET endpoint.
-    Ru(QpKey),
+    Ru(SharedRuStation, QpKey),
 }
 
 /// The requests of one `ibv_post_send` or one `ibv_wr_complete`.
@@ -66,7 +66,7 @@ impl Device {
             engine.links.listen_everywhere(Protocol::Roce)?;
         }
         let mut qp = Qp::new(0, init)?;
-        let mut stations = engine.stations.write();
+        let stations = &mut engine.stations.write().roce;
         // Numbers go round, so that a new QP does not get the last one's late packets. `max_qp`
         // leaves half of them free.
         let number = loop {
@@ -84,8 +84,8 @@ impl Device {
     }
 
     pub fn create_ru_qp(self: &Arc<Self>, init: QpInit, ru: RuInit) -> Result<QueuePair> {
-        let (key, number) = self.engine.add_ru_qp(init, ru)?;
-        Ok(QueuePair { device: self.clone(), home: Home::Ru(key), number })
+        let (station, key, number) = self.engine.add_ru_qp(init, ru)?;
+        Ok(QueuePair { device: self.clone(), home: Home::Ru(station, key), number })
     }
 }
 
@@ -107,7 +107,7 @@ impl QueuePair {
         }
         let station = match &self.home {
             Home::Roce(station) => station,
-            Home::Ru(key) => return engine.ru.lock().modify_qp(engine, *key, attr, mask),
+            Home::Ru(station, key) => return station.lock().modify_qp(engine, *key, attr, mask),
         };
         // Sockets are opened without the QP's lock, since that can take a while.
         let (_, peer) = with(station, |active| active.roce.qp.plan(attr, mask))?;
@@ -131,7 +131,7 @@ impl QueuePair {
                 active.roce.refresh_attr();
                 look(&active.roce.qp)
             }),
-            Home::Ru(key) => look(&self.engine().ru.lock().endpoint.qp(*key).qp),
+            Home::Ru(station, key) => look(&station.lock().endpoint.qp(*key).qp),
         }
     }
 
@@ -141,8 +141,8 @@ impl QueuePair {
         let engine = self.engine();
         let station = match self.home {
             Home::Roce(ref station) => station,
-            Home::Ru(key) => {
-                let mut ru = engine.ru.lock();
+            Home::Ru(ref station, key) => {
+                let mut ru = station.lock();
                 let outcome = post(&mut SendBatch(Batch::Ru(ru.endpoint.qp(key))));
                 ru.after_post(engine, key);
                 return outcome;
@@ -164,7 +164,7 @@ impl QueuePair {
     pub fn post_receive<T>(&self, post: impl FnOnce(&mut Qp) -> T) -> T {
         match &self.home {
             Home::Roce(station) => with(station, |active| post(&mut active.roce.qp)),
-            Home::Ru(key) => post(&mut self.engine().ru.lock().endpoint.qp(*key).qp),
+            Home::Ru(station, key) => post(&mut station.lock().endpoint.qp(*key).qp),
         }
     }
 
@@ -177,8 +177,10 @@ impl QueuePair {
     }
 
     fn with_ru(&self, action: impl FnOnce(&RuQp) -> Result<()>) -> Result<()> {
-        let Home::Ru(key) = self.home else { bail!(EINVAL, "QP {:#x} is not RU", self.number) };
-        action(self.engine().ru.lock().endpoint.qp(key))
+        let Home::Ru(station, key) = &self.home else {
+            bail!(EINVAL, "QP {:#x} is not RU", self.number)
+        };
+        action(station.lock().endpoint.qp(*key))
     }
 
     pub fn attach_multicast(&self, gid: [u8; 16]) -> Result<()> {
@@ -215,7 +217,7 @@ impl Drop for QueuePair {
         let engine = self.engine();
         let station = match &self.home {
             Home::Roce(station) => station,
-            Home::Ru(key) => return drop(engine.ru.lock().remove_qp(engine, *key)),
+            Home::Ru(station, key) => return engine.remove_ru_qp(station, *key),
         };
         for group in engine.groups.of(self.number) {
             let _ = engine.detach(group, self.number);
@@ -226,6 +228,6 @@ impl Drop for QueuePair {
             Turns::give(active.leave_budget(), engine, clock::now());
         }
         // Last, so that its number is not reused while its completions are being removed.
-        engine.stations.write().remove(&self.number);
+        engine.stations.write().roce.remove(&self.number);
     }
 }

@@ -1,8 +1,8 @@
 //! Handing each packet that arrives to its owner.
 
-use super::Engine;
 use super::ru::RuStation;
-use super::station::{Active, Station};
+use super::station::Active;
+use super::{Engine, Stations};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::debug;
@@ -13,8 +13,6 @@ use crate::transport::{Outlet, Packet, Path};
 use crate::wire::TRAILER;
 use crate::wire::ip::Protocol;
 use crate::wire::roce::{self, Headers, Opcode, Operation, Qpn, Service};
-use rustc_hash::FxHashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 /// A NIC's interrupt would have woken a program long before it fell this far behind. So when a
@@ -22,8 +20,6 @@ use std::time::Duration;
 /// had the CPU, and the link waits a while for it.
 const BEHIND: u64 = 16;
 const WAIT_FOR_PROGRAM: Duration = Duration::from_millis(100);
-
-type Stations = FxHashMap<u32, Arc<Station>>;
 
 /// One pass over arrived packets. A QP stays locked while packets for it follow one another, and
 /// transmits when they end, so that one ACK covers them.
@@ -96,11 +92,16 @@ impl Pass<'_> {
 
     #[inline]
     fn deliver_uet(&mut self, packet: &Packet<'_>, was_relayed: bool) {
-        if self.ru.is_none() {
+        let engine = self.engine;
+        if !self.ru.as_mut().is_some_and(|ru| ru.endpoint.has_pdc_of(packet)) {
             self.finish_run();
         }
-        let ru = self.ru.get_or_insert_with(|| self.engine.ru.lock());
-        ru.receive(self.engine, packet, was_relayed, self.now);
+        let ru = self.ru.get_or_insert_with(|| {
+            let pid_on_fep = engine.pdcs.endpoint_for(packet);
+            let station = pid_on_fep.and_then(|pid_on_fep| self.stations.ru.get(&pid_on_fep));
+            station.map_or(&engine.vacant, |station| station).lock()
+        });
+        ru.receive(engine, packet, was_relayed, self.now);
     }
 
     #[inline]
@@ -139,7 +140,8 @@ impl Pass<'_> {
     fn offer(&mut self, number: Qpn, arrival: &Arrival<'_>, may_wait: bool) -> Flow {
         if self.current.as_ref().is_none_or(|(current, _)| *current != number) {
             self.finish_run();
-            self.current = self.stations.get(&number.get()).map(|station| (number, station.lock()));
+            self.current =
+                self.stations.roce.get(&number.get()).map(|station| (number, station.lock()));
         }
         let (engine, now, headers) = (self.engine, self.now, arrival.headers);
         let mut sender = headers.src_qp;
@@ -191,7 +193,9 @@ impl Pass<'_> {
         let turns = guard.as_mut().and_then(|active| active.transmit(self.engine, self.now, false));
         drop(guard);
         if let Some(turns) = turns {
-            turns.give_with(self.engine, self.now, |number| self.stations.get(&number).cloned());
+            turns.give_with(self.engine, self.now, |number| {
+                self.stations.roce.get(&number).cloned()
+            });
         }
     }
 }

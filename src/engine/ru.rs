@@ -1,23 +1,27 @@
-//! The device's UET endpoint at work: joined to the links and a timer, and to the other processes
-//! of its address, for which the packets that open a PDC may be meant.
+//! The UET endpoints at work: joined to the links and a timer, and to the other processes of
+//! their address, for which the packets that open a PDC may be meant.
 
 use super::Engine;
 use super::cork::{self, Cork, Verdict};
 use super::timers::{Alarm, Timer};
 use crate::host::claim::Prober;
 use crate::host::clock::{self, Time};
+use crate::host::sync::Mutex;
 use crate::host::{self, Result};
 use crate::link::{Capacity, RouteCache, Transmitter};
-use crate::transport::uet::{self, Config, Endpoint, QpKey};
+use crate::transport::uet::{self, Config, Directory, Endpoint, QpKey};
 use crate::transport::{Packet, Path};
 use crate::verbs::{self, AttrMask, QpAttr, QpInit, RuInit, RuQp};
 use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
-/// All RU queue pairs of the device, under one lock because they share their PDCs.
+/// The RU queue pairs of one PD, under one lock because they share their PDCs. It outlasts them
+/// until those have closed.
 pub struct RuStation {
     pub endpoint: Endpoint,
+    timer: Timer,
     route: RouteCache,
     alarm: Alarm,
     cork: Cork,
@@ -25,17 +29,23 @@ pub struct RuStation {
     last_holder: Option<Slot>,
 }
 
+pub type SharedRuStation = Arc<Mutex<RuStation>>;
+
 impl RuStation {
-    pub fn new(slot: Slot, mtu: u32) -> Self {
-        // The windows are set with the first QP, when the sockets are open.
-        let config = Config { slot, mtu, local_window: 1, remote_window: 1, seed: host::random() };
+    fn new(config: Config, directory: &Arc<Directory>) -> Self {
         Self {
-            endpoint: Endpoint::new(config),
+            endpoint: Endpoint::new(config, directory.clone()),
+            timer: Timer::Ru(config.pid_on_fep),
             route: RouteCache::default(),
             alarm: Alarm::default(),
             cork: Cork::default(),
             last_holder: None,
         }
+    }
+
+    /// One that never has a QP, and so refuses or relays every packet.
+    pub fn vacant(directory: &Arc<Directory>) -> Self {
+        Self::new(Config::default(), directory)
     }
 
     /// `transmit` must follow when the packets at hand have been received.
@@ -72,7 +82,7 @@ impl RuStation {
                 self.cork.sent(sending);
             }
             Verdict::StartWaiting(now) => {
-                engine.cork(Timer::Ru);
+                engine.cork(self.timer);
                 self.arm(engine, now + cork::WAIT, now);
             }
             Verdict::Wait => {}
@@ -85,17 +95,16 @@ impl RuStation {
         self.cork.release();
         self.endpoint.run(now, &mut Transmitter::new(&engine.links, &mut self.route, now));
         self.arm(engine, self.endpoint.deadline(), now);
-    }
-
-    pub fn on_timer(&mut self, engine: &Engine, now: Time) {
-        self.alarm.ring(now);
-        self.transmit(engine, now);
+        if let Some(peer) = self.endpoint.take_shortage() {
+            // From a timer, since no station may be locked while this one is.
+            engine.schedule(Timer::PdcIds(peer), now);
+        }
     }
 
     #[inline]
     fn arm(&mut self, engine: &Engine, deadline: Time, now: Time) {
         if let Some(deadline) = self.alarm.set(deadline, now) {
-            engine.schedule(Timer::Ru, deadline);
+            engine.schedule(self.timer, deadline);
         }
     }
 
@@ -124,10 +133,6 @@ impl RuStation {
         self.act(engine, |endpoint, _, _| endpoint.modify_qp(qp, attr, mask))
     }
 
-    pub fn remove_qp(&mut self, engine: &Engine, qp: QpKey) -> RuQp {
-        self.act(engine, |endpoint, now, out| endpoint.remove_qp(qp, now, out))
-    }
-
     /// Sends the ACKs that are owed and closes the PDCs, before the process leaves.
     pub fn settle_debts(&mut self, engine: &Engine) {
         self.act(engine, |endpoint, now, out| endpoint.close_all(now, out));
@@ -135,24 +140,71 @@ impl RuStation {
 }
 
 impl Engine {
-    /// Returns the new QP's key and number.
-    pub(super) fn add_ru_qp(&self, init: QpInit, ru: RuInit) -> Result<(QpKey, u32)> {
-        let (links, info) = (&self.links, &self.adapter.info);
-        links.listen_everywhere(Protocol::UetUdp)?;
-        if info.gids.iter().any(|gid| gid.protocol == Protocol::UetIp) {
-            links.listen_everywhere(Protocol::UetIp)?;
+    /// Returns where the new QP is, and its number.
+    pub(super) fn add_ru_qp(
+        &self,
+        init: QpInit,
+        ru: RuInit,
+    ) -> Result<(SharedRuStation, QpKey, u32)> {
+        self.links.listen_everywhere(Protocol::UetUdp)?;
+        if self.adapter.info.gids.iter().any(|gid| gid.protocol == Protocol::UetIp) {
+            self.links.listen_everywhere(Protocol::UetIp)?;
         }
+        let qp = RuQp::new(init, ru, self.links.slot)?;
+        let (number, config) = (qp.qp.number, self.ru_config(qp.number().pid_on_fep()));
+        // Held until the station has a QP, which keeps it from being retired.
+        let mut stations = self.stations.write();
+        let new = || Arc::new(Mutex::new(RuStation::new(config, &self.pdcs)));
+        let station = stations.ru.entry(config.pid_on_fep).or_insert_with(new);
+        let key = station.lock().endpoint.add_qp(qp);
+        Ok((station.clone(), key, number))
+    }
+
+    /// The sockets must be open, for their buffers decide the windows.
+    fn ru_config(&self, pid_on_fep: u16) -> Config {
+        let (src, mtu) = (self.adapter.info.primary(), self.adapter.info.active_mtu());
         let window = |dst: IpAddr| {
-            let (protocol, src) = (Protocol::UetUdp, info.primary());
+            let protocol = Protocol::UetUdp;
             let envelope =
                 Envelope { protocol, src, dst, src_port: 0, traffic_class: 0, hop_limit: 0 };
-            links.capacity(&Path { envelope, slot: None }).bytes / Capacity::cost(info.active_mtu())
+            self.links.capacity(&Path { envelope, slot: None }).bytes / Capacity::cost(mtu)
         };
-        let (local, elsewhere) = (window(info.primary()), window(Ipv4Addr::UNSPECIFIED.into()));
+        let (local_window, remote_window) = (window(src), window(Ipv4Addr::UNSPECIFIED.into()));
+        Config { pid_on_fep, mtu, local_window, remote_window, seed: host::random() }
+    }
 
-        let qp = RuQp::new(init, ru, links.slot)?;
-        let (number, endpoint) = (qp.qp.number, &mut self.ru.lock().endpoint);
-        endpoint.set_windows(local, elsewhere);
-        Ok((endpoint.add_qp(qp), number))
+    pub(super) fn remove_ru_qp(&self, station: &SharedRuStation, key: QpKey) {
+        let qp = station.lock().act(self, |endpoint, now, out| endpoint.remove_qp(key, now, out));
+        self.retire_if_unused(station, qp.number().pid_on_fep());
+    }
+
+    pub(super) fn on_ru_timer(&self, pid_on_fep: u16, now: Time) {
+        let Some(station) = self.stations.read().ru.get(&pid_on_fep).cloned() else { return };
+        let mut locked = station.lock();
+        locked.alarm.ring(now);
+        locked.transmit(self, now);
+        drop(locked);
+        self.retire_if_unused(&station, pid_on_fep);
+    }
+
+    fn retire_if_unused(&self, station: &SharedRuStation, pid_on_fep: u16) {
+        let is_unused = |station: &SharedRuStation| station.lock().endpoint.is_unused();
+        if is_unused(station) {
+            let stations = &mut self.stations.write().ru;
+            if stations.get(&pid_on_fep).is_some_and(is_unused) {
+                stations.remove(&pid_on_fep);
+            }
+        }
+    }
+
+    pub(super) fn ru_stations(&self) -> Vec<SharedRuStation> {
+        self.stations.read().ru.values().cloned().collect()
+    }
+
+    /// Has every PDC with `peer` closed, because another waits for an id.
+    pub(super) fn reclaim_pdc_ids(&self, peer: IpAddr) {
+        for station in self.ru_stations() {
+            station.lock().act(self, |endpoint, now, out| endpoint.give_up_ids(peer, now, out));
+        }
     }
 }

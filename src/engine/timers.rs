@@ -4,6 +4,7 @@ use crate::host::clock::Time;
 use crate::host::sync::SpinLock;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -16,8 +17,10 @@ pub enum Timer {
     Qp(u32),
     /// The connection manager.
     Cm,
-    /// The UET endpoint.
-    Ru,
+    /// A UET endpoint, by PIDonFEP.
+    Ru(u16),
+    /// The ids of the PDCs with this peer have run out.
+    PdcIds(IpAddr),
 }
 
 pub struct Timers {

@@ -47,6 +47,7 @@ topics!(
     regions,
     retries,
     ru_access,
+    ru_domains,
     ru_queue_pairs,
     ru_regions,
     ru_semantics,

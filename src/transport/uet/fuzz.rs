@@ -1,6 +1,6 @@
 //! The UET fuzz target: the parser, with a pair of endpoints behind it.
 
-use super::{Config, Endpoint, QpKey, addressee};
+use super::{Config, Directory, Endpoint, QpKey, addressee};
 use crate::host::clock::Time;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
@@ -8,6 +8,8 @@ use crate::verbs::*;
 use crate::wire::{Slot, ip::Protocol, uet};
 use std::net::IpAddr;
 use std::sync::Arc;
+
+const PID: u16 = 5;
 
 struct Pair {
     ends: [(Endpoint, QpKey); 2],
@@ -20,7 +22,7 @@ fn address(side: usize) -> IpAddr {
 }
 
 fn number(side: usize) -> RuNumber {
-    RuNumber::from_parts(true, side as u16, 5)
+    RuNumber::from_parts(true, side as u16, PID)
 }
 
 pub fn run(input: &[u8]) {
@@ -39,9 +41,15 @@ pub fn run(input: &[u8]) {
         let init = RuInit { number, job_key, semantics, ..RuInit::default() };
         let (slot, window) = (Slot::new(side).unwrap(), 1 + script.below(32) as u32);
         let qp = RuQp::new(host.qp_init(QpType::Ru, 16), init, slot).unwrap();
-        let seed = script.byte().into();
-        let config = Config { slot, mtu: 256, local_window: window, remote_window: window, seed };
-        let mut endpoint = Endpoint::new(config);
+        let seed = script.byte();
+        let config = Config {
+            pid_on_fep: PID,
+            mtu: 256,
+            local_window: window,
+            remote_window: window,
+            seed: seed.into(),
+        };
+        let mut endpoint = Endpoint::new(config, Arc::new(Directory::new(slot, seed)));
         let qp = endpoint.add_qp(qp);
         (endpoint, qp)
     });
@@ -95,7 +103,10 @@ impl Peers for Pair {
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
         let (packet, side) = (datagram.packet(), usize::from(datagram.envelope.dst == address(1)));
         addressee(&packet);
-        self.ends[side].0.receive(&packet, network.now, network);
+        let endpoint = &mut self.ends[side].0;
+        let listed = endpoint.table.directory.endpoint_for(&packet);
+        assert!(listed == Some(PID) || !endpoint.has_pdc_of(&packet), "a PDC is not listed");
+        endpoint.receive(&packet, network.now, network);
     }
 
     fn run(&mut self, network: &mut Network) -> Time {

@@ -1,12 +1,13 @@
 //! Ultra Ethernet Transport: RU queue pairs over RUD and ROD.
 //!
-//! An [`Endpoint`] holds a process's RU QPs on one device and its packet delivery contexts (PDCs),
-//! which the QPs share. A PDC opens with its first packet and closes when it has been idle. It
-//! joins an `initiator`, which sends messages, to a `target`, which sends only responses and the
-//! data of reads.
+//! An [`Endpoint`] holds the RU QPs of one PIDonFEP, and so of one PD, with the packet delivery
+//! contexts (PDCs) that they share. A PDC opens with its first packet and closes when it has been
+//! idle. It joins an `initiator`, which sends messages, to a `target`, which sends only responses
+//! and the data of reads. The [`Directory`] says which endpoint a packet is for.
 
 mod atomic;
 mod channel;
+mod directory;
 mod endpoint;
 mod entropy;
 #[cfg(any(test, fuzzing))]
@@ -24,6 +25,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+pub use directory::Directory;
 pub use endpoint::{Config, Endpoint, addressee};
 pub use qps::QpKey;
 

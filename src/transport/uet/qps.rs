@@ -9,12 +9,10 @@ use slab::Slab;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpKey(u32);
 
-#[derive(Default)]
 pub struct Qps {
     all: Slab<RuQp>,
     by_number: FxHashMap<RuNumber, QpKey>,
-    /// How many QPs have each PIDonFEP.
-    pids: FxHashMap<u16, u32>,
+    pid_on_fep: u16,
     /// QPs that a completion has put into the error state, by overrunning their CQ.
     pub overrun: Vec<QpKey>,
     /// Used receives, whose storage serves the next.
@@ -22,21 +20,21 @@ pub struct Qps {
 }
 
 impl Qps {
+    pub fn new(pid_on_fep: u16) -> Self {
+        let (all, by_number, overrun, spare_receives) = Default::default();
+        Self { all, by_number, pid_on_fep, overrun, spare_receives }
+    }
+
     pub fn insert(&mut self, qp: RuQp) -> QpKey {
         let number = qp.number();
         let key = QpKey(self.all.insert(qp) as u32);
         self.by_number.insert(number, key);
-        *self.pids.entry(number.pid_on_fep()).or_default() += 1;
         key
     }
 
     pub fn remove(&mut self, key: QpKey) -> RuQp {
         let qp = self.all.remove(key.0 as usize);
-        let pid = qp.number().pid_on_fep();
         self.by_number.remove(&qp.number());
-        if let Some(others @ 1..) = self.pids.remove(&pid).map(|count| count - 1) {
-            self.pids.insert(pid, others);
-        }
         self.overrun.retain(|&other| other != key);
         qp
     }
@@ -50,7 +48,7 @@ impl Qps {
     }
 
     pub fn has_pid(&self, pid_on_fep: u16) -> bool {
-        self.pids.contains_key(&pid_on_fep)
+        pid_on_fep == self.pid_on_fep && !self.is_empty()
     }
 
     /// The QP that takes a request for `number` from the job `job_id`.

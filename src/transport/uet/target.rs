@@ -84,18 +84,16 @@ impl ReadChunk {
 pub struct Target {
     pub outbound: Outbound<ReadChunk>,
     pub placement: Placement,
-    /// What its first request was for.
-    pub pid_on_fep: u16,
     reads: VecDeque<ReadChunk>,
     /// In ROD, the last packet that was dropped since one arrived in order.
     last_early: Option<Psn>,
 }
 
 impl Target {
-    pub fn new(mut outbound: Outbound<ReadChunk>, pid_on_fep: u16) -> Self {
+    pub fn new(mut outbound: Outbound<ReadChunk>) -> Self {
         outbound.establish();
         let (placement, reads) = Default::default();
-        Self { outbound, placement, pid_on_fep, reads, last_early: None }
+        Self { outbound, placement, reads, last_early: None }
     }
 
     /// Says whether the packet ended a message that the program might answer.

@@ -52,10 +52,13 @@ pub fn is_ack_and_answer(first: &[u8], second: &[u8]) -> bool {
         && first.len() <= second.len()
 }
 
-/// A quick look that spares most packets from being parsed for their [`Destination`].
+/// The receiver's id of the PDC, in a packet that has not been parsed and is not a SYN.
 #[inline]
-pub fn may_be_syn(packet: &[u8]) -> bool {
-    packet.get(1).is_some_and(|&flags| u16::from(flags) & SYN != 0)
+pub fn named_pdc(packet: &[u8]) -> Option<u16> {
+    let (common, _) = CommonLayout::read_from_prefix(packet).ok()?;
+    let prologue = common.prologue.get();
+    let is_reply = matches!(prologue >> 11, ACK | ACK_CC | ACK_CCX | NACK | NACK_CCX);
+    (is_reply || prologue & SYN == 0).then(|| common.dpdcid.get())
 }
 
 /// How a packet delivery context (PDC) orders its packets.

@@ -3,7 +3,7 @@
 use std::ops::{Add, AddAssign, Sub};
 
 /// A packet sequence number. It has no total order: compare by [`Psn::since`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Psn(pub u32);
 
 impl Psn {

@@ -1,4 +1,4 @@
-//! A process's RU queue pairs and PDCs on one device, and the way from a request to its PDC.
+//! The RU queue pairs and PDCs of one PIDonFEP, and the way from a request to its PDC.
 
 mod receive;
 mod schedule;
@@ -7,6 +7,7 @@ pub use receive::addressee;
 
 use super::Io;
 use super::channel::{self, Channel};
+use super::directory::Directory;
 use super::initiator::Initiator;
 use super::message::Message;
 use super::outbound::Outbound;
@@ -18,20 +19,21 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::transport::{Outlet, Path};
 use crate::verbs::{AttrMask, QpAttr, QpState, Route, RuQp};
-use crate::wire::Slot;
 use crate::wire::ip::{ECN_CE, Envelope};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::Mode;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 /// The PDS and SES headers of a request.
 const REQUEST_HEADERS: usize = 56;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Config {
-    pub slot: Slot,
+    /// That of all its QPs.
+    pub pid_on_fep: u16,
     /// The port's.
     pub mtu: u32,
     /// The most full packets in flight to a process on our own address, and to any other.
@@ -56,33 +58,28 @@ pub struct Endpoint {
     /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
     /// when its entry comes up. So traffic does not touch the heap.
     timers: BinaryHeap<Reverse<(Time, usize)>>,
-    reclaimed_at: Time,
+    /// The peer for which the process has run out of ids.
+    shortage: Option<IpAddr>,
     #[cfg(test)]
     pub(super) start_psn: Option<Psn>,
 }
 
 impl Endpoint {
-    pub fn new(config: Config) -> Self {
-        let mut random = fastrand::Rng::with_seed(config.seed);
+    pub fn new(config: Config, directory: Arc<Directory>) -> Self {
         Self {
-            table: Table::new(config.slot, random.u8(..)),
+            table: Table::new(directory, config.pid_on_fep),
             config,
-            random,
-            qps: Qps::default(),
+            random: fastrand::Rng::with_seed(config.seed),
+            qps: Qps::new(config.pid_on_fep),
             ready: VecDeque::new(),
             owing: Vec::new(),
             ack_due: Time::NEVER,
             last_message: None,
             timers: BinaryHeap::new(),
-            reclaimed_at: Time(0),
+            shortage: None,
             #[cfg(test)]
             start_psn: None,
         }
-    }
-
-    /// For the PDCs that open from now on.
-    pub fn set_windows(&mut self, local: u32, remote: u32) {
-        (self.config.local_window, self.config.remote_window) = (local, remote);
     }
 
     pub fn add_qp(&mut self, qp: RuQp) -> QpKey {
@@ -103,6 +100,11 @@ impl Endpoint {
         self.qps.has_pid(pid_on_fep)
     }
 
+    /// Whether it has neither a QP nor a PDC.
+    pub fn is_unused(&self) -> bool {
+        self.qps.is_empty() && self.table.pdcs.is_empty()
+    }
+
     pub fn modify_qp(&mut self, key: QpKey, attr: &QpAttr, mask: AttrMask) -> Result<()> {
         let qp = &mut self.qps[key].qp;
         qp.apply(qp.plan(attr, mask)?);
@@ -121,16 +123,9 @@ impl Endpoint {
     pub fn remove_qp(&mut self, key: QpKey, now: Time, out: &mut impl Outlet) -> RuQp {
         self.release(key);
         let qp = self.qps.remove(key);
-        let pid = qp.number().pid_on_fep();
         if self.qps.is_empty() {
+            // The PIDonFEP's next holder may be another process, which only a new PDC would find.
             self.close_all(now, out);
-        } else if !self.qps.has_pid(pid) {
-            // Its next holder may be another process, which only a new PDC would find.
-            self.wind_down(
-                now,
-                out,
-                |pdc| matches!(&pdc.role, Role::Target(t) if t.pid_on_fep == pid),
-            );
         }
         self.send_acks(Time::NEVER, now, out);
         qp

@@ -4,9 +4,9 @@ use super::{Endpoint, enlist};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::transport::uet::channel::{self, Arrival, Channel};
+use crate::transport::uet::directory::Opening;
 use crate::transport::uet::pdc::{self, Pdc, Role};
 use crate::transport::uet::placement::{Refusal, response};
-use crate::transport::uet::table::Opening;
 use crate::transport::uet::target::Target;
 use crate::transport::uet::{Io, WINDOW};
 use crate::transport::{Outlet, Packet};
@@ -17,7 +17,7 @@ use crate::wire::uet::{self, Pds, Ses};
 /// The PIDonFEP whose holder should get a packet that names no PDC.
 #[inline]
 pub fn addressee(packet: &Packet<'_>) -> Option<u16> {
-    if !pds::may_be_syn(packet.head) {
+    if pds::named_pdc(packet.head).is_some() {
         return None;
     }
     match uet::Packet::parse(packet.head).ok()? {
@@ -31,6 +31,12 @@ pub fn addressee(packet: &Packet<'_>) -> Option<u16> {
 }
 
 impl Endpoint {
+    /// Whether the packet names one of its PDCs.
+    #[inline]
+    pub fn has_pdc_of(&mut self, packet: &Packet<'_>) -> bool {
+        pds::named_pdc(packet.head).and_then(|id| self.table.find(&packet.envelope, id)).is_some()
+    }
+
     #[inline]
     pub fn receive(&mut self, packet: &Packet<'_>, now: Time, out: &mut impl Outlet) {
         let Ok(uet::Packet { pds, ses, payload }) = uet::Packet::parse(packet.head) else {
@@ -97,13 +103,13 @@ impl Endpoint {
             return Err(NackCode::INVALID_SYN);
         };
         let start = psn - u32::from(offset);
-        let opening = Opening::of(arrival.envelope, spdcid, start.0);
+        let opening = Opening::of(arrival.envelope, spdcid, start);
         if let Some(key) = self.table.opened_by(&opening) {
             return Ok(Some(key));
         }
         // A control packet does not say which process it is for.
         let Ses::Request(request) = arrival.ses else { return Err(NackCode::INVALID_SYN) };
-        if spdcid == 0 || u32::from(offset) >= WINDOW || self.table.has_ended(&opening) {
+        if spdcid == 0 || u32::from(offset) >= WINDOW || self.table.directory.has_ended(&opening) {
             return Err(NackCode::INVALID_SYN);
         }
         let path = arrival.reply_path(spdcid);
@@ -115,8 +121,7 @@ impl Endpoint {
             return Ok(None);
         }
 
-        let target =
-            Target::new(self.outbound(&path.envelope, mode, start, now), request.pid_on_fep);
+        let target = Target::new(self.outbound(&path.envelope, mode, start, now));
         let mut channel = Channel::new(path, mode, start, now);
         channel.establish(spdcid);
         let key = self.table.add_target(opening, Pdc::new(channel, Role::Target(target)));

@@ -5,8 +5,8 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::transport::Outlet;
 use crate::transport::uet::Io;
+use crate::transport::uet::directory::RECLAIM_INTERVAL;
 use crate::transport::uet::pdc::{Pdc, Role};
-use crate::transport::uet::table::Half;
 use crate::wire::ip::Envelope;
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -14,8 +14,6 @@ use std::time::Duration;
 
 /// How soon a link that had no room is tried again.
 const BLOCKED_RETRY: Duration = Duration::from_micros(100);
-/// How often an endpoint that is out of ids tries to free some.
-const RECLAIM_INTERVAL: Duration = Duration::from_millis(2);
 
 impl Endpoint {
     /// When [`Endpoint::run`] should next be called if nothing else happens.
@@ -81,7 +79,7 @@ impl Endpoint {
     fn take_turn(&mut self, key: usize, now: Time, out: &mut impl Outlet) {
         let channel = &self.table.pdcs[key].channel;
         let Envelope { dst, hop_limit, .. } = channel.path.envelope;
-        let has_id = channel.local_id != 0 || self.table.assign_id(key, Half::Initiators);
+        let has_id = channel.local_id != 0 || self.table.assign_id(key, None);
         if !has_id {
             self.reclaim_ids(dst, now, out);
         }
@@ -125,13 +123,24 @@ impl Endpoint {
         }
     }
 
-    /// Has the PDCs with `peer` closed, because another waits for an id.
+    /// A PDC with `peer` waits for an id.
     pub(super) fn reclaim_ids(&mut self, peer: IpAddr, now: Time, out: &mut impl Outlet) {
-        if now >= self.reclaimed_at + RECLAIM_INTERVAL {
-            self.reclaimed_at = now;
-            self.wind_down(now, out, |Pdc { channel, .. }| {
-                channel.path.envelope.dst == peer && channel.remote_id.is_some()
-            });
+        if self.table.directory.may_reclaim(now) {
+            self.shortage = Some(peer);
+            self.give_up_ids(peer, now, out);
         }
+    }
+
+    /// A peer for which the process's other endpoints should [give up](Self::give_up_ids) ids too.
+    #[inline]
+    pub fn take_shortage(&mut self) -> Option<IpAddr> {
+        self.shortage.take()
+    }
+
+    /// Has the PDCs with `peer` closed.
+    pub fn give_up_ids(&mut self, peer: IpAddr, now: Time, out: &mut impl Outlet) {
+        self.wind_down(now, out, |Pdc { channel, .. }| {
+            channel.path.envelope.dst == peer && channel.remote_id.is_some()
+        });
     }
 }

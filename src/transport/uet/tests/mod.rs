@@ -5,7 +5,7 @@ mod lifetime;
 mod reliability;
 mod semantics;
 
-use super::{Config, Endpoint, QpKey};
+use super::{Config, Directory, Endpoint, QpKey};
 use crate::host::clock::Time;
 use crate::transport::sim::{Datagram, Faults, Host, Network};
 use crate::verbs::*;
@@ -111,9 +111,11 @@ impl World {
 
     fn start(&mut self, node: usize) {
         let (slot, seed) = (Slot::new(node % Slot::COUNT).unwrap(), self.net.random.u64(..));
-        let config = Config { slot, mtu: MTU as u32, local_window: 48, remote_window: 48, seed };
+        let config =
+            Config { pid_on_fep: PID, mtu: MTU as u32, local_window: 48, remote_window: 48, seed };
+        let directory = Arc::new(Directory::new(slot, seed as u8));
         let cq = Cq::new(self.host.pd.adapter(), 2047, CqOptions::default(), Box::new(drop));
-        let (mut endpoint, cq) = (Endpoint::new(config), cq.unwrap());
+        let (mut endpoint, cq) = (Endpoint::new(config, directory), cq.unwrap());
         let qp = endpoint.add_qp(self.new_qp(number(node), &cq, node as u32));
         self.nodes[node] = Some(Node { endpoint, qp, cq, wakes_at: Time::NEVER });
     }

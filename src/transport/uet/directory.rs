@@ -1,0 +1,143 @@
+//! What a process's endpoints on one device have in common: the PDC ids, and the record of which
+//! endpoint has each PDC. A sender comes here only when a PDC opens or ends.
+
+use crate::host::clock::Time;
+use crate::host::sync::Mutex;
+use crate::transport::Packet;
+use crate::wire::Slot;
+use crate::wire::ip::Envelope;
+use crate::wire::uet::pds::{self, Destination};
+use crate::wire::uet::{self, Pds, Psn, Ses};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// The most PDCs that peers can have open with one process.
+const MAX_TARGETS: usize = 1 << 14;
+/// How many ended PDCs are remembered, so that a late copy of a first packet is not executed again.
+const REMEMBERED: usize = 4096;
+/// How often a process that is out of ids tries to free some.
+pub const RECLAIM_INTERVAL: Duration = Duration::from_millis(2);
+
+/// What the SYN packets of one PDC have in common. The start PSN tells a restarted initiator from
+/// its predecessor.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Opening {
+    initiator: IpAddr,
+    spdcid: u16,
+    start: Psn,
+}
+
+impl Opening {
+    pub fn of(envelope: &Envelope, spdcid: u16, start: Psn) -> Self {
+        Self { initiator: envelope.src, spdcid, start }
+    }
+}
+
+/// An endpoint is named by its PIDonFEP.
+pub struct Directory(Mutex<Records>);
+
+struct Records {
+    slot: Slot,
+    /// An id is the slot and nine bits that are unique for the peer's address.
+    by_id: FxHashMap<(IpAddr, u16), u16>,
+    by_opening: FxHashMap<Opening, u16>,
+    last_number: u8,
+    ended: FxHashSet<Opening>,
+    ended_in_order: VecDeque<Opening>,
+    reclaimed_at: Time,
+}
+
+impl Directory {
+    pub fn new(slot: Slot, random: u8) -> Self {
+        Self(Mutex::new(Records {
+            slot,
+            by_id: FxHashMap::default(),
+            by_opening: FxHashMap::default(),
+            last_number: random,
+            ended: FxHashSet::default(),
+            ended_in_order: VecDeque::new(),
+            reclaimed_at: Time(0),
+        }))
+    }
+
+    /// The endpoint that has the packet's PDC, or for which the packet would open one.
+    #[inline]
+    pub fn endpoint_for(&self, packet: &Packet<'_>) -> Option<u16> {
+        match pds::named_pdc(packet.head) {
+            Some(id) => self.0.lock().by_id.get(&(packet.envelope.src, id)).copied(),
+            None => self.endpoint_for_syn(packet),
+        }
+    }
+
+    fn endpoint_for_syn(&self, packet: &Packet<'_>) -> Option<u16> {
+        let uet::Packet { pds, ses, .. } = uet::Packet::parse(packet.head).ok()?;
+        let (Pds::Request(pds::Request {
+            psn,
+            spdcid,
+            destination: Destination::Syn { offset },
+            ..
+        })
+        | Pds::Control(pds::Control {
+            psn,
+            spdcid,
+            destination: Destination::Syn { offset },
+            ..
+        })) = pds
+        else {
+            return None;
+        };
+        let opening = Opening::of(&packet.envelope, spdcid, psn - u32::from(offset));
+        let known = self.0.lock().by_opening.get(&opening).copied();
+        known.or(if let Ses::Request(request) = ses { Some(request.pid_on_fep) } else { None })
+    }
+
+    /// Gives `endpoint` an id for a PDC with `peer`, if one is free. A target has an `opening`.
+    pub(super) fn open(
+        &self,
+        endpoint: u16,
+        peer: IpAddr,
+        opening: Option<Opening>,
+    ) -> Option<u16> {
+        let records = &mut *self.0.lock();
+        if opening.is_some() && records.by_opening.len() == MAX_TARGETS {
+            return None;
+        }
+        // Each role has half of the ids, so that initiators waiting for targets cannot use them up.
+        let first = u16::from(records.slot.number()) << 9 | u16::from(opening.is_some()) << 8;
+        for _ in 0..=u8::MAX {
+            records.last_number = records.last_number.wrapping_add(1);
+            let id = first | u16::from(records.last_number);
+            if let (1.., Entry::Vacant(free)) = (id, records.by_id.entry((peer, id))) {
+                free.insert(endpoint);
+                records.by_opening.extend(opening.map(|opening| (opening, endpoint)));
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    pub(super) fn end(&self, peer: IpAddr, id: u16, opening: Option<Opening>) {
+        let records = &mut *self.0.lock();
+        records.by_id.remove(&(peer, id));
+        let Some(opening) = opening else { return };
+        records.by_opening.remove(&opening);
+        if records.ended_in_order.len() == REMEMBERED {
+            records.ended_in_order.pop_front().inspect(|oldest| _ = records.ended.remove(oldest));
+        }
+        records.ended.insert(opening);
+        records.ended_in_order.push_back(opening);
+    }
+
+    pub(super) fn has_ended(&self, opening: &Opening) -> bool {
+        self.0.lock().ended.contains(opening)
+    }
+
+    /// Whether an endpoint that is out of ids may have PDCs closed now.
+    pub(super) fn may_reclaim(&self, now: Time) -> bool {
+        let reclaimed_at = &mut self.0.lock().reclaimed_at;
+        (now >= *reclaimed_at + RECLAIM_INTERVAL).then(|| *reclaimed_at = now).is_some()
+    }
+}
