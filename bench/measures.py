@@ -157,6 +157,10 @@ class Tools:
         command = [str(self.folder / "incast"), str(senders), str(qps), str(count)]
         return last_row(run(self.launcher(LOOPBACK[0], link, options) + command))[0]
 
+    def in_crowd(self, link: str, kind: str, count: int) -> float:
+        command = [str(self.folder / "crowd"), kind, str(count)]
+        return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
+
     def ucx(self, transports: str, test: str, size: int, count: int) -> float:
         settings = [f"UCX_TLS={transports}", "UCX_NET_DEVICES=lo", "UCX_WARN_UNUSED_ENV_VARS=n"]
         command = ["env", *settings, str(self.folder / "ucx/bin/ucx_perftest"), "-p", str(PORT)]

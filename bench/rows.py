@@ -42,6 +42,10 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
     ours = partial(perftest, "write_bw", 8, 2000000)
     ucx = partial(tools.ucx, "posix", "tag_bw", 8, 2000000)
     yield row("ib_write_bw 8 B", "M/s", ours, "UCX posix", ucx, 0.5)
+    for kind in ("rc", "ru"):
+        among = partial(tools.in_crowd, "auto", kind)
+        name = f"{kind.upper()} send to itself, among 10,000 QPs and MRs"
+        yield row(name, "us", partial(among, 10000), "alone", partial(among, 1), 1.2)
 
 
 def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:

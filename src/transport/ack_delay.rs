@@ -5,6 +5,9 @@
 //! shown that habit, the ACK waits briefly and leaves together with the answer. That also keeps
 //! a peer that polls for its completion polling until the answer is there, so that no thread
 //! has to be woken for it.
+//!
+//! An answer may itself be waiting for that ACK, as when both sides send and then poll for their
+//! completions. So each wait in vain makes the habit take longer to be believed again.
 
 use crate::host::clock::Time;
 use std::time::Duration;
@@ -13,6 +16,8 @@ use std::time::Duration;
 const PROMPT: Duration = Duration::from_micros(50);
 /// How long an ACK that nobody asked for may wait.
 const UNASKED: Duration = Duration::from_millis(1);
+/// The most prompt answers that it takes to make up for waits in vain.
+const MOST_PROOF: u16 = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub struct AckDelay {
@@ -20,12 +25,23 @@ pub struct AckDelay {
     /// Whether the peer is waiting for it.
     asked: bool,
     last_message: Time,
-    answers_promptly: bool,
+    /// Whether it waits for an answer.
+    is_held: bool,
+    /// How many prompt answers must come before an ACK is held, and how many after the next miss.
+    doubt: u16,
+    penalty: u16,
 }
 
 impl Default for AckDelay {
     fn default() -> Self {
-        Self { due: Time::NEVER, asked: false, last_message: Time::NEVER, answers_promptly: false }
+        Self {
+            due: Time::NEVER,
+            asked: false,
+            last_message: Time::NEVER,
+            is_held: false,
+            doubt: 1,
+            penalty: 1,
+        }
     }
 }
 
@@ -34,12 +50,12 @@ impl AckDelay {
     /// `ends_message`: the program might answer it.
     #[inline]
     pub fn owe(&mut self, now: Time, asked: bool, ends_message: bool) {
-        let wait = match asked {
-            false => UNASKED,
+        let mut wait = UNASKED;
+        if asked {
             // A second request means that the peer streams and does not wait for an answer.
-            true if ends_message && self.answers_promptly && !self.asked => PROMPT,
-            true => Duration::ZERO,
-        };
+            self.is_held = ends_message && self.doubt == 0 && !self.asked;
+            wait = if self.is_held { PROMPT } else { Duration::ZERO };
+        }
         self.due = self.due.min(now + wait);
         self.asked |= asked;
         if ends_message {
@@ -57,7 +73,11 @@ impl AckDelay {
     pub fn answered(&mut self, now: Time) {
         let last_message = std::mem::replace(&mut self.last_message, Time::NEVER);
         if last_message != Time::NEVER {
-            self.answers_promptly = now - last_message < PROMPT;
+            let is_prompt = now - last_message < PROMPT;
+            self.doubt = if is_prompt { self.doubt.saturating_sub(1) } else { self.doubt.max(1) };
+        }
+        if std::mem::take(&mut self.is_held) {
+            self.penalty = 1;
         }
         if self.asked {
             self.owe_now();
@@ -73,9 +93,51 @@ impl AckDelay {
     /// An ACK, or something that implies it, has left.
     #[inline]
     pub fn sent(&mut self, now: Time) {
-        if self.asked && now - self.last_message >= PROMPT {
-            self.answers_promptly = false;
+        if self.is_held && now >= self.due {
+            (self.doubt, self.penalty) = (self.penalty, (8 * self.penalty).min(MOST_PROOF));
         }
-        (self.due, self.asked) = (Time::NEVER, false);
+        (self.due, self.asked, self.is_held) = (Time::NEVER, false, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MOMENT: Duration = Duration::from_micros(1);
+
+    /// Plays `rounds` messages, each answered in a moment, and counts the ACKs that were held.
+    fn held(delay: &mut AckDelay, now: &mut Time, rounds: usize, needs_ack_first: bool) -> usize {
+        let is_held = |_: &usize| {
+            delay.owe(*now, true, true);
+            let is_held = delay.deadline() > *now;
+            if needs_ack_first || !is_held {
+                *now = delay.deadline();
+                delay.sent(*now);
+            }
+            *now = *now + MOMENT;
+            delay.answered(*now);
+            delay.sent(*now);
+            is_held
+        };
+        (0..rounds).filter(is_held).count()
+    }
+
+    #[test]
+    fn an_ack_waits_for_prompt_answers_unless_they_wait_for_it() {
+        let (mut delay, mut now) = (AckDelay::default(), Time(1));
+        assert_eq!(held(&mut delay, &mut now, 100, false), 99);
+        assert_eq!(held(&mut delay, &mut now, 10_000, true), 7);
+        assert!(held(&mut delay, &mut now, 10_000, false) > 10_000 - usize::from(MOST_PROOF));
+    }
+
+    #[test]
+    fn one_miss_costs_one_round() {
+        let (mut delay, mut now) = (AckDelay::default(), Time(1));
+        held(&mut delay, &mut now, 2, false);
+        for _ in 0..10 {
+            assert_eq!(held(&mut delay, &mut now, 1, true), 1);
+            assert_eq!(held(&mut delay, &mut now, 5, false), 5);
+        }
     }
 }
