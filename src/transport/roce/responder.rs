@@ -72,6 +72,9 @@ impl Responder {
         out: &mut impl Outlet,
     ) {
         let psn = arrival.headers.psn;
+        if self.must_reply_before(arrival.headers, inbound.expected) {
+            let _ = self.transmit(qp, inbound, to, now, out);
+        }
         if psn == inbound.expected {
             match self.execute(qp, inbound, arrival, now) {
                 Ok(()) => (self.told, self.nak) = (Told::Nothing, None),
@@ -82,10 +85,19 @@ impl Responder {
         } else {
             self.report_gap(inbound.expected, psn);
         }
-        // At once, so that a read does not see the writes that follow it.
-        if !self.replies.is_empty() || self.nak.is_some() {
+        if self.nak.is_some() || self.replies.len() >= DEPTH {
             let _ = self.transmit(qp, inbound, to, now, out);
         }
+    }
+
+    /// Replies leave together when the packets at hand end. But a read's data is fetched as it
+    /// leaves and must not show later writes, and a duplicate would cancel them.
+    #[inline]
+    fn must_reply_before(&self, next: &Headers, expected: Psn) -> bool {
+        let is_read = |(_, reply): &(Psn, Reply)| matches!(reply, Reply::Read { .. });
+        !self.replies.is_empty()
+            && (next.psn != expected
+                || next.opcode.operation != Operation::Read && self.replies.iter().any(is_read))
     }
 
     #[inline]

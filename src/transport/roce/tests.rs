@@ -244,3 +244,19 @@ fn a_write_past_the_region_changes_nothing_and_fails_both_ends() {
     assert_eq!(*pair.hosts[1].events.lock(), [Event::QpAccessError]);
     assert_eq!(pair.hosts[1].read(at, 3 * MTU), [0; 3 * MTU]);
 }
+
+#[test]
+fn a_read_does_not_see_the_write_that_arrives_with_it() {
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
+    let remote = pair.hosts[1].remote(0);
+    pair.window = 8;
+    pair.hosts[1].write(0, &[1; 8]);
+    pair.hosts[0].write(2 * CELL, &[2; 8]);
+    pair.post(0, 0, Operation::Read { remote }, 8);
+    pair.post(0, 1, Operation::Read { remote }, 8);
+    pair.post(0, 2, Operation::Write { remote, immediate: None }, 8);
+    pair.post(0, 3, Operation::Read { remote }, 8);
+    pair.run(Duration::from_secs(1));
+    let seen = [0, 1, 3].map(|cell| pair.hosts[0].read(cell * CELL, 8));
+    assert_eq!(seen, [[1; 8], [1; 8], [2; 8]]);
+}
