@@ -11,7 +11,7 @@ use crate::verbs::Notify;
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::time::Duration;
 
 /// `ib_uverbs_async_event_desc`. Its first member alone is `ib_uverbs_comp_event_desc`.
@@ -33,6 +33,8 @@ pub struct Stream {
     record_len: usize,
     /// What the socket had no room for. Its lock also orders all sending and taking back.
     overflow: Mutex<VecDeque<Record>>,
+    /// Spares a reader that lock, which the thread that has just woken it still holds.
+    has_overflow: AtomicBool,
 }
 
 impl Stream {
@@ -53,7 +55,8 @@ impl Stream {
                 .map_err(|cause| Error::system(&cause, format_args!("no descriptor for events")))?;
             Fd::adopt(ends[1] as usize)
         };
-        Ok(Self { reader: ends[0], writer, record_len, overflow: Mutex::default() })
+        let (overflow, has_overflow) = Default::default();
+        Ok(Self { reader: ends[0], writer, record_len, overflow, has_overflow })
     }
 
     pub fn reader(&self) -> RawFd {
@@ -79,13 +82,18 @@ impl Stream {
 
     /// The program has read a record, which leaves room for another.
     pub fn refill(&self) {
-        self.drain(&mut self.overflow.lock());
+        if self.has_overflow.load(SeqCst) {
+            self.drain(&mut self.overflow.lock());
+        }
     }
 
     fn drain(&self, overflow: &mut VecDeque<Record>) {
+        // Before we try: a reader sees this, or has already made the room that we then find.
+        self.has_overflow.store(true, SeqCst);
         while overflow.front().is_some_and(|record| self.send(record)) {
             overflow.pop_front();
         }
+        self.has_overflow.store(!overflow.is_empty(), SeqCst);
     }
 
     fn send(&self, record: &Record) -> bool {

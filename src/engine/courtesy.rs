@@ -37,11 +37,17 @@ pub struct Courtesy {
     last_poll: AtomicU64,
     spinning_since: AtomicU64,
     is_impatient: AtomicBool,
+    is_never_patient: bool,
     yields_in_vain: AtomicU64,
     crowded_until: AtomicU64,
 }
 
 impl Courtesy {
+    /// For the progress thread, which has often just preempted or woken the program.
+    pub fn without_patience() -> Self {
+        Self { is_never_patient: true, ..Self::default() }
+    }
+
     #[inline]
     pub fn was_useful(&self, now: Time) {
         self.heard_of_packet(now);
@@ -69,7 +75,8 @@ impl Courtesy {
         }
         self.last_poll.store(now.0, Relaxed);
         let (is_crowded, silence) = (self.is_crowded(now), since(&self.last_packet));
-        let patience = if self.is_impatient.load(Relaxed) { IMPATIENT } else { PATIENT };
+        let is_impatient = self.is_never_patient || self.is_impatient.load(Relaxed);
+        let patience = if is_impatient { IMPATIENT } else { PATIENT };
         if since(&self.spinning_since) <= patience.max(silence / SILENCE_PER_SPIN) {
             return None;
         }

@@ -81,7 +81,7 @@ impl Engine {
         thread::prefer_latency();
         let (progress, links) = (&self.progress, &self.links);
         let (mut switchboard, mut nap) = (Switchboard::default(), FIRST_NAP);
-        let courtesy = Courtesy::default();
+        let courtesy = Courtesy::without_patience();
         while !progress.stop.load(SeqCst) {
             let is_busy = self.work(&courtesy);
             let depth = progress.sleep.announce(is_busy);
