@@ -64,8 +64,14 @@ impl<'a> From<&'a [u8]> for Source<'a> {
 pub struct Dest<'a> {
     start: *mut u8,
     len: usize,
+    /// Whether it is likely to be in this core's cache.
+    is_warm: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
+
+/// Above this length glibc copies with `rep movsb`, which need not fetch what it overwrites. Into
+/// warm memory its vector loop is faster, by half on Zen 3.
+const VECTOR_COPY: usize = 2048;
 
 impl<'a> Dest<'a> {
     /// # Safety
@@ -73,7 +79,7 @@ impl<'a> Dest<'a> {
     /// than to atomics covers them.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self { start, len, borrow: PhantomData }
+        Self { start, len, is_warm: false, borrow: PhantomData }
     }
 
     #[inline]
@@ -90,7 +96,7 @@ impl<'a> Dest<'a> {
     #[inline]
     pub fn take(&mut self, len: usize) -> Self {
         assert!(len <= self.len);
-        let front = Self { start: self.start, len, borrow: PhantomData };
+        let front = Self { len, ..*self };
         (self.start, self.len) = (self.start.wrapping_add(len), self.len - len);
         front
     }
@@ -99,8 +105,20 @@ impl<'a> Dest<'a> {
     #[inline]
     pub fn copy_from(self, source: Source<'_>) {
         assert_eq!(self.len, source.len);
+        if self.len > VECTOR_COPY && self.is_warm {
+            return self.copy_in_pieces(source);
+        }
         // SAFETY: both spans are valid for this length, and `copy` allows them to overlap.
         unsafe { std::ptr::copy(source.start, self.start, self.len) }
+    }
+
+    /// Warm memory is borrowed exclusively, so the source cannot overlap it.
+    #[inline(never)]
+    fn copy_in_pieces(mut self, source: Source<'_>) {
+        for start in (0..source.len).step_by(VECTOR_COPY) {
+            let piece = source.slice(start..source.len.min(start + VECTOR_COPY));
+            self.take(piece.len).copy_from(piece);
+        }
     }
 
     /// Like `copy_from`, for memory that the application may be watching: the end is stored
@@ -151,7 +169,7 @@ impl<'a> Dest<'a> {
 impl<'a> From<&'a mut [u8]> for Dest<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), is_warm: true, borrow: PhantomData }
     }
 }
 

@@ -7,6 +7,7 @@ use super::roce::BTH_LEN;
 
 /// The masked stand-in for InfiniBand's local route header.
 const LRH: usize = 8;
+const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 /// CRC-32's polynomial, reflected: bit 31 is x^0.
 const POLYNOMIAL: u32 = 0xedb8_8320;
 const ONE: u32 = 1 << 31;
@@ -14,27 +15,23 @@ const ONE: u32 = 1 << 31;
 /// The trailer for `packet`, which runs from the BTH to the end of the padding.
 pub fn compute(envelope: &Envelope, ip_id: u16, packet: &[u8]) -> [u8; TRAILER] {
     let len = packet.len() + TRAILER;
-    let ip = envelope.ip_header(len, ip_id);
-    let (bth, rest) = packet.split_at(packet.len().min(BTH_LEN));
-
-    let mut head = [0xff; LRH + IPV6_HEADER + UDP_HEADER + BTH_LEN];
-    let udp_at = LRH + ip.len();
-    let bth_at = udp_at + UDP_HEADER;
-    head[LRH..udp_at].copy_from_slice(&ip);
-    if ip.len() == IPV4_HEADER {
-        for variant in [1, 8, 10, 11] {
-            head[LRH + variant] = 0xff;
-        }
-    } else {
-        head[LRH..LRH + 4].copy_from_slice(&[0x6f, 0xff, 0xff, 0xff]);
-        head[LRH + 7] = 0xff;
-    }
-    head[udp_at..udp_at + 6].copy_from_slice(&envelope.framing(len)[..6]);
-    head[bth_at..bth_at + bth.len()].copy_from_slice(bth);
-    head[bth_at + 4] = 0xff;
-
+    let (bth, rest) = packet.split_first_chunk().unwrap_or((&[0; BTH_LEN], packet));
     let mut crc = crc32fast::Hasher::new();
-    crc.update(&head[..bth_at + bth.len()]);
+    // The lengths are constants in each branch, so that the headers are put together in registers.
+    let mut head = [0xff; LRH + IPV6_HEADER + UDP_HEADER + BTH_LEN];
+    let mut begin = |ip: &[u8]| {
+        let (udp_at, bth_at) = (LRH + ip.len(), LRH + ip.len() + UDP_HEADER);
+        head[LRH..udp_at].copy_from_slice(ip);
+        head[udp_at..udp_at + 6].copy_from_slice(&envelope.udp_header(len)[..6]);
+        head[bth_at..bth_at + BTH_LEN].copy_from_slice(bth);
+        head[bth_at + 4] = 0xff;
+        crc.update(&head[..bth_at + BTH_LEN]);
+    };
+    let masked = Envelope { traffic_class: 0xff, hop_limit: 0xff, ..*envelope };
+    match masked.ipv4_header(len, ip_id, 0xffff) {
+        Some(ip) => begin(&ip),
+        None => begin(&masked.ipv6_header(len, FLOW_LABEL_MASK)),
+    }
     crc.update(rest);
     crc.finalize().to_le_bytes()
 }

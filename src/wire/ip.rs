@@ -64,14 +64,19 @@ impl Envelope {
     /// from its first transport header to the end of its trailer.
     #[inline]
     pub fn framing(&self, len: usize) -> ArrayVec<u8, UDP_HEADER> {
-        let port = u64::from(self.protocol.udp_port().unwrap_or(0));
-        let word = u64::from(self.src_port) << 48 | port << 32 | ((len + UDP_HEADER) as u64) << 16;
-        let mut header = ArrayVec::from(word.to_be_bytes());
+        let mut header = ArrayVec::from(self.udp_header(len));
         header.truncate(self.protocol.framing_len());
         header
     }
 
-    /// The same for this very packet, with the UDP checksum that IPv6 demands.
+    #[inline]
+    pub(super) fn udp_header(&self, len: usize) -> [u8; UDP_HEADER] {
+        let port = u64::from(self.protocol.udp_port().unwrap_or(0));
+        let word = u64::from(self.src_port) << 48 | port << 32 | ((len + UDP_HEADER) as u64) << 16;
+        word.to_be_bytes()
+    }
+
+    /// The framing of this very packet, with the UDP checksum that IPv6 demands.
     pub fn checked_framing(&self, packet: &[u8]) -> ArrayVec<u8, UDP_HEADER> {
         let mut header = self.framing(packet.len());
         if self.dst.is_ipv6() && self.protocol.udp_port().is_some() {
@@ -85,33 +90,46 @@ impl Envelope {
     }
 
     /// The IP header of such a packet. `id` matters to IPv4 alone.
-    #[inline(always)]
     pub fn ip_header(&self, len: usize, id: u16) -> ArrayVec<u8, IPV6_HEADER> {
-        let len = len + self.protocol.framing_len();
+        let unchecked = self.ipv4_header(len, id, 0);
+        match unchecked.and_then(|header| self.ipv4_header(len, id, internet_checksum(&header))) {
+            Some(header) => header.into_iter().collect(),
+            None => self.ipv6_header(len, 0).into(),
+        }
+    }
+
+    /// `None` if the addresses are of IPv6.
+    #[inline]
+    pub(super) fn ipv4_header(
+        &self,
+        len: usize,
+        id: u16,
+        checksum: u16,
+    ) -> Option<[u8; IPV4_HEADER]> {
+        let (IpAddr::V4(src), IpAddr::V4(dst)) = (self.src, self.dst) else { return None };
+        let len = IPV4_HEADER + self.protocol.framing_len() + len;
+        let mut bytes = [0; IPV4_HEADER];
+        bytes[..2].copy_from_slice(&[0x45, self.traffic_class]);
+        bytes[2..4].copy_from_slice(&(len as u16).to_be_bytes());
+        bytes[4..6].copy_from_slice(&id.to_be_bytes());
+        bytes[6..8].copy_from_slice(&DONT_FRAGMENT.to_be_bytes());
+        bytes[8..10].copy_from_slice(&[self.hop_limit, self.protocol.ip_protocol()]);
+        bytes[10..12].copy_from_slice(&checksum.to_be_bytes());
+        bytes[12..16].copy_from_slice(&src.octets());
+        bytes[16..].copy_from_slice(&dst.octets());
+        Some(bytes)
+    }
+
+    #[inline]
+    pub(super) fn ipv6_header(&self, len: usize, flow_label: u32) -> [u8; IPV6_HEADER] {
+        let first = 6 << 28 | u32::from(self.traffic_class) << 20 | flow_label;
         let mut bytes = [0; IPV6_HEADER];
-        let used = if let (IpAddr::V4(src), IpAddr::V4(dst)) = (self.src, self.dst) {
-            bytes[..2].copy_from_slice(&[0x45, self.traffic_class]);
-            bytes[2..4].copy_from_slice(&((len + IPV4_HEADER) as u16).to_be_bytes());
-            bytes[4..6].copy_from_slice(&id.to_be_bytes());
-            bytes[6..8].copy_from_slice(&DONT_FRAGMENT.to_be_bytes());
-            bytes[8..10].copy_from_slice(&[self.hop_limit, self.protocol.ip_protocol()]);
-            bytes[12..16].copy_from_slice(&src.octets());
-            bytes[16..20].copy_from_slice(&dst.octets());
-            let checksum = internet_checksum(&bytes[..IPV4_HEADER]);
-            bytes[10..12].copy_from_slice(&checksum.to_be_bytes());
-            IPV4_HEADER
-        } else {
-            let first = 6 << 28 | u32::from(self.traffic_class) << 20;
-            bytes[..4].copy_from_slice(&first.to_be_bytes());
-            bytes[4..6].copy_from_slice(&(len as u16).to_be_bytes());
-            bytes[6..8].copy_from_slice(&[self.protocol.ip_protocol(), self.hop_limit]);
-            bytes[8..24].copy_from_slice(&gid_of(self.src));
-            bytes[24..].copy_from_slice(&gid_of(self.dst));
-            IPV6_HEADER
-        };
-        let mut header = ArrayVec::from(bytes);
-        header.truncate(used);
-        header
+        bytes[..4].copy_from_slice(&first.to_be_bytes());
+        bytes[4..6].copy_from_slice(&((self.protocol.framing_len() + len) as u16).to_be_bytes());
+        bytes[6..8].copy_from_slice(&[self.protocol.ip_protocol(), self.hop_limit]);
+        bytes[8..24].copy_from_slice(&gid_of(self.src));
+        bytes[24..].copy_from_slice(&gid_of(self.dst));
+        bytes
     }
 
     /// The 40 bytes that a UD receive starts with. An IPv4 header takes the second half
