@@ -60,8 +60,7 @@ pub struct Links {
     /// Held while a port is opened. It lists the ports that failed when nobody needed them.
     opening: Mutex<Vec<(Protocol, IpAddr)>>,
     routes: route::Routes,
-    #[expect(clippy::vec_box, reason = "a batch is too large to move")]
-    spare_batches: SpinLock<Vec<Box<socket::SendBatch>>>,
+    spare_batches: socket::SpareBatches,
 }
 
 impl Links {
@@ -95,7 +94,7 @@ impl Links {
             ports: RwLock::default(),
             opening: Mutex::default(),
             routes: route::Routes::default(),
-            spare_batches: SpinLock::default(),
+            spare_batches: Default::default(),
         })
     }
 

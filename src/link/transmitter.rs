@@ -52,7 +52,7 @@ impl<'a> Transmitter<'a> {
             Some(Route { via: Via::Socket { port, is_local, .. }, .. }) => {
                 if let Some(mut batch) = self.batch.take() {
                     batch.send(port, *is_local, self.now);
-                    self.links.spare_batches.lock().push(batch);
+                    self.links.spare_batches.give_back(batch);
                 }
             }
             _ => {}
@@ -146,10 +146,7 @@ impl Transmitter<'_> {
                 if verdict == Some(Verdict::Wait) {
                     return Err(NotSent::Blocked);
                 }
-                let batch = self.batch.get_or_insert_with(|| {
-                    let spare = self.links.spare_batches.lock().pop();
-                    spare.unwrap_or_default()
-                });
+                let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
                 let joins = batch.has_room(&envelope, header, len)
                     || *is_local
                         && batch.can_pair(&envelope, header)

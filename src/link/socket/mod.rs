@@ -12,14 +12,13 @@ mod sys;
 
 pub use knock::Knocker;
 pub use receive::SocketReader;
-pub use send::SendBatch;
+pub use send::{SendBatch, SpareBatches};
 pub use sys::is_local;
 
 use super::steering;
 use super::trial::Abilities;
 use crate::host::clock::Time;
 use crate::host::fd::Fd;
-use crate::host::sync::Mutex;
 use crate::host::{Error, Result, ensure};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
@@ -27,7 +26,7 @@ use frames::FrameSender;
 use group::Membership;
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -67,8 +66,8 @@ pub struct Port {
     /// The packets sent since the last pause, and when the latest was.
     run: AtomicUsize,
     last_sent: AtomicU64,
-    /// By source port; `None` where another program has it.
-    entropy: Mutex<Vec<(u16, Option<Arc<Fd>>)>>,
+    /// Source ports as they were first used; no socket where another program has it.
+    entropy: [OnceLock<(u16, Option<Fd>)>; MAX_ENTROPY_SOCKETS],
 }
 
 impl Port {
@@ -162,7 +161,7 @@ impl Port {
             bursts: AtomicBool::new(config.offload),
             run: AtomicUsize::new(0),
             last_sent: AtomicU64::new(0),
-            entropy: Mutex::default(),
+            entropy: Default::default(),
         })
     }
 
@@ -200,23 +199,18 @@ impl Port {
 
     /// A UDP socket that sends from `src_port`, if one can be had. Processes share these ports,
     /// and nothing is received on them.
-    fn entropy_socket(&self, src_port: u16) -> Option<Arc<Fd>> {
-        let mut sockets = self.entropy.lock();
-        if let Some((_, socket)) = sockets.iter().find(|&&(port, _)| port == src_port) {
-            return socket.clone();
-        }
+    fn entropy_socket(&self, src_port: u16) -> Option<&Fd> {
         // A peer chooses the port of our replies, and must not make us take a service's.
-        if sockets.len() == MAX_ENTROPY_SOCKETS || src_port < 0xc000 {
+        if src_port < 0xc000 {
             return None;
         }
-        let socket =
-            sys::udp_socket(self.address, src_port, self.interface, Some(libc::SO_REUSEADDR))
-                .and_then(|fd| {
-                    sys::attach(&fd, libc::SO_ATTACH_FILTER, &steering::drop_all()).map(|()| fd)
-                });
-        let socket = socket.ok().map(Arc::new);
-        sockets.push((src_port, socket.clone()));
-        socket
+        let open = || {
+            let sharing = Some(libc::SO_REUSEADDR);
+            let fd = sys::udp_socket(self.address, src_port, self.interface, sharing).ok()?;
+            sys::attach(&fd, libc::SO_ATTACH_FILTER, &steering::drop_all()).ok().map(|()| fd)
+        };
+        let mut sockets = self.entropy.iter().map(|entry| entry.get_or_init(|| (src_port, open())));
+        sockets.find(|(port, _)| *port == src_port)?.1.as_ref()
     }
 }
 

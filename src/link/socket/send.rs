@@ -7,6 +7,7 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::fd::{Fd, syscall};
 use crate::host::log::{debug, warning};
+use crate::host::sync::SpinLock;
 use crate::memory::Dest;
 use crate::wire::TRAILER;
 use crate::wire::ip::{DEFAULT_HOP_LIMIT, ECN_CAPABLE, Envelope, Protocol, UDP_HEADER};
@@ -30,6 +31,23 @@ pub struct SendBatch {
 impl Default for SendBatch {
     fn default() -> Self {
         Self { envelope: None, bytes: vec![0; MAX_BYTES].into(), ends: ArrayVec::new() }
+    }
+}
+
+/// Empty batches, for as many threads as send at once. Nobody waits for one.
+#[derive(Default)]
+pub struct SpareBatches([SpinLock<Option<Box<SendBatch>>>; 32]);
+
+impl SpareBatches {
+    pub fn take(&self) -> Box<SendBatch> {
+        self.0.iter().find_map(|place| place.try_lock()?.take()).unwrap_or_default()
+    }
+
+    pub fn give_back(&self, batch: Box<SendBatch>) {
+        let mut places = self.0.iter().filter_map(SpinLock::try_lock);
+        if let Some(mut place) = places.find(|place| place.is_none()) {
+            *place = Some(batch);
+        }
     }
 }
 
@@ -116,7 +134,7 @@ impl SendBatch {
                 envelope.src_port = port.protocol.udp_port().unwrap_or_default();
             }
         }
-        let socket = entropy_socket.as_deref().unwrap_or(&port.socket);
+        let socket = entropy_socket.unwrap_or(&port.socket);
         let is_busy = port.wants_bursts(self.ends.len(), now);
         if is_busy && is_local && port.receives_bursts {
             self.turn_pair(port.protocol);
