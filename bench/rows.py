@@ -35,6 +35,8 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
     yield row("ib_send_lat 8 B", "us", send, "libfabric shm", libfabric, 1)
     write, floor = partial(perftest, "write_lat", 8, 50000), "cross-memory-lat"
     yield row("ib_write_lat 8 B", "us", write, floor, partial(tools.floor, floor), 1.5)
+    events, floor = partial(perftest, "send_lat", 8, 3000, "-e"), "wake-lat"
+    yield row("ib_send_lat 8 B, events", "us", events, floor, partial(tools.floor, floor), None)
     ucx = partial(tools.ucx, "posix,cma", "tag_bw", MIB, 2000)
     for test in ("write_bw", "read_bw", "send_bw"):
         ours = partial(perftest, test, MIB, 3000)
@@ -59,6 +61,8 @@ def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
     ours = partial(perftest, "write_bw", 8, 500000)
     ucx = partial(tools.ucx, "tcp", "tag_bw", 8, 50000)
     yield row("ib_write_bw 8 B", "M/s", ours, "UCX tcp", ucx, 3)
+    reads = partial(perftest, "read_bw", 8, 200000)
+    yield row("ib_read_bw 8 B", "M/s", reads, "UCX tcp", ucx, None)
     lossless = partial(tools.ru, link, "write_bw", MIB, 500)
     lossy = partial(lossless, options="--drop 1% --seed 1")
     yield row("RU write 1 MiB, 1% loss", "GB/s", lossy, "no loss", lossless, 0.7)

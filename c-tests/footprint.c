@@ -149,6 +149,19 @@ TEST(an_idle_queue_pair_is_small)
 	}
 }
 
+/* Run under valgrind, which counts the allocations. */
+TEST(steady_traffic)
+{
+	FOR_EACH(type, ALL_TYPES) {
+		struct pair pair = pair_of(*type);
+		size_t length = *type == IBV_QPT_UD ? 8 : 10000;
+		for (int round = 0; round < 500; round++)
+			FOR_EACH(opcode, DATA_OPCODES)
+				if (supports(*type, *opcode))
+					transfer(pair, *opcode, round % 2 ? 8 : length);
+	}
+}
+
 TEST(a_gibibyte_needs_no_locked_memory)
 {
 	enum { GIB = 1024 * MIB, PIECE = 64 * KIB };

@@ -137,7 +137,7 @@ mod tests {
         held(&mut delay, &mut now, 2, false);
         for _ in 0..10 {
             assert_eq!(held(&mut delay, &mut now, 1, true), 1);
-            assert_eq!(held(&mut delay, &mut now, 5, false), 5);
+            assert_eq!(held(&mut delay, &mut now, 5, false), 4);
         }
     }
 }

@@ -164,6 +164,23 @@ fn another_user_cannot_pose_as_a_remote_host() {
     assert_eq!(finished.counters["wrong_source_packets"], 1);
 }
 
+fn packets_allocate_nothing(link: Link) {
+    let command = Host::new(link).ferrule("valgrind --fair-sched=yes --leak-check=no");
+    let command = command.arg(c_program("verbs-tests")).arg("footprint.steady_traffic");
+    let finished = command.time_limit(TIME_LIMIT).run();
+    finished.counters.assert_only(link);
+    let count = |line: &str| {
+        let count = line.split_once("total heap usage: ")?.1.split_once(' ')?.0;
+        count.replace(',', "").parse::<u64>().ok()
+    };
+    // The case's own process is the one that allocates most.
+    let allocations = finished.stderr.lines().filter_map(count).max();
+    // Opening the device and making the objects takes some 2,000.
+    assert!(allocations.is_some_and(|count| count < 3000), "{finished}");
+    assert!(finished.counters["tx_packets"] > 30_000, "{finished}");
+}
+on_each_link!(packets_allocate_nothing);
+
 /// Valgrind fails a case that reads freed or undefined memory, or passes any to the kernel. Its
 /// search for leaks would take minutes over a mapping that is longer than its file.
 fn under_valgrind((link, program, cases): (Link, &str, &str)) {
