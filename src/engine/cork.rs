@@ -10,15 +10,17 @@ use std::time::Duration;
 /// The longest that a request waits, give or take a nap of the progress thread.
 pub const WAIT: Duration = Duration::from_micros(30);
 
+/// A post this soon after the last is quick.
+const QUICK: Duration = Duration::from_micros(2);
+
 struct Rule {
-    /// How many quick posts are sent singly, and what counts as quick.
+    /// How many quick posts are sent singly.
     after: u32,
-    gap: Duration,
     batch: u32,
 }
 
-const SOCKET: Rule = Rule { after: 3, gap: Duration::from_micros(2), batch: 62 };
-const RING: Rule = Rule { after: 8, gap: Duration::from_nanos(500), batch: 32 };
+const SOCKET: Rule = Rule { after: 3, batch: 62 };
+const RING: Rule = Rule { after: 8, batch: 32 };
 
 pub enum Verdict {
     /// Transmit, and then pass this to [`Cork::sent`].
@@ -61,7 +63,7 @@ impl Cork {
             let (now, quick_posts) = (clock::now(), rule.after);
             return Verdict::Send(Sending { now, quick_posts, is_slow: true });
         }
-        let before = if now - self.last_post < rule.gap { self.quick_posts } else { 0 };
+        let before = if now - self.last_post < QUICK { self.quick_posts } else { 0 };
         // A program that posts lists makes its own batches.
         if before >= rule.after && count == 1 {
             (self.waiting, self.last_post) = (1, now);

@@ -135,7 +135,7 @@ impl Keys {
     }
 
     /// Checks a peer's access to a whole range; returns the memory and the range's offset in it.
-    #[inline]
+    #[inline(always)]
     fn remote(
         &self,
         key: u64,
@@ -190,7 +190,7 @@ impl Keys {
     }
 
     /// Checks a whole local entry. `None` stands for the null region.
-    #[inline]
+    #[inline(always)]
     fn local(&self, sge: &Sge, needed: Access) -> Result<Option<(&Region, u64)>, Denial> {
         let Sge { address, len, key } = *sge;
         let grant = match self.find(key) {

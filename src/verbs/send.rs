@@ -1,8 +1,9 @@
 //! Send work requests, and the storage for those that are posted.
 
+use super::adapter::Pd;
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode};
-use super::keys::{Denial, Keys};
+use super::keys::Denial;
 use super::mw::Bind;
 use super::qp::QpCaps;
 use super::ru::RuAddress;
@@ -113,7 +114,7 @@ pub enum Target {
     Connected,
     Datagram {
         vector: AddressVector,
-        /// The [`Pd::id`](super::Pd::id) of the address handle.
+        /// The [`Pd::id`] of the address handle.
         pd: usize,
         qpn: u32,
         qkey: u32,
@@ -166,9 +167,9 @@ pub enum Payload<'a> {
 impl<'a> Payload<'a> {
     /// Fills `dest` from `offset` on.
     #[inline]
-    pub fn read(self, keys: &Keys, offset: u32, dest: Dest<'_>) -> Result<(), Denial> {
+    pub fn read(self, pd: &Pd, offset: u32, dest: Dest<'_>) -> Result<(), Denial> {
         match self {
-            Self::Sges(list) => keys.gather(list, offset.into(), dest),
+            Self::Sges(list) => pd.keys().gather(list, offset.into(), dest),
             Self::Inline(bytes) => {
                 let bytes = &bytes[offset as usize..][..dest.len()];
                 dest.copy_from(bytes.into());
@@ -213,7 +214,7 @@ impl SendSlots {
     }
 
     /// Checks a request against the QP's capabilities and copies it into place `index`.
-    #[inline]
+    #[inline(always)]
     pub fn store(&mut self, index: usize, wr: &SendWr, data: Data<'_>) -> Result<()> {
         let Self { max_sge, max_inline, stride, .. } = *self;
         if index == self.wqes.len() {
@@ -252,7 +253,7 @@ impl SendSlots {
         &self.wqes[index]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self, index: usize) -> Payload<'_> {
         let wqe = &self.wqes[index];
         match wqe.sge_count {

@@ -151,12 +151,8 @@ impl Segment {
         out: &mut impl Outlet,
     ) -> Result<(), NotSent> {
         let (len, mut buffer) = (self.len as usize, [0; roce::MAX_HEADERS_LEN]);
-        out.send(path, self.headers.emit(len, &mut buffer), len, |dest| match payload {
-            Payload::Sges(list) => qp.pd.keys().gather(list, self.offset.into(), dest),
-            Payload::Inline(bytes) => {
-                dest.copy_from(bytes[self.offset as usize..][..len].into());
-                Ok(())
-            }
+        out.send(path, self.headers.emit(len, &mut buffer), len, |dest| {
+            payload.read(&qp.pd, self.offset, dest)
         })
     }
 }

@@ -215,7 +215,7 @@ impl Initiator {
         let fill = |dest: Dest<'_>| match message.owner {
             Some((key, place)) if len > 0 && !request.initiator_error => {
                 let ru = &io.qps[key];
-                ru.sends.payload(place).read(&ru.qp.pd.keys(), chunk.offset, dest)
+                ru.sends.payload(place).read(&ru.qp.pd, chunk.offset, dest)
             }
             _ => {
                 dest.zero();

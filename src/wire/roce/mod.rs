@@ -102,7 +102,7 @@ struct Layout {
 }
 
 impl Layout {
-    #[inline]
+    #[inline(always)]
     fn of(opcode: Opcode) -> Self {
         use Operation::*;
         let Opcode { service, operation, position, extra } = opcode;
@@ -203,7 +203,7 @@ impl Headers {
     }
 
     /// Writes the headers of a packet with `payload_len` bytes, which [`padding`] must follow.
-    #[inline]
+    #[inline(always)]
     pub fn emit<'a>(&self, payload_len: usize, buffer: &'a mut [u8; MAX_HEADERS_LEN]) -> &'a [u8] {
         let flag = |set: bool, bit: u32| u32::from(set) * bit;
         let mut output = Writer { buffer, len: 0 };

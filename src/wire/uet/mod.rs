@@ -68,7 +68,7 @@ pub struct Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn parse(mut bytes: &'a [u8]) -> Result<Self, Error> {
         let (pds, next_header) = Pds::parse(&mut bytes)?;
         let ses = Ses::parse(next_header, &mut bytes)?;
@@ -77,7 +77,7 @@ impl<'a> Packet<'a> {
 }
 
 /// Lays out a packet's headers. NACKs and control packets take `Ses::None`.
-#[inline]
+#[inline(always)]
 pub fn headers(pds: &Pds, ses: &Ses) -> HeaderBytes {
     let mut bytes = HeaderBytes::new();
     pds.emit(ses.next_header(), &mut bytes);

@@ -307,7 +307,7 @@ impl AckState {
 
 impl Pds {
     /// Takes the header off `bytes`, and gives it with the format of the SES header that follows.
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(bytes: &mut &[u8]) -> Result<(Self, u8), Error> {
         let common: CommonLayout = take(bytes)?;
         let prologue = common.prologue.get();
@@ -390,7 +390,7 @@ impl Pds {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, next_header: u8, bytes: &mut HeaderBytes) {
         let prologue =
             |kind: u16, next: u8, flags: u16| U16::new(kind << 11 | u16::from(next) << 7 | flags);

@@ -212,7 +212,7 @@ impl Ses {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(next_header: u8, bytes: &mut &[u8]) -> Result<Self, Error> {
         if next_header == NO_HEADER {
             return Ok(Self::None);
@@ -277,7 +277,7 @@ impl Ses {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, bytes: &mut HeaderBytes) {
         match *self {
             Self::None => {}
