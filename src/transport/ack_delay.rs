@@ -65,7 +65,7 @@ impl AckDelay {
 
     /// An ACK has to leave without delay, as for a duplicate.
     pub fn owe_now(&mut self) {
-        self.due = Time(0);
+        (self.due, self.is_held) = (Time(0), false);
     }
 
     /// The program sent a message to this peer, which an ACK that was asked for should join.
@@ -76,7 +76,7 @@ impl AckDelay {
             let is_prompt = now - last_message < PROMPT;
             self.doubt = if is_prompt { self.doubt.saturating_sub(1) } else { self.doubt.max(1) };
         }
-        if std::mem::take(&mut self.is_held) {
+        if self.is_held {
             self.penalty = 1;
         }
         if self.asked {

@@ -37,6 +37,15 @@ enum Reply {
 
 const EMPTY_READ: Reply = Reply::Read { address: 0, key: 0, len: 0, first: true };
 
+/// A reply that has yet to leave.
+#[derive(Clone, Copy, Debug)]
+struct Queued {
+    psn: Psn,
+    /// As it was when the request was executed.
+    msn: u32,
+    reply: Reply,
+}
+
 /// What the requester has been told about the PSN that we expect.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Told {
@@ -53,7 +62,7 @@ pub struct Responder {
     /// How many messages were executed.
     msn: u32,
     /// In PSN order. An ACK or a NAK waits behind them.
-    replies: VecDeque<(Psn, Reply)>,
+    replies: VecDeque<Queued>,
     nak: Option<(Psn, Syndrome)>,
     told: Told,
     /// The latest atomics' results, since a duplicate must not execute again.
@@ -74,6 +83,9 @@ impl Responder {
         let psn = arrival.headers.psn;
         if self.must_reply_before(arrival.headers, inbound.expected) {
             let _ = self.transmit(qp, inbound, to, now, out);
+            if !qp.state().receives() {
+                return;
+            }
         }
         if psn == inbound.expected {
             match self.execute(qp, inbound, arrival, now) {
@@ -94,7 +106,7 @@ impl Responder {
     /// leaves and must not show later writes, and a duplicate would cancel them.
     #[inline]
     fn must_reply_before(&self, next: &Headers, expected: Psn) -> bool {
-        let is_read = |(_, reply): &(Psn, Reply)| matches!(reply, Reply::Read { .. });
+        let is_read = |queued: &Queued| matches!(queued.reply, Reply::Read { .. });
         !self.replies.is_empty()
             && (next.psn != expected
                 || next.opcode.operation != Operation::Read && self.replies.iter().any(is_read))
@@ -133,7 +145,11 @@ impl Responder {
                     self.atomics.push_back((headers.psn, original));
                 }
             }
-            self.replies.push_back((headers.psn, reply));
+            self.replies.push_back(Queued {
+                psn: headers.psn,
+                msn: self.msn.wrapping_add(1),
+                reply,
+            });
             // The reply acknowledges all before it.
             self.ack.sent(now);
         }
@@ -189,9 +205,9 @@ impl Responder {
         };
         if let Some(reply) = reply {
             // The requester has gone back, and will ask again for all that follows.
-            self.replies.retain(|&(queued, _)| queued.precedes(psn));
+            self.replies.retain(|queued| queued.psn.precedes(psn));
             if self.replies.len() < DEPTH {
-                self.replies.push_back((psn, reply));
+                self.replies.push_back(Queued { psn, msn: self.msn, reply });
             }
         }
     }
@@ -221,9 +237,9 @@ impl Responder {
         now: Time,
         out: &mut impl Outlet,
     ) -> Result<(), NotSent> {
-        while let Some(&(psn, reply)) = self.replies.front() {
-            match self.send_reply(qp, to, psn, reply, out) {
-                Ok(Some(rest)) => self.replies[0] = (psn + 1, rest),
+        while let Some(&queued @ Queued { psn, msn, .. }) = self.replies.front() {
+            match queued.send(qp, to, out) {
+                Ok(Some(reply)) => self.replies[0] = Queued { psn: psn + 1, msn, reply },
                 Ok(None) => _ = self.replies.pop_front(),
                 Err(NotSent::Denied(denial)) => {
                     // The region went away in the middle of the read.
@@ -236,7 +252,7 @@ impl Responder {
         let ack =
             (self.ack.deadline() <= now).then_some((inbound.expected.previous(), Syndrome::Ack));
         if let Some((psn, syndrome)) = self.nak.or(ack) {
-            let headers = Headers { syndrome, ..self.headers(Operation::Ack, to, psn) };
+            let headers = Headers { syndrome, ..response(Operation::Ack, to, psn, self.msn) };
             let mut buffer = [0; roce::MAX_HEADERS_LEN];
             out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
             self.nak = None;
@@ -244,34 +260,32 @@ impl Responder {
         }
         Ok(())
     }
+}
 
-    fn headers(&self, operation: Operation, to: &Connection, psn: Psn) -> Headers {
-        Headers {
-            msn: self.msn,
-            ..Headers::new(Opcode::only(Service::Rc, operation), to.dest_qp, psn)
-        }
-    }
+fn response(operation: Operation, to: &Connection, psn: Psn, msn: u32) -> Headers {
+    Headers { msn, ..Headers::new(Opcode::only(Service::Rc, operation), to.dest_qp, psn) }
+}
 
-    /// Sends one packet of a reply; returns what is left of it.
-    fn send_reply(
-        &self,
+impl Queued {
+    /// Sends one packet of the reply; returns what is left of it.
+    fn send(
+        self,
         qp: &Qp,
         to: &Connection,
-        psn: Psn,
-        reply: Reply,
         out: &mut impl Outlet,
     ) -> Result<Option<Reply>, NotSent> {
+        let Self { psn, msn, reply } = self;
         let mut buffer = [0; roce::MAX_HEADERS_LEN];
         match reply {
             Reply::Atomic { original } => {
                 let headers =
-                    Headers { operand: original, ..self.headers(Operation::AtomicAck, to, psn) };
+                    Headers { operand: original, ..response(Operation::AtomicAck, to, psn, msn) };
                 out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
                 Ok(None)
             }
             Reply::Read { address, key, len, first } => {
                 let part = len.min(qp.attr.mtu());
-                let mut headers = self.headers(Operation::ReadResponse, to, psn);
+                let mut headers = response(Operation::ReadResponse, to, psn, msn);
                 headers.opcode.position = Position::new(first, part == len);
                 let by = Accessor { qp: qp.number, job: None };
                 out.send(

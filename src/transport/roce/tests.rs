@@ -1,8 +1,9 @@
 //! Two queue pairs on a simulated network, in virtual time.
 
 use super::*;
-use crate::transport::sim::{Faults, Host, Network};
-use crate::verbs::{Access, Completion, CompletionOpcode, SendFlags, Status, Target};
+use crate::transport::sim::{Datagram, Faults, Host, Network};
+use crate::verbs::{Access, Completion, CompletionOpcode, Mr, MrSpec, Remote};
+use crate::verbs::{SendFlags, Status, Target};
 use proptest::prelude::*;
 use std::time::Duration;
 
@@ -69,21 +70,20 @@ impl Pair {
         self.qps[side].qp.post_receive(cell as u64, &[sge]).unwrap();
     }
 
+    fn deliver(&mut self, Datagram { envelope, bytes }: &Datagram) {
+        let (headers, range) = Headers::parse(bytes, bytes.len()).unwrap();
+        let arrival = Arrival { envelope, headers: &headers, payload: bytes[range].into(), len: 0 };
+        let qp = &mut self.qps[headers.dest_qp.get() as usize - 10];
+        qp.receive(&arrival, self.network.now, &mut self.network);
+    }
+
     /// Runs until nothing is left to happen, or `limit` has passed.
     fn run(&mut self, limit: Duration) {
         let end = self.network.now + limit;
         loop {
             let now = self.network.now;
             while let Some(datagram) = self.network.receive() {
-                let (headers, range) =
-                    Headers::parse(&datagram.bytes, datagram.bytes.len()).unwrap();
-                let (envelope, payload) = (&datagram.envelope, datagram.bytes[range].into());
-                let arrival = Arrival { envelope, headers: &headers, payload, len: 0 };
-                self.qps[headers.dest_qp.get() as usize - 10].receive(
-                    &arrival,
-                    now,
-                    &mut self.network,
-                );
+                self.deliver(&datagram);
             }
             let mut next = Time::NEVER;
             for qp in &mut self.qps {
@@ -259,4 +259,42 @@ fn a_read_does_not_see_the_write_that_arrives_with_it() {
     pair.run(Duration::from_secs(1));
     let seen = [0, 1, 3].map(|cell| pair.hosts[0].read(cell * CELL, 8));
     assert_eq!(seen, [[1; 8], [1; 8], [2; 8]]);
+}
+
+#[test]
+fn replies_that_leave_together_each_count_their_own_message() {
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
+    let remote = pair.hosts[1].remote(0);
+    pair.window = 8;
+    pair.post(0, 0, Operation::FetchAdd { remote, add: 1 }, 8);
+    pair.post(0, 1, Operation::Read { remote }, 8);
+    pair.post(0, 2, Operation::Read { remote }, 8);
+    pair.run(pair.network.latency);
+    pair.network.now = pair.network.next_arrival();
+    let msn = |Datagram { bytes, .. }| Headers::parse(&bytes, bytes.len()).unwrap().0.msn;
+    assert_eq!(
+        std::iter::from_fn(|| pair.network.receive().map(msn)).collect::<Vec<_>>(),
+        [1, 2, 3]
+    );
+}
+
+#[test]
+fn nothing_is_executed_behind_a_read_whose_region_has_gone() {
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
+    let Host { pd, memory, .. } = &pair.hosts[1];
+    let spec = MrSpec { memory: memory.clone(), iova: 0, access: Access::REMOTE_READ };
+    let region = Mr::new(pd, spec).unwrap();
+    let remote = Remote { address: 0, key: region.key().into() };
+    pair.window = 8;
+    pair.hosts[0].write(CELL, &[2; 8]);
+    pair.post(0, 0, Operation::Read { remote }, 8);
+    pair.post(0, 1, Operation::Write { remote: pair.hosts[1].remote(0), immediate: None }, 8);
+    pair.run(Duration::ZERO);
+    pair.network.now = pair.network.next_arrival();
+    let read = pair.network.receive().unwrap();
+    pair.deliver(&read);
+    drop(region);
+    pair.run(Duration::from_secs(1));
+    assert_eq!(statuses(&pair.hosts[0]), [Status::RemoteAccess, Status::Flushed]);
+    assert_eq!(pair.hosts[1].read(0, 8), [0; 8]);
 }
