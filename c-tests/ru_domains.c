@@ -43,7 +43,8 @@ static void use_other_domains(int signal)
 	faults++;
 }
 
-TEST(a_post_that_stalls_holds_up_no_other_domain)
+/* The stalled domain has never sent, so no packet or timer of its own needs its lock. */
+TEST(domains_have_separate_locks)
 {
 	struct pair stalled = pair_of(IBV_QPT_RU);
 	bystanders = pair_of(IBV_QPT_RU);

@@ -27,6 +27,8 @@ pub struct RuStation {
     cork: Cork,
     /// The slot to which a packet was last relayed.
     last_holder: Option<Slot>,
+    /// It is leaving the engine's table, and must get no QP.
+    is_retired: bool,
 }
 
 pub type SharedRuStation = Arc<Mutex<RuStation>>;
@@ -40,6 +42,7 @@ impl RuStation {
             alarm: Alarm::default(),
             cork: Cork::default(),
             last_holder: None,
+            is_retired: false,
         }
     }
 
@@ -152,12 +155,18 @@ impl Engine {
         }
         let qp = RuQp::new(init, ru, self.links.slot)?;
         let (number, config) = (qp.qp.number, self.ru_config(qp.number().pid_on_fep()));
-        // Held until the station has a QP, which keeps it from being retired.
-        let mut stations = self.stations.write();
         let new = || Arc::new(Mutex::new(RuStation::new(config, &self.pdcs)));
-        let station = stations.ru.entry(config.pid_on_fep).or_insert_with(new);
-        let key = station.lock().endpoint.add_qp(qp);
-        Ok((station.clone(), key, number))
+        // The table is never held while a station is waited for, since that would stop all others.
+        loop {
+            let station =
+                self.stations.write().ru.entry(config.pid_on_fep).or_insert_with(new).clone();
+            let mut locked = station.lock();
+            if !locked.is_retired {
+                return Ok((station.clone(), locked.endpoint.add_qp(qp), number));
+            }
+            drop(locked);
+            self.retire_if_unused(&station, config.pid_on_fep);
+        }
     }
 
     /// The sockets must be open, for their buffers decide the windows.
@@ -188,12 +197,15 @@ impl Engine {
     }
 
     fn retire_if_unused(&self, station: &SharedRuStation, pid_on_fep: u16) {
-        let is_unused = |station: &SharedRuStation| station.lock().endpoint.is_unused();
-        if is_unused(station) {
-            let stations = &mut self.stations.write().ru;
-            if stations.get(&pid_on_fep).is_some_and(is_unused) {
-                stations.remove(&pid_on_fep);
-            }
+        let mut locked = station.lock();
+        if !locked.endpoint.is_unused() {
+            return;
+        }
+        locked.is_retired = true;
+        drop(locked);
+        let stations = &mut self.stations.write().ru;
+        if stations.get(&pid_on_fep).is_some_and(|listed| Arc::ptr_eq(listed, station)) {
+            stations.remove(&pid_on_fep);
         }
     }
 
