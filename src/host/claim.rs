@@ -44,6 +44,12 @@ fn bind(socket: LocalSocket, name: &str) -> io::Result<Option<LocalSocket>> {
     }
 }
 
+/// Claims are real even in a simulation, so each has a device of its own.
+#[cfg(any(test, fuzzing))]
+pub fn unused_address() -> IpAddr {
+    std::net::Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(super::random())).into()
+}
+
 /// Asks whether claims are held, at one system call each.
 pub struct Prober(LocalSocket);
 

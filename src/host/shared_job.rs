@@ -168,11 +168,7 @@ fn checksum(record: &Record) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    /// An address that no other test uses. Claims send nothing to it.
-    fn device() -> IpAddr {
-        std::net::Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(crate::host::random())).into()
-    }
+    use claim::unused_address as device;
 
     fn errno(outcome: Result<SharedJob>) -> i32 {
         outcome.unwrap_err().errno()

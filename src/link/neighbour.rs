@@ -211,8 +211,7 @@ mod tests {
 
     #[test]
     fn a_neighbour_that_leaves_in_the_middle_of_our_call_is_absent() {
-        // Claims are real, so this is an address of its own.
-        let address = Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(crate::host::random())).into();
+        let address = crate::host::claim::unused_address();
         let (slot, listeners) = crate::link::claim_slot(&[address]).unwrap();
         let socket = call(address, slot).unwrap();
         drop(listeners);

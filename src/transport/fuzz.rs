@@ -5,11 +5,10 @@
 //! region may change, the peers must come to rest, and each send must complete exactly once.
 
 use super::sim::{Datagram, Faults, Host, Network};
-use crate::host::{self, clock::Time};
+use crate::host::{claim, clock::Time};
 use crate::verbs::{Access, CompletionOpcode, Mr, MrSpec, Operation, Remote, Sge};
 use crate::wire;
 use std::collections::{BTreeSet, VecDeque};
-use std::net::Ipv6Addr;
 use std::time::Duration;
 
 /// A fuzzer's input, read as a series of choices. Past its end all are zero.
@@ -148,9 +147,7 @@ impl Guarded {
 
     #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
-        // Claims are real, so each host is a device of its own.
-        let address = Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(host::random()));
-        let host = Host::new(address.into(), Self::LEN);
+        let host = Host::new(claim::unused_address(), Self::LEN);
         host.write(0, &[Self::GUARD; Self::LEN]);
         host.write(Self::OPEN, &[0; Self::PART]);
         let register = |at: usize, access| {

@@ -13,7 +13,7 @@ use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use crate::wire::uet::{self, Pds};
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -78,9 +78,7 @@ fn bytes(seed: u64, len: usize) -> Vec<u8> {
 
 impl World {
     fn new(nodes: usize, seed: u64, faults: Faults, semantics: Semantics) -> Self {
-        // Claims are real, so each world is a device of its own.
-        let device = Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(crate::host::random()));
-        let host = Host::new(device.into(), 16 << 20);
+        let host = Host::new(crate::host::claim::unused_address(), 16 << 20);
         let attr = JobAttr { id: JOB, max_addr_entries: 65536, ..JobAttr::default() };
         let job = Job::new(host.pd.adapter(), &attr).unwrap();
         let mut world = Self {
