@@ -95,6 +95,43 @@ TEST(a_request_for_any_completion_is_not_narrowed)
 	expect_notification(pair.b);
 }
 
+/* Leaves a receive completion unpolled, after a poll that found none if `looked`. */
+static void arrive_unpolled(struct pair pair, bool looked, unsigned int flags)
+{
+	if (looked)
+		EXPECT_NOTHING(pair.b->recv_cq);
+	struct request request = request_new(pair.a, IBV_WR_SEND, 8);
+	request.flags |= flags;
+	post_recv(pair.b);
+	COMPLETE(pair.a, &request, IBV_WC_SUCCESS);
+}
+
+TEST(a_completion_between_an_empty_poll_and_the_request_notifies)
+{
+	struct pair pair = pair_with_channel(IBV_QPT_RC);
+	arrive_unpolled(pair, true, 0);
+	CHECK_OK(ibv_req_notify_cq(pair.b->recv_cq, SOLICITED_ONLY));
+	CHECK(is_silent(pair.b));
+	CHECK_OK(ibv_req_notify_cq(pair.b->recv_cq, ANY));
+	expect_notification(pair.b);
+	/* Only once, for programs ask again before they poll. */
+	CHECK_OK(ibv_req_notify_cq(pair.b->recv_cq, ANY));
+	CHECK(is_silent(pair.b));
+
+	pair = pair_with_channel(IBV_QPT_RC);
+	arrive_unpolled(pair, true, IBV_SEND_SOLICITED);
+	CHECK_OK(ibv_req_notify_cq(pair.b->recv_cq, SOLICITED_ONLY));
+	expect_notification(pair.b);
+}
+
+TEST(other_earlier_completions_do_not_notify)
+{
+	struct pair pair = pair_with_channel(IBV_QPT_RC);
+	arrive_unpolled(pair, false, 0);
+	CHECK_OK(ibv_req_notify_cq(pair.b->recv_cq, ANY));
+	CHECK(is_silent(pair.b));
+}
+
 TEST(non_blocking_descriptors)
 {
 	struct endpoint *b = pair_with_channel(IBV_QPT_RC).b;

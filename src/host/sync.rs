@@ -12,6 +12,7 @@ pub use std::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 /// For short sections that never block or make a system call. A waiter yields, because the
 /// holder may have been preempted.
 pub type SpinLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
+pub type SpinGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::relax::Yield>;
 
 #[derive(Debug, Default)]
 pub struct Mutex<T>(sync::Mutex<T>);

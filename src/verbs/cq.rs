@@ -3,11 +3,11 @@
 use super::adapter::{Adapter, Resource, Ticket};
 use super::types::{Event, Notify};
 use crate::host::log::warning;
-use crate::host::sync::SpinLock;
+use crate::host::sync::{SpinGuard, SpinLock};
 use crate::host::{Result, clock, ensure, error};
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// `enum ibv_wc_status`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -115,6 +115,8 @@ struct Queue {
     entries: VecDeque<Completion>,
     capacity: usize,
     armed: Armed,
+    /// How many entries had been added when the latest solicited or failed one was.
+    urgent_until: u64,
     overrun: bool,
 }
 
@@ -124,6 +126,8 @@ pub struct Cq {
     /// data, so they are read without it.
     added: AtomicU64,
     removed: AtomicU64,
+    /// The last that the program learnt, by a poll or an event, was that the queue is empty.
+    seems_empty: AtomicBool,
     options: CqOptions,
     notify: Notify,
     adapter: Arc<Adapter>,
@@ -139,9 +143,16 @@ impl Cq {
     ) -> Result<Arc<Self>> {
         let (entries, capacity) = allocate(adapter, size)?;
         Ok(Arc::new(Self {
-            queue: SpinLock::new(Queue { entries, capacity, armed: Armed::No, overrun: false }),
+            queue: SpinLock::new(Queue {
+                entries,
+                capacity,
+                armed: Armed::No,
+                urgent_until: 0,
+                overrun: false,
+            }),
             added: AtomicU64::new(0),
             removed: AtomicU64::new(0),
+            seems_empty: AtomicBool::new(false),
             options,
             notify,
             adapter: adapter.clone(),
@@ -169,9 +180,27 @@ impl Cq {
     }
 
     /// Asks for one event, at the next completion or the next solicited or failed one.
+    ///
+    /// One that has come since a poll found nothing counts as the next. IBTA 11.4.2.2 does not ask
+    /// for that, but Mellanox's NICs do it, and UCX sleeps without polling again.
     pub fn arm(&self, solicited_only: bool) {
         let mut queue = self.queue.lock();
         queue.armed = queue.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });
+        if self.seems_empty.load(Relaxed) && !queue.entries.is_empty() {
+            let urgent = queue.urgent_until > self.removed.load(Relaxed);
+            self.announce(queue, urgent);
+        }
+    }
+
+    /// Gives the event for a completion, if one was asked for.
+    #[inline]
+    fn announce(&self, mut queue: SpinGuard<'_, Queue>, urgent: bool) {
+        if queue.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+            queue.armed = Armed::No;
+            self.seems_empty.store(false, Relaxed);
+            drop(queue);
+            (self.notify)(Event::Completion);
+        }
     }
 
     /// How many completions wait to be polled.
@@ -189,7 +218,11 @@ impl Cq {
     /// Passes up to `limit` completions to `take`, which must not block; returns how many.
     #[inline]
     pub fn poll(&self, limit: usize, mut take: impl FnMut(&Completion)) -> usize {
-        if self.backlog() == 0 {
+        let is_empty = self.backlog() == 0;
+        if self.seems_empty.load(Relaxed) != is_empty {
+            self.seems_empty.store(is_empty, Relaxed);
+        }
+        if is_empty {
             return 0;
         }
         let mut queue = self.queue.lock();
@@ -229,14 +262,10 @@ impl Cq {
         queue.entries.push_back(completion);
         let number = self.added.load(Relaxed);
         self.added.store(number + 1, Relaxed);
-        let is_event = queue.armed >= if urgent { Armed::Solicited } else { Armed::Any };
-        if is_event {
-            queue.armed = Armed::No;
+        if urgent {
+            queue.urgent_until = number + 1;
         }
-        drop(queue);
-        if is_event {
-            (self.notify)(Event::Completion);
-        }
+        self.announce(queue, urgent);
         self.adapter.doze.end();
         Some(number)
     }

@@ -26,6 +26,7 @@ fn ucx(network: &Network) {
     let (rc, ud) = ("rc_verbs,ud_verbs", "ud_verbs");
     let cases = [
         (rc, "tag_lat -s 8"),
+        (rc, "tag_lat -s 8 -E sleep"),
         (rc, "tag_bw -s 100000"),
         (rc, "ucp_put_bw -s 4096"),
         (rc, "ucp_get -s 4096"),
