@@ -87,6 +87,11 @@ impl Outlet for Transmitter<'_> {
         }
         self.put(path, header, payload_len, fill)
     }
+
+    #[inline]
+    fn is_piecemeal(&self) -> bool {
+        self.cache.is_shared_memory()
+    }
 }
 
 impl Transmitter<'_> {

@@ -75,6 +75,11 @@ pub trait Outlet {
         fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
     ) -> Result<(), NotSent>;
 
+    /// Whether the peer sees each packet as it is sent, rather than an ACK together with its answer.
+    fn is_piecemeal(&self) -> bool {
+        true
+    }
+
     /// Sends a packet whose payload is at hand.
     #[inline]
     fn send_bytes(

@@ -151,6 +151,11 @@ impl Message {
         self.first.opcode == Opcode::READ
     }
 
+    pub fn is_plain_write(&self) -> bool {
+        (self.first.opcode, self.first.position)
+            == (Opcode::WRITE, Position::First { header_data: None })
+    }
+
     /// How many bytes of the message the packet at `offset` stands for.
     pub fn span(&self, offset: u32) -> u32 {
         self.mtu.min(self.first.length - offset)

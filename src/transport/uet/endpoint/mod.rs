@@ -55,6 +55,8 @@ pub struct Endpoint {
     ack_due: Time,
     /// The PDC on which a message last arrived.
     last_message: Option<usize>,
+    /// The latest post since the last run is a write that completes nothing at the peer.
+    posted_plain_write: bool,
     /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
     /// when its entry comes up. So traffic does not touch the heap.
     timers: BinaryHeap<Reverse<(Time, usize)>>,
@@ -75,6 +77,7 @@ impl Endpoint {
             owing: Vec::new(),
             ack_due: Time::NEVER,
             last_message: None,
+            posted_plain_write: false,
             timers: BinaryHeap::new(),
             shortage: None,
             #[cfg(test)]
@@ -127,13 +130,13 @@ impl Endpoint {
             // The PIDonFEP's next holder may be another process, which only a new PDC would find.
             self.close_all(now, out);
         }
-        self.send_acks(Time::NEVER, now, out);
+        self.hurry_acks(now, out);
         qp
     }
 
     /// Sends the ACKs that are owed and lets the peers know that we are leaving.
     pub fn close_all(&mut self, now: Time, out: &mut impl Outlet) {
-        self.send_acks(Time::NEVER, now, out);
+        self.hurry_acks(now, out);
         self.wind_down(now, out, |_| true);
     }
 
@@ -180,6 +183,7 @@ impl Endpoint {
                 continue;
             };
             let message = Message::new(key, &self.qps[key], place, &route);
+            self.posted_plain_write = message.is_plain_write();
             let pdc_key = self.initiator_for(&route, key, now);
             let pdc = &mut self.table.pdcs[pdc_key];
             if let Role::Initiator(initiator, _) = &mut pdc.role {
@@ -195,8 +199,8 @@ impl Endpoint {
         count
     }
 
-    /// A request to `peer` may answer a message of that peer's, whose ACK must then arrive first:
-    /// programs count on seeing their own completion before the answer.
+    /// A request to `peer` may answer a message of that peer's, whose ACK must then leave with it:
+    /// programs count on seeing their own completion before they receive the answer.
     #[inline]
     fn answering(&mut self, peer: IpAddr, now: Time) {
         for &key in self.owing.iter().chain(&self.last_message.take()) {

@@ -22,7 +22,7 @@ impl Endpoint {
         self.timers.peek().map_or(Time::NEVER, |&Reverse((time, _))| time).min(self.ack_due)
     }
 
-    /// Handles the timers that have run out, and sends all that may leave: ACKs, then requests.
+    /// Handles the timers that have run out, and sends all that may leave.
     #[inline]
     pub fn run(&mut self, now: Time, out: &mut impl Outlet) {
         while let Some(&Reverse((time, key))) = self.timers.peek()
@@ -35,7 +35,12 @@ impl Endpoint {
                 enlist(&mut self.ready, key, pdc);
             }
         }
-        self.send_acks(now, now, out);
+        self.note_owed_acks();
+        // A peer that polls for its ACK, and will then watch its memory, must have the data by then.
+        let write_leads = std::mem::take(&mut self.posted_plain_write) && out.is_piecemeal();
+        if !write_leads {
+            self.send_acks(now, now, out);
+        }
         loop {
             while let Some(key) = self.qps.overrun.pop() {
                 self.stop_qp(key);
@@ -44,11 +49,19 @@ impl Endpoint {
             self.table.pdcs[key].is_ready = false;
             self.take_turn(key, now, out);
         }
+        if write_leads {
+            self.send_acks(now, now, out);
+        }
     }
 
-    /// Sends the ACKs that are due by `until`.
+    /// Sends every ACK that is owed, due or not.
+    pub(super) fn hurry_acks(&mut self, now: Time, out: &mut impl Outlet) {
+        self.note_owed_acks();
+        self.send_acks(Time::NEVER, now, out);
+    }
+
     #[inline]
-    pub(super) fn send_acks(&mut self, until: Time, now: Time, out: &mut impl Outlet) {
+    fn note_owed_acks(&mut self) {
         for &key in &self.ready {
             let pdc = &mut self.table.pdcs[key];
             let due = pdc.channel.ack.deadline();
@@ -57,6 +70,11 @@ impl Endpoint {
                 self.owing.push(key);
             }
         }
+    }
+
+    /// Sends the ACKs that are due by `until`.
+    #[inline]
+    fn send_acks(&mut self, until: Time, now: Time, out: &mut impl Outlet) {
         if until < self.ack_due {
             return;
         }

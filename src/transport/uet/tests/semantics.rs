@@ -168,6 +168,23 @@ fn a_request_completes_before_its_answer_arrives() {
 }
 
 #[test]
+fn a_plain_write_that_answers_arrives_before_the_ack() {
+    let mut world = World::pair();
+    let write = Operation::Write { remote: world.host.remote(64), immediate: None };
+    for round in 0..4 {
+        world.post((round % 2, 1 - round % 2), 0, write, (0, 8));
+        world.run_for(world.net.latency);
+    }
+    world.post((0, 1), 0, write, (0, 8));
+    world.net.now = world.net.next_arrival();
+    let packets: Vec<_> = std::iter::from_fn(|| world.net.receive()).collect();
+    assert!(matches!(
+        packets.iter().map(pds).collect::<Vec<_>>()[..],
+        [Pds::Request(_), Pds::Ack(_)]
+    ));
+}
+
+#[test]
 fn unequal_path_mtus_fail_only_the_reads_that_would_miss_bytes() {
     let mut world = World::pair();
     world.qp(1).qp.attr.path_mtu = QpAttr::mtu_code(1024);
