@@ -5,12 +5,9 @@
  * Makes COUNT queue pairs with a region each, and has each send to itself once. Then times 8-byte
  * sends on the middle one, from the post to both completions, and prints the mean in microseconds.
  */
-#include <infiniband/verbs.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+#include "common.h"
 
 /* A PD has 4096 resource indices for RU. */
 enum { MESSAGES = 200000, QPS_PER_PD = 4000 };
@@ -24,38 +21,8 @@ struct member {
 static struct ibv_context *context;
 static struct ibv_cq *cq;
 static struct ibv_job *job;
-static struct ibv_ah_attr path = { .is_global = 1, .port_num = 1 };
+static struct ibv_ah_attr path;
 static uint64_t buffer;
-
-static void need(bool is_fine, const char *what)
-{
-	if (!is_fine) {
-		fprintf(stderr, "crowd: %s failed\n", what);
-		exit(1);
-	}
-}
-
-static void connect_to_itself(struct ibv_qp *qp)
-{
-	static const int masks[] = {
-		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-				IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-		[IBV_QPS_RTS] = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-				IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
-	};
-	struct ibv_qp_attr attr = {
-		.port_num = 1,
-		.ah_attr = path,
-		.path_mtu = IBV_MTU_4096,
-		.dest_qp_num = qp->qp_num,
-		.timeout = 14,
-		.retry_cnt = 7,
-	};
-
-	for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-		need(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]), "connecting");
-}
 
 /* With a job key the queue pair is RU, and has entry `index` of the job's table. */
 static void join(struct member *member, int index, struct ibv_pd *pd, struct ibv_job_key *key)
@@ -79,7 +46,7 @@ static void join(struct member *member, int index, struct ibv_pd *pd, struct ibv
 	member->send.sg_list = &member->sge;
 	member->send.num_sge = 1;
 	if (!key) {
-		connect_to_itself(member->qp);
+		connect_rc(member->qp, path, member->qp->qp_num);
 		return;
 	}
 	struct ibv_ah_attr_ex entry = { .ah_attr = path, .remote_qpn = member->qp->qp_num };
@@ -112,7 +79,6 @@ int main(int argc, char **argv)
 
 	int count = atoi(argv[2]);
 	struct member *members = calloc(count, sizeof(*members));
-	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_job_attr table = {
 		.comp_mask = IBV_JOB_ATTR_ID | IBV_JOB_ATTR_MAX_ADDR_ENTRIES,
 		.id = 1,
@@ -120,10 +86,9 @@ int main(int argc, char **argv)
 	};
 	struct ibv_job_key *key = NULL;
 	struct ibv_pd *pd = NULL;
-	struct timespec start, end;
 
-	context = devices && *devices ? ibv_open_device(*devices) : NULL;
-	need(members && context && !ibv_query_gid(context, 1, 0, &path.grh.dgid), "opening");
+	need(members, "calloc");
+	context = open_first_device(&path);
 	need((cq = ibv_create_cq(context, 2, NULL, NULL, 0)), "ibv_create_cq");
 	if (!strcmp(argv[1], "ru"))
 		need((job = ibv_alloc_job(context, &table, NULL)), "ibv_alloc_job");
@@ -136,11 +101,10 @@ int main(int argc, char **argv)
 		send_to_itself(&members[i]);
 	}
 
-	clock_gettime(CLOCK_MONOTONIC, &start);
+	double start = seconds();
+
 	for (int i = 0; i < MESSAGES; i++)
 		send_to_itself(&members[count / 2]);
-	clock_gettime(CLOCK_MONOTONIC, &end);
-	printf("%.4f\n", ((end.tv_sec - start.tv_sec) * 1e9 + (end.tv_nsec - start.tv_nsec)) /
-				 MESSAGES / 1e3);
+	printf("%.4f\n", (seconds() - start) / MESSAGES * 1e6);
 	return 0;
 }

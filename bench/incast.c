@@ -6,13 +6,11 @@
  * Each sender writes MESSAGES of 1 MiB, over its QPS in turn. Prints the total bandwidth in GB/s,
  * and fails if any write does.
  */
-#include <infiniband/verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "common.h"
 
 enum { MESSAGE = 1 << 20, DEPTH = 8, MAX_SENDERS = 64, MAX_QPS = 1024 };
 
@@ -24,22 +22,12 @@ struct card {
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
 static struct ibv_mr *mr;
-static union ibv_gid gid;
-
-static void need(int is_fine, const char *what)
-{
-	if (!is_fine) {
-		fprintf(stderr, "incast: %s failed\n", what);
-		exit(1);
-	}
-}
+static struct ibv_ah_attr path;
 
 static void open_device(void)
 {
-	struct ibv_device **devices = ibv_get_device_list(NULL);
-	struct ibv_context *context = devices && *devices ? ibv_open_device(*devices) : NULL;
+	struct ibv_context *context = open_first_device(&path);
 
-	need(context && !ibv_query_gid(context, 1, 0, &gid), "opening the device");
 	pd = ibv_alloc_pd(context);
 	cq = ibv_create_cq(context, DEPTH * MAX_QPS, NULL, NULL, 0);
 	mr = ibv_reg_mr(pd, calloc(1, MESSAGE), MESSAGE,
@@ -62,26 +50,7 @@ static struct ibv_qp *connect_qp(int line, struct card *peer)
 
 	need(qp && write(line, &ours, sizeof(ours)) > 0 && read(line, peer, sizeof(*peer)) > 0,
 	     "meeting the peer");
-
-	static const int masks[] = {
-		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-				IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-		[IBV_QPS_RTS] = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-				IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
-	};
-	struct ibv_qp_attr attr = {
-		.port_num = 1,
-		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
-		.ah_attr = { .is_global = 1, .grh.dgid = gid, .port_num = 1 },
-		.path_mtu = IBV_MTU_4096,
-		.dest_qp_num = peer->qp_num,
-		.timeout = 14,
-		.retry_cnt = 7,
-	};
-
-	for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-		need(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]), "connecting");
+	connect_rc(qp, path, peer->qp_num);
 	return qp;
 }
 
@@ -127,7 +96,6 @@ int main(int argc, char **argv)
 
 	int senders = atoi(argv[1]), qps = atoi(argv[2]), messages = atoi(argv[3]);
 	int lines[MAX_SENDERS][2], status;
-	struct timespec start, end;
 	struct card peer;
 
 	need(senders > 0 && senders <= MAX_SENDERS && qps > 0 && qps <= MAX_QPS, "a range check");
@@ -145,13 +113,12 @@ int main(int argc, char **argv)
 	for (int i = 0; i < senders * qps; i++)
 		connect_qp(lines[i / qps][0], &peer);
 
-	clock_gettime(CLOCK_MONOTONIC, &start);
+	double start = seconds();
+
 	for (int i = 0; i < senders; i++)
 		need(write(lines[i][0], "", 1) == 1, "starting a sender");
 	while (wait(&status) > 0)
 		need(status == 0, "a sender");
-	clock_gettime(CLOCK_MONOTONIC, &end);
-	printf("%.3f\n", (double)senders * messages * MESSAGE /
-		((end.tv_sec - start.tv_sec) * 1e9 + (end.tv_nsec - start.tv_nsec)));
+	printf("%.3f\n", (double)senders * messages * MESSAGE / (seconds() - start) / 1e9);
 	return 0;
 }
