@@ -69,6 +69,16 @@ struct Stations {
     ru: FxHashMap<u16, ru::SharedRuStation>,
 }
 
+impl Stations {
+    fn has_owner_of(&self, timer: Timer) -> bool {
+        match timer {
+            Timer::Qp(number) => self.roce.contains_key(&number),
+            Timer::Ru(pid_on_fep) => self.ru.contains_key(&pid_on_fep),
+            Timer::Cm | Timer::PdcIds => true,
+        }
+    }
+}
+
 impl Engine {
     fn station(&self, number: u32) -> Option<Arc<Station>> {
         self.stations.read().roce.get(&number).cloned()
@@ -102,7 +112,7 @@ impl Engine {
         match timer {
             Timer::Cm => self.on_cm_timer(now),
             Timer::Ru(pid_on_fep) => self.on_ru_timer(pid_on_fep, now),
-            Timer::PdcIds(peer) => self.reclaim_pdc_ids(peer),
+            Timer::PdcIds => self.reclaim_pdc_ids(),
             Timer::Qp(number) => {
                 if let Some(station) = self.station(number) {
                     station.on_timer(self, now);

@@ -228,6 +228,8 @@ impl Drop for QueuePair {
             Turns::give(active.leave_budget(), engine, clock::now());
         }
         // Last, so that its number is not reused while its completions are being removed.
-        engine.stations.write().roce.remove(&self.number);
+        let mut stations = engine.stations.write();
+        stations.roce.remove(&self.number);
+        engine.timers.owner_left(|timer| stations.has_owner_of(timer));
     }
 }

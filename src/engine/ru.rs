@@ -98,9 +98,13 @@ impl RuStation {
         self.cork.release();
         self.endpoint.run(now, &mut Transmitter::new(&engine.links, &mut self.route, now));
         self.arm(engine, self.endpoint.deadline(), now);
-        if let Some(peer) = self.endpoint.take_shortage() {
+        if !self.endpoint.has_pdcs() {
+            // It would keep the ring of a peer that may be long gone.
+            self.route = RouteCache::default();
+        }
+        if self.endpoint.take_shortage() {
             // From a timer, since no station may be locked while this one is.
-            engine.schedule(Timer::PdcIds(peer), now);
+            engine.schedule(Timer::PdcIds, now);
         }
     }
 
@@ -203,9 +207,10 @@ impl Engine {
         }
         locked.is_retired = true;
         drop(locked);
-        let stations = &mut self.stations.write().ru;
-        if stations.get(&pid_on_fep).is_some_and(|listed| Arc::ptr_eq(listed, station)) {
-            stations.remove(&pid_on_fep);
+        let mut stations = self.stations.write();
+        if stations.ru.get(&pid_on_fep).is_some_and(|listed| Arc::ptr_eq(listed, station)) {
+            stations.ru.remove(&pid_on_fep);
+            self.timers.owner_left(|timer| stations.has_owner_of(timer));
         }
     }
 
@@ -213,8 +218,9 @@ impl Engine {
         self.stations.read().ru.values().cloned().collect()
     }
 
-    /// Has every PDC with `peer` closed, because another waits for an id.
-    pub(super) fn reclaim_pdc_ids(&self, peer: IpAddr) {
+    /// Has every PDC with one peer closed, because another waits for an id.
+    pub(super) fn reclaim_pdc_ids(&self) {
+        let Some(peer) = self.pdcs.shortage() else { return };
         for station in self.ru_stations() {
             station.lock().act(self, |endpoint, now, out| endpoint.give_up_ids(peer, now, out));
         }

@@ -4,7 +4,6 @@ use crate::host::clock::Time;
 use crate::host::sync::SpinLock;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -19,18 +18,23 @@ pub enum Timer {
     Cm,
     /// A UET endpoint, by PIDonFEP.
     Ru(u16),
-    /// The ids of the PDCs with this peer have run out.
-    PdcIds(IpAddr),
+    /// The ids of the PDCs with some peer have run out.
+    PdcIds,
 }
 
+type Heap = BinaryHeap<Reverse<(Time, Timer)>>;
+
 pub struct Timers {
-    heap: SpinLock<BinaryHeap<Reverse<(Time, Timer)>>>,
+    heap: SpinLock<Heap>,
     earliest: AtomicU64,
+    /// How many owners have gone since the heap was last rid of their timers.
+    departed: AtomicU64,
 }
 
 impl Default for Timers {
     fn default() -> Self {
-        Self { heap: SpinLock::default(), earliest: AtomicU64::new(Time::NEVER.0) }
+        let (earliest, departed) = (AtomicU64::new(Time::NEVER.0), AtomicU64::new(0));
+        Self { heap: SpinLock::default(), earliest, departed }
     }
 }
 
@@ -62,9 +66,24 @@ impl Timers {
         let mut heap = self.heap.lock();
         heap.peek().filter(|Reverse((deadline, _))| *deadline <= now)?;
         let Reverse((_, timer)) = heap.pop()?;
+        self.publish_earliest(&heap);
+        Some(timer)
+    }
+
+    /// Now and then drops the timers of owners that are gone, so that the heap follows the number
+    /// of owners and not how fast they come and go.
+    pub fn owner_left(&self, has_owner: impl Fn(Timer) -> bool) {
+        let mut heap = self.heap.lock();
+        if self.departed.fetch_add(1, Ordering::Relaxed) >= heap.len() as u64 / 4 {
+            self.departed.store(0, Ordering::Relaxed);
+            heap.retain(|&Reverse((_, timer))| has_owner(timer));
+            self.publish_earliest(&heap);
+        }
+    }
+
+    fn publish_earliest(&self, heap: &Heap) {
         let next = heap.peek().map_or(Time::NEVER, |Reverse((deadline, _))| *deadline);
         self.earliest.store(next.0, Ordering::SeqCst);
-        Some(timer)
     }
 }
 

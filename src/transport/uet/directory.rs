@@ -47,7 +47,8 @@ struct Records {
     last_number: u8,
     ended: FxHashSet<Opening>,
     ended_in_order: VecDeque<Opening>,
-    reclaimed_at: Time,
+    /// The peer for which ids last ran out, and when.
+    shortage: Option<(IpAddr, Time)>,
 }
 
 impl Directory {
@@ -59,7 +60,7 @@ impl Directory {
             last_number: random,
             ended: FxHashSet::default(),
             ended_in_order: VecDeque::new(),
-            reclaimed_at: Time(0),
+            shortage: None,
         }))
     }
 
@@ -135,9 +136,18 @@ impl Directory {
         self.0.lock().ended.contains(opening)
     }
 
-    /// Whether an endpoint that is out of ids may have PDCs closed now.
-    pub(super) fn may_reclaim(&self, now: Time) -> bool {
-        let reclaimed_at = &mut self.0.lock().reclaimed_at;
-        (now >= *reclaimed_at + RECLAIM_INTERVAL).then(|| *reclaimed_at = now).is_some()
+    /// An endpoint has no id for `peer`. Returns whether it is time to have PDCs closed.
+    pub(super) fn report_shortage(&self, peer: IpAddr, now: Time) -> bool {
+        let shortage = &mut self.0.lock().shortage;
+        let is_due = shortage.is_none_or(|(_, since)| now >= since + RECLAIM_INTERVAL);
+        if is_due {
+            *shortage = Some((peer, now));
+        }
+        is_due
+    }
+
+    /// The peer for which ids last ran out.
+    pub fn shortage(&self) -> Option<IpAddr> {
+        self.0.lock().shortage.map(|(peer, _)| peer)
     }
 }

@@ -24,7 +24,7 @@ mod sleep;
 #[path = "../../../src/engine/timers.rs"]
 mod timers;
 
-use real_std::{arch, cmp, collections, hint, net, time};
+use real_std::{arch, cmp, collections, hint, time};
 use surroundings::{host, memory, sync, wire};
 
 fn main() {

@@ -60,8 +60,8 @@ pub struct Endpoint {
     /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
     /// when its entry comes up. So traffic does not touch the heap.
     timers: BinaryHeap<Reverse<(Time, usize)>>,
-    /// The peer for which the process has run out of ids.
-    shortage: Option<IpAddr>,
+    /// It has told the directory that it is out of ids.
+    has_shortage: bool,
     #[cfg(test)]
     pub(super) start_psn: Option<Psn>,
 }
@@ -79,7 +79,7 @@ impl Endpoint {
             last_message: None,
             posted_plain_write: false,
             timers: BinaryHeap::new(),
-            shortage: None,
+            has_shortage: false,
             #[cfg(test)]
             start_psn: None,
         }
@@ -105,7 +105,12 @@ impl Endpoint {
 
     /// Whether it has neither a QP nor a PDC.
     pub fn is_unused(&self) -> bool {
-        self.qps.is_empty() && self.table.pdcs.is_empty()
+        self.qps.is_empty() && !self.has_pdcs()
+    }
+
+    #[inline]
+    pub fn has_pdcs(&self) -> bool {
+        !self.table.pdcs.is_empty()
     }
 
     pub fn modify_qp(&mut self, key: QpKey, attr: &QpAttr, mask: AttrMask) -> Result<()> {

@@ -143,16 +143,16 @@ impl Endpoint {
 
     /// A PDC with `peer` waits for an id.
     pub(super) fn reclaim_ids(&mut self, peer: IpAddr, now: Time, out: &mut impl Outlet) {
-        if self.table.directory.may_reclaim(now) {
-            self.shortage = Some(peer);
+        if self.table.directory.report_shortage(peer, now) {
+            self.has_shortage = true;
             self.give_up_ids(peer, now, out);
         }
     }
 
-    /// A peer for which the process's other endpoints should [give up](Self::give_up_ids) ids too.
+    /// Whether the process's other endpoints should [give up](Self::give_up_ids) ids too.
     #[inline]
-    pub fn take_shortage(&mut self) -> Option<IpAddr> {
-        self.shortage.take()
+    pub fn take_shortage(&mut self) -> bool {
+        std::mem::take(&mut self.has_shortage)
     }
 
     /// Has the PDCs with `peer` closed.
