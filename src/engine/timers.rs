@@ -27,7 +27,7 @@ type Heap = BinaryHeap<Reverse<(Time, Timer)>>;
 pub struct Timers {
     heap: SpinLock<Heap>,
     earliest: AtomicU64,
-    /// How many owners have gone since the heap was last rid of their timers.
+    /// How many owners have gone since the heap was last rid of their timers. Under its lock.
     departed: AtomicU64,
 }
 
@@ -74,8 +74,10 @@ impl Timers {
     /// of owners and not how fast they come and go.
     pub fn owner_left(&self, has_owner: impl Fn(Timer) -> bool) {
         let mut heap = self.heap.lock();
-        if self.departed.fetch_add(1, Ordering::Relaxed) >= heap.len() as u64 / 4 {
-            self.departed.store(0, Ordering::Relaxed);
+        let departed = self.departed.load(Ordering::Relaxed) + 1;
+        let is_worthwhile = departed > heap.len() as u64 / 4;
+        self.departed.store(if is_worthwhile { 0 } else { departed }, Ordering::Relaxed);
+        if is_worthwhile {
             heap.retain(|&Reverse((_, timer))| has_owner(timer));
             self.publish_earliest(&heap);
         }
