@@ -40,6 +40,31 @@ TEST(readable_exactly_while_events_wait)
 	CHECK_FAILS(rdma_get_cm_event(channel, &event), EAGAIN);
 }
 
+static void *destroy_id(void *id)
+{
+	CHECK_OK(rdma_destroy_id(id));
+	return NULL;
+}
+
+TEST(an_event_that_was_seen_outlasts_its_id_for_a_moment)
+{
+	struct rdma_cm_id *id = id_new(RDMA_PS_TCP);
+	struct rdma_event_channel *channel = id->channel;
+	start_resolving(id);
+	AWAIT(id, ADDR_RESOLVED);
+	CHECK_OK(rdma_resolve_route(id, PATIENCE_MS));
+	CHECK(is_readable(channel->fd, PATIENCE_MS));
+
+	pthread_t thread;
+	int64_t start = now_ms();
+	CHECK_OK(pthread_create(&thread, NULL, destroy_id, id));
+	/* Nobody reads the event, so it goes when the patience ends. */
+	while (is_readable(channel->fd, 0) && now_ms() - start < PATIENCE_MS)
+		sleep_ms(1);
+	CHECK(now_ms() - start >= 199 && !is_readable(channel->fd, 0));
+	CHECK_OK(pthread_join(thread, NULL));
+}
+
 TEST(migration_takes_unread_events_along)
 {
 	struct rdma_cm_id *id = id_new(RDMA_PS_TCP);

@@ -65,6 +65,12 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// Tells the calling thread from the others that are alive.
+pub fn own_id() -> usize {
+    // SAFETY: the call has no arguments and cannot fail.
+    unsafe { libc::pthread_self() as usize }
+}
+
 pub fn effective_uid() -> u32 {
     // SAFETY: the call has no arguments and cannot fail.
     unsafe { libc::geteuid() }

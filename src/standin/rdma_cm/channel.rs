@@ -8,9 +8,11 @@ use super::request::discard_message;
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::sync::Mutex;
+use crate::host::thread;
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub struct Channel {
     our_end: LocalSocket,
@@ -22,6 +24,8 @@ struct Queue {
     /// Each with the handle of its id.
     events: VecDeque<(u32, Pending)>,
     tokens: usize,
+    /// The thread that last asked for an event.
+    reader: Option<usize>,
 }
 
 impl Channel {
@@ -43,6 +47,7 @@ impl Channel {
     pub fn pop(&self, fd: RawFd) -> Option<(u32, Pending)> {
         let mut queue = self.queue.lock();
         let next = queue.events.pop_front();
+        queue.reader = Some(thread::own_id());
         queue.trim_tokens(fd);
         if next.is_none() {
             // Whoever waits for a token must not spin on one that the program has put there.
@@ -70,11 +75,13 @@ impl Queue {
 pub struct Mailbox {
     pub handle: u32,
     channel: Mutex<Arc<Channel>>,
+    /// Its events are about to be withdrawn, and get no token. Under the lock above.
+    is_closing: AtomicBool,
 }
 
 impl Mailbox {
     pub fn new(handle: u32, channel: &Arc<Channel>) -> Arc<Self> {
-        Arc::new(Self { handle, channel: Mutex::new(channel.clone()) })
+        Arc::new(Self { handle, channel: Mutex::new(channel.clone()), is_closing: false.into() })
     }
 
     pub fn is_in(&self, channel: &Arc<Channel>) -> bool {
@@ -82,7 +89,24 @@ impl Mailbox {
     }
 
     pub fn post(&self, event: Pending) {
-        self.channel.lock().push(self.handle, event);
+        let channel = self.channel.lock();
+        if self.is_closing.load(Relaxed) {
+            channel.queue.lock().events.push_back((self.handle, event));
+        } else {
+            channel.push(self.handle, event);
+        }
+    }
+
+    /// Announces no more events. If `is_patient`, it refuses while another thread may have seen
+    /// one announced: that thread would go on to read it, and block for ever if it were gone.
+    pub fn close(&self, is_patient: bool) -> bool {
+        let channel = self.channel.lock();
+        let queue = channel.queue.lock();
+        let must_wait = is_patient
+            && queue.reader.is_some_and(|reader| reader != thread::own_id())
+            && queue.events.iter().any(|(handle, _)| *handle == self.handle);
+        self.is_closing.store(!must_wait, Relaxed);
+        !must_wait
     }
 
     /// Takes back the unread events that are `wanted`.

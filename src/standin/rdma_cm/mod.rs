@@ -17,13 +17,16 @@ pub use request::Request;
 use crate::host::fd::{self, Fd};
 use crate::host::fork::PerProcess;
 use crate::host::sync::Mutex;
-use crate::host::{Result, bail, error};
+use crate::host::{Result, bail, clock, error};
 use channel::Channel;
 use id::Id;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// How long the destruction of an id waits for another thread to read its events.
+const PATIENCE: Duration = Duration::from_millis(200);
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
 
@@ -60,11 +63,18 @@ pub fn open(inode: Inode, our_end: Fd) {
 }
 
 pub fn execute(inode: Inode, request: &Request) -> Result<Outcome> {
-    let mut table = TABLE.get().lock();
-    let Some(channel) = table.channels.get(&inode).cloned() else {
-        bail!(EACCES, "the event channel is the parent process's; create another after fork");
-    };
-    table.execute(&channel, request)
+    let deadline = clock::now() + PATIENCE;
+    loop {
+        let mut table = TABLE.get().lock();
+        let Some(channel) = table.channels.get(&inode).cloned() else {
+            bail!(EACCES, "the event channel is the parent process's; create another after fork");
+        };
+        if let Some(outcome) = table.execute(&channel, request, clock::now() < deadline)? {
+            return Ok(outcome);
+        }
+        drop(table);
+        fd::sleep(Duration::from_micros(200));
+    }
 }
 
 /// A descriptor of a channel has been closed. Returns whether it was this process's.
