@@ -61,14 +61,14 @@ pub fn a_new_deadline_is_not_slept_through() {
     const DEADLINE: Time = Time(20);
     let shared = Rc::new((Sleep::default(), Timers::default()));
     let (sleep, timers) = &*shared;
-    timers.add(Timer::Cm, Time(10));
+    timers.add(Timer::Ru(0), Time(10));
     timers.add(Timer::Cm, Time(30));
 
     let theirs = shared.clone();
     let program = thread::spawn(move || {
         let (sleep, timers) = &*theirs;
-        assert_eq!(timers.pop_due(Time(10)), Some(Timer::Cm));
-        timers.add(Timer::Cm, DEADLINE) && sleep.notice_deadline()
+        assert_eq!(timers.pop_due(Time(10)), Some(Timer::Ru(0)));
+        timers.add(Timer::Ru(0), DEADLINE) && sleep.notice_deadline()
     });
     assert_eq!(sleep.announce(false), Depth::Watch);
     let wakes_at = timers.earliest();
