@@ -1,9 +1,6 @@
 /* RU queue pairs of different protection domains in one process. Each domain has delivery contexts
- * (PDCs) and a lock of its own. */
-#include <signal.h>
+ * (PDCs) of its own. */
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "support/job.h"
 #include "support/stress.h"
@@ -28,37 +25,6 @@ static void close_domain(struct endpoint *endpoint)
 	CHECK_OK(ibv_destroy_jkey(endpoint->job_key));
 	CHECK_OK(ibv_dealloc_pd(endpoint->pd));
 	free(endpoint);
-}
-
-static struct pair bystanders;
-static uint8_t *guarded;
-static volatile sig_atomic_t faults;
-
-/* Runs in the middle of a post, and so under the lock of its queue pair. */
-static void use_other_domains(int signal)
-{
-	(void)signal;
-	transfer(bystanders, IBV_WR_SEND, LENGTH);
-	CHECK_OK(mprotect(guarded, LENGTH, PROT_READ));
-	faults++;
-}
-
-/* The stalled domain has never sent, so no packet or timer of its own needs its lock. */
-TEST(domains_have_separate_locks)
-{
-	struct pair stalled = pair_of(IBV_QPT_RU);
-	bystanders = pair_of(IBV_QPT_RU);
-	guarded = memory_new(LENGTH);
-	fill_pattern(guarded, LENGTH, 7);
-	CHECK_OK(mprotect(guarded, LENGTH, PROT_NONE));
-	signal(SIGSEGV, use_other_domains);
-
-	struct request request = request_new(stalled.a, IBV_WR_RDMA_WRITE, LENGTH);
-	request.flags |= IBV_SEND_INLINE;
-	request.sge[0].addr = (uintptr_t)guarded;
-	COMPLETE(stalled.a, &request, IBV_WC_SUCCESS);
-	CHECK_EQ(faults, 1);
-	CHECK_PATTERN(stalled.b->buffer.data, LENGTH, 7);
 }
 
 /* A process has 256 ids for each role and address. */

@@ -3,6 +3,7 @@
 //! Nothing pauses a sender here as PFC would, and what overflows the peer's socket is lost. So
 //! its QPs share a window, wait for it in turn, and cut it when packets are lost.
 
+use super::station::Station;
 use crate::host::clock::Time;
 use crate::host::sync::{Mutex, SpinLock};
 use crate::link::{Capacity, Links};
@@ -27,8 +28,8 @@ pub struct Budget {
     used: AtomicU32,
     /// The length of the queue.
     waiting: AtomicUsize,
-    /// The numbers of the QPs that wait for their turn, and the time of the last cut.
-    queue: SpinLock<(VecDeque<u32>, Time)>,
+    /// The QPs that wait for their turn, and the time of the last cut.
+    queue: SpinLock<(VecDeque<Weak<Station>>, Time)>,
 }
 
 impl Budget {
@@ -86,9 +87,9 @@ impl Budget {
         }
     }
 
-    pub fn wait(&self, qp_number: u32) {
+    pub fn wait(&self, station: Weak<Station>) {
         let queue = &mut self.queue.lock().0;
-        queue.push_back(qp_number);
+        queue.push_back(station);
         self.waiting.store(queue.len(), SeqCst);
     }
 
@@ -98,7 +99,7 @@ impl Budget {
     }
 
     /// The QP whose turn it is, if there is something for it.
-    pub fn next_turn(&self) -> Option<u32> {
+    pub fn next_turn(&self) -> Option<Weak<Station>> {
         self.has_turn_to_give().then(|| {
             let queue = &mut self.queue.lock().0;
             let next = queue.pop_front();

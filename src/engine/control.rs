@@ -5,7 +5,7 @@
 use super::Engine;
 use super::station::{Active, Station};
 use crate::host::log::{debug, warning};
-use crate::host::{Result, bail, clock, counters, ensure, error};
+use crate::host::{Result, bail, counters, ensure, error};
 use crate::transport::roce::RoceQp;
 use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuNumber, RuQp};
 use serde_json::{Map, Value, json};
@@ -48,17 +48,18 @@ impl Engine {
     /// Fails a QP as a NIC does after an internal error.
     fn fail_qp(&self, number: u32, caller: u32) -> Result<()> {
         let absent = || error!(ENOENT, "{} has no QP {number:#x}", self.adapter.info.name);
-        let Some(station) = self.station(number) else {
-            let stations = self.stations.read();
-            let station = RuNumber::new(number).ok().and_then(|n| stations.ru.get(&n.pid_on_fep()));
-            let mut ru = station.ok_or_else(absent)?.lock();
+        let station = self.stations.read().roce.get(&number).cloned();
+        let Some(station) = station else {
+            let find = |it: RuNumber| self.stations.read().ru.get(&it.pid_on_fep()).cloned();
+            let station = RuNumber::new(number).ok().and_then(find).ok_or_else(absent)?;
+            let mut ru = station.active.lock();
             let found = ru.endpoint.qps().find(|(_, found)| found.qp.number == number);
             let (key, found) = found.ok_or_else(absent)?;
             let attr = announce_failure(&found.qp, caller)?;
             return ru.modify_qp(self, key, &attr, AttrMask::STATE);
         };
         let mut outcome = Err(absent());
-        station.run(self, clock::now(), |Active { roce, .. }| {
+        station.run(self.visit(), |Active { roce, .. }| {
             let attr = announce_failure(&roce.qp, caller);
             outcome = attr.map(|attr| roce.modify((attr, roce.qp.peer), AttrMask::STATE));
         });
@@ -79,10 +80,12 @@ impl Engine {
 
     fn describe(&self) -> Value {
         let stations: Vec<_> = self.stations.read().roce.values().cloned().collect();
-        let roce = |station: &Station| Some(self.describe_roce(&mut station.lock().as_mut()?.roce));
+        let roce =
+            |station: &Station| Some(self.describe_roce(&mut station.active.lock().as_mut()?.roce));
         let mut qps: Vec<_> = stations.iter().filter_map(|station| roce(station)).collect();
-        for station in self.ru_stations() {
-            qps.extend(station.lock().endpoint.qps().map(|(_, ru)| describe_ru(ru)));
+        let stations: Vec<_> = self.stations.read().ru.values().cloned().collect();
+        for station in stations {
+            qps.extend(station.active.lock().endpoint.qps().map(|(_, ru)| describe_ru(ru)));
         }
         qps.sort_by_key(|qp| qp["number"].as_u64());
 

@@ -1,7 +1,9 @@
 //! Opening and closing a device, and polling its completion queues.
 
 use super::cm::Cm;
-use super::ru::RuStation;
+use super::dispatch::Dispatcher;
+use super::doorbells::Doorbells;
+use super::notice::{Notice, Owner};
 use super::{Engine, exit};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::interfaces::{self, Changes};
@@ -56,16 +58,15 @@ impl Device {
         let pdcs = Arc::new(Directory::new(links.slot, host::random() as u8));
         let engine = Arc::new(Engine {
             adapter: Adapter::new(info.clone(), settings.limits),
-            vacant: Mutex::new(RuStation::vacant(&pdcs)),
+            dispatcher: Mutex::new(Dispatcher::new(&pdcs)),
+            doorbells: Doorbells::new(Owner::DOORBELLS),
             pdcs,
+            pdc_shortage: Notice::new(Owner::PdcIds),
             cm: Cm::new(info, links.slot, settings),
             links,
             stations: Default::default(),
             budgets: Default::default(),
             groups: Default::default(),
-            timers: Default::default(),
-            corked: Default::default(),
-            has_corked: Default::default(),
             port: Default::default(),
             progress: Default::default(),
             farewell: Default::default(),

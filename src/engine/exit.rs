@@ -95,13 +95,13 @@ impl Engine {
         let mut was_interrupted = false;
         if let Some(stations) = briefly(|| self.stations.try_read()) {
             for station in stations.roce.values() {
-                match briefly(|| station.try_lock()) {
+                match briefly(|| station.active.try_lock()) {
                     Some(mut guard) => drop(guard.as_mut().map(|active| active.settle_debts(self))),
                     None => was_interrupted = true,
                 }
             }
             for station in stations.ru.values() {
-                match briefly(|| station.try_lock()) {
+                match briefly(|| station.active.try_lock()) {
                     Some(mut ru) => ru.settle_debts(self),
                     None => was_interrupted = true,
                 }

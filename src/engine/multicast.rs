@@ -5,16 +5,17 @@ use crate::host::sync::{Mutex, RwLock};
 use crate::host::{Result, bail, ensure};
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Groups {
-    members: RwLock<FxHashMap<IpAddr, Vec<u32>>>,
+    members: RwLock<FxHashMap<IpAddr, Arc<[u32]>>>,
     /// Held across a change, which also takes the inbox's lock and so cannot hold `members`.
     changing: Mutex<()>,
 }
 
 impl Groups {
-    pub fn members(&self, group: IpAddr) -> Vec<u32> {
+    pub fn members(&self, group: IpAddr) -> Arc<[u32]> {
         self.members.read().get(&group).cloned().unwrap_or_default()
     }
 
@@ -45,13 +46,13 @@ impl Engine {
             ensure!(groups < most_groups as usize, ENOMEM, "max_mcast_grp is {most_groups}");
             self.links.join_group(group)?;
         }
-        self.groups.members.write().entry(group).or_default().push(qp);
+        self.groups.members.write().insert(group, members.iter().copied().chain([qp]).collect());
         Ok(())
     }
 
     pub(super) fn detach(&self, group: IpAddr, qp: u32) -> Result<()> {
         let _changing = self.groups.changing.lock();
-        let mut members = self.groups.members(group);
+        let mut members = self.groups.members(group).to_vec();
         let Some(index) = members.iter().position(|&member| member == qp) else {
             bail!(EINVAL, "QP {qp:#x} is not attached to {group}");
         };
@@ -60,7 +61,7 @@ impl Engine {
             self.groups.members.write().remove(&group);
             self.links.leave_group(group);
         } else {
-            self.groups.members.write().insert(group, members);
+            self.groups.members.write().insert(group, members.into());
         }
         Ok(())
     }

@@ -36,9 +36,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// There is a new earliest deadline.
-    pub fn notice_deadline(&self, links: &Links) {
-        if self.sleep.notice_deadline() {
+    pub fn notice_deadline(&self, links: &Links, deadline: Time) {
+        if self.sleep.notice_deadline(deadline) {
             links.bell.ring();
         }
     }
@@ -90,17 +89,7 @@ impl Engine {
                 (timeout, nap) = (Some(nap), (2 * nap).min(LONGEST_NAP));
             } else if depth == Depth::Watch {
                 nap = FIRST_NAP;
-                watching = links.inbox.lock().announce_sleep();
-                let deadline = self.timers.earliest();
-                timeout = match watching {
-                    true => (deadline != Time::NEVER).then(|| deadline - clock::now()),
-                    // A packet has just come, or one waits for the program to post a receive.
-                    false => Some(if self.advance(clock::now(), true) {
-                        Duration::ZERO
-                    } else {
-                        FIRST_NAP
-                    }),
-                };
+                (watching, timeout) = self.begin_watch();
             }
             progress.sleep.forget_polls();
 
@@ -125,6 +114,22 @@ impl Engine {
                 self.refresh_port();
             }
         }
+    }
+
+    /// Returns whether the thread can wait for packets, and how long it may sleep.
+    fn begin_watch(&self) -> (bool, Option<Duration>) {
+        let dispatcher = self.dispatcher.lock();
+        let is_quiet = self.doorbells.are_silent();
+        if is_quiet && self.links.inbox.lock().announce_sleep() {
+            let now = clock::now();
+            let deadline = dispatcher.deadline(now);
+            self.progress.sleep.watch_until(deadline);
+            return (true, (deadline != Time::NEVER).then(|| deadline - now));
+        }
+        drop(dispatcher);
+        // If no packet is taken, one waits for the program to post a receive.
+        let has_worked = self.advance(clock::now(), true) || !is_quiet;
+        (false, Some(if has_worked { Duration::ZERO } else { FIRST_NAP }))
     }
 
     /// Receives until packets stop or the program takes over. Returns true if they have not

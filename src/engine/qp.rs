@@ -1,6 +1,6 @@
 //! The program's handle to a queue pair of any type.
 
-use super::ru::SharedRuStation;
+use super::ru::RuStation;
 use super::station::{Active, Station, Turns};
 use super::{Device, Engine};
 use crate::host::{Result, bail, clock, ensure};
@@ -21,7 +21,7 @@ pub struct QueuePair {
 
 enum Home {
     Roce(Arc<Station>),
-    Ru(SharedRuStation, QpKey),
+    Ru(Arc<RuStation>, QpKey),
 }
 
 /// The requests of one `ibv_post_send` or one `ibv_wr_complete`.
@@ -78,8 +78,9 @@ impl Device {
             }
         };
         qp.number = number;
-        let station = Arc::new(Station::new(RoceQp::new(qp)?));
+        let station = Station::new(RoceQp::new(qp)?);
         stations.insert(number, station.clone());
+        station.notice.introduce(engine);
         Ok(QueuePair { device: self.clone(), home: Home::Roce(station), number })
     }
 
@@ -107,21 +108,23 @@ impl QueuePair {
         }
         let station = match &self.home {
             Home::Roce(station) => station,
-            Home::Ru(station, key) => return station.lock().modify_qp(engine, *key, attr, mask),
+            Home::Ru(station, key) => {
+                return station.active.lock().modify_qp(engine, *key, attr, mask);
+            }
         };
         // Sockets are opened without the QP's lock, since that can take a while.
         let (_, peer) = with(station, |active| active.roce.qp.plan(attr, mask))?;
         if let Some(peer) = peer.filter(|_| mask.contains(AttrMask::AV)) {
             engine.links.listen(Protocol::Roce, peer.src, Some(peer.dst))?;
         }
-        let now = clock::now();
+        let visit = engine.visit();
         let turns = with(station, |active| -> Result<_> {
             let plan = active.roce.qp.plan(attr, mask)?;
             let settled = active.settle_debts(engine);
             active.roce.modify(plan, mask);
-            Ok([settled, active.reconnect(engine), active.transmit(engine, now, false)])
+            Ok([settled, active.reconnect(engine), active.transmit(visit, false)])
         })?;
-        turns.into_iter().for_each(|turns| Turns::give(turns, engine, now));
+        turns.into_iter().for_each(|turns| Turns::give(turns, visit));
         Ok(())
     }
 
@@ -131,7 +134,7 @@ impl QueuePair {
                 active.roce.refresh_attr();
                 look(&active.roce.qp)
             }),
-            Home::Ru(station, key) => look(&station.lock().endpoint.qp(*key).qp),
+            Home::Ru(station, key) => look(&station.active.lock().endpoint.qp(*key).qp),
         }
     }
 
@@ -142,7 +145,7 @@ impl QueuePair {
         let station = match self.home {
             Home::Roce(ref station) => station,
             Home::Ru(ref station, key) => {
-                let mut ru = station.lock();
+                let mut ru = station.active.lock();
                 let outcome = post(&mut SendBatch(Batch::Ru(ru.endpoint.qp(key))));
                 ru.after_post(engine, key);
                 return outcome;
@@ -155,7 +158,7 @@ impl QueuePair {
             (outcome, if count > 0 { active.after_post(engine, count) } else { None })
         });
         if turns.is_some() {
-            Turns::give(turns, engine, clock::now());
+            Turns::give(turns, engine.visit());
         }
         outcome
     }
@@ -164,7 +167,7 @@ impl QueuePair {
     pub fn post_receive<T>(&self, post: impl FnOnce(&mut Qp) -> T) -> T {
         match &self.home {
             Home::Roce(station) => with(station, |active| post(&mut active.roce.qp)),
-            Home::Ru(station, key) => post(&mut station.lock().endpoint.qp(*key).qp),
+            Home::Ru(station, key) => post(&mut station.active.lock().endpoint.qp(*key).qp),
         }
     }
 
@@ -180,7 +183,7 @@ impl QueuePair {
         let Home::Ru(station, key) = &self.home else {
             bail!(EINVAL, "QP {:#x} is not RU", self.number)
         };
-        action(station.lock().endpoint.qp(*key))
+        action(station.active.lock().endpoint.qp(*key))
     }
 
     pub fn attach_multicast(&self, gid: [u8; 16]) -> Result<()> {
@@ -209,7 +212,7 @@ impl QueuePair {
 
 #[inline]
 fn with<T>(station: &Station, action: impl FnOnce(&mut Active) -> T) -> T {
-    action(station.lock().as_mut().expect("only dropping its handle destroys a QP"))
+    action(station.active.lock().as_mut().expect("only dropping its handle destroys a QP"))
 }
 
 impl Drop for QueuePair {
@@ -222,14 +225,16 @@ impl Drop for QueuePair {
         for group in engine.groups.of(self.number) {
             let _ = engine.detach(group, self.number);
         }
-        let active = station.lock().take();
+        let active = station.active.lock().take();
         if let Some(mut active) = active {
             drop(active.settle_debts(engine));
-            Turns::give(active.leave_budget(), engine, clock::now());
+            Turns::give(active.leave_budget(), engine.visit());
         }
         // Last, so that its number is not reused while its completions are being removed.
         let mut stations = engine.stations.write();
         stations.roce.remove(&self.number);
-        engine.timers.owner_left(|timer| stations.has_owner_of(timer));
+        station.notice.withdraw(engine);
+        drop(stations);
+        engine.tidy();
     }
 }

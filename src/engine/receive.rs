@@ -1,17 +1,22 @@
 //! Handing each packet that arrives to its owner.
 
-use super::ru::RuStation;
-use super::station::Active;
-use super::{Engine, Stations};
+use super::Visit;
+use super::backlog::Backlog;
+use super::dispatch::Dispatcher;
+use super::notice::Owner;
+use super::ru::ActiveRu;
+use super::station::{Active, Turns};
+use super::stations::Stations;
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::debug;
-use crate::host::sync::MutexGuard;
-use crate::link::{Flow, RouteCache, Transmitter};
+use crate::host::sync::{Mutex, MutexGuard};
+use crate::link::{Flow, RouteCache};
 use crate::transport::roce::Arrival;
+use crate::transport::uet::Finder;
 use crate::transport::{Outlet, Packet, Path};
 use crate::wire::TRAILER;
-use crate::wire::ip::Protocol;
+use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::{self, Headers, Opcode, Operation, Qpn, Service};
 use std::time::Duration;
 
@@ -21,182 +26,256 @@ use std::time::Duration;
 const BEHIND: u64 = 16;
 const WAIT_FOR_PROGRAM: Duration = Duration::from_millis(100);
 
-/// One pass over arrived packets. A QP stays locked while packets for it follow one another, and
-/// transmits when they end, so that one ACK covers them.
-struct Pass<'a> {
-    engine: &'a Engine,
+/// One pass of the dispatcher. A station stays locked while packets for it follow one another,
+/// and transmits when they end, so that one ACK covers them.
+pub struct Pass<'a> {
+    visit: Visit<'a>,
     stations: &'a Stations,
-    now: Time,
-    current: Option<(Qpn, MutexGuard<'a, Option<Active>>)>,
-    /// Never held together with `current`.
-    ru: Option<MutexGuard<'a, RuStation>>,
+    vacant: &'a Mutex<ActiveRu>,
+    pdcs: &'a mut Finder,
+    backlog: &'a mut Backlog,
+    run: Option<Run<'a>>,
 }
 
-impl Engine {
-    /// Receives what has arrived, unless another thread is doing so. Returns whether anything had.
-    #[inline]
-    pub(super) fn receive(&self, now: Time, thorough: bool) -> bool {
-        let Some(mut inbox) = self.links.inbox.try_lock() else { return false };
-        inbox.collect(thorough)
-            && self.pass(now, |pass| inbox.drain(&mut |packet| pass.deliver(packet, false))) > 0
-    }
+struct Run<'a> {
+    /// `None` for UET packets that are for no PIDonFEP.
+    owner: Option<Owner>,
+    held: Held<'a>,
+    /// It has a deadline to see to, or may have missed one.
+    is_called_on: bool,
+}
 
-    /// Receives a packet that the switchboard has read.
-    pub(super) fn receive_stray(&self, packet: &Packet<'_>, was_relayed: bool, now: Time) {
-        // Packets that came straight to us may have been sent before it.
-        let mut inbox = self.links.inbox.lock();
-        inbox.collect(true);
-        self.pass(now, |pass| {
-            inbox.drain(&mut |packet| pass.deliver(packet, false));
-            pass.deliver(packet, was_relayed);
-        });
-    }
+enum Held<'a> {
+    Roce(MutexGuard<'a, Option<Active>>),
+    NoRoce,
+    Ru(MutexGuard<'a, ActiveRu>),
+    Vacant(MutexGuard<'a, ActiveRu>),
+}
 
+impl<'a> Pass<'a> {
     #[inline]
-    fn pass<T>(&self, now: Time, work: impl FnOnce(&mut Pass<'_>) -> T) -> T {
-        let stations = self.stations.read();
-        let mut pass = Pass { engine: self, stations: &stations, now, current: None, ru: None };
+    pub fn make<T>(
+        dispatcher: &'a mut Dispatcher,
+        visit: Visit<'a>,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let Dispatcher { stations, vacant, pdcs, backlog, .. } = dispatcher;
+        let mut pass = Self { visit, stations, vacant, pdcs, backlog, run: None };
         let outcome = work(&mut pass);
         pass.finish_run();
         outcome
     }
+
+    pub fn call_on(&mut self, owner: Owner) {
+        if let Some(run) = self.run_for(Some(owner)) {
+            run.is_called_on = true;
+        }
+    }
+
+    #[inline]
+    pub fn deliver(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
+        let tap = &self.visit.engine.links.tap;
+        if tap.is_on() {
+            return tap.receive(packet, || self.sort(packet, was_relayed));
+        }
+        self.sort(packet, was_relayed)
+    }
+
+    #[inline]
+    fn sort(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
+        let (engine, Envelope { protocol, dst, .. }) = (self.visit.engine, packet.envelope);
+        // The kernel has coalesced it with ours, or cannot steer.
+        if let Some(slot) = crate::link::slot_of(protocol, packet.head)
+            && slot != engine.links.slot
+            && !was_relayed
+            && !dst.is_multicast()
+        {
+            engine.links.relay(slot, packet);
+            return Flow::Taken;
+        }
+        if protocol != Protocol::Roce {
+            let owner = self.pdcs.endpoint_for(packet).map(Owner::Ru);
+            return self.offer(owner, packet, was_relayed);
+        }
+        match roce::dest_qp(packet.head) {
+            Some(number) if number != Qpn::GSI && !dst.is_multicast() => {
+                self.offer(Some(Owner::Qp(number.get())), packet, was_relayed)
+            }
+            _ => with_arrival(packet, |arrival| self.sort_unusual(packet, arrival, was_relayed)),
+        }
+    }
+
+    /// For a RoCE packet that names no QP of the program's.
+    fn sort_unusual(
+        &mut self,
+        packet: &Packet<'_>,
+        arrival: &Arrival<'_>,
+        was_relayed: bool,
+    ) -> Flow {
+        let (engine, headers, dst) = (self.visit.engine, arrival.headers, packet.envelope.dst);
+        if !dst.is_multicast() {
+            self.finish_run();
+            engine.receive_mad(packet, arrival, was_relayed, self.visit.now);
+        } else if headers.dest_qp == Qpn::MULTICAST && headers.opcode.service == Service::Ud {
+            for &member in engine.groups.members(dst).iter() {
+                self.offer(Some(Owner::Qp(member)), packet, was_relayed);
+            }
+        }
+        Flow::Taken
+    }
+
+    #[inline]
+    fn offer(&mut self, owner: Option<Owner>, packet: &Packet<'_>, was_relayed: bool) -> Flow {
+        let visit = self.visit;
+        match (self.run_for(owner), owner) {
+            (Some(run), _) => run.held.receive(visit, packet, was_relayed),
+            (None, Some(owner)) => self.backlog.keep(owner, packet, was_relayed, visit.now),
+            (None, None) => Flow::Taken,
+        }
+    }
+
+    /// Begins or continues the owner's run, or else puts it off.
+    #[inline]
+    fn run_for(&mut self, owner: Option<Owner>) -> Option<&mut Run<'a>> {
+        if self.run.as_ref().is_none_or(|run| run.owner != owner) {
+            self.finish_run();
+            self.run = match owner {
+                Some(owner) => self.begin_run(owner),
+                None => {
+                    Some(Run { owner, held: Held::Vacant(self.vacant.lock()), is_called_on: false })
+                }
+            };
+        }
+        self.run.as_mut()
+    }
+
+    #[inline]
+    fn begin_run(&mut self, owner: Owner) -> Option<Run<'a>> {
+        let (visit, was_put_off) = (self.visit, self.backlog.busy_since(owner).is_some());
+        let Some(held) = self.try_lock(owner, was_put_off) else {
+            self.backlog.put_off(owner, visit.now);
+            return None;
+        };
+        let mut run = Run { owner: Some(owner), held, is_called_on: was_put_off };
+        let deliver = |packet: &Packet<'_>, relayed| run.held.receive(visit, packet, relayed);
+        if was_put_off && !self.backlog.release(owner, deliver) {
+            run.finish(visit);
+            return None;
+        }
+        Some(run)
+    }
+
+    /// `None` if the station is busy, or is so new that we have yet to answer its doorbell.
+    #[inline]
+    fn try_lock(&self, owner: Owner, was_put_off: bool) -> Option<Held<'a>> {
+        fn try_lock<T>(lock: &Mutex<T>, was_put_off: bool) -> Option<MutexGuard<'_, T>> {
+            if was_put_off { lock.try_lock() } else { lock.try_lock_briefly() }
+        }
+        let is_absent = || !self.visit.engine.doorbells.has_rung(owner.doorbell());
+        match owner {
+            Owner::Qp(number) => match self.stations.roce.get(&number) {
+                Some(station) => try_lock(&station.active, was_put_off).map(Held::Roce),
+                None => is_absent().then_some(Held::NoRoce),
+            },
+            Owner::Ru(pid) => match self.stations.ru.get(&pid).filter(|it| !it.notice.is_gone()) {
+                Some(station) => try_lock(&station.active, was_put_off).map(Held::Ru),
+                None => is_absent().then(|| Held::Vacant(self.vacant.lock())),
+            },
+            Owner::Cm | Owner::PdcIds => Some(Held::NoRoce),
+        }
+    }
+
+    /// Lets go of the current station. Call this before taking any other lock of its rank.
+    #[inline]
+    fn finish_run(&mut self) {
+        if let Some(run) = self.run.take() {
+            run.finish(self.visit);
+        }
+    }
 }
 
-impl Pass<'_> {
+impl Run<'_> {
     #[inline]
-    fn deliver(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
-        let tap = &self.engine.links.tap;
-        if tap.is_on() {
-            return tap.receive(packet, || self.dispatch(packet, was_relayed));
-        }
-        self.dispatch(packet, was_relayed)
-    }
-
-    #[inline]
-    fn dispatch(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
-        let links = &self.engine.links;
-        match crate::link::slot_of(packet.envelope.protocol, packet.head) {
-            // The kernel has coalesced it with ours, or cannot steer.
-            Some(slot)
-                if slot != links.slot && !was_relayed && !packet.envelope.dst.is_multicast() =>
-            {
-                links.relay(slot, packet);
+    fn finish(self, visit: Visit<'_>) {
+        match self.held {
+            Held::Roce(mut guard) => {
+                let turns = guard.as_mut().and_then(|active| match self.is_called_on {
+                    true => active.catch_up(visit),
+                    false => active.transmit(visit, false),
+                });
+                drop(guard);
+                Turns::give(turns, visit);
             }
-            _ if packet.envelope.protocol == Protocol::Roce => {
-                return self.deliver_roce(packet, was_relayed);
+            Held::Ru(mut ru) if self.is_called_on => ru.catch_up(visit),
+            Held::Ru(mut ru) | Held::Vacant(mut ru) => ru.transmit(visit),
+            Held::NoRoce => {}
+        }
+    }
+}
+
+impl Held<'_> {
+    #[inline]
+    fn receive(&mut self, visit: Visit<'_>, packet: &Packet<'_>, was_relayed: bool) -> Flow {
+        let active = match self {
+            Self::Roce(guard) => guard.as_mut(),
+            Self::NoRoce => None,
+            Self::Ru(ru) | Self::Vacant(ru) => {
+                ru.receive(visit, packet, was_relayed);
+                return Flow::Taken;
             }
-            _ => self.deliver_uet(packet, was_relayed),
-        }
-        Flow::Taken
-    }
-
-    #[inline]
-    fn deliver_uet(&mut self, packet: &Packet<'_>, was_relayed: bool) {
-        let engine = self.engine;
-        if !self.ru.as_mut().is_some_and(|ru| ru.endpoint.has_pdc_of(packet)) {
-            self.finish_run();
-        }
-        let ru = self.ru.get_or_insert_with(|| {
-            let pid_on_fep = engine.pdcs.endpoint_for(packet);
-            let station = pid_on_fep.and_then(|pid_on_fep| self.stations.ru.get(&pid_on_fep));
-            station.map_or(&engine.vacant, |station| station).lock()
-        });
-        ru.receive(engine, packet, was_relayed, self.now);
-    }
-
-    #[inline]
-    fn deliver_roce(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
-        let Packet { envelope, head, bytes } = packet;
-        let Some((headers, payload)) = Headers::parse(head, bytes.len()) else {
-            debug!("a RoCE packet from {} is malformed: {head:02x?}", envelope.src);
-            Counter::MalformedPackets.increment();
-            return Flow::Taken;
         };
-        let arrival = Arrival {
-            envelope,
-            headers: &headers,
-            payload: bytes.slice(payload),
-            len: bytes.len() + TRAILER,
-        };
-        if headers.opcode.service == Service::Cnp {
-            self.engine.links.confirm(envelope.src, headers.psn);
-        } else if envelope.dst.is_multicast() {
-            if headers.dest_qp == Qpn::MULTICAST && headers.opcode.service == Service::Ud {
-                self.finish_run();
-                for member in self.engine.groups.members(envelope.dst) {
-                    self.offer(Qpn::new(member), &arrival, false);
-                }
-            }
-        } else if headers.dest_qp == Qpn::GSI {
-            self.finish_run();
-            self.engine.receive_mad(packet, &arrival, was_relayed, self.now);
-        } else {
-            return self.offer(headers.dest_qp, &arrival, true);
-        }
-        Flow::Taken
+        with_arrival(packet, |arrival| receive_roce(active, arrival, visit))
     }
+}
 
-    #[inline]
-    fn offer(&mut self, number: Qpn, arrival: &Arrival<'_>, may_wait: bool) -> Flow {
-        if self.current.as_ref().is_none_or(|(current, _)| *current != number) {
-            self.finish_run();
-            self.current =
-                self.stations.roce.get(&number.get()).map(|station| (number, station.lock()));
-        }
-        let (engine, now, headers) = (self.engine, self.now, arrival.headers);
-        let mut sender = headers.src_qp;
-        if let Some(active) = self.current.as_mut().and_then(|(_, guard)| guard.as_mut()) {
-            if headers.opcode.service != Service::Rc && may_wait && active.should_wait(headers, now)
-            {
-                return Flow::Wait;
-            }
-            if headers.opcode.service == Service::Uc {
-                sender = Qpn::new(active.roce.qp.attr.dest_qp_num);
-            }
-            active.roce.receive(
-                arrival,
-                now,
-                &mut Transmitter::new(&engine.links, &mut active.route, now),
-            );
-        } else {
-            debug!(
-                "a packet from {} is for QP {:#x}, which does not exist",
-                arrival.envelope.src,
-                number.get()
-            );
-            Counter::UnknownQpPackets.increment();
-        }
-        if headers.is_marked() && sender.slot().is_some() {
-            self.answer_mark(arrival, sender);
-        }
-        Flow::Taken
+/// Parses a RoCE packet for `receive`.
+#[inline]
+fn with_arrival(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -> Flow) -> Flow {
+    let Packet { envelope, head, bytes } = packet;
+    let Some((headers, payload)) = Headers::parse(head, bytes.len()) else {
+        debug!("a RoCE packet from {} is malformed: {head:02x?}", envelope.src);
+        Counter::MalformedPackets.increment();
+        return Flow::Taken;
+    };
+    let (payload, len) = (bytes.slice(payload), bytes.len() + TRAILER);
+    receive(&Arrival { envelope, headers: &headers, payload, len })
+}
+
+#[inline]
+fn receive_roce(active: Option<&mut Active>, arrival: &Arrival<'_>, visit: Visit<'_>) -> Flow {
+    let (headers, Envelope { src, dst, .. }) = (arrival.headers, arrival.envelope);
+    if headers.opcode.service == Service::Cnp {
+        visit.engine.links.confirm(active.map(|active| &active.route), *src, headers.psn);
+        return Flow::Taken;
     }
+    let Some(active) = active else {
+        debug!("a packet from {src} is for QP {:#x}, which does not exist", headers.dest_qp.get());
+        Counter::UnknownQpPackets.increment();
+        answer_mark(arrival, headers.src_qp, visit, &mut RouteCache::default());
+        return Flow::Taken;
+    };
+    let is_unreliable = headers.opcode.service != Service::Rc;
+    if is_unreliable && !dst.is_multicast() && active.should_wait(headers, visit.now) {
+        return Flow::Wait;
+    }
+    active.roce.receive(arrival, visit.now, &mut visit.transmitter(&mut active.route));
+    if is_unreliable {
+        let is_connected = headers.opcode.service == Service::Uc;
+        let sender =
+            if is_connected { Qpn::new(active.roce.qp.attr.dest_qp_num) } else { headers.src_qp };
+        answer_mark(arrival, sender, visit, &mut active.route);
+    }
+    Flow::Taken
+}
 
-    /// Tells a sender of unreliable packets how far we have read; see `link::pacer`.
-    #[cold]
-    fn answer_mark(&self, arrival: &Arrival<'_>, sender: Qpn) {
+/// Tells a sender of unreliable packets how far we have read, if it asks; see `link::pacer`.
+fn answer_mark(arrival: &Arrival<'_>, sender: Qpn, visit: Visit<'_>, route: &mut RouteCache) {
+    if arrival.headers.is_marked() && sender.slot().is_some() {
         let opcode = Opcode::only(Service::Cnp, Operation::Notification);
         let headers = Headers::new(opcode, sender, arrival.headers.psn);
         let path = Path { envelope: arrival.envelope.answer(), slot: sender.slot() };
-        let (mut buffer, mut route) = ([0; roce::MAX_HEADERS_LEN], RouteCache::default());
-        let mut out = Transmitter::new(&self.engine.links, &mut route, self.now);
+        let (mut buffer, mut out) = ([0; roce::MAX_HEADERS_LEN], visit.transmitter(route));
         let _ = out.send(&path, headers.emit(0, &mut buffer), 0, |_| Ok(()));
-    }
-
-    /// Lets go of the current QP. Call this before taking any other lock of a QP's rank.
-    #[inline]
-    fn finish_run(&mut self) {
-        if let Some(mut ru) = self.ru.take() {
-            ru.transmit(self.engine, self.now);
-        }
-        let Some((_, mut guard)) = self.current.take() else { return };
-        let turns = guard.as_mut().and_then(|active| active.transmit(self.engine, self.now, false));
-        drop(guard);
-        if let Some(turns) = turns {
-            turns.give_with(self.engine, self.now, |number| {
-                self.stations.roce.get(&number).cloned()
-            });
-        }
     }
 }
 

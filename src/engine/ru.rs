@@ -1,11 +1,11 @@
 //! The UET endpoints at work: joined to the links and a timer, and to the other processes of
 //! their address, for which the packets that open a PDC may be meant.
 
-use super::Engine;
 use super::cork::{self, Cork, Verdict};
-use super::timers::{Alarm, Timer};
+use super::notice::{Alarm, Notice, Owner};
+use super::{Engine, Visit};
 use crate::host::claim::Prober;
-use crate::host::clock::{self, Time};
+use crate::host::clock::Time;
 use crate::host::sync::Mutex;
 use crate::host::{self, Result};
 use crate::link::{Capacity, RouteCache, Transmitter};
@@ -20,29 +20,42 @@ use std::sync::Arc;
 /// The RU queue pairs of one PD, under one lock because they share their PDCs. It outlasts them
 /// until those have closed.
 pub struct RuStation {
+    pub active: Mutex<ActiveRu>,
+    pub notice: Arc<Notice>,
+}
+
+pub struct ActiveRu {
     pub endpoint: Endpoint,
-    timer: Timer,
     route: RouteCache,
     alarm: Alarm,
     cork: Cork,
     /// The slot to which a packet was last relayed.
     last_holder: Option<Slot>,
-    /// It is leaving the engine's table, and must get no QP.
-    is_retired: bool,
 }
 
-pub type SharedRuStation = Arc<Mutex<RuStation>>;
-
 impl RuStation {
+    fn new(config: Config, directory: &Arc<Directory>) -> Arc<Self> {
+        let active = ActiveRu::new(config, directory);
+        Arc::new(Self { notice: active.alarm.notice.clone(), active: Mutex::new(active) })
+    }
+
+    /// Has its PDCs with one peer closed, because another waits for an id. If it is busy, that
+    /// one will ask again.
+    pub fn give_up_ids(&self, visit: Visit<'_>) {
+        if let (Some(peer), Some(mut ru)) = (visit.engine.pdcs.shortage(), self.active.try_lock()) {
+            ru.act(visit, |endpoint, now, out| endpoint.give_up_ids(peer, now, out));
+        }
+    }
+}
+
+impl ActiveRu {
     fn new(config: Config, directory: &Arc<Directory>) -> Self {
         Self {
             endpoint: Endpoint::new(config, directory.clone()),
-            timer: Timer::Ru(config.pid_on_fep),
             route: RouteCache::default(),
-            alarm: Alarm::default(),
+            alarm: Alarm::new(&Notice::new(Owner::Ru(config.pid_on_fep))),
             cork: Cork::default(),
             last_holder: None,
-            is_retired: false,
         }
     }
 
@@ -53,8 +66,8 @@ impl RuStation {
 
     /// `transmit` must follow when the packets at hand have been received.
     #[inline]
-    pub fn receive(&mut self, engine: &Engine, packet: &Packet<'_>, was_relayed: bool, now: Time) {
-        let links = &engine.links;
+    pub fn receive(&mut self, visit: Visit<'_>, packet: &Packet<'_>, was_relayed: bool) {
+        let (engine, links) = (visit.engine, &visit.engine.links);
         if let Some(pid) = uet::addressee(packet).filter(|&pid| !self.endpoint.has_pid(pid))
             && let Some(holder) = self.holder(engine, pid).filter(|&slot| slot != links.slot)
         {
@@ -65,7 +78,7 @@ impl RuStation {
             }
             return;
         }
-        self.endpoint.receive(packet, now, &mut Transmitter::new(links, &mut self.route, now));
+        self.endpoint.receive(packet, visit.now, &mut visit.transmitter(&mut self.route));
     }
 
     fn holder(&mut self, engine: &Engine, pid_on_fep: u16) -> Option<Slot> {
@@ -81,12 +94,12 @@ impl RuStation {
         let count = self.endpoint.posted(qp, now);
         match self.cork.posted(count, now, self.route.is_shared_memory()) {
             Verdict::Send(sending) => {
-                self.transmit(engine, sending.now);
+                self.transmit(engine.visit_at(sending.now));
                 self.cork.sent(sending);
             }
             Verdict::StartWaiting(now) => {
-                engine.cork(self.timer);
-                self.arm(engine, now + cork::WAIT, now);
+                self.alarm.notice.urge(engine);
+                self.alarm.set(engine, now + cork::WAIT, now);
             }
             Verdict::Wait => {}
         }
@@ -94,39 +107,46 @@ impl RuStation {
 
     /// Sends what is due and allowed, and sets the timer for what is not.
     #[inline]
-    pub fn transmit(&mut self, engine: &Engine, now: Time) {
+    pub fn transmit(&mut self, visit: Visit<'_>) {
+        let Visit { engine, now, .. } = visit;
         self.cork.release();
-        self.endpoint.run(now, &mut Transmitter::new(&engine.links, &mut self.route, now));
-        self.arm(engine, self.endpoint.deadline(), now);
+        self.endpoint.run(now, &mut visit.transmitter(&mut self.route));
+        self.alarm.set(engine, self.endpoint.deadline(), now);
         if !self.endpoint.has_pdcs() {
             // It would keep the ring of a peer that may be long gone.
             self.route = RouteCache::default();
         }
         if self.endpoint.take_shortage() {
-            // From a timer, since no station may be locked while this one is.
-            engine.schedule(Timer::PdcIds, now);
+            // Through the dispatcher, since no station may be locked while this one is.
+            engine.pdc_shortage.summon(engine);
         }
     }
 
-    #[inline]
-    fn arm(&mut self, engine: &Engine, deadline: Time, now: Time) {
-        if let Some(deadline) = self.alarm.set(deadline, now) {
-            engine.schedule(self.timer, deadline);
+    /// Does what its timer may have brought the dispatcher here for.
+    pub fn catch_up(&mut self, visit: Visit<'_>) {
+        self.alarm.ring(visit.now);
+        self.transmit(visit);
+        self.retire_if_unused(visit.engine);
+    }
+
+    fn retire_if_unused(&self, engine: &Engine) {
+        let notice = &self.alarm.notice;
+        if self.endpoint.is_unused() && !notice.is_gone() {
+            let mut stations = engine.stations.write();
+            stations.ru.remove(&self.endpoint.pid_on_fep());
+            notice.withdraw(engine);
         }
     }
 
     /// Lets `act` send through the endpoint, after what was held back and before what it causes.
     fn act<T>(
         &mut self,
-        engine: &Engine,
+        visit: Visit<'_>,
         act: impl FnOnce(&mut Endpoint, Time, &mut Transmitter<'_>) -> T,
     ) -> T {
-        let now = clock::now();
-        self.transmit(engine, now);
-        let mut out = Transmitter::new(&engine.links, &mut self.route, now);
-        let outcome = act(&mut self.endpoint, now, &mut out);
-        drop(out);
-        self.transmit(engine, now);
+        self.transmit(visit);
+        let outcome = act(&mut self.endpoint, visit.now, &mut visit.transmitter(&mut self.route));
+        self.transmit(visit);
         outcome
     }
 
@@ -137,12 +157,12 @@ impl RuStation {
         attr: &QpAttr,
         mask: AttrMask,
     ) -> Result<()> {
-        self.act(engine, |endpoint, _, _| endpoint.modify_qp(qp, attr, mask))
+        self.act(engine.visit(), |endpoint, _, _| endpoint.modify_qp(qp, attr, mask))
     }
 
     /// Sends the ACKs that are owed and closes the PDCs, before the process leaves.
     pub fn settle_debts(&mut self, engine: &Engine) {
-        self.act(engine, |endpoint, now, out| endpoint.close_all(now, out));
+        self.act(engine.visit(), |endpoint, now, out| endpoint.close_all(now, out));
     }
 }
 
@@ -152,25 +172,31 @@ impl Engine {
         &self,
         init: QpInit,
         ru: RuInit,
-    ) -> Result<(SharedRuStation, QpKey, u32)> {
+    ) -> Result<(Arc<RuStation>, QpKey, u32)> {
         self.links.listen_everywhere(Protocol::UetUdp)?;
         if self.adapter.info.gids.iter().any(|gid| gid.protocol == Protocol::UetIp) {
             self.links.listen_everywhere(Protocol::UetIp)?;
         }
         let qp = RuQp::new(init, ru, self.links.slot)?;
-        let (number, config) = (qp.qp.number, self.ru_config(qp.number().pid_on_fep()));
-        let new = || Arc::new(Mutex::new(RuStation::new(config, &self.pdcs)));
-        // The table is never held while a station is waited for, since that would stop all others.
+        let (number, pid_on_fep) = (qp.qp.number, qp.number().pid_on_fep());
+        // The table is never held while a station is waited for, so that may retire in between.
         loop {
-            let station =
-                self.stations.write().ru.entry(config.pid_on_fep).or_insert_with(new).clone();
-            let mut locked = station.lock();
-            if !locked.is_retired {
-                return Ok((station.clone(), locked.endpoint.add_qp(qp), number));
+            let station = self.ru_station(pid_on_fep);
+            let mut ru = station.active.lock();
+            if !station.notice.is_gone() {
+                return Ok((station.clone(), ru.endpoint.add_qp(qp), number));
             }
-            drop(locked);
-            self.retire_if_unused(&station, config.pid_on_fep);
         }
+    }
+
+    fn ru_station(&self, pid_on_fep: u16) -> Arc<RuStation> {
+        let mut stations = self.stations.write();
+        let station = stations.ru.entry(pid_on_fep).or_insert_with(|| {
+            let station = RuStation::new(self.ru_config(pid_on_fep), &self.pdcs);
+            station.notice.introduce(self);
+            station
+        });
+        station.clone()
     }
 
     /// The sockets must be open, for their buffers decide the windows.
@@ -186,43 +212,11 @@ impl Engine {
         Config { pid_on_fep, mtu, local_window, remote_window, seed: host::random() }
     }
 
-    pub(super) fn remove_ru_qp(&self, station: &SharedRuStation, key: QpKey) {
-        let qp = station.lock().act(self, |endpoint, now, out| endpoint.remove_qp(key, now, out));
-        self.retire_if_unused(station, qp.number().pid_on_fep());
-    }
-
-    pub(super) fn on_ru_timer(&self, pid_on_fep: u16, now: Time) {
-        let Some(station) = self.stations.read().ru.get(&pid_on_fep).cloned() else { return };
-        let mut locked = station.lock();
-        locked.alarm.ring(now);
-        locked.transmit(self, now);
-        drop(locked);
-        self.retire_if_unused(&station, pid_on_fep);
-    }
-
-    fn retire_if_unused(&self, station: &SharedRuStation, pid_on_fep: u16) {
-        let mut locked = station.lock();
-        if !locked.endpoint.is_unused() {
-            return;
-        }
-        locked.is_retired = true;
-        drop(locked);
-        let mut stations = self.stations.write();
-        if stations.ru.get(&pid_on_fep).is_some_and(|listed| Arc::ptr_eq(listed, station)) {
-            stations.ru.remove(&pid_on_fep);
-            self.timers.owner_left(|timer| stations.has_owner_of(timer));
-        }
-    }
-
-    pub(super) fn ru_stations(&self) -> Vec<SharedRuStation> {
-        self.stations.read().ru.values().cloned().collect()
-    }
-
-    /// Has every PDC with one peer closed, because another waits for an id.
-    pub(super) fn reclaim_pdc_ids(&self) {
-        let Some(peer) = self.pdcs.shortage() else { return };
-        for station in self.ru_stations() {
-            station.lock().act(self, |endpoint, now, out| endpoint.give_up_ids(peer, now, out));
-        }
+    pub(super) fn remove_ru_qp(&self, station: &RuStation, key: QpKey) {
+        let mut ru = station.active.lock();
+        let qp = ru.act(self.visit(), |endpoint, now, out| endpoint.remove_qp(key, now, out));
+        ru.retire_if_unused(self);
+        drop((ru, qp));
+        self.tidy();
     }
 }

@@ -28,6 +28,8 @@ pub struct Sleep {
     /// When the latest poll began, or `NEVER` while it lasts.
     last_poll: AtomicU64,
     depth: AtomicU8,
+    /// When a watch ends, or `NEVER` while the thread has yet to say.
+    deadline: AtomicU64,
 }
 
 impl Sleep {
@@ -61,7 +63,7 @@ impl Sleep {
         self.old_polls.store(self.polls.load(Relaxed), SeqCst);
     }
 
-    /// Decides how the thread sleeps next. It must read its deadline after this.
+    /// Decides how the thread sleeps next. It must look at the doorbells after this.
     pub fn announce(&self, is_busy: bool) -> Depth {
         // Announced first, so that a change after we have decided wakes us.
         self.depth.store(Depth::Nap as u8, SeqCst);
@@ -70,9 +72,14 @@ impl Sleep {
         } else if is_busy {
             Depth::Awake
         } else {
+            self.watch_until(Time::NEVER);
             self.depth.store(Depth::Watch as u8, SeqCst);
             Depth::Watch
         }
+    }
+
+    pub fn watch_until(&self, deadline: Time) {
+        self.deadline.store(deadline.0, SeqCst);
     }
 
     pub fn end(&self) {
@@ -93,9 +100,11 @@ impl Sleep {
             && self.wake_from(Depth::Watch)
     }
 
-    /// There is a new earliest deadline. During a nap, those who poll see to it.
-    pub fn notice_deadline(&self) -> bool {
-        self.wake_from(Depth::Watch)
+    /// There is a new deadline. During a nap, those who poll see to it.
+    pub fn notice_deadline(&self, deadline: Time) -> bool {
+        self.depth.load(SeqCst) == Depth::Watch as u8
+            && deadline.0 < self.deadline.load(SeqCst)
+            && self.wake_from(Depth::Watch)
     }
 
     /// The program is about to wait for an event rather than poll.

@@ -1,26 +1,28 @@
 //! A RoCE queue pair at work: its state machine, joined to a link, a budget and a timer.
 
-use super::Engine;
 use super::budget::Budget;
 use super::cork::{self, Cork, Verdict};
-use super::timers::{Alarm, Timer};
-use crate::host::clock::{self, Time};
-use crate::host::sync::{Mutex, MutexGuard};
-use crate::link::{Capacity, RouteCache, Transmitter};
+use super::notice::{Alarm, Notice, Owner};
+use super::{Engine, Visit, timers};
+use crate::host::clock::Time;
+use crate::host::sync::Mutex;
+use crate::link::{Capacity, RouteCache};
 use crate::transport::roce::{RoceQp, Window};
 use crate::verbs::QpType;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 
 /// UC and UD send this many packets at a time, so that a long message does not keep the caller
 /// from receiving.
 const UNRELIABLE_TURN: Window = Window { packets: 256, ack_every: 0, lossless: false };
-/// A full link is tried again after a quarter of the time that it has been full, within these.
-const RETRY_SOONEST: Duration = Duration::from_micros(2);
-const RETRY_LATEST: Duration = Duration::from_millis(1);
 
-/// Empty once the QP has been destroyed.
-pub struct Station(Mutex<Option<Active>>);
+pub struct Station {
+    /// Empty once the QP has been destroyed.
+    pub active: Mutex<Option<Active>>,
+    pub notice: Arc<Notice>,
+    /// Its turn at the budget came while it was busy.
+    missed_turn: AtomicBool,
+}
 
 pub struct Active {
     pub roce: RoceQp,
@@ -35,47 +37,36 @@ pub struct Active {
     blocked_since: Option<Time>,
     alarm: Alarm,
     cork: Cork,
+    station: Weak<Station>,
 }
 
 impl Station {
-    pub fn new(roce: RoceQp) -> Self {
-        Self(Mutex::new(Some(Active {
-            roce,
-            route: RouteCache::default(),
-            starved_since: None,
-            budget: None,
-            held: 0,
-            is_waiting: false,
-            blocked_since: None,
-            alarm: Alarm::default(),
-            cork: Cork::default(),
-        })))
-    }
-
-    #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, Option<Active>> {
-        self.0.lock()
-    }
-
-    pub fn try_lock(&self) -> Option<MutexGuard<'_, Option<Active>>> {
-        self.0.try_lock()
+    pub fn new(roce: RoceQp) -> Arc<Self> {
+        let notice = Notice::new(Owner::Qp(roce.qp.number));
+        Arc::new_cyclic(|station| {
+            let active = Active {
+                roce,
+                route: RouteCache::default(),
+                starved_since: None,
+                budget: None,
+                held: 0,
+                is_waiting: false,
+                blocked_since: None,
+                alarm: Alarm::new(&notice),
+                cork: Cork::default(),
+                station: station.clone(),
+            };
+            Self { active: Mutex::new(Some(active)), notice, missed_turn: false.into() }
+        })
     }
 
     /// Lets `change` act on the QP, then sends what it can.
-    pub fn run(&self, engine: &Engine, now: Time, change: impl FnOnce(&mut Active)) {
-        let turns = self.lock().as_mut().and_then(|active| {
+    pub fn run(&self, visit: Visit<'_>, change: impl FnOnce(&mut Active)) {
+        let turns = self.active.lock().as_mut().and_then(|active| {
             change(active);
-            active.transmit(engine, now, false)
+            active.transmit(visit, false)
         });
-        Turns::give(turns, engine, now);
-    }
-
-    pub fn on_timer(&self, engine: &Engine, now: Time) {
-        self.run(engine, now, |active| {
-            if active.alarm.ring(now) {
-                active.roce.expire(now);
-            }
-        });
+        Turns::give(turns, visit);
     }
 }
 
@@ -85,21 +76,25 @@ pub struct Turns(Arc<Budget>);
 
 impl Turns {
     #[inline]
-    pub fn give(turns: Option<Self>, engine: &Engine, now: Time) {
+    pub fn give(turns: Option<Self>, visit: Visit<'_>) {
         if let Some(turns) = turns {
-            turns.give_with(engine, now, |number| engine.station(number));
+            turns.go_round(visit);
         }
     }
 
-    pub fn give_with(self, engine: &Engine, now: Time, find: impl Fn(u32) -> Option<Arc<Station>>) {
-        while let Some(number) = self.0.next_turn() {
-            if let Some(station) = find(number)
-                && let Some(active) = station.lock().as_mut()
+    fn go_round(self, visit: Visit<'_>) {
+        while let Some(next) = self.0.next_turn() {
+            let Some(station) = next.upgrade() else { continue };
+            let Some(mut guard) = station.active.try_lock_briefly() else {
+                station.missed_turn.store(true, SeqCst);
+                station.notice.summon(visit.engine);
+                continue;
+            };
+            if let Some(active) = guard.as_mut()
                 && active.budget.as_ref().is_some_and(|budget| Arc::ptr_eq(budget, &self.0))
             {
-                active.is_waiting = false;
                 // This loop gives the turns that follow.
-                drop(active.transmit(engine, now, true));
+                drop(active.transmit(visit, true));
             }
         }
     }
@@ -125,6 +120,15 @@ impl Active {
         Some(Turns(budget))
     }
 
+    /// Does what its timer, or a turn that it missed, may have brought the dispatcher here for.
+    pub fn catch_up(&mut self, visit: Visit<'_>) -> Option<Turns> {
+        if self.alarm.ring(visit.now) {
+            self.roce.expire(visit.now);
+        }
+        let has_turn = self.station.upgrade().is_some_and(|it| it.missed_turn.swap(false, SeqCst));
+        self.transmit(visit, has_turn)
+    }
+
     /// Sends the requests that have just been posted, or lets them wait for more.
     #[inline]
     pub fn after_post(&mut self, engine: &Engine, count: u32) -> Option<Turns> {
@@ -134,13 +138,13 @@ impl Active {
         match self.cork.posted(count, self.cork.time(), uses_ring) {
             Verdict::Send(sending) => {
                 self.roce.answer_at(sending.now);
-                let turns = self.transmit(engine, sending.now, false);
+                let turns = self.transmit(engine.visit_at(sending.now), false);
                 self.cork.sent(sending);
                 return turns;
             }
             Verdict::StartWaiting(now) => {
-                engine.cork(Timer::Qp(self.roce.qp.number));
-                self.arm(engine, now + cork::WAIT, now);
+                self.alarm.notice.urge(engine);
+                self.alarm.set(engine, now + cork::WAIT, now);
             }
             Verdict::Wait => {}
         }
@@ -149,7 +153,9 @@ impl Active {
 
     /// Sends what is due and allowed, and sets the timer for what is not.
     #[inline]
-    pub fn transmit(&mut self, engine: &Engine, now: Time, has_turn: bool) -> Option<Turns> {
+    pub fn transmit(&mut self, visit: Visit<'_>, has_turn: bool) -> Option<Turns> {
+        let Visit { engine, now, .. } = visit;
+        self.is_waiting &= !has_turn;
         let cost = Capacity::cost(self.roce.qp.attr.mtu());
         self.account(cost, now);
         self.cork.release();
@@ -162,7 +168,7 @@ impl Active {
         window.lossless &= !engine.links.tap.is_lossy();
         let before = self.roce.in_flight();
 
-        let mut out = Transmitter::new(&engine.links, &mut self.route, now);
+        let mut out = visit.transmitter(&mut self.route);
         if self.roce.responses_lead() {
             self.roce.send_responses(now, &mut out);
         }
@@ -177,7 +183,7 @@ impl Active {
                 if has_more && self.roce.in_flight().saturating_sub(before) >= window.packets =>
             {
                 if !std::mem::replace(&mut self.is_waiting, true) {
-                    budget.wait(self.roce.qp.number);
+                    budget.wait(self.station.clone());
                 }
             }
             _ => is_blocked |= has_more,
@@ -185,7 +191,7 @@ impl Active {
         let mut deadline = self.roce.deadline();
         if is_blocked {
             let since = self.blocked_since.filter(|_| !made_progress).unwrap_or(now);
-            let retry = now + ((now - since) / 4).clamp(RETRY_SOONEST, RETRY_LATEST);
+            let retry = timers::retry_time(since, now);
             // An ACK that is due and blocked waits for the retry too.
             deadline = if deadline <= now { retry } else { deadline.min(retry) };
             self.blocked_since = Some(since);
@@ -197,7 +203,7 @@ impl Active {
 
     #[inline]
     fn wait_until(&mut self, engine: &Engine, deadline: Time, now: Time) -> Option<Turns> {
-        self.arm(engine, deadline, now);
+        self.alarm.set(engine, deadline, now);
         self.budget.as_ref().filter(|budget| budget.has_turn_to_give()).cloned().map(Turns)
     }
 
@@ -216,16 +222,9 @@ impl Active {
         }
     }
 
-    #[inline]
-    fn arm(&mut self, engine: &Engine, deadline: Time, now: Time) {
-        if let Some(deadline) = self.alarm.set(deadline, now) {
-            engine.schedule(Timer::Qp(self.roce.qp.number), deadline);
-        }
-    }
-
     /// Sends the ACK that is owed and the requests that were held back, before the QP stops.
     pub fn settle_debts(&mut self, engine: &Engine) -> Option<Turns> {
         self.roce.hurry_ack();
-        self.transmit(engine, clock::now(), false)
+        self.transmit(engine.visit(), false)
     }
 }

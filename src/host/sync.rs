@@ -35,6 +35,18 @@ impl<T> Mutex<T> {
             Err(TryLockError::WouldBlock) => None,
         }
     }
+
+    /// Outwaits a holder that is running and has a few instructions to go, but no other.
+    #[inline]
+    pub fn try_lock_briefly(&self) -> Option<MutexGuard<'_, T>> {
+        const TRIES: usize = 32;
+        (0..TRIES).find_map(|_| {
+            self.try_lock().or_else(|| {
+                std::hint::spin_loop();
+                None
+            })
+        })
+    }
 }
 
 #[derive(Debug, Default)]

@@ -5,11 +5,11 @@
 
 use super::control::Status;
 use super::ring::{self, Writer};
-use crate::host::clock::Time;
+use crate::host::clock::{self, Time};
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::mapping::Mapping;
-use crate::host::sync::Mutex;
+use crate::host::sync::{Mutex, MutexGuard};
 use crate::transport::Packet;
 use crate::wire::Slot;
 use crate::wire::ip::{self, Envelope, Protocol};
@@ -22,6 +22,8 @@ use std::time::Duration;
 pub const VERSION: u8 = 1;
 /// A ring that stays full for this long has a stopped reader, and drops packets like a network.
 const STUCK: Duration = Duration::from_millis(250);
+/// A writer that is running has filled a whole ring in this time.
+const FILLING: Duration = Duration::from_millis(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -147,7 +149,9 @@ pub fn is_absent(error: &io::Error) -> bool {
 /// answer before sending.
 pub struct Neighbour {
     pub socket: LocalSocket,
-    pub ring: Mutex<Writer<Mapping>>,
+    ring: Mutex<Writer<Mapping>>,
+    /// The last thread that could not wait for the ring has given up.
+    is_held_up: AtomicBool,
     /// When the ring was found full, or zero if it has had room since.
     full_since: AtomicU64,
     gone: AtomicBool,
@@ -160,7 +164,33 @@ impl Neighbour {
         let salt = crate::host::random() | 1;
         Message::Ring { src, salt }.send(&socket, &[&file])?;
         let ring = Mutex::new(Writer::new(mapping, salt));
-        Ok(Self { socket, ring, full_since: AtomicU64::new(0), gone: AtomicBool::new(false) })
+        let (is_held_up, full_since, gone) = Default::default();
+        Ok(Self { socket, ring, is_held_up, full_since, gone })
+    }
+
+    /// `None` if the caller may not wait, and the thread that has the ring is not running.
+    #[inline]
+    pub fn lock_ring(&self, may_wait: bool) -> Option<MutexGuard<'_, Writer<Mapping>>> {
+        if may_wait {
+            return Some(self.ring.lock());
+        }
+        let ring = self.ring.try_lock().or_else(|| self.outwait_writer());
+        if self.is_held_up.load(Relaxed) != ring.is_none() {
+            self.is_held_up.store(ring.is_none(), Relaxed);
+        }
+        ring
+    }
+
+    #[cold]
+    fn outwait_writer(&self) -> Option<MutexGuard<'_, Writer<Mapping>>> {
+        let deadline = clock::now() + FILLING;
+        while !self.is_held_up.load(Relaxed) && clock::now() < deadline {
+            if let Some(ring) = self.ring.try_lock_briefly() {
+                return Some(ring);
+            }
+            std::thread::yield_now();
+        }
+        None
     }
 
     #[inline]

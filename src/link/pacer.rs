@@ -56,11 +56,14 @@ impl Pacer {
         if self.can_answer { Verdict::SendMarked } else { Verdict::Send }
     }
 
-    pub fn confirm(&mut self, psn: Psn) {
-        if let Some(index) = self.marks.iter().position(|&(marked, _)| marked == psn) {
+    /// Returns whether it had such a mark.
+    pub fn confirm(&mut self, psn: Psn) -> bool {
+        let found = self.marks.iter().position(|&(marked, _)| marked == psn);
+        if let Some(index) = found {
             self.marks.drain(..=index);
             self.mute = false;
         }
+        found.is_some()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::neighbour::{Neighbour, is_absent};
 use super::pacer::Pacer;
+use super::socket::Peer;
 use super::{Links, Port};
 use crate::host::log::{debug, warning};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
@@ -12,7 +13,7 @@ use crate::wire::roce::Psn;
 use rustc_hash::FxHashMap;
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Beyond this many, the routes that no sender has cached are forgotten.
 const MAX_ROUTES: usize = 4096;
@@ -25,9 +26,15 @@ struct Key {
     slot: Option<Slot>,
 }
 
+impl Key {
+    fn of(&Path { envelope, slot }: &Path) -> Self {
+        Self { protocol: envelope.protocol, src: envelope.src, dst: envelope.dst, slot }
+    }
+}
+
 pub(super) enum Via {
     Shm(Arc<Neighbour>),
-    Socket { port: Arc<Port>, pacer: SpinLock<Pacer>, is_local: bool },
+    Socket { port: Arc<Port>, peer: Peer, pacer: SpinLock<Pacer> },
 }
 
 pub(super) struct Route {
@@ -45,14 +52,27 @@ impl Route {
     }
 }
 
-/// The route that a sender used last. Keeping one spares it the shared table.
+/// The routes that one sender has used, so that it comes to the shared table once for each.
 #[derive(Default)]
-pub struct RouteCache(pub(super) Option<Arc<Route>>);
+pub struct RouteCache {
+    pub(super) last: Option<Arc<Route>>,
+    /// These keep no ring of a peer that is gone.
+    earlier: FxHashMap<Key, Weak<Route>>,
+}
 
 impl RouteCache {
     #[inline]
     pub fn is_shared_memory(&self) -> bool {
-        self.0.as_ref().is_some_and(|route| matches!(route.via, Via::Shm(_)))
+        self.last.as_ref().is_some_and(|route| matches!(route.via, Via::Shm(_)))
+    }
+
+    pub(super) fn switch(&mut self, links: &Links, path: &Path) {
+        if self.earlier.len() == MAX_ROUTES {
+            self.earlier.clear();
+        }
+        self.earlier.extend(self.last.take().map(|last| (last.key, Arc::downgrade(&last))));
+        let known = self.earlier.get(&Key::of(path)).and_then(Weak::upgrade);
+        self.last = known.filter(|route| route.serves(path)).or_else(|| links.route(path));
     }
 }
 
@@ -89,21 +109,27 @@ impl Links {
         Capacity { bytes, is_shared_memory }
     }
 
-    /// A peer has read our unreliable packets up to the marked one with this PSN.
-    pub fn confirm(&self, peer: IpAddr, psn: Psn) {
-        for route in self.routes.table.read().values().filter(|route| route.key.dst == peer) {
-            if let Via::Socket { pacer, .. } = &route.via {
-                pacer.lock().confirm(psn);
-            }
+    /// A peer has read our unreliable packets up to the marked one with this PSN. `sender` has
+    /// the routes of the QP that sent it, if that still exists.
+    pub fn confirm(&self, sender: Option<&RouteCache>, peer: IpAddr, psn: Psn) {
+        let confirm = |route: &Arc<Route>| match &route.via {
+            Via::Socket { pacer, .. } if route.key.dst == peer => pacer.lock().confirm(psn),
+            _ => false,
+        };
+        let is_confirmed = sender.is_some_and(|RouteCache { last, earlier }| {
+            let earlier = earlier.iter().filter(|(key, _)| key.dst == peer);
+            let mut earlier = earlier.filter_map(|(_, route)| route.upgrade());
+            last.iter().any(confirm) || earlier.any(|route| confirm(&route))
+        });
+        if !is_confirmed {
+            self.routes.table.read().values().for_each(|route| _ = confirm(route));
         }
     }
 
     /// `None` if the packet can only be dropped. A neighbour that exists but cannot be given a
     /// ring, for want of descriptors or memory, is reached by socket.
-    pub(super) fn route(&self, path: &Path) -> Option<Arc<Route>> {
-        let Path { envelope, slot } = *path;
-        let key @ Key { protocol, src, dst, .. } =
-            Key { protocol: envelope.protocol, src: envelope.src, dst: envelope.dst, slot };
+    fn route(&self, path: &Path) -> Option<Arc<Route>> {
+        let key @ Key { protocol, src, dst, slot } = Key::of(path);
         if let Some(route) = self.routes.table.read().get(&key).filter(|route| route.serves(path)) {
             return Some(route.clone());
         }
@@ -115,8 +141,8 @@ impl Links {
         } else if matches!(neighbour, Some(Err(error)) if is_absent(&error)) {
             return None;
         } else if let Some(port) = self.port(protocol, src) {
-            let is_local = dst.is_loopback() || self.addresses.contains(&dst);
-            Via::Socket { port, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())), is_local }
+            let peer = Peer::new(dst.is_loopback() || self.addresses.contains(&dst));
+            Via::Socket { port, peer, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())) }
         } else {
             warning!(
                 "cannot reach {dst}: the sockets on {src} could not be had, most likely because \

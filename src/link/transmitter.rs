@@ -27,12 +27,29 @@ pub struct Transmitter<'a> {
     ring: Option<MutexGuard<'a, Writer<Mapping>>>,
     pub(super) batch: Option<Box<SendBatch>>,
     pub(super) has_sent: bool,
+    may_wait: bool,
 }
 
 impl<'a> Transmitter<'a> {
     #[inline]
     pub fn new(links: &'a Links, cache: &'a mut RouteCache, now: Time) -> Self {
-        Self { links, cache, now, in_ring: 0, ring: None, batch: None, has_sent: false }
+        Self {
+            links,
+            cache,
+            now,
+            in_ring: 0,
+            ring: None,
+            batch: None,
+            has_sent: false,
+            may_wait: true,
+        }
+    }
+
+    /// Unless it may wait, it takes a ring that another thread keeps for a full one.
+    #[inline]
+    pub fn may_wait(mut self, may_wait: bool) -> Self {
+        self.may_wait = may_wait;
+        self
     }
 
     #[inline]
@@ -42,16 +59,16 @@ impl<'a> Transmitter<'a> {
 
     #[inline]
     pub fn flush(&mut self) {
-        match self.cache.0.as_deref() {
+        match self.cache.last.as_deref() {
             Some(Route { via: Via::Shm(neighbour), .. }) => {
                 if let Some(mut ring) = self.ring.take() {
                     neighbour.publish(&mut ring);
                     Counter::ShmTxPackets.add(std::mem::take(&mut self.in_ring));
                 }
             }
-            Some(Route { via: Via::Socket { port, is_local, .. }, .. }) => {
+            Some(Route { via: Via::Socket { port, peer, .. }, .. }) => {
                 if let Some(mut batch) = self.batch.take() {
-                    batch.send(port, *is_local, self.now);
+                    batch.send(port, peer, self.now);
                     self.links.spare_batches.give_back(batch);
                 }
             }
@@ -59,10 +76,17 @@ impl<'a> Transmitter<'a> {
         }
     }
 
+    #[inline]
+    pub(super) fn find_route(&mut self, path: &Path) {
+        if !self.cache.last.as_ref().is_some_and(|route| route.serves(path)) {
+            self.reroute(path);
+        }
+    }
+
     #[cold]
-    pub(super) fn reroute(&mut self, path: &Path) {
+    fn reroute(&mut self, path: &Path) {
         self.flush();
-        self.cache.0 = self.links.route(path);
+        self.cache.switch(self.links, path);
     }
 }
 
@@ -104,9 +128,7 @@ impl Transmitter<'_> {
         payload_len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
     ) -> Result<(), NotSent> {
-        if !self.cache.0.as_ref().is_some_and(|route| route.serves(path)) {
-            self.reroute(path);
-        }
+        self.find_route(path);
         let envelope @ Envelope { protocol, src_port, traffic_class, hop_limit, .. } =
             path.envelope;
         let padding = if protocol == Protocol::Roce { roce::padding(payload_len) } else { 0 };
@@ -120,14 +142,16 @@ impl Transmitter<'_> {
             Ok(())
         };
 
-        match self.cache.0.as_deref().map(|route| &route.via) {
+        match self.cache.last.as_deref().map(|route| &route.via) {
             Some(Via::Shm(neighbour)) => {
                 let label = Label { protocol, src_port, traffic_class, hop_limit };
-                let ring = self.ring.get_or_insert_with(|| {
+                if self.ring.is_none() {
                     // SAFETY: the cache keeps the neighbour alive, and `flush` drops the guard
                     // before the cache changes or our borrow of it ends.
-                    unsafe { &*std::sync::Arc::as_ptr(neighbour) }.ring.lock()
-                });
+                    let neighbour = unsafe { &*std::sync::Arc::as_ptr(neighbour) };
+                    self.ring = neighbour.lock_ring(self.may_wait);
+                }
+                let ring = self.ring.as_mut().ok_or(NotSent::Blocked)?;
                 let pushed = ring.push(label, len, write);
                 if neighbour.is_stuck(pushed.is_some(), self.now) {
                     Counter::TxErrors.increment();
@@ -143,7 +167,7 @@ impl Transmitter<'_> {
                     _ => {}
                 }
             }
-            Some(Via::Socket { port, pacer, is_local }) => {
+            Some(Via::Socket { port, peer, pacer }) => {
                 let unreliable =
                     roce::unreliable_psn(header).filter(|_| protocol == Protocol::Roce);
                 let verdict = unreliable
@@ -153,11 +177,11 @@ impl Transmitter<'_> {
                 }
                 let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
                 let joins = batch.has_room(&envelope, header, len)
-                    || *is_local
+                    || peer.is_local
                         && batch.can_pair(&envelope, header)
                         && port.wants_bursts(0, self.now);
                 if !joins {
-                    batch.send(port, *is_local, self.now);
+                    batch.send(port, peer, self.now);
                 }
                 let packet = batch.push(&envelope, len, write)?;
                 if verdict == Some(Verdict::SendMarked) {

@@ -11,7 +11,7 @@ use crate::harness::{
 
 /// The topics that are run here.
 pub const TOPICS: &[&str] =
-    &["footprint", "forks", "interruptions", "neighbours", "races", "streams"];
+    &["footprint", "forks", "interruptions", "neighbours", "races", "stalls", "streams"];
 
 /// Each command here is many cases, which take seconds unless the machine is crowded.
 const TIME_LIMIT: Duration = Duration::from_secs(400);
@@ -63,7 +63,14 @@ fn races(link: Link) {
     run(link, "races");
 }
 
-on_each_link!(killed_peers, idle, neighbours, footprint, forks, interruptions, races);
+/// Most of its time is spent asleep too.
+fn stalls(link: Link) {
+    let counters = verbs_tests(&Host::new(link), "stalls").run().counters;
+    counters.assert_only(link);
+    assert!(counters["busy_qp_packets"] > 0 && counters["busy_qp_drops"] > 0, "{counters:?}");
+}
+
+on_each_link!(killed_peers, idle, neighbours, footprint, forks, interruptions, races, stalls);
 
 /// Two devices, behind a firewall that drops the packets which `condition` selects.
 struct Firewalled(Host);

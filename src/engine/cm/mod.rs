@@ -6,7 +6,7 @@
 mod lookout;
 
 use super::exit::briefly;
-use super::timers::{Alarm, Timer};
+use super::notice::{Alarm, Notice, Owner};
 use super::{Device, Engine};
 use crate::host::claim::{self, Claim, Prober, SignedClaim};
 use crate::host::clock::{self, Time};
@@ -24,6 +24,7 @@ use crate::wire::cm::{self, MAD_LEN, Mad};
 use crate::wire::ip::{Envelope, Protocol};
 use lookout::{Inquiries, Lookout};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 const DEFAULT_PEER_TIMEOUT: u32 = 10;
@@ -35,8 +36,11 @@ const GRACE: Duration = Duration::from_millis(180);
 const LOOK_AGAIN: Duration = Duration::from_millis(5);
 const MAX_EARLY: usize = 64;
 
-/// Its lock has the rank of a QP's.
-pub struct Cm(Mutex<Desk>);
+pub struct Cm {
+    /// Its lock has the rank of a QP's.
+    desk: Mutex<Desk>,
+    pub notice: Arc<Notice>,
+}
 
 struct Desk {
     manager: Manager,
@@ -62,13 +66,15 @@ impl Cm {
         let seconds = settings.peer_timeout.unwrap_or(DEFAULT_PEER_TIMEOUT);
         let (guid, peer_timeout) = (info.guid(), Duration::from_secs(seconds.into()));
         let manager = Manager::new(Config { slot, guid, peer_timeout, seed: host::random() });
-        Self(Mutex::new(Desk {
+        let notice = Notice::new(Owner::Cm);
+        let desk = Mutex::new(Desk {
             manager,
-            alarm: Alarm::default(),
+            alarm: Alarm::new(&notice),
             presence: Vec::new(),
             early: Vec::new(),
             inquiries: Inquiries::default(),
-        }))
+        });
+        Self { desk, notice }
     }
 }
 
@@ -92,7 +98,7 @@ impl Device {
     pub fn prepare_cm(&self, address: IpAddr, peer: Option<IpAddr>) -> Result<()> {
         let links = &self.engine.links;
         links.listen(Protocol::Roce, address, peer)?;
-        let presence = &mut self.engine.cm.0.lock().presence;
+        let presence = &mut self.engine.cm.desk.lock().presence;
         if !presence.iter().any(|(claimed, _)| *claimed == address) {
             let name = presence_claim(address, links.slot);
             let claim = Claim::take(&name)?.ok_or_else(|| error!(EBUSY, "{name} is taken"))?;
@@ -103,7 +109,7 @@ impl Device {
 
     /// Lets `action` use the connection manager, then sends what it has to.
     pub fn manage<T>(&self, action: impl FnOnce(&mut Manager, Time) -> T) -> T {
-        let (mut desk, now) = (self.engine.cm.0.lock(), clock::now());
+        let (mut desk, now) = (self.engine.cm.desk.lock(), clock::now());
         let outcome = action(&mut desk.manager, now);
         desk.transmit(&self.engine, now);
         outcome
@@ -130,9 +136,7 @@ impl Desk {
         self.manager.transmit(now, &mut Transmitter::new(&engine.links, &mut route, now));
         let look_again = if self.early.is_empty() { Time::NEVER } else { now + LOOK_AGAIN };
         let deadline = self.manager.deadline().min(self.inquiries.deadline()).min(look_again);
-        if let Some(deadline) = self.alarm.set(deadline, now) {
-            engine.schedule(Timer::Cm, deadline);
-        }
+        self.alarm.set(engine, deadline, now);
     }
 
     /// Takes a message, passes it to its owner, or keeps it until it has one.
@@ -178,13 +182,13 @@ impl Engine {
         let Some(mad) = Mad::parse(&bytes) else { return Counter::MalformedPackets.increment() };
 
         let (envelope, packet) = (packet.envelope, packet.bytes.to_vec());
-        let mut desk = self.cm.0.lock();
+        let mut desk = self.cm.desk.lock();
         desk.sort(Letter { mad, envelope, packet, was_relayed, arrived: now }, &self.links, now);
         desk.transmit(self, now);
     }
 
     pub(super) fn on_cm_timer(&self, now: Time) {
-        let desk = &mut *self.cm.0.lock();
+        let desk = &mut *self.cm.desk.lock();
         if !desk.alarm.ring(now) {
             return;
         }
@@ -199,7 +203,7 @@ impl Engine {
 
     /// Tells every peer that this process is leaving. Returns whether it could.
     pub(super) fn wind_down_cm(&self) -> bool {
-        let Some(mut desk) = briefly(|| self.cm.0.try_lock()) else { return false };
+        let Some(mut desk) = briefly(|| self.cm.desk.try_lock()) else { return false };
         let now = clock::now();
         desk.manager.release_all(now);
         desk.transmit(self, now);

@@ -10,14 +10,12 @@ use crate::host::fd::{Fd, syscall};
 use crate::host::sync::Mutex;
 use crate::wire::ip::{self, Envelope, IPV4_HEADER, UDP_HEADER};
 use arrayvec::ArrayVec;
-use rustc_hash::FxHashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 /// How long the kernel's word on a peer's hardware address is taken.
 const REMEMBER: Duration = Duration::from_millis(100);
-const MAX_REMEMBERED: usize = 1024;
 
 const ETHERNET_HEADER: usize = 14;
 const VIRTIO_HEADER: usize = 10;
@@ -28,11 +26,14 @@ const UDP_CHECKSUM_OFFSET: usize = 6;
 /// The destination's hardware address and ours.
 pub type HardwareAddresses = [[u8; 6]; 2];
 
+/// What the kernel last said of one peer's addresses, and when.
+#[derive(Default)]
+pub struct Resolution(Mutex<Option<(Option<HardwareAddresses>, Time)>>);
+
 pub struct FrameSender {
     /// Has no protocol, so it receives nothing.
     socket: Fd,
     interface: u32,
-    peers: Mutex<FxHashMap<Ipv4Addr, (Option<HardwareAddresses>, Time)>>,
 }
 
 impl FrameSender {
@@ -41,23 +42,19 @@ impl FrameSender {
         let socket = Fd::socket(libc::AF_PACKET, libc::SOCK_RAW, 0)?;
         socket.set_option(libc::SOL_PACKET, PACKET_VNET_HDR, 1)?;
         let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_SNDBUF, super::sys::BUFFER_BYTES);
-        Ok(Self { socket, interface, peers: Mutex::default() })
+        Ok(Self { socket, interface })
     }
 
     /// `None` unless frames can go to `peer` directly.
-    pub fn addresses(&self, peer: IpAddr, now: Time) -> Option<HardwareAddresses> {
-        let (IpAddr::V4(peer), mut peers) = (peer, self.peers.lock()) else { return None };
-        match peers.get(&peer) {
-            Some(&(addresses, asked)) if now - asked < REMEMBER => addresses,
-            _ => {
-                if peers.len() == MAX_REMEMBERED {
-                    peers.clear();
-                }
-                let addresses = self.look_up(peer).unwrap_or_default();
-                peers.insert(peer, (addresses, now));
-                addresses
-            }
-        }
+    pub fn addresses(
+        &self,
+        peer: IpAddr,
+        known: &Resolution,
+        now: Time,
+    ) -> Option<HardwareAddresses> {
+        let (IpAddr::V4(peer), mut known) = (peer, known.0.lock()) else { return None };
+        known.take_if(|(_, asked)| now - *asked >= REMEMBER);
+        known.get_or_insert_with(|| (self.look_up(peer).unwrap_or_default(), now)).0
     }
 
     fn look_up(&self, peer: Ipv4Addr) -> io::Result<Option<HardwareAddresses>> {

@@ -12,7 +12,7 @@ mod sys;
 
 pub use knock::Knocker;
 pub use receive::SocketReader;
-pub use send::{SendBatch, SpareBatches};
+pub use send::{Peer, SendBatch, SpareBatches};
 pub use sys::is_local;
 
 use super::steering;

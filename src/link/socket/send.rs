@@ -1,6 +1,6 @@
 //! Sending the packets of one flow with one system call.
 
-use super::frames::{FrameSender, HardwareAddresses};
+use super::frames::{FrameSender, HardwareAddresses, Resolution};
 use super::sys::{self, Address, Control};
 use super::{Kind, Port, checksum, pair};
 use crate::host::clock::Time;
@@ -19,6 +19,18 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The kernel's limits for one segmented datagram.
 const MAX_PACKETS: usize = 64;
 const MAX_BYTES: usize = 65535 - 40 - UDP_HEADER;
+
+/// What is known of the host that batches go to.
+pub struct Peer {
+    pub is_local: bool,
+    resolution: Resolution,
+}
+
+impl Peer {
+    pub fn new(is_local: bool) -> Self {
+        Self { is_local, resolution: Resolution::default() }
+    }
+}
 
 pub struct SendBatch {
     envelope: Option<Envelope>,
@@ -118,14 +130,14 @@ impl SendBatch {
     }
 
     /// Sends and empties the batch. What the kernel refuses is lost, like any packet.
-    pub fn send(&mut self, port: &Port, is_local: bool, now: Time) {
-        self.send_with(port, is_local, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
+    pub fn send(&mut self, port: &Port, peer: &Peer, now: Time) {
+        self.send_with(port, peer, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
     }
 
     /// The same, with a last look at each packet.
-    pub fn send_with(&mut self, port: &Port, is_local: bool, now: Time, finish: &mut impl Finish) {
+    pub fn send_with(&mut self, port: &Port, peer: &Peer, now: Time, finish: &mut impl Finish) {
         let Some(mut envelope) = self.envelope.take() else { return };
-        let mut entropy_socket = None;
+        let (Peer { is_local, resolution }, mut entropy_socket) = (peer, None);
         if port.kind == Kind::Udp {
             if port.protocol == Protocol::UetUdp {
                 entropy_socket = port.entropy_socket(envelope.src_port);
@@ -136,16 +148,20 @@ impl SendBatch {
         }
         let socket = entropy_socket.unwrap_or(&port.socket);
         let is_busy = port.wants_bursts(self.ends.len(), now);
-        if is_busy && is_local && port.receives_bursts {
+        if is_busy && *is_local && port.receives_bursts {
             self.turn_pair(port.protocol);
         }
         // The kernel segments only for UDP and packet sockets. On its way through loopback a burst
         // is one long packet anyway, and that a raw socket can send too.
-        let mut way =
-            Way { port, socket, envelope, bursts: is_busy && (port.kind == Kind::Udp || is_local) };
+        let mut way = Way {
+            port,
+            socket,
+            envelope,
+            bursts: is_busy && (port.kind == Kind::Udp || *is_local),
+        };
         let frames = port.frames.as_ref().filter(|_| is_busy && !is_local && self.ends.len() > 2);
-        let mut frames =
-            frames.and_then(|frames| Some((frames, frames.addresses(envelope.dst, now)?)));
+        let mut frames = frames
+            .and_then(|frames| Some((frames, frames.addresses(envelope.dst, resolution, now)?)));
 
         let mut left = 0..self.ends.len();
         while !left.is_empty() {

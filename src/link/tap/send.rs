@@ -60,12 +60,6 @@ impl Transmitter<'_> {
         }
     }
 
-    fn find_route(&mut self, path: &Path) {
-        if !self.cache.0.as_ref().is_some_and(|route| route.serves(path)) {
-            self.reroute(path);
-        }
-    }
-
     /// Puts a packet on its link now, and in the capture as it left.
     fn emit(&mut self, parcel: &Parcel) -> Result<(), NotSent> {
         let (tap, path) = (&self.links.tap, &parcel.path);
@@ -97,11 +91,11 @@ impl Transmitter<'_> {
         };
         self.find_route(path);
         self.flush();
-        match self.cache.0.clone().as_deref().map(|route| &route.via) {
-            Some(Via::Socket { port, is_local, .. }) => {
+        match self.cache.last.clone().as_deref().map(|route| &route.via) {
+            Some(Via::Socket { port, peer, .. }) => {
                 put(self)?;
                 if let Some(batch) = &mut self.batch {
-                    batch.send_with(port, *is_local, self.now, &mut finish);
+                    batch.send_with(port, peer, self.now, &mut finish);
                 }
             }
             // A ring has no checksums, so this one takes the socket beside it and brings its own.

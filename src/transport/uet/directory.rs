@@ -1,17 +1,17 @@
 //! What a process's endpoints on one device have in common: the PDC ids, and the record of which
-//! endpoint has each PDC. A sender comes here only when a PDC opens or ends.
+//! endpoint has each PDC. Senders and receivers come here only when a PDC opens or ends.
 
 use crate::host::clock::Time;
 use crate::host::sync::Mutex;
-use crate::transport::Packet;
 use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use crate::wire::uet::pds::{self, Destination};
-use crate::wire::uet::{self, Pds, Psn, Ses};
+use crate::wire::uet::{Pds, Psn};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 /// The most PDCs that peers can have open with one process.
@@ -27,17 +27,32 @@ pub const RECLAIM_INTERVAL: Duration = Duration::from_millis(2);
 pub struct Opening {
     initiator: IpAddr,
     spdcid: u16,
-    start: Psn,
+    pub start: Psn,
 }
 
 impl Opening {
     pub fn of(envelope: &Envelope, spdcid: u16, start: Psn) -> Self {
         Self { initiator: envelope.src, spdcid, start }
     }
+
+    /// `None` unless the packet is a SYN.
+    pub fn of_syn(envelope: &Envelope, pds: &Pds) -> Option<Self> {
+        let (Pds::Request(pds::Request { psn, spdcid, destination, .. })
+        | Pds::Control(pds::Control { psn, spdcid, destination, .. })) = *pds
+        else {
+            return None;
+        };
+        let Destination::Syn { offset } = destination else { return None };
+        Some(Self::of(envelope, spdcid, psn - u32::from(offset)))
+    }
 }
 
 /// An endpoint is named by its PIDonFEP.
-pub struct Directory(Mutex<Records>);
+pub struct Directory {
+    records: Mutex<Records>,
+    /// How many PDCs have ended. While that stays the same, so does the endpoint of an id.
+    endings: AtomicU64,
+}
 
 struct Records {
     slot: Slot,
@@ -53,7 +68,7 @@ struct Records {
 
 impl Directory {
     pub fn new(slot: Slot, random: u8) -> Self {
-        Self(Mutex::new(Records {
+        let records = Mutex::new(Records {
             slot,
             by_id: FxHashMap::default(),
             by_opening: FxHashMap::default(),
@@ -61,38 +76,21 @@ impl Directory {
             ended: FxHashSet::default(),
             ended_in_order: VecDeque::new(),
             shortage: None,
-        }))
+        });
+        Self { records, endings: AtomicU64::new(0) }
     }
 
-    /// The endpoint that has the packet's PDC, or for which the packet would open one.
+    pub(super) fn endpoint_with_id(&self, peer: IpAddr, id: u16) -> Option<u16> {
+        self.records.lock().by_id.get(&(peer, id)).copied()
+    }
+
+    pub(super) fn endpoint_opened_by(&self, opening: &Opening) -> Option<u16> {
+        self.records.lock().by_opening.get(opening).copied()
+    }
+
     #[inline]
-    pub fn endpoint_for(&self, packet: &Packet<'_>) -> Option<u16> {
-        match pds::named_pdc(packet.head) {
-            Some(id) => self.0.lock().by_id.get(&(packet.envelope.src, id)).copied(),
-            None => self.endpoint_for_syn(packet),
-        }
-    }
-
-    fn endpoint_for_syn(&self, packet: &Packet<'_>) -> Option<u16> {
-        let uet::Packet { pds, ses, .. } = uet::Packet::parse(packet.head).ok()?;
-        let (Pds::Request(pds::Request {
-            psn,
-            spdcid,
-            destination: Destination::Syn { offset },
-            ..
-        })
-        | Pds::Control(pds::Control {
-            psn,
-            spdcid,
-            destination: Destination::Syn { offset },
-            ..
-        })) = pds
-        else {
-            return None;
-        };
-        let opening = Opening::of(&packet.envelope, spdcid, psn - u32::from(offset));
-        let known = self.0.lock().by_opening.get(&opening).copied();
-        known.or(if let Ses::Request(request) = ses { Some(request.pid_on_fep) } else { None })
+    pub(super) fn endings(&self) -> u64 {
+        self.endings.load(SeqCst)
     }
 
     /// Gives `endpoint` an id for a PDC with `peer`, if one is free. A target has an `opening`.
@@ -102,7 +100,7 @@ impl Directory {
         peer: IpAddr,
         opening: Option<Opening>,
     ) -> Option<u16> {
-        let records = &mut *self.0.lock();
+        let records = &mut *self.records.lock();
         if opening.is_some() && records.by_opening.len() == MAX_TARGETS {
             return None;
         }
@@ -121,8 +119,9 @@ impl Directory {
     }
 
     pub(super) fn end(&self, peer: IpAddr, id: u16, opening: Option<Opening>) {
-        let records = &mut *self.0.lock();
+        let records = &mut *self.records.lock();
         records.by_id.remove(&(peer, id));
+        self.endings.fetch_add(1, SeqCst);
         let Some(opening) = opening else { return };
         records.by_opening.remove(&opening);
         if records.ended_in_order.len() == REMEMBERED {
@@ -133,12 +132,12 @@ impl Directory {
     }
 
     pub(super) fn has_ended(&self, opening: &Opening) -> bool {
-        self.0.lock().ended.contains(opening)
+        self.records.lock().ended.contains(opening)
     }
 
     /// An endpoint has no id for `peer`. Returns whether it is time to have PDCs closed.
     pub(super) fn report_shortage(&self, peer: IpAddr, now: Time) -> bool {
-        let shortage = &mut self.0.lock().shortage;
+        let shortage = &mut self.records.lock().shortage;
         let is_due = shortage.is_none_or(|(_, since)| now >= since + RECLAIM_INTERVAL);
         if is_due {
             *shortage = Some((peer, now));
@@ -148,6 +147,6 @@ impl Directory {
 
     /// The peer for which ids last ran out.
     pub fn shortage(&self) -> Option<IpAddr> {
-        self.0.lock().shortage.map(|(peer, _)| peer)
+        self.records.lock().shortage.map(|(peer, _)| peer)
     }
 }

@@ -1,6 +1,6 @@
 //! The UET fuzz target: the parser, with a pair of endpoints behind it.
 
-use super::{Config, Directory, Endpoint, QpKey, addressee};
+use super::{Config, Directory, Endpoint, Finder, QpKey, addressee};
 use crate::host::clock::Time;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
@@ -13,6 +13,7 @@ const PID: u16 = 5;
 
 struct Pair {
     ends: [(Endpoint, QpKey); 2],
+    finders: [Finder; 2],
     key: Arc<JobKey>,
     memory: Guarded,
 }
@@ -53,7 +54,8 @@ pub fn run(input: &[u8]) {
         let qp = endpoint.add_qp(qp);
         (endpoint, qp)
     });
-    let mut pair = Pair { ends, key, memory };
+    let finders = ends.each_ref().map(|(end, _)| Finder::new(end.table.directory.clone()));
+    let mut pair = Pair { ends, finders, key, memory };
     meddle(&mut pair, script);
     assert!(pair.ends.iter().all(|(endpoint, _)| endpoint.table.pdcs.is_empty()), "a PDC is left");
     pair.memory.check();
@@ -104,8 +106,10 @@ impl Peers for Pair {
         let (packet, side) = (datagram.packet(), usize::from(datagram.envelope.dst == address(1)));
         addressee(&packet);
         let endpoint = &mut self.ends[side].0;
-        let listed = endpoint.table.directory.endpoint_for(&packet);
-        assert!(listed == Some(PID) || !endpoint.has_pdc_of(&packet), "a PDC is not listed");
+        let found = self.finders[side].endpoint_for(&packet);
+        if let Some(id) = uet::pds::named_pdc(packet.head) {
+            assert_eq!(found, endpoint.table.find(&packet.envelope, id).map(|_| PID));
+        }
         endpoint.receive(&packet, network.now, network);
     }
 

@@ -3,13 +3,14 @@
 //! An [`Endpoint`] holds the RU QPs of one PIDonFEP, and so of one PD, with the packet delivery
 //! contexts (PDCs) that they share. A PDC opens with its first packet and closes when it has been
 //! idle. It joins an `initiator`, which sends messages, to a `target`, which sends only responses
-//! and the data of reads. The [`Directory`] says which endpoint a packet is for.
+//! and the data of reads. A [`Finder`] says which endpoint a packet is for.
 
 mod atomic;
 mod channel;
 mod directory;
 mod endpoint;
 mod entropy;
+mod finder;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inbound;
@@ -26,7 +27,8 @@ mod target;
 mod tests;
 
 pub use directory::Directory;
-pub use endpoint::{Config, Endpoint, addressee};
+pub use endpoint::{Config, Endpoint};
+pub use finder::{Finder, addressee};
 pub use qps::QpKey;
 
 use crate::host::clock::Time;

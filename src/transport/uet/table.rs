@@ -22,27 +22,37 @@ pub struct Flow {
     pub ordered: Option<(RuNumber, RuNumber)>,
 }
 
-/// A map to PDCs that remembers its last answer, since packets and requests come in runs.
-struct Index<K> {
-    all: FxHashMap<K, usize>,
-    last: Option<(K, usize)>,
+/// A map that remembers its last answer, since packets and requests come in runs.
+pub struct Index<K, V = usize> {
+    all: FxHashMap<K, V>,
+    last: Option<(K, V)>,
 }
 
-impl<K: Copy + Eq + Hash> Index<K> {
-    fn new() -> Self {
+impl<K: Copy + Eq + Hash, V: Copy> Index<K, V> {
+    pub fn new() -> Self {
         Self { all: FxHashMap::default(), last: None }
     }
 
     #[inline]
-    fn get(&mut self, name: &K) -> Option<usize> {
+    pub fn get(&mut self, name: &K) -> Option<V> {
         match &self.last {
-            Some((last, key)) if last == name => Some(*key),
+            Some((last, value)) if last == name => Some(*value),
             _ => Some(self.last.insert((*name, *self.all.get(name)?)).1),
         }
     }
 
+    /// For a name that it does not have.
+    pub fn insert(&mut self, name: K, value: V) {
+        self.all.insert(name, value);
+    }
+
     fn remove(&mut self, name: &K) {
         self.all.remove(name);
+        self.last = None;
+    }
+
+    pub fn clear(&mut self) {
+        self.all.clear();
         self.last = None;
     }
 }
@@ -83,7 +93,7 @@ impl Table {
 
     pub fn add_initiator(&mut self, flow: Flow, pdc: Pdc) -> usize {
         let key = self.pdcs.insert(pdc);
-        self.by_flow.all.insert(flow, key);
+        self.by_flow.insert(flow, key);
         key
     }
 
@@ -102,7 +112,7 @@ impl Table {
         let peer = channel.path.envelope.dst;
         let Some(id) = self.directory.open(self.pid_on_fep, peer, opening) else { return false };
         channel.local_id = id;
-        self.by_id.all.insert((peer, id), key);
+        self.by_id.insert((peer, id), key);
         self.by_opening.extend(opening.map(|opening| (opening, key)));
         true
     }

@@ -17,6 +17,9 @@ const FIELD: u16 = 1 << 12;
 pub struct RuNumber(u32);
 
 impl RuNumber {
+    /// How many PIDonFEPs there are.
+    pub const PIDS: u16 = FIELD;
+
     pub fn new(number: u32) -> Result<Self> {
         ensure!(number & RESERVED == 0, EINVAL, "QPN {number:#x} has reserved bits (30 to 24) set");
         Ok(Self(number))

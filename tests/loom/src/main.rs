@@ -21,16 +21,17 @@ mod ring;
 mod sleep;
 #[rustfmt::skip]
 #[allow(dead_code)]
-#[path = "../../../src/engine/timers.rs"]
-mod timers;
+#[path = "../../../src/engine/doorbells.rs"]
+mod doorbells;
 
-use real_std::{arch, cmp, collections, hint, time};
+use real_std::{arch, boxed, hint, iter};
 use surroundings::{host, memory, sync, wire};
 
 fn main() {
-    let models: [(&str, fn()); 4] = [
+    let models: [(&str, fn()); 5] = [
         ("records arrive whole and in order", models::records_arrive_whole_and_in_order),
         ("a sleeping reader is woken", models::a_sleeping_reader_is_woken),
+        ("no doorbell is missed", models::no_doorbell_is_missed),
         ("a new deadline is not slept through", models::a_new_deadline_is_not_slept_through),
         ("arming ends a nap", models::arming_ends_a_nap),
     ];

@@ -1,9 +1,9 @@
 //! Each function is run once for every way in which its two threads can interleave.
 
+use crate::doorbells::Doorbells;
 use crate::host::{clock::Time, mapping::Mapping};
 use crate::ring::{self, Label, Reader, Writer};
 use crate::sleep::{Depth, Sleep};
-use crate::timers::{Timer, Timers};
 use crate::wire::ip::Protocol;
 use loom::thread;
 use real_std::rc::Rc;
@@ -56,24 +56,36 @@ pub fn a_sleeping_reader_is_woken() {
     assert!(rings || !sleeps);
 }
 
-/// The program fires one timer and sets the next, as the progress thread goes to sleep.
+/// Two numbers in one word ring while the dispatcher answers.
+pub fn no_doorbell_is_missed() {
+    let doorbells = Rc::new(Doorbells::new(2));
+    let theirs = doorbells.clone();
+    let program = thread::spawn(move || (0..2).for_each(|number| theirs.ring(number)));
+    let mut answered = vec![];
+    doorbells.answer(|number| answered.push(number));
+    program.join().unwrap();
+    doorbells.answer(|number| answered.push(number));
+    assert_eq!(answered, [0, 1]);
+}
+
+/// The program sets a deadline as the progress thread goes to sleep. The thread's last watch ended
+/// before that deadline, and its next will end after it.
 pub fn a_new_deadline_is_not_slept_through() {
-    const DEADLINE: Time = Time(20);
-    let shared = Rc::new((Sleep::default(), Timers::default()));
-    let (sleep, timers) = &*shared;
-    timers.add(Timer::Ru(0), Time(10));
-    timers.add(Timer::Cm, Time(30));
+    let shared = Rc::new((Sleep::default(), Doorbells::new(1)));
+    let (sleep, doorbells) = &*shared;
+    sleep.watch_until(Time(10));
 
     let theirs = shared.clone();
     let program = thread::spawn(move || {
-        let (sleep, timers) = &*theirs;
-        assert_eq!(timers.pop_due(Time(10)), Some(Timer::Ru(0)));
-        timers.add(Timer::Ru(0), DEADLINE) && sleep.notice_deadline()
+        let (sleep, doorbells) = &*theirs;
+        doorbells.ring(0);
+        sleep.notice_deadline(Time(20))
     });
     assert_eq!(sleep.announce(false), Depth::Watch);
-    let wakes_at = timers.earliest();
-    let rings = program.join().unwrap();
-    assert!(rings || wakes_at <= DEADLINE);
+    let sleeps = doorbells.are_silent();
+    sleep.watch_until(Time(30));
+    let wakes_it = program.join().unwrap();
+    assert!(wakes_it || !sleeps);
 }
 
 /// The program polls for the last time and arms its CQ, as the progress thread goes to sleep.

@@ -35,8 +35,8 @@ pub mod sync {
                         self.0.swap(value, order)
                     }
 
-                    pub fn fetch_min(&self, value: $word, order: Ordering) -> $word {
-                        self.0.fetch_min(value, order)
+                    pub fn fetch_or(&self, value: $word, order: Ordering) -> $word {
+                        self.0.fetch_or(value, order)
                     }
                 }
             };
@@ -54,14 +54,6 @@ pub mod host {
         impl Time {
             pub const NEVER: Self = Self(u64::MAX);
         }
-
-        impl core::ops::Add<core::time::Duration> for Time {
-            type Output = Self;
-
-            fn add(self, later: core::time::Duration) -> Self {
-                Self(self.0.saturating_add(later.as_nanos() as u64))
-            }
-        }
     }
 
     pub mod mapping {
@@ -75,17 +67,6 @@ pub mod host {
         impl Mapping {
             pub fn words(&self) -> &[AtomicU64] {
                 &self.0
-            }
-        }
-    }
-
-    pub mod sync {
-        #[derive(Default)]
-        pub struct SpinLock<T>(loom::sync::Mutex<T>);
-
-        impl<T> SpinLock<T> {
-            pub fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
-                self.0.lock().unwrap()
             }
         }
     }

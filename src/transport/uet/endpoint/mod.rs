@@ -3,8 +3,6 @@
 mod receive;
 mod schedule;
 
-pub use receive::addressee;
-
 use super::Io;
 use super::channel::{self, Channel};
 use super::directory::Directory;
@@ -97,6 +95,10 @@ impl Endpoint {
 
     pub fn qps(&self) -> impl Iterator<Item = (QpKey, &RuQp)> {
         self.qps.iter()
+    }
+
+    pub fn pid_on_fep(&self) -> u16 {
+        self.config.pid_on_fep
     }
 
     pub fn has_pid(&self, pid_on_fep: u16) -> bool {

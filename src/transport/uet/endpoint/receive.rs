@@ -14,29 +14,7 @@ use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode};
 use crate::wire::uet::ses::ReturnCode;
 use crate::wire::uet::{self, Pds, Ses};
 
-/// The PIDonFEP whose holder should get a packet that names no PDC.
-#[inline]
-pub fn addressee(packet: &Packet<'_>) -> Option<u16> {
-    if pds::named_pdc(packet.head).is_some() {
-        return None;
-    }
-    match uet::Packet::parse(packet.head).ok()? {
-        uet::Packet {
-            pds: Pds::Request(pds::Request { destination: Destination::Syn { .. }, .. }),
-            ses: Ses::Request(request),
-            ..
-        } => Some(request.pid_on_fep),
-        _ => None,
-    }
-}
-
 impl Endpoint {
-    /// Whether the packet names one of its PDCs.
-    #[inline]
-    pub fn has_pdc_of(&mut self, packet: &Packet<'_>) -> bool {
-        pds::named_pdc(packet.head).and_then(|id| self.table.find(&packet.envelope, id)).is_some()
-    }
-
     #[inline]
     pub fn receive(&mut self, packet: &Packet<'_>, now: Time, out: &mut impl Outlet) {
         let Ok(uet::Packet { pds, ses, payload }) = uet::Packet::parse(packet.head) else {
@@ -102,8 +80,8 @@ impl Endpoint {
         else {
             return Err(NackCode::INVALID_SYN);
         };
-        let start = psn - u32::from(offset);
-        let opening = Opening::of(arrival.envelope, spdcid, start);
+        let opening = Opening::of_syn(arrival.envelope, pds).ok_or(NackCode::INVALID_SYN)?;
+        let start = opening.start;
         if let Some(key) = self.table.opened_by(&opening) {
             return Ok(Some(key));
         }

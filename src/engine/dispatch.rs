@@ -1,0 +1,175 @@
+//! The work that belongs to no caller: packets that have arrived, and deadlines that have passed.
+//!
+//! One thread at a time does it, and is the *dispatcher* meanwhile. On the way of a message nobody
+//! waits for that role, and the dispatcher waits for no station: it puts a busy one off, keeps its
+//! packets and comes back. Stations reach it through their doorbells.
+
+use super::backlog::Backlog;
+use super::notice::Owner;
+use super::receive::Pass;
+use super::ru::ActiveRu;
+use super::stations::Stations;
+use super::timers::Timers;
+use super::{Engine, Visit};
+use crate::host::clock::{self, Time};
+use crate::host::sync::Mutex;
+use crate::transport::Packet;
+use crate::transport::uet::{Directory, Finder};
+use std::sync::Arc;
+
+pub struct Dispatcher {
+    pub stations: Stations,
+    /// Takes the UET packets that are for no station of ours.
+    pub vacant: Mutex<ActiveRu>,
+    pub pdcs: Finder,
+    pub backlog: Backlog,
+    timers: Timers,
+}
+
+impl Engine {
+    /// Does the work that is due, unless another thread is doing it. Returns whether packets had
+    /// arrived. `thorough` reads even the sockets that have long been silent.
+    #[inline]
+    pub(super) fn advance(&self, now: Time, thorough: bool) -> bool {
+        self.try_dispatch(now, |dispatcher, visit| {
+            let received = dispatcher.receive(visit, thorough);
+            // After receiving, so that an ACK that is already here stops its timer.
+            if !received || thorough || dispatcher.timers.is_overdue(now) {
+                while let Some(owner) = dispatcher.timers.pop_due(now) {
+                    dispatcher.call_on(owner, visit);
+                }
+            }
+            received
+        })
+    }
+
+    /// Like `advance`, but fires no timers.
+    pub(super) fn receive(&self, now: Time, thorough: bool) {
+        self.try_dispatch(now, |dispatcher, visit| dispatcher.receive(visit, thorough));
+    }
+
+    /// Has the dispatcher let go of the stations that are gone, though no packet may ever come.
+    pub(super) fn tidy(&self) {
+        self.try_dispatch(clock::now(), |_, _| false);
+    }
+
+    /// Receives a packet that the switchboard has read.
+    pub(super) fn receive_stray(&self, packet: &Packet<'_>, was_relayed: bool, now: Time) {
+        self.dispatcher.lock().take_turn(self, now, |dispatcher, visit| {
+            // Packets that came straight to us may have been sent before it.
+            let mut inbox = self.links.inbox.lock();
+            inbox.collect(true);
+            Pass::make(dispatcher, visit, |pass| {
+                inbox.drain(&mut |packet| pass.deliver(packet, false));
+                pass.deliver(packet, was_relayed);
+            });
+            true
+        });
+    }
+
+    #[inline]
+    fn try_dispatch(
+        &self,
+        now: Time,
+        work: impl FnOnce(&mut Dispatcher, Visit<'_>) -> bool,
+    ) -> bool {
+        self.dispatcher.try_lock().is_some_and(|mut it| it.take_turn(self, now, work))
+    }
+}
+
+impl Dispatcher {
+    pub fn new(directory: &Arc<Directory>) -> Self {
+        Self {
+            stations: Stations::default(),
+            vacant: Mutex::new(ActiveRu::vacant(directory)),
+            pdcs: Finder::new(directory.clone()),
+            backlog: Backlog::new(),
+            timers: Timers::default(),
+        }
+    }
+
+    /// When there is next work to do, of that which no doorbell is still ringing for.
+    pub fn deadline(&self, now: Time) -> Time {
+        self.timers.earliest().min(self.backlog.deadline(now))
+    }
+
+    /// Catches up with the stations, and then does `work`.
+    #[inline]
+    fn take_turn(
+        &mut self,
+        engine: &Engine,
+        now: Time,
+        work: impl FnOnce(&mut Self, Visit<'_>) -> bool,
+    ) -> bool {
+        let visit = Visit { engine, now, may_wait: false };
+        if !engine.doorbells.are_silent() {
+            self.answer_doorbells(visit);
+        }
+        if !self.backlog.is_empty() {
+            self.revisit(visit);
+        }
+        let outcome = work(self, visit);
+        if !self.backlog.is_empty() {
+            engine.progress.notice_deadline(&engine.links, self.backlog.deadline(now));
+        }
+        outcome
+    }
+
+    #[inline]
+    fn receive(&mut self, visit: Visit<'_>, thorough: bool) -> bool {
+        let Some(mut inbox) = visit.engine.links.inbox.try_lock() else { return false };
+        inbox.collect(thorough)
+            && Pass::make(self, visit, |pass| inbox.drain(&mut |it| pass.deliver(it, false))) > 0
+    }
+
+    fn answer_doorbells(&mut self, visit: Visit<'_>) {
+        let engine = visit.engine;
+        engine.doorbells.answer(|number| {
+            let owner = Owner::of_doorbell(number, engine.links.slot);
+            let (deadline, is_urgent) = match owner {
+                Owner::Cm => engine.cm.notice.take(),
+                Owner::PdcIds => engine.pdc_shortage.take(),
+                Owner::Qp(_) | Owner::Ru(_) => self.read_notice(owner, engine),
+            };
+            if deadline != Time::NEVER {
+                self.timers.add(owner, deadline);
+            }
+            if is_urgent {
+                self.call_on(owner, visit);
+            }
+        });
+    }
+
+    /// A station also rings when it is new, and when it has gone.
+    fn read_notice(&mut self, owner: Owner, engine: &Engine) -> (Time, bool) {
+        let Self { stations, timers, .. } = self;
+        if stations.notice(owner).is_none_or(|notice| notice.is_gone()) {
+            let was_known = stations.notice(owner).is_some();
+            stations.copy(owner, &engine.stations.read());
+            if was_known {
+                timers.owner_left(|owner| owner == Owner::Cm || stations.notice(owner).is_some());
+            }
+        }
+        stations.notice(owner).map_or((Time::NEVER, false), |notice| notice.take())
+    }
+
+    #[cold]
+    fn revisit(&mut self, visit: Visit<'_>) {
+        let mut index = 0;
+        while let Some(owner) = self.backlog.owner(index) {
+            self.call_on(owner, visit);
+            index += usize::from(self.backlog.owner(index) == Some(owner));
+        }
+    }
+
+    /// Lets an owner do whatever is due.
+    fn call_on(&mut self, owner: Owner, visit: Visit<'_>) {
+        match owner {
+            Owner::Cm => visit.engine.on_cm_timer(visit.now),
+            Owner::PdcIds => {
+                self.stations.ru.values().for_each(|station| station.give_up_ids(visit));
+            }
+            Owner::Qp(_) | Owner::Ru(_) => Pass::make(self, visit, |pass| pass.call_on(owner)),
+        }
+    }
+}
