@@ -3,29 +3,25 @@
 use crate::wire::Slot;
 use crate::wire::ip::{IPV4_HEADER, Protocol};
 use crate::wire::roce;
+use crate::wire::uet::pds;
 use libc::{BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP};
 use libc::{
     BPF_JSET, BPF_LD, BPF_LSH, BPF_MISC, BPF_RET, BPF_RSH, BPF_TAX, BPF_W, BPF_X, sock_filter,
 };
 
-/// Sets of PDS types: those that name the receiver's PDC, and those that do unless SYN is set.
-const PDS_REPLIES: u32 = 1 << 7 | 1 << 8 | 1 << 9 | 1 << 10 | 1 << 12;
-const PDS_REQUESTS: u32 = 1 << 2 | 1 << 3 | 1 << 11 | 1 << 13 | 1 << 14;
 const PDS_TYPE_SHIFT: u32 = 3;
-const PDS_SYN: u8 = 0x04;
 const PDS_DEST_PDC: usize = 10;
 
 /// The slot that a packet's numbers name. Packets for QP 1, for a multicast group or for a PDC
 /// that does not exist yet name none.
 #[inline]
 pub fn slot_of(protocol: Protocol, packet: &[u8]) -> Option<Slot> {
-    if protocol == Protocol::Roce {
-        return roce::dest_qp(packet)?.slot();
+    match protocol {
+        Protocol::Roce => roce::dest_qp(packet)?.slot(),
+        Protocol::UetUdp | Protocol::UetIp => {
+            pds::named_pdc(packet).map(|id| Slot::from_top_byte(id.to_be_bytes()[0]))
+        }
     }
-    let top_byte = *packet.get(PDS_DEST_PDC)?;
-    let kind = 1 << (packet[0] >> PDS_TYPE_SHIFT);
-    let named = if packet[1] & PDS_SYN == 0 { PDS_REPLIES | PDS_REQUESTS } else { PDS_REPLIES };
-    (kind & named != 0).then_some(Slot::from_top_byte(top_byte))
 }
 
 /// A socket's place in its `SO_REUSEPORT` group. Place 0 is the common socket.
@@ -60,10 +56,10 @@ fn find_place(protocol: Protocol, at: u32, unnamed: u32) -> Vec<sock_filter> {
             step(BPF_MISC | BPF_TAX, 0),
             step(BPF_LD, 1),
             step(BPF_ALU | BPF_LSH | BPF_X, 0),
-            jump(BPF_JMP | BPF_JSET, PDS_REPLIES, 4, 0),
-            jump(BPF_JMP | BPF_JSET, PDS_REQUESTS, 0, 2),
+            jump(BPF_JMP | BPF_JSET, pds::REPLIES, 4, 0),
+            jump(BPF_JMP | BPF_JSET, pds::REQUESTS, 0, 2),
             byte(1),
-            jump(BPF_JMP | BPF_JSET, PDS_SYN.into(), 0, 1),
+            jump(BPF_JMP | BPF_JSET, pds::SYN.into(), 0, 1),
             step(BPF_RET, unnamed),
             byte(PDS_DEST_PDC),
         ],

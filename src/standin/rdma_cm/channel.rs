@@ -97,13 +97,18 @@ impl Mailbox {
         }
     }
 
-    /// Announces no more events. If `is_patient`, it refuses while another thread may have seen
-    /// one announced: that thread would go on to read it, and block for ever if it were gone.
-    pub fn close(&self, is_patient: bool) -> bool {
+    /// Announces no more events.
+    pub fn close(&self) {
+        let _channel = self.channel.lock();
+        self.is_closing.store(true, Relaxed);
+    }
+
+    /// The same, unless another thread may have seen one announced: that thread would go on to
+    /// read it, and block for ever if it were gone.
+    pub fn try_close(&self) -> bool {
         let channel = self.channel.lock();
         let queue = channel.queue.lock();
-        let must_wait = is_patient
-            && queue.reader.is_some_and(|reader| reader != thread::own_id())
+        let must_wait = queue.reader.is_some_and(|reader| reader != thread::own_id())
             && queue.events.iter().any(|(handle, _)| *handle == self.handle);
         self.is_closing.store(!must_wait, Relaxed);
         !must_wait

@@ -51,18 +51,21 @@ impl Request<'_> {
 }
 
 impl Table {
-    /// `None` asks to be called again shortly, and only if `is_patient`.
-    pub(super) fn execute(
-        &mut self,
-        channel: &Arc<Channel>,
-        request: &Request,
-        is_patient: bool,
-    ) -> Result<Option<Outcome>> {
+    /// Whether the command would take back an event that another thread is about to read.
+    pub(super) fn should_wait(&mut self, channel: &Arc<Channel>, request: &Request) -> bool {
+        let mut call = Call { table: self, channel, request };
+        request.command == RDMA_USER_CM_CMD_DESTROY_ID
+            && call
+                .id(request.input::<rdma_ucm_destroy_id>().id)
+                .is_ok_and(|id| !id.mailbox.try_close())
+    }
+
+    pub(super) fn execute(&mut self, channel: &Arc<Channel>, request: &Request) -> Result<Outcome> {
         let mut call = Call { table: self, channel, request };
         match request.command {
-            RDMA_USER_CM_CMD_GET_EVENT => return call.get_event(request.input()).map(Some),
+            RDMA_USER_CM_CMD_GET_EVENT => return call.get_event(request.input()),
             RDMA_USER_CM_CMD_CREATE_ID => call.create_id(request.input()),
-            RDMA_USER_CM_CMD_DESTROY_ID => return call.destroy_id(request.input(), is_patient),
+            RDMA_USER_CM_CMD_DESTROY_ID => call.destroy_id(request.input()),
             RDMA_USER_CM_CMD_MIGRATE_ID => call.migrate_id(request.input()),
             RDMA_USER_CM_CMD_BIND_IP => call.bind(request.input()),
             RDMA_USER_CM_CMD_RESOLVE_IP => call.resolve_address(request.input()),
@@ -86,7 +89,7 @@ impl Table {
             // Librdmacm tries BIND with AF_IB first. Refused, it keeps to the commands above.
             command => Err(error!(EOPNOTSUPP, "command {command} is for AF_IB").expected()),
         }?;
-        Ok(Some(Outcome::Done))
+        Ok(Outcome::Done)
     }
 }
 
@@ -118,21 +121,15 @@ impl Call<'_> {
         Ok(())
     }
 
-    fn destroy_id(
-        &mut self,
-        input: rdma_ucm_destroy_id,
-        is_patient: bool,
-    ) -> Result<Option<Outcome>> {
+    fn destroy_id(&mut self, input: rdma_ucm_destroy_id) -> Result<()> {
         let output = self.request.output(input.response)?;
-        if !self.id(input.id)?.mailbox.close(is_patient) {
-            return Ok(None);
-        }
+        self.id(input.id)?.mailbox.close();
         let events_reported = self.id(input.id)?.events_reported;
         self.table.groups.retain(|_, group| group.mailbox.handle != input.id);
         self.table.ids.remove(input.id as usize);
         self.channel.settle(self.request.fd);
         output.write(&rdma_ucm_destroy_id_resp { events_reported });
-        Ok(Some(Outcome::Done))
+        Ok(())
     }
 
     fn migrate_id(&mut self, input: rdma_ucm_migrate_id) -> Result<()> {

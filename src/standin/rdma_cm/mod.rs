@@ -69,8 +69,8 @@ pub fn execute(inode: Inode, request: &Request) -> Result<Outcome> {
         let Some(channel) = table.channels.get(&inode).cloned() else {
             bail!(EACCES, "the event channel is the parent process's; create another after fork");
         };
-        if let Some(outcome) = table.execute(&channel, request, clock::now() < deadline)? {
-            return Ok(outcome);
+        if !table.should_wait(&channel, request) || clock::now() >= deadline {
+            return table.execute(&channel, request);
         }
         drop(table);
         fd::sleep(Duration::from_micros(200));

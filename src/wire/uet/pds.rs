@@ -18,13 +18,18 @@ const NACK_CCX: u16 = 12;
 const RUD_CC_REQUEST: u16 = 13;
 const ROD_CC_REQUEST: u16 = 14;
 
+/// Sets of types: those that name the receiver's PDC, and those that do unless SYN is set.
+pub const REPLIES: u32 = 1 << ACK | 1 << ACK_CC | 1 << ACK_CCX | 1 << NACK | 1 << NACK_CCX;
+pub const REQUESTS: u32 =
+    1 << RUD_REQUEST | 1 << ROD_REQUEST | 1 << CONTROL | 1 << RUD_CC_REQUEST | 1 << ROD_CC_REQUEST;
+
 const ECN_MARKED: u16 = 0x20;
 const CONTROL_IS_ROD: u16 = 0x20;
 const RETRANSMITTED: u16 = 0x10;
 const ACK_REQUESTED: u16 = 0x08;
 const ANSWERS_PROBE: u16 = 0x08;
 const NACK_OF_RUDI: u16 = 0x08;
-const SYN: u16 = 0x04;
+pub const SYN: u16 = 0x04;
 const CLOSE_REQUESTED: u16 = 0x04;
 const CLEAR_REQUESTED: u16 = 0x02;
 
@@ -57,8 +62,8 @@ pub fn is_ack_and_answer(first: &[u8], second: &[u8]) -> bool {
 pub fn named_pdc(packet: &[u8]) -> Option<u16> {
     let (common, _) = CommonLayout::read_from_prefix(packet).ok()?;
     let prologue = common.prologue.get();
-    let is_reply = matches!(prologue >> 11, ACK | ACK_CC | ACK_CCX | NACK | NACK_CCX);
-    (is_reply || prologue & SYN == 0).then(|| common.dpdcid.get())
+    let naming = if prologue & SYN == 0 { REPLIES | REQUESTS } else { REPLIES };
+    (naming & 1 << (prologue >> 11) != 0).then(|| common.dpdcid.get())
 }
 
 /// How a packet delivery context (PDC) orders its packets.
