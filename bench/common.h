@@ -1,4 +1,4 @@
-/* What the programs that send RC traffic share. */
+/* What the programs that use verbs share. */
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-static void need(bool is_fine, const char *what)
+static inline void need(bool is_fine, const char *what)
 {
 	if (!is_fine) {
 		fprintf(stderr, "%s failed\n", what);
@@ -15,16 +15,21 @@ static void need(bool is_fine, const char *what)
 	}
 }
 
-static double seconds(void)
+static inline double seconds_on(clockid_t clock)
 {
 	struct timespec now;
 
-	clock_gettime(CLOCK_MONOTONIC, &now);
+	clock_gettime(clock, &now);
 	return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
+static inline double seconds(void)
+{
+	return seconds_on(CLOCK_MONOTONIC);
+}
+
 /* Opens the first device, and gives the way to its own address. */
-static struct ibv_context *open_first_device(struct ibv_ah_attr *path)
+static inline struct ibv_context *open_first_device(struct ibv_ah_attr *path)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context = devices && *devices ? ibv_open_device(*devices) : NULL;
@@ -34,7 +39,7 @@ static struct ibv_context *open_first_device(struct ibv_ah_attr *path)
 	return context;
 }
 
-static void connect_rc(struct ibv_qp *qp, struct ibv_ah_attr path, uint32_t peer)
+static inline void connect_rc(struct ibv_qp *qp, struct ibv_ah_attr path, uint32_t peer)
 {
 	static const int masks[] = {
 		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,

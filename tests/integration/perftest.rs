@@ -31,10 +31,11 @@ fn defaults(network: &Network) {
     run(network, "send_bw write_bw read_bw atomic_bw send_lat write_lat read_lat atomic_lat", "");
 }
 
-/// Atomics have only one size. Most of the time goes to perftest measuring the clock after each.
+/// Atomics have only one size. Most of the time goes to perftest measuring the clock after each,
+/// which a latency test spares itself if it reports cycles.
 fn all_sizes(network: &Network) {
     let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
-    for test in ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"] {
+    for test in ["send_bw", "write_bw", "read_bw", "send_lat -C", "write_lat -C", "read_lat -C"] {
         let line = format!("ib_{test} -F -a -n 5");
         let [_, client] =
             network.run_pair_with(TCP_PORT, |host| host.ferrule(&line).time_limit(SLOW));
