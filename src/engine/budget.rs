@@ -18,6 +18,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 const LARGEST_PACKET: u32 = Capacity::cost(MAX_PAYLOAD as u32);
+/// As many as fit one datagram.
+const BURST: u32 = (u16::MAX as u32 / MAX_PAYLOAD as u32) * LARGEST_PACKET;
 const SMALLEST_WINDOW: u32 = 4 * LARGEST_PACKET;
 /// One overflow hits many QPs, and should cut the window once.
 const BETWEEN_CUTS: Duration = Duration::from_micros(200);
@@ -33,18 +35,32 @@ pub struct Budget {
 }
 
 impl Budget {
+    fn new(mut capacity: Capacity) -> Self {
+        capacity.bytes = capacity.bytes.max(SMALLEST_WINDOW);
+        let (used, waiting, queue) = Default::default();
+        Self { capacity, window: capacity.bytes.into(), used, waiting, queue }
+    }
+
     pub fn is_shared_memory(&self) -> bool {
         self.capacity.is_shared_memory
     }
 
-    /// What is free, once that is enough for a worthwhile burst.
+    /// The least of `window` that is worth a turn. A burst holds one QP's packets and is answered
+    /// by one ACK, so on a socket a small turn makes room for no more than another small one.
+    #[inline]
+    fn least_turn(&self, window: u32) -> u32 {
+        let burst = if self.capacity.is_shared_memory { LARGEST_PACKET } else { BURST };
+        burst.min(window / 2).max(window / 8)
+    }
+
+    /// What is free, once that is worth a turn.
     #[inline]
     fn free(&self) -> u32 {
         let window = self.window.load(Relaxed);
         // Sequentially consistent with `waiting`: of one who frees and one who starts to wait,
         // at least one sees the other.
         let free = window.saturating_sub(self.used.load(SeqCst));
-        if free >= (window / 8).max(LARGEST_PACKET) { free } else { 0 }
+        if free >= self.least_turn(window) { free } else { 0 }
     }
 
     /// The window of a QP that holds `held` and whose packets cost `cost` each.
@@ -53,7 +69,7 @@ impl Budget {
         let (window, used) = (self.window.load(Relaxed), self.used.load(Relaxed));
         let may_send = has_turn || self.waiting.load(Relaxed) == 0;
         // Many QPs with a few packets each would fill it without ever asking for an ACK.
-        let is_crowded = used.saturating_sub(held) > window / 2;
+        let is_crowded = used.saturating_sub(held) > (window - self.least_turn(window)) / 2;
         Window {
             packets: if may_send { self.free() / cost } else { 0 },
             ack_every: if is_crowded { 1 } else { window / cost / 4 },
@@ -124,16 +140,26 @@ impl Budgets {
         if budgets.len() == budgets.capacity() {
             budgets.retain(|_, budget| budget.strong_count() > 0);
         }
-        let mut capacity = links.capacity(path);
-        capacity.bytes = capacity.bytes.max(SMALLEST_WINDOW);
-        let budget = Arc::new(Budget {
-            capacity,
-            window: capacity.bytes.into(),
-            used: 0.into(),
-            waiting: 0.into(),
-            queue: SpinLock::default(),
-        });
+        let budget = Arc::new(Budget::new(links.capacity(path)));
         budgets.insert(peer, Arc::downgrade(&budget));
         budget
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The packets that may leave when `used` of 36 are in flight.
+    fn allowed(used: u32, is_shared_memory: bool) -> u32 {
+        let budget = Budget::new(Capacity { bytes: 36 * LARGEST_PACKET, is_shared_memory });
+        budget.settle(0, used * LARGEST_PACKET);
+        budget.window(0, LARGEST_PACKET, true).packets
+    }
+
+    #[test]
+    fn a_turn_on_a_socket_waits_for_room_for_a_burst() {
+        assert_eq!([21, 22].map(|used| allowed(used, false)), [15, 0]);
+        assert_eq!(allowed(22, true), 14);
     }
 }
