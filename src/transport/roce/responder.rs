@@ -33,6 +33,9 @@ enum Reply {
     Atomic {
         original: u64,
     },
+    /// To a duplicate that can no longer be answered. It may be a late copy of a request that has
+    /// long completed, so our own QP does not fail.
+    Refused(Nak),
 }
 
 const EMPTY_READ: Reply = Reply::Read { address: 0, key: 0, len: 0, first: true };
@@ -138,6 +141,7 @@ impl Responder {
             let reply = one_sided(qp, headers, arrival.payload)?;
             match reply {
                 Reply::Read { len, .. } => psns = packet_count(len, qp.attr.mtu()),
+                Reply::Refused(_) => {}
                 Reply::Atomic { original } => {
                     if self.atomics.len() == DEPTH {
                         self.atomics.pop_front();
@@ -195,7 +199,11 @@ impl Responder {
             Operation::Read => {
                 let was_executed =
                     packet_count(headers.length, qp.attr.mtu()) <= expected.since(psn);
-                read(qp, headers).ok().filter(|_| was_executed)
+                let reply = match read(qp, headers) {
+                    Err(Refusal::Error(violation)) => Some(Reply::Refused(violation.nak)),
+                    outcome => outcome.ok(),
+                };
+                reply.filter(|_| was_executed)
             }
             Operation::CompareSwap | Operation::FetchAdd => {
                 let saved = self.atomics.iter().rev().find(|&&(saved, _)| saved == psn);
@@ -280,6 +288,14 @@ impl Queued {
             Reply::Atomic { original } => {
                 let headers =
                     Headers { operand: original, ..response(Operation::AtomicAck, to, psn, msn) };
+                out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
+                Ok(None)
+            }
+            Reply::Refused(nak) => {
+                let headers = Headers {
+                    syndrome: Syndrome::Nak(nak),
+                    ..response(Operation::Ack, to, psn, msn)
+                };
                 out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
                 Ok(None)
             }

@@ -278,13 +278,42 @@ fn replies_that_leave_together_each_count_their_own_message() {
     );
 }
 
-#[test]
-fn nothing_is_executed_behind_a_read_whose_region_has_gone() {
-    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
-    let Host { pd, memory, .. } = &pair.hosts[1];
+fn readable_region(Host { pd, memory, .. }: &Host) -> (Mr, Remote) {
     let spec = MrSpec { memory: memory.clone(), iova: 0, access: Access::REMOTE_READ };
     let region = Mr::new(pd, spec).unwrap();
     let remote = Remote { address: 0, key: region.key().into() };
+    (region, remote)
+}
+
+#[test]
+fn a_repeated_read_whose_region_has_gone_fails_only_if_its_answer_was_lost() {
+    for (is_lost, status) in [(true, Status::RemoteAccess), (false, Status::Success)] {
+        let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
+        let (region, remote) = readable_region(&pair.hosts[1]);
+        pair.post(0, 0, Operation::Read { remote }, 8);
+        pair.run(Duration::ZERO);
+        pair.network.now = pair.network.next_arrival();
+        let read = pair.network.receive().unwrap();
+        pair.deliver(&read);
+        pair.run(Duration::ZERO);
+        drop(region);
+        if is_lost {
+            pair.network.now = pair.network.next_arrival();
+            pair.network.receive().unwrap();
+        } else {
+            pair.run(Duration::from_secs(1));
+            pair.deliver(&read);
+        }
+        pair.run(Duration::from_secs(100));
+        assert_eq!(statuses(&pair.hosts[0]), [status]);
+        assert_eq!(pair.qps.map(|it| it.qp.state() == QpState::Rts), [!is_lost, true]);
+    }
+}
+
+#[test]
+fn nothing_is_executed_behind_a_read_whose_region_has_gone() {
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
+    let (region, remote) = readable_region(&pair.hosts[1]);
     pair.window = 8;
     pair.hosts[0].write(CELL, &[2; 8]);
     pair.post(0, 0, Operation::Read { remote }, 8);
