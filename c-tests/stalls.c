@@ -1,43 +1,10 @@
-/* A thread that stops inside one queue pair, as when it is preempted or its memory is swapped out,
- * holds up no other. Here it stops at a page fault, and the handler is the rest of the program. */
-#include <signal.h>
-#include <sys/mman.h>
-
+/* A thread that stops inside one queue pair holds up no other. */
+#include "support/stall.h"
 #include "support/stress.h"
 
 enum { LENGTH = 32 };
 
 static struct pair stalled, bystanders;
-static uint8_t *guarded;
-static void (*meanwhile)(void);
-static volatile sig_atomic_t faults;
-
-static void on_fault(int number)
-{
-	(void)number;
-	meanwhile();
-	CHECK_OK(mprotect(guarded, LENGTH, PROT_READ | PROT_WRITE));
-	faults++;
-}
-
-static void guard(uint8_t *page, void (*work)(void))
-{
-	guarded = page;
-	meanwhile = work;
-	faults = 0;
-	CHECK_OK(sigaction(SIGSEGV, &(struct sigaction){ .sa_handler = on_fault }, NULL));
-	CHECK_OK(mprotect(page, LENGTH, PROT_NONE));
-}
-
-/* Does `work` in the middle of posting a receive of the whole buffer, which sends nothing. */
-static void stall_in(struct endpoint *endpoint, void (*work)(void))
-{
-	struct ibv_sge *sge = (struct ibv_sge *)memory_new(LENGTH);
-	*sge = buffer_sge(&endpoint->buffer, 0, endpoint->buffer.length);
-	guard((uint8_t *)sge, work);
-	CHECK_OK(try_post_recv(endpoint, RECV_ID, sge, 1));
-	CHECK_EQ(faults, 1);
-}
 
 static struct pair pair_with_buffers(enum ibv_qp_type type, size_t size)
 {
@@ -66,7 +33,7 @@ TEST(packets_wait_for_their_own_queue_pair_only)
 			stalled = pair_of(*type);
 			transfer((struct pair){ stalled.b, stalled.a }, IBV_WR_SEND, LENGTH);
 			fill_blank(stalled.b->buffer.data, LENGTH + GRH_SIZE);
-			stall_in(stalled.b, send_and_use_bystanders);
+			stall_in(stalled.b->qp, &stalled.b->buffer, send_and_use_bystanders);
 
 			/* With no poll to help it. */
 			uint8_t *payload = stalled.b->buffer.data + payload_offset(stalled.b);
@@ -89,7 +56,7 @@ TEST(a_flood_for_a_stalled_queue_pair_is_dropped)
 {
 	bystanders = pair_for_exchange(IBV_QPT_RC);
 	stalled = pair_with_buffers(IBV_QPT_UC, 4 * MIB);
-	stall_in(stalled.b, flood_and_use_bystanders);
+	stall_in(stalled.b->qp, &stalled.b->buffer, flood_and_use_bystanders);
 	EXPECT_NOTHING(stalled.b->recv_cq);
 
 	fill_pattern(stalled.a->buffer.data, LENGTH, 9);
@@ -114,7 +81,7 @@ TEST(queue_pairs_to_one_process_go_on_afterwards)
 			fill_pattern(pair->a->buffer.data, LONG, victim - pairs);
 		FOR_EACH(pair, pairs)
 			post_new(pair->a, IBV_WR_RDMA_WRITE, LONG);
-		stall_in(victim->a, pause_a_while);
+		stall_in(victim->a->qp, &victim->a->buffer, pause_a_while);
 		FOR_EACH(pair, pairs) {
 			EXPECT_OK(pair->a->send_cq);
 			CHECK_PATTERN(pair->b->buffer.data, LONG, victim - pairs);
@@ -153,9 +120,9 @@ TEST(a_ring_that_is_held_stops_only_what_goes_through_it)
 	bystanders = pair_for_exchange(IBV_QPT_RC);
 
 	fill_pattern(sender->buffer.data, LENGTH, 3);
-	guard(sender->buffer.data, owe_an_ack_and_use_bystanders);
+	stall_at(sender->buffer.data, owe_an_ack_and_use_bystanders);
 	COMPLETE_NEW(sender, IBV_WR_RDMA_WRITE, LENGTH, IBV_WC_SUCCESS);
-	CHECK_EQ(faults, 1);
+	check_stalled();
 	CHECK_PATTERN(written_to->buffer.data, LENGTH, 4);
 	tell_done(neighbour.channel);
 	child_join(neighbour);

@@ -23,10 +23,15 @@ struct Kept {
     len: usize,
 }
 
-#[derive(Default)]
+struct PutOff {
+    owner: Owner,
+    since: Time,
+    /// It is no longer locked, but has asked for a packet to be offered again.
+    is_slow: bool,
+}
+
 pub struct Backlog {
-    /// Each with the time since which it has been busy.
-    owners: Vec<(Owner, Time)>,
+    owners: Vec<PutOff>,
     /// In order of arrival, with their bytes end to end.
     packets: Vec<Kept>,
     bytes: Vec<u8>,
@@ -48,22 +53,33 @@ impl Backlog {
     }
 
     pub fn owner(&self, index: usize) -> Option<Owner> {
-        self.owners.get(index).map(|&(owner, _)| owner)
+        self.owners.get(index).map(|entry| entry.owner)
     }
 
     #[inline]
-    pub fn busy_since(&self, owner: Owner) -> Option<Time> {
-        self.owners.iter().find(|&&(busy, _)| busy == owner).map(|&(_, since)| since)
+    pub fn has(&self, owner: Owner) -> bool {
+        self.owners.iter().any(|entry| entry.owner == owner)
+    }
+
+    /// Whether one besides `owner` is busy, and has not been so for long.
+    pub fn expects_another_soon(&self, owner: Owner, now: Time) -> bool {
+        let mut others = self.owners.iter().filter(|entry| entry.owner != owner);
+        others.any(|entry| !entry.is_slow && now - entry.since < PATIENCE)
     }
 
     /// When to look at the owners again.
     pub fn deadline(&self, now: Time) -> Time {
-        self.owners.last().map_or(Time::NEVER, |&(_, since)| timers::retry_time(since, now))
+        let latest = self.owners.iter().map(|entry| entry.since).max();
+        latest.map_or(Time::NEVER, |since| timers::retry_time(since, now))
     }
 
+    /// The owner has been found locked.
     pub fn put_off(&mut self, owner: Owner, now: Time) {
-        if self.busy_since(owner).is_none() {
-            self.owners.push((owner, now));
+        let fresh = PutOff { owner, since: now, is_slow: false };
+        match self.owners.iter_mut().find(|entry| entry.owner == owner) {
+            Some(entry) if entry.is_slow => *entry = fresh,
+            Some(_) => {}
+            None => self.owners.push(fresh),
         }
     }
 
@@ -77,12 +93,15 @@ impl Backlog {
         now: Time,
     ) -> Flow {
         let (start, len) = (self.bytes.len(), packet.bytes.len());
-        if self.packets.len() == MAX_PACKETS || start + len > MAX_BYTES {
-            // A group's other members must not get a second copy.
-            let may_wait = !packet.envelope.dst.is_multicast();
-            if may_wait && self.busy_since(owner).is_some_and(|since| now - since < PATIENCE) {
-                return Flow::Wait;
-            }
+        let is_full = self.packets.len() == MAX_PACKETS || start + len > MAX_BYTES;
+        let should_wait = |entry: &PutOff| entry.is_slow || is_full && now - entry.since < PATIENCE;
+        // A group's other members must not get a second copy.
+        if !packet.envelope.dst.is_multicast()
+            && self.owners.iter().any(|entry| entry.owner == owner && should_wait(entry))
+        {
+            return Flow::Wait;
+        }
+        if is_full {
             Counter::BusyQpDrops.increment();
             return Flow::Taken;
         }
@@ -120,7 +139,10 @@ impl Backlog {
             true
         });
         self.bytes.truncate(written);
-        self.owners.retain(|&(busy, _)| busy != owner || !is_taking);
+        self.owners.retain_mut(|entry| {
+            entry.is_slow |= entry.owner == owner;
+            entry.owner != owner || !is_taking
+        });
         is_taking
     }
 }
@@ -162,9 +184,22 @@ mod tests {
         let those = |indices: [usize; 2]| indices.map(|index| packets[index].clone());
         assert_eq!(release(&mut backlog, A, 2), those([0, 2]));
         assert_eq!(release(&mut backlog, B, 9), those([1, 4]));
-        assert_eq!((backlog.busy_since(A), backlog.busy_since(B)), (Some(Time(1)), None));
+        assert!(backlog.has(A) && !backlog.has(B));
         assert_eq!(release(&mut backlog, A, 9), those([3, 5]));
         assert!(backlog.is_empty() && backlog.bytes.is_empty());
+    }
+
+    #[test]
+    fn a_slow_owner_holds_up_its_link_and_loses_nothing() {
+        let (mut backlog, packet) = (Backlog::new(), [0; MAX_PAYLOAD]);
+        while keep(&mut backlog, A, &packet, Time(1)) == Flow::Taken {}
+        assert!(backlog.expects_another_soon(Owner::Cm, Time(1)));
+        assert!(release(&mut backlog, A, 0).is_empty());
+        assert!(!backlog.expects_another_soon(Owner::Cm, Time(1)));
+
+        let (envelope, later) = (backlog.packets[0].envelope, Time(1) + 2 * PATIENCE);
+        assert_eq!(backlog.keep(A, &Packet::new(envelope, &packet), false, later), Flow::Wait);
+        assert_eq!(keep(&mut backlog, A, &packet, later), Flow::Wait, "it is busy anew");
     }
 
     #[test]

@@ -103,9 +103,14 @@ impl Budget {
         }
     }
 
-    pub fn wait(&self, station: Weak<Station>) {
+    /// `keeps_place`: its turn has come, but others had taken the room by the time that it ran.
+    pub fn wait(&self, station: Weak<Station>, keeps_place: bool) {
         let queue = &mut self.queue.lock().0;
-        queue.push_back(station);
+        if keeps_place {
+            queue.push_front(station)
+        } else {
+            queue.push_back(station)
+        }
         self.waiting.store(queue.len(), SeqCst);
     }
 

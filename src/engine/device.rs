@@ -61,7 +61,7 @@ impl Device {
             dispatcher: Mutex::new(Dispatcher::new(&pdcs)),
             doorbells: Doorbells::new(Owner::DOORBELLS),
             pdcs,
-            pdc_shortage: Notice::new(Owner::PdcIds),
+            pdc_shortage: Notice::new(Owner::Uet),
             cm: Cm::new(info, links.slot, settings),
             links,
             stations: Default::default(),
@@ -75,7 +75,7 @@ impl Device {
         engine.refresh_port();
         let worker = engine.clone();
         let thread = thread::spawn(&info.name, move || {
-            // A panic loses one packet or timer. Many mean that something is broken for good.
+            // A panic loses the packets or timers at hand. Many mean that something is broken for good.
             for _ in 0..16 {
                 if catch_unwind(AssertUnwindSafe(|| worker.run(changes.as_ref()))).is_ok() {
                     return;

@@ -12,7 +12,9 @@ use super::stations::Stations;
 use super::timers::Timers;
 use super::{Engine, Visit};
 use crate::host::clock::{self, Time};
+use crate::host::counters::Counter;
 use crate::host::sync::Mutex;
+use crate::link::Flow;
 use crate::transport::Packet;
 use crate::transport::uet::{Directory, Finder};
 use std::sync::Arc;
@@ -24,6 +26,8 @@ pub struct Dispatcher {
     pub pdcs: Finder,
     pub backlog: Backlog,
     timers: Timers,
+    /// Threads read the clock before they come here, but a timer that has fired must stay due.
+    latest: Time,
 }
 
 impl Engine {
@@ -43,7 +47,7 @@ impl Engine {
         })
     }
 
-    /// Like `advance`, but fires no timers.
+    /// Like `advance`, but leaves the timers alone.
     pub(super) fn receive(&self, now: Time, thorough: bool) {
         self.try_dispatch(now, |dispatcher, visit| dispatcher.receive(visit, thorough));
     }
@@ -55,13 +59,16 @@ impl Engine {
 
     /// Receives a packet that the switchboard has read.
     pub(super) fn receive_stray(&self, packet: &Packet<'_>, was_relayed: bool, now: Time) {
-        self.dispatcher.lock().take_turn(self, now, |dispatcher, visit| {
+        self.dispatcher.lock().serve(self, now, |dispatcher, visit| {
             // Packets that came straight to us may have been sent before it.
             let mut inbox = self.links.inbox.lock();
             inbox.collect(true);
             Pass::make(dispatcher, visit, |pass| {
                 inbox.drain(&mut |packet| pass.deliver(packet, false));
-                pass.deliver(packet, was_relayed);
+                // It cannot be offered again.
+                if pass.deliver(packet, was_relayed) == Flow::Wait {
+                    Counter::BusyQpDrops.increment();
+                }
             });
             true
         });
@@ -73,7 +80,7 @@ impl Engine {
         now: Time,
         work: impl FnOnce(&mut Dispatcher, Visit<'_>) -> bool,
     ) -> bool {
-        self.dispatcher.try_lock().is_some_and(|mut it| it.take_turn(self, now, work))
+        self.dispatcher.try_lock().is_some_and(|mut it| it.serve(self, now, work))
     }
 }
 
@@ -85,6 +92,7 @@ impl Dispatcher {
             pdcs: Finder::new(directory.clone()),
             backlog: Backlog::new(),
             timers: Timers::default(),
+            latest: Time(0),
         }
     }
 
@@ -95,13 +103,14 @@ impl Dispatcher {
 
     /// Catches up with the stations, and then does `work`.
     #[inline]
-    fn take_turn(
+    fn serve(
         &mut self,
         engine: &Engine,
         now: Time,
         work: impl FnOnce(&mut Self, Visit<'_>) -> bool,
     ) -> bool {
-        let visit = Visit { engine, now, may_wait: false };
+        self.latest = self.latest.max(now);
+        let visit = Visit { engine, now: self.latest, may_wait: false };
         if !engine.doorbells.are_silent() {
             self.answer_doorbells(visit);
         }
@@ -110,7 +119,7 @@ impl Dispatcher {
         }
         let outcome = work(self, visit);
         if !self.backlog.is_empty() {
-            engine.progress.notice_deadline(&engine.links, self.backlog.deadline(now));
+            engine.progress.notice_deadline(&engine.links, self.backlog.deadline(visit.now));
         }
         outcome
     }
@@ -128,7 +137,7 @@ impl Dispatcher {
             let owner = Owner::of_doorbell(number, engine.links.slot);
             let (deadline, is_urgent) = match owner {
                 Owner::Cm => engine.cm.notice.take(),
-                Owner::PdcIds => engine.pdc_shortage.take(),
+                Owner::Uet => engine.pdc_shortage.take(),
                 Owner::Qp(_) | Owner::Ru(_) => self.read_notice(owner, engine),
             };
             if deadline != Time::NEVER {
@@ -158,6 +167,7 @@ impl Dispatcher {
         let mut index = 0;
         while let Some(owner) = self.backlog.owner(index) {
             self.call_on(owner, visit);
+            // One that has caught up has left the list, and the next has its place.
             index += usize::from(self.backlog.owner(index) == Some(owner));
         }
     }
@@ -165,11 +175,12 @@ impl Dispatcher {
     /// Lets an owner do whatever is due.
     fn call_on(&mut self, owner: Owner, visit: Visit<'_>) {
         match owner {
-            Owner::Cm => visit.engine.on_cm_timer(visit.now),
-            Owner::PdcIds => {
+            Owner::Uet => {
                 self.stations.ru.values().for_each(|station| station.give_up_ids(visit));
             }
-            Owner::Qp(_) | Owner::Ru(_) => Pass::make(self, visit, |pass| pass.call_on(owner)),
+            Owner::Qp(_) | Owner::Ru(_) | Owner::Cm => {
+                Pass::make(self, visit, |pass| pass.call_on(owner))
+            }
         }
     }
 }

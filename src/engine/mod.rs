@@ -18,6 +18,7 @@ mod device;
 mod dispatch;
 mod doorbells;
 mod exit;
+mod held;
 mod multicast;
 mod notice;
 mod port_state;

@@ -16,15 +16,15 @@ pub enum Owner {
     Ru(u16),
     /// The connection manager.
     Cm,
-    /// The ids of PDCs, when those for some peer have run out.
-    PdcIds,
+    /// What the UET endpoints have in common: the packets that are for none, and the PDC ids.
+    Uet,
 }
 
 impl Owner {
     const FIRST_RU: usize = Qpn::PER_SLOT as usize;
     const CM: usize = Self::FIRST_RU + RuNumber::PIDS as usize;
-    const PDC_IDS: usize = Self::CM + 1;
-    pub const DOORBELLS: usize = Self::PDC_IDS + 1;
+    const UET: usize = Self::CM + 1;
+    pub const DOORBELLS: usize = Self::UET + 1;
 
     #[inline]
     pub fn doorbell(self) -> usize {
@@ -32,7 +32,7 @@ impl Owner {
             Self::Qp(number) => (number % Qpn::PER_SLOT) as usize,
             Self::Ru(pid_on_fep) => Self::FIRST_RU + usize::from(pid_on_fep % RuNumber::PIDS),
             Self::Cm => Self::CM,
-            Self::PdcIds => Self::PDC_IDS,
+            Self::Uet => Self::UET,
         }
     }
 
@@ -41,7 +41,7 @@ impl Owner {
             ..Self::FIRST_RU => Self::Qp(u32::from(slot.number()) * Qpn::PER_SLOT + number as u32),
             Self::FIRST_RU..Self::CM => Self::Ru((number - Self::FIRST_RU) as u16),
             Self::CM => Self::Cm,
-            _ => Self::PdcIds,
+            _ => Self::Uet,
         }
     }
 }
@@ -121,8 +121,8 @@ impl Alarm {
         }
     }
 
-    /// Call on each visit that may be for it. Returns whether it is due.
-    pub fn ring(&mut self, now: Time) -> bool {
+    /// Call on each visit that may be for it.
+    pub fn take_if_due(&mut self, now: Time) -> bool {
         let is_due = self.set_for <= now;
         if is_due {
             self.set_for = Time::NEVER;

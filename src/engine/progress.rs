@@ -127,6 +127,8 @@ impl Engine {
             return (true, (deadline != Time::NEVER).then(|| deadline - now));
         }
         drop(dispatcher);
+        // The sleep that follows is too short for any deadline to end it.
+        self.progress.sleep.watch_until(Time(0));
         // If no packet is taken, one waits for the program to post a receive.
         let has_worked = self.advance(clock::now(), true) || !is_quiet;
         (false, Some(if has_worked { Duration::ZERO } else { FIRST_NAP }))

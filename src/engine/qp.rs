@@ -65,7 +65,7 @@ impl Device {
         if init.kind == QpType::Ud {
             engine.links.listen_everywhere(Protocol::Roce)?;
         }
-        let mut qp = Qp::new(0, init)?;
+        let mut roce = RoceQp::new(Qp::new(0, init)?)?;
         let stations = &mut engine.stations.write().roce;
         // Numbers go round, so that a new QP does not get the last one's late packets. `max_qp`
         // leaves half of them free.
@@ -77,8 +77,8 @@ impl Device {
                 break number;
             }
         };
-        qp.number = number;
-        let station = Station::new(RoceQp::new(qp)?);
+        roce.qp.number = number;
+        let station = Station::new(roce);
         stations.insert(number, station.clone());
         station.notice.introduce(engine);
         Ok(QueuePair { device: self.clone(), home: Home::Roce(station), number })

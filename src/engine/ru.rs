@@ -124,7 +124,7 @@ impl ActiveRu {
 
     /// Does what its timer may have brought the dispatcher here for.
     pub fn catch_up(&mut self, visit: Visit<'_>) {
-        self.alarm.ring(visit.now);
+        self.alarm.take_if_due(visit.now);
         self.transmit(visit);
         self.retire_if_unused(visit.engine);
     }

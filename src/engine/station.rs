@@ -122,7 +122,7 @@ impl Active {
 
     /// Does what its timer, or a turn that it missed, may have brought the dispatcher here for.
     pub fn catch_up(&mut self, visit: Visit<'_>) -> Option<Turns> {
-        if self.alarm.ring(visit.now) {
+        if self.alarm.take_if_due(visit.now) {
             self.roce.expire(visit.now);
         }
         let has_turn = self.station.upgrade().is_some_and(|it| it.missed_turn.swap(false, SeqCst));
@@ -183,7 +183,7 @@ impl Active {
                 if has_more && self.roce.in_flight().saturating_sub(before) >= window.packets =>
             {
                 if !std::mem::replace(&mut self.is_waiting, true) {
-                    budget.wait(self.station.clone());
+                    budget.wait(self.station.clone(), has_turn && window.packets == 0);
                 }
             }
             _ => is_blocked |= has_more,

@@ -21,7 +21,7 @@ impl Stations {
         match owner {
             Owner::Qp(number) => Some(&self.roce.get(&number)?.notice),
             Owner::Ru(pid_on_fep) => Some(&self.ru.get(&pid_on_fep)?.notice),
-            Owner::Cm | Owner::PdcIds => None,
+            Owner::Cm | Owner::Uet => None,
         }
     }
 
@@ -30,7 +30,7 @@ impl Stations {
         match owner {
             Owner::Qp(number) => copy(number, &original.roce, &mut self.roce),
             Owner::Ru(pid_on_fep) => copy(pid_on_fep, &original.ru, &mut self.ru),
-            Owner::Cm | Owner::PdcIds => {}
+            Owner::Cm | Owner::Uet => {}
         }
     }
 }

@@ -40,7 +40,7 @@ counters! {
     OutOfSequencePackets "out_of_sequence_packets" "Packets that arrived after a gap",
     NoReceiveDrops "no_receive_drops" "UC and UD messages that found no posted receive",
     BusyQpPackets "busy_qp_packets" "Packets kept for later because a thread was inside their QP",
-    BusyQpDrops "busy_qp_drops" "Packets dropped because a thread stayed inside their QP",
+    BusyQpDrops "busy_qp_drops" "Packets dropped because their QP stayed busy",
     RnrNaksSent "rnr_naks_sent" "Reliable messages put off for lack of a posted receive",
     RnrNaksReceived "rnr_naks_received" "Messages of ours that a peer put off",
     PdcsOpened "pdcs_opened" "Ultra Ethernet delivery contexts opened, in either role",

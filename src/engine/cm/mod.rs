@@ -7,7 +7,7 @@ mod lookout;
 
 use super::exit::briefly;
 use super::notice::{Alarm, Notice, Owner};
-use super::{Device, Engine};
+use super::{Device, Engine, Visit};
 use crate::host::claim::{self, Claim, Prober, SignedClaim};
 use crate::host::clock::{self, Time};
 use crate::host::counters::Counter;
@@ -15,7 +15,7 @@ use crate::host::interfaces::DeviceInfo;
 use crate::host::settings::Settings;
 use crate::host::sync::Mutex;
 use crate::host::{self, Result, error};
-use crate::link::{Links, RouteCache, Transmitter};
+use crate::link::{Links, RouteCache};
 use crate::transport::Packet;
 use crate::transport::cm::{Config, Manager, Service};
 use crate::transport::roce::Arrival;
@@ -38,11 +38,11 @@ const MAX_EARLY: usize = 64;
 
 pub struct Cm {
     /// Its lock has the rank of a QP's.
-    desk: Mutex<Desk>,
+    pub desk: Mutex<Desk>,
     pub notice: Arc<Notice>,
 }
 
-struct Desk {
+pub struct Desk {
     manager: Manager,
     alarm: Alarm,
     /// The addresses on which we have shown that this process may have connections.
@@ -111,7 +111,7 @@ impl Device {
     pub fn manage<T>(&self, action: impl FnOnce(&mut Manager, Time) -> T) -> T {
         let (mut desk, now) = (self.engine.cm.desk.lock(), clock::now());
         let outcome = action(&mut desk.manager, now);
-        desk.transmit(&self.engine, now);
+        desk.transmit(self.engine.visit_at(now));
         outcome
     }
 
@@ -131,9 +131,9 @@ impl Device {
 
 impl Desk {
     /// Sends what is waiting, and sets the timer.
-    fn transmit(&mut self, engine: &Engine, now: Time) {
-        let mut route = RouteCache::default();
-        self.manager.transmit(now, &mut Transmitter::new(&engine.links, &mut route, now));
+    fn transmit(&mut self, visit: Visit<'_>) {
+        let (Visit { engine, now, .. }, mut route) = (visit, RouteCache::default());
+        self.manager.transmit(now, &mut visit.transmitter(&mut route));
         let look_again = if self.early.is_empty() { Time::NEVER } else { now + LOOK_AGAIN };
         let deadline = self.manager.deadline().min(self.inquiries.deadline()).min(look_again);
         self.alarm.set(engine, deadline, now);
@@ -158,17 +158,15 @@ impl Desk {
             None => self.manager.receive(envelope, mad, now),
         }
     }
-}
 
-impl Engine {
-    /// Receives a packet for QP 1.
+    /// Receives a packet for QP 1. `catch_up` must follow.
     #[cold]
-    pub(super) fn receive_mad(
-        &self,
+    pub(super) fn receive(
+        &mut self,
+        visit: Visit<'_>,
         packet: &Packet<'_>,
         arrival: &Arrival<'_>,
         was_relayed: bool,
-        now: Time,
     ) {
         let expected = cm::headers(arrival.headers.psn);
         if arrival.headers.opcode != expected.opcode || arrival.payload.len() != MAD_LEN {
@@ -181,32 +179,34 @@ impl Engine {
         arrival.payload.read_start(&mut bytes);
         let Some(mad) = Mad::parse(&bytes) else { return Counter::MalformedPackets.increment() };
 
-        let (envelope, packet) = (packet.envelope, packet.bytes.to_vec());
-        let mut desk = self.cm.desk.lock();
-        desk.sort(Letter { mad, envelope, packet, was_relayed, arrived: now }, &self.links, now);
-        desk.transmit(self, now);
+        let (envelope, packet, now) = (packet.envelope, packet.bytes.to_vec(), visit.now);
+        let letter = Letter { mad, envelope, packet, was_relayed, arrived: now };
+        self.sort(letter, &visit.engine.links, now);
     }
 
-    pub(super) fn on_cm_timer(&self, now: Time) {
-        let desk = &mut *self.cm.desk.lock();
-        if !desk.alarm.ring(now) {
-            return;
+    /// Does what is due, and sends what is waiting.
+    #[cold]
+    pub(super) fn catch_up(&mut self, visit: Visit<'_>) {
+        let (Engine { links, adapter, .. }, now) = (visit.engine, visit.now);
+        if self.alarm.take_if_due(now) {
+            for letter in std::mem::take(&mut self.early) {
+                self.sort(letter, links, now);
+            }
+            self.inquiries.expire(now);
+            let (inquiries, interface) = (&mut self.inquiries, adapter.info.interface.index);
+            self.manager.expire(now, &mut Lookout { inquiries, links, interface, now });
         }
-        for letter in std::mem::take(&mut desk.early) {
-            desk.sort(letter, &self.links, now);
-        }
-        desk.inquiries.expire(now);
-        let (inquiries, interface) = (&mut desk.inquiries, self.adapter.info.interface.index);
-        desk.manager.expire(now, &mut Lookout { inquiries, links: &self.links, interface, now });
-        desk.transmit(self, now);
+        self.transmit(visit);
     }
+}
 
+impl Engine {
     /// Tells every peer that this process is leaving. Returns whether it could.
     pub(super) fn wind_down_cm(&self) -> bool {
         let Some(mut desk) = briefly(|| self.cm.desk.try_lock()) else { return false };
         let now = clock::now();
         desk.manager.release_all(now);
-        desk.transmit(self, now);
+        desk.transmit(self.visit_at(now));
         true
     }
 }

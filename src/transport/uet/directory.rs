@@ -1,5 +1,5 @@
 //! What a process's endpoints on one device have in common: the PDC ids, and the record of which
-//! endpoint has each PDC. Senders and receivers come here only when a PDC opens or ends.
+//! endpoint has each PDC. Senders and receivers come here only after some PDC has opened or ended.
 
 use crate::host::clock::Time;
 use crate::host::sync::Mutex;
