@@ -103,6 +103,8 @@ pub enum Rejection {
 /// A message of which some packets have arrived.
 struct Partial {
     id: u16,
+    /// An abort has an opcode of its own, and may be the first to arrive.
+    opcode: Opcode,
     number: RuNumber,
     length: u32,
     missing: u32,
@@ -189,7 +191,11 @@ impl Placement {
         match self.partial.iter().rposition(|message| message.id == id) {
             Some(index) => {
                 let known = &self.partial[index];
-                if (known.number, known.length) != (number, length) || size > known.missing {
+                let opcodes = [known.opcode, request.opcode];
+                if (known.number, known.length) != (number, length)
+                    || size > known.missing
+                    || opcodes[0] != opcodes[1] && !opcodes.contains(&Opcode::ABORT)
+                {
                     return Err(Rejection::Malformed);
                 }
                 Ok(self.partial.swap_remove(index))
@@ -197,6 +203,7 @@ impl Placement {
             None if size < length && self.partial.len() == MAX_PARTIAL => Err(Rejection::NoRoom),
             None => Ok(Partial {
                 id,
+                opcode: request.opcode,
                 number,
                 length,
                 missing: length,
@@ -242,7 +249,9 @@ impl Partial {
             return Err(ReturnCode::INITIATOR_ERROR.into());
         }
         let key = *self.qp.insert(key?);
-        if let Position::First { header_data } = request.position {
+        if let Position::First { header_data } = request.position
+            && request.opcode != Opcode::NO_OP
+        {
             self.immediate = header_data;
         }
         match request.opcode {

@@ -103,6 +103,34 @@ fn each_control_packet_gets_its_answer() {
     assert!(acks(&closing[0], start) && is(&closing[1], ControlKind::CLOSE), "{closing:?}");
 }
 
+/// Gives some packets of node 0's write with an immediate another opcode, and counts the completions
+/// of node 1, which has no receive.
+fn completions_after(opcode: Opcode, len: usize, is_chosen: fn(&ses::Request) -> bool) -> usize {
+    let mut world = World::pair();
+    world.tap = Box::new(move |datagram, _| {
+        rewrite(datagram, |_, ses| {
+            if let Ses::Request(request) = ses {
+                if let ses::Position::First { header_data } = &mut request.position {
+                    *header_data = Some(7);
+                }
+                request.opcode = if is_chosen(request) { opcode } else { request.opcode };
+            }
+        });
+        true
+    });
+    world.write((0, 1), 1, (0, len), 2 * MTU);
+    world.run_ms(10);
+    world.statuses(1).len()
+}
+
+#[test]
+fn only_a_whole_write_completes_without_a_receive() {
+    assert_eq!(completions_after(Opcode::WRITE, 2 * MTU, |_| true), 1);
+    assert_eq!(completions_after(Opcode::NO_OP, 8, |_| true), 0);
+    assert_eq!(completions_after(Opcode::NO_OP, 2 * MTU, |request| request.last), 0);
+    assert_eq!(completions_after(Opcode::NO_OP, 2 * MTU, |request| !request.last), 0);
+}
+
 /// The code and the data of each response, by message.
 type Responses = BTreeMap<u16, (ReturnCode, Vec<u8>)>;
 
