@@ -1,4 +1,4 @@
-//! Checks the ring and the wake-up protocols under every interleaving, with loom.
+//! Checks the ring, the doorbells and the wake-up protocols under every interleaving, with loom.
 //!
 //! The product's own source files are compiled here, unchanged. This crate poses as their `std`,
 //! so that they get loom's atomics, and `surroundings` supplies the little else that they use.
