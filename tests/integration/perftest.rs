@@ -32,7 +32,7 @@ fn defaults(network: &Network) {
 }
 
 /// Atomics have only one size. Most of the time goes to perftest measuring the clock after each,
-/// which a latency test spares itself if it reports cycles.
+/// which a latency test does once rather than twice if it reports cycles.
 fn all_sizes(network: &Network) {
     let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
     for test in ["send_bw", "write_bw", "read_bw", "send_lat -C", "write_lat -C", "read_lat -C"] {
