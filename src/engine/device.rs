@@ -75,7 +75,8 @@ impl Device {
         engine.refresh_port();
         let worker = engine.clone();
         let thread = thread::spawn(&info.name, move || {
-            // A panic loses the packets or timers at hand. Many mean that something is broken for good.
+            // A panic loses the packets or timers at hand. Many mean that
+            // something is broken for good.
             for _ in 0..16 {
                 if catch_unwind(AssertUnwindSafe(|| worker.run(changes.as_ref()))).is_ok() {
                     return;

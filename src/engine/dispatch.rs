@@ -70,7 +70,6 @@ impl Engine {
                     Counter::BusyQpDrops.increment();
                 }
             });
-            true
         });
     }
 
@@ -103,12 +102,12 @@ impl Dispatcher {
 
     /// Catches up with the stations, and then does `work`.
     #[inline]
-    fn serve(
+    fn serve<T>(
         &mut self,
         engine: &Engine,
         now: Time,
-        work: impl FnOnce(&mut Self, Visit<'_>) -> bool,
-    ) -> bool {
+        work: impl FnOnce(&mut Self, Visit<'_>) -> T,
+    ) -> T {
         self.latest = self.latest.max(now);
         let visit = Visit { engine, now: self.latest, may_wait: false };
         if !engine.doorbells.are_silent() {
@@ -176,7 +175,8 @@ impl Dispatcher {
     fn call_on(&mut self, owner: Owner, visit: Visit<'_>) {
         match owner {
             Owner::Uet => {
-                self.stations.ru.values().for_each(|station| station.give_up_ids(visit));
+                let Some(peer) = visit.engine.pdcs.shortage() else { return };
+                self.stations.ru.values().for_each(|station| station.give_up_ids(peer, visit));
             }
             Owner::Qp(_) | Owner::Ru(_) | Owner::Cm => {
                 Pass::make(self, visit, |pass| pass.call_on(owner))

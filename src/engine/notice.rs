@@ -62,10 +62,13 @@ impl Notice {
         Arc::new(Self { owner, deadline: Time::NEVER.0.into(), is_urgent, is_gone })
     }
 
-    /// Asks for a visit when a thread next polls. An [`Alarm`] must cover the case that none does.
-    pub fn urge(&self, engine: &Engine) {
-        self.is_urgent.store(true, SeqCst);
+    fn ring(&self, engine: &Engine) {
         engine.doorbells.ring(self.owner.doorbell());
+    }
+
+    fn urge(&self, engine: &Engine) {
+        self.is_urgent.store(true, SeqCst);
+        self.ring(engine);
     }
 
     /// Asks for a visit now.
@@ -76,13 +79,13 @@ impl Notice {
 
     /// Call under the lock of the engine's table, as the owner joins it.
     pub fn introduce(&self, engine: &Engine) {
-        engine.doorbells.ring(self.owner.doorbell());
+        self.ring(engine);
     }
 
     /// The same as it leaves.
     pub fn withdraw(&self, engine: &Engine) {
         self.is_gone.store(true, SeqCst);
-        engine.doorbells.ring(self.owner.doorbell());
+        self.ring(engine);
     }
 
     #[inline]
@@ -116,9 +119,15 @@ impl Alarm {
         if deadline < self.set_for {
             self.set_for = deadline;
             self.notice.deadline.store(deadline.0, SeqCst);
-            engine.doorbells.ring(self.notice.owner.doorbell());
+            self.notice.ring(engine);
             engine.progress.notice_deadline(&engine.links, deadline);
         }
+    }
+
+    /// Asks for a visit when a thread next polls, and at `deadline` if none does.
+    pub fn set_for_next_poll(&mut self, engine: &Engine, deadline: Time, now: Time) {
+        self.notice.urge(engine);
+        self.set(engine, deadline, now);
     }
 
     /// Call on each visit that may be for it.

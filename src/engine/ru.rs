@@ -39,10 +39,10 @@ impl RuStation {
         Arc::new(Self { notice: active.alarm.notice.clone(), active: Mutex::new(active) })
     }
 
-    /// Has its PDCs with one peer closed, because another waits for an id. If it is busy, that
+    /// Has its PDCs with `peer` closed, because another waits for an id. If it is busy, that
     /// one will ask again.
-    pub fn give_up_ids(&self, visit: Visit<'_>) {
-        if let (Some(peer), Some(mut ru)) = (visit.engine.pdcs.shortage(), self.active.try_lock()) {
+    pub fn give_up_ids(&self, peer: IpAddr, visit: Visit<'_>) {
+        if let Some(mut ru) = self.active.try_lock() {
             ru.act(visit, |endpoint, now, out| endpoint.give_up_ids(peer, now, out));
         }
     }
@@ -98,8 +98,7 @@ impl ActiveRu {
                 self.cork.sent(sending);
             }
             Verdict::StartWaiting(now) => {
-                self.alarm.notice.urge(engine);
-                self.alarm.set(engine, now + cork::WAIT, now);
+                self.alarm.set_for_next_poll(engine, now + cork::WAIT, now);
             }
             Verdict::Wait => {}
         }

@@ -143,8 +143,7 @@ impl Active {
                 return turns;
             }
             Verdict::StartWaiting(now) => {
-                self.alarm.notice.urge(engine);
-                self.alarm.set(engine, now + cork::WAIT, now);
+                self.alarm.set_for_next_poll(engine, now + cork::WAIT, now);
             }
             Verdict::Wait => {}
         }

@@ -123,8 +123,9 @@ impl Call<'_> {
 
     fn destroy_id(&mut self, input: rdma_ucm_destroy_id) -> Result<()> {
         let output = self.request.output(input.response)?;
-        self.id(input.id)?.mailbox.close();
-        let events_reported = self.id(input.id)?.events_reported;
+        let id = self.id(input.id)?;
+        id.mailbox.close();
+        let events_reported = id.events_reported;
         self.table.groups.retain(|_, group| group.mailbox.handle != input.id);
         self.table.ids.remove(input.id as usize);
         self.channel.settle(self.request.fd);

@@ -260,9 +260,7 @@ impl Responder {
         let ack =
             (self.ack.deadline() <= now).then_some((inbound.expected.previous(), Syndrome::Ack));
         if let Some((psn, syndrome)) = self.nak.or(ack) {
-            let headers = Headers { syndrome, ..response(Operation::Ack, to, psn, self.msn) };
-            let mut buffer = [0; roce::MAX_HEADERS_LEN];
-            out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
+            send_ack(syndrome, psn, self.msn, to, out)?;
             self.nak = None;
             self.ack.sent(now);
         }
@@ -272,6 +270,24 @@ impl Responder {
 
 fn response(operation: Operation, to: &Connection, psn: Psn, msn: u32) -> Headers {
     Headers { msn, ..Headers::new(Opcode::only(Service::Rc, operation), to.dest_qp, psn) }
+}
+
+/// Sends a response that has no payload.
+#[inline]
+fn send_bare(headers: &Headers, to: &Connection, out: &mut impl Outlet) -> Result<(), NotSent> {
+    out.send(&to.path, headers.emit(0, &mut [0; roce::MAX_HEADERS_LEN]), 0, |_| Ok(()))
+}
+
+/// Sends an ACK or a NAK.
+#[inline]
+fn send_ack(
+    syndrome: Syndrome,
+    psn: Psn,
+    msn: u32,
+    to: &Connection,
+    out: &mut impl Outlet,
+) -> Result<(), NotSent> {
+    send_bare(&Headers { syndrome, ..response(Operation::Ack, to, psn, msn) }, to, out)
 }
 
 impl Queued {
@@ -288,17 +304,9 @@ impl Queued {
             Reply::Atomic { original } => {
                 let headers =
                     Headers { operand: original, ..response(Operation::AtomicAck, to, psn, msn) };
-                out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
-                Ok(None)
+                send_bare(&headers, to, out).map(|()| None)
             }
-            Reply::Refused(nak) => {
-                let headers = Headers {
-                    syndrome: Syndrome::Nak(nak),
-                    ..response(Operation::Ack, to, psn, msn)
-                };
-                out.send(&to.path, headers.emit(0, &mut buffer), 0, |_| Ok(()))?;
-                Ok(None)
-            }
+            Reply::Refused(nak) => send_ack(Syndrome::Nak(nak), psn, msn, to, out).map(|()| None),
             Reply::Read { address, key, len, first } => {
                 let part = len.min(qp.attr.mtu());
                 let mut headers = response(Operation::ReadResponse, to, psn, msn);

@@ -27,7 +27,7 @@ pub const RECLAIM_INTERVAL: Duration = Duration::from_millis(2);
 pub struct Opening {
     initiator: IpAddr,
     spdcid: u16,
-    pub start: Psn,
+    start: Psn,
 }
 
 impl Opening {

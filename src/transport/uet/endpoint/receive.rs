@@ -80,8 +80,8 @@ impl Endpoint {
         else {
             return Err(NackCode::INVALID_SYN);
         };
-        let opening = Opening::of_syn(arrival.envelope, pds).ok_or(NackCode::INVALID_SYN)?;
-        let start = opening.start;
+        let start = psn - u32::from(offset);
+        let opening = Opening::of(arrival.envelope, spdcid, start);
         if let Some(key) = self.table.opened_by(&opening) {
             return Ok(Some(key));
         }
