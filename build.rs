@@ -87,10 +87,14 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
 
 /// Compiles every C file of the hooks, against cbindgen's declarations of the Rust that they call.
 fn compile_hooks(out: &Path) -> Result<Vec<PathBuf>> {
-    const EDGE: &str = "src/standin/edge.rs";
-    println!("cargo::rerun-if-changed={EDGE}");
-    println!("cargo::rerun-if-changed={HOOKS}");
-    let declarations = cbindgen::Builder::new().with_src(EDGE).with_config(cbindgen::Config {
+    const EDGE: &str = "src/standin/edge";
+    /// Has a structure that the hooks keep for Rust.
+    const MAPPINGS: &str = "src/memory/mappings.rs";
+    for input in [EDGE, MAPPINGS, HOOKS] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let sources = cbindgen::Builder::new().with_src(format!("{EDGE}/mod.rs")).with_src(MAPPINGS);
+    let declarations = sources.with_config(cbindgen::Config {
         language: cbindgen::Language::C,
         no_includes: true,
         usize_is_size_t: true,

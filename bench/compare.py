@@ -14,7 +14,7 @@ from statistics import median
 from xml.sax.saxutils import escape
 
 import measures
-from rows import Row, beside_soft_roce, rows
+from rows import TIMES, Row, beside_soft_roce, rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def figure(value: float) -> str:
 def table(results: list[Result]) -> str:
     lines = ["| Path | Measure | Ferrule | Peer | Ratio (range) | Target |", "|---" * 6 + "|"]
     for r in results:
-        unit, bound = ("µs", "≤") if r.unit == "us" else (r.unit, "≥")
+        unit, bound = (TIMES[r.unit], "≤") if r.unit in TIMES else (r.unit, "≥")
         target = "" if r.target is None else f"{bound} {r.target:g}, {'met' if r.met else 'missed'}"
         ratio = f"{r.ratio:.2f} ({min(r.ratios):.2f} to {max(r.ratios):.2f})"
         ours, peer = f"{figure(r.ours)} {unit}", f"{r.peer_name} {figure(r.peer)}"
@@ -65,7 +65,7 @@ def plot(results: list[Result]) -> str:
     height = top + step * len(results)
 
     def place(result: Result, ratio: float) -> float:
-        doublings = -log2(ratio) if result.unit == "us" else log2(ratio)
+        doublings = -log2(ratio) if result.unit in TIMES else log2(ratio)
         return middle + per_doubling * max(-4, min(4, doublings))
 
     parts = [f'<rect width="880" height="{height}" fill="white"/>']

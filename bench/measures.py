@@ -161,6 +161,11 @@ class Tools:
         command = [str(self.folder / "crowd"), kind, str(count)]
         return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
 
+    def allocations(self, regions: str | None) -> float:
+        """In nanoseconds. `None` stands for no Ferrule at all."""
+        launcher = self.launcher(LOOPBACK[0], "auto", "") if regions else []
+        return last_row(run([*launcher, str(self.folder / "allocations"), regions or "none"]))[0]
+
     def ucx(self, transports: str, test: str, size: int, count: int) -> float:
         settings = [f"UCX_TLS={transports}", "UCX_NET_DEVICES=lo", "UCX_WARN_UNUSED_ENV_VARS=n"]
         command = ["env", *settings, str(self.folder / "ucx/bin/ucx_perftest"), "-p", str(PORT)]

@@ -7,6 +7,8 @@ from functools import partial
 from measures import MIB, Network, Tools
 
 Measure = Callable[[], float]
+# The units in which less is better, and how they are printed.
+TIMES = {"us": "µs", "ns": "ns"}
 SMALL_BUFFER = "--socket-buffer 212992"
 
 
@@ -23,7 +25,7 @@ class Row:
 
     @property
     def is_latency(self) -> bool:
-        return self.unit == "us"
+        return self.unit in TIMES
 
 
 def shared_memory(tools: Tools) -> Iterator[Row]:
@@ -92,7 +94,19 @@ def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
     yield row("16 senders to one", "GB/s", partial(incast, 16, 1, 64), "one QP", one, 0.7)
 
 
+def hooks(tools: Tools) -> Iterator[Row]:
+    without = partial(tools.allocations, None)
+    for regions, name, target in (
+        ("none", "nothing registered", 1.5),
+        ("live", "among 1000 regions", 1.5),
+        ("freed", "a freed block still registered", 1.5),
+    ):
+        ours = partial(tools.allocations, regions)
+        yield Row("heap", f"malloc and free, {name}", "ns", ours, "no Ferrule", without, target)
+
+
 def rows(tools: Tools, veth: Network) -> Iterator[Row]:
+    yield from hooks(tools)
     yield from shared_memory(tools)
     yield from every_link(tools, "shm", "auto")
     for link in ("udp", "raw"):

@@ -152,6 +152,8 @@ TEST(an_idle_queue_pair_is_small)
 /* Run under valgrind, which counts the allocations. */
 TEST(steady_traffic)
 {
+	/* It takes 20 s there with a core to itself. */
+	alarm(300);
 	FOR_EACH(type, ALL_TYPES) {
 		struct pair pair = pair_of(*type);
 		size_t length = *type == IBV_QPT_UD ? 8 : 10000;

@@ -50,13 +50,17 @@ TEST(bad_allocations)
 	struct ibv_context *context = device_open(0);
 	struct ibv_job_attr good = job_attr(1);
 	good.comp_mask |= IBV_JOB_ATTR_PORT_NUM | IBV_JOB_ATTR_SGID_INDEX;
-	struct ibv_job_attr bad[] = { good, good, good, good, good, good };
+	struct ibv_job_attr bad[] = { good, good, good, good, good, good, good, good };
 	bad[0].max_addr_entries = 0;
 	bad[1].max_addr_entries = device_attr(context).max_addr_entries + 1;
 	bad[2].port_num = 2;
 	bad[3].sgid_index = port_attr(context).gid_tbl_len;
 	bad[4].comp_mask &= ~IBV_JOB_ATTR_ID;
 	bad[5].comp_mask &= ~IBV_JOB_ATTR_MAX_ADDR_ENTRIES;
+	/* A request carries 24 bits. */
+	bad[6].id = 1 << 24;
+	bad[7].id = 1u << 31 | 1;
+	good.id = (1 << 24) - 1;
 	FOR_EACH(attr, bad) {
 		note("attributes %td", attr - bad);
 		CHECK_REFUSED(ibv_alloc_job(context, attr, NULL), EINVAL);

@@ -184,3 +184,26 @@ TEST(a_shared_receive_queue)
 	transfer(first, IBV_WR_SEND, 3000);
 	transfer(second, IBV_WR_SEND_WITH_IMM, 3000);
 }
+
+TEST(the_number_of_an_rc_queue_pair_is_not_that_queue_pair)
+{
+	struct pair rc = pair_of(IBV_QPT_RC);
+	struct endpoint *ru = ru_open(1, ANY_QPN);
+	struct ibv_qp_init_attr_ex attr = qp_init_attr(ru);
+	attr.pd = rc.b->pd;
+	attr.send_cq = attr.recv_cq = rc.b->recv_cq;
+	attr.job_key = MUST(ibv_create_jkey(attr.pd, job_join(rc.b->context, 1, 0)));
+	attr.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+	attr.create_flags = IBV_QP_CREATE_SOURCE_QPN;
+	attr.source_qpn = rc.b->qp->qp_num;
+	struct ibv_qp *twin = MUST(ibv_create_qp_ex(rc.b->context, &attr));
+	CHECK_EQ(twin->qp_num, rc.b->qp->qp_num);
+
+	post_recv(rc.b);
+	COMPLETE_NEW(rc.a, IBV_WR_SEND, 8, IBV_WC_SUCCESS);
+	CHECK_OK(set_state(twin, IBV_QPS_RESET));
+	EXPECT_OK(rc.b->recv_cq);
+
+	CHECK_OK(ibv_attach_mr(twin, rc.b->buffer.mr));
+	COMPLETE_NEW(rc.a, IBV_WR_RDMA_WRITE, 8, IBV_WC_REM_ACCESS_ERR);
+}

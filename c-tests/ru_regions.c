@@ -1,5 +1,8 @@
 /* ibv_reg_mr_ex, wide and chosen keys, derived regions and attachment. */
+#include <sys/mman.h>
+
 #include "support/job.h"
+#include "support/outside.h"
 #include "support/work.h"
 
 enum { JOB = 42, LENGTH = 3000 };
@@ -115,6 +118,55 @@ TEST(zero_based_is_for_peers_only)
 	fill_blank(pair.a->buffer.data, LENGTH);
 	COMPLETE(pair.b, &request, IBV_WC_SUCCESS);
 	CHECK_PATTERN(pair.a->buffer.data, LENGTH, 1);
+}
+
+/* As a large static buffer is, in a program that is not position-independent. */
+TEST(a_zero_based_region_that_is_longer_than_its_address)
+{
+	enum { ADDRESS = 8 * MIB, SIZE = 2 * ADDRESS };
+	struct pair pair = pair_of(IBV_QPT_RU);
+	uint8_t *data = mmap((void *)ADDRESS, SIZE, PROT_READ | PROT_WRITE,
+			     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK_EQ(data, ADDRESS);
+	struct ibv_mr *mr = MUST(ibv_reg_mr(pair.a->pd, data, SIZE, IBV_ACCESS_ZERO_BASED));
+	struct request request = request_new(pair.a, IBV_WR_RDMA_WRITE, LENGTH);
+	fill_pattern(data, LENGTH, 1);
+	fill_pattern(data + ADDRESS, LENGTH, 2);
+
+	/* Only an offset, and only an address. */
+	for (int i = 0; i < 2; i++) {
+		request.sge[0] = (struct ibv_sge){ i * SIZE, LENGTH, mr->lkey };
+		COMPLETE(pair.a, &request, IBV_WC_SUCCESS);
+		CHECK_PATTERN(pair.b->buffer.data, LENGTH, 1 + i);
+	}
+	record_messages();
+	request.sge[0].addr = ADDRESS;
+	COMPLETE(pair.a, &request, IBV_WC_LOC_PROT_ERR);
+	EXPECT_MESSAGE("%#x could be an offset or an address", ADDRESS);
+}
+
+TEST(small_chosen_keys_never_meet_the_devices_own)
+{
+	enum { REGIONS = 20000 };
+	struct ibv_pd *pd = ru_open(JOB, ANY_QPN)->pd;
+	struct ibv_mr_init_attr attr = region_attr(memory_new(LENGTH), LENGTH);
+	attr.comp_mask |= IBV_REG_MR_MASK_RKEY;
+	for (attr.rkey = 1; attr.rkey <= REGIONS; attr.rkey++)
+		CHECK(MUST(ibv_reg_mr_ex(pd, &attr))->rkey >= 1 << 24);
+	CHECK_REFUSED(register_with_rkey(pd, MUST(ibv_reg_mr_ex(pd, &attr))->rkey), EEXIST);
+}
+
+TEST(rc_refuses_a_key_that_it_would_cut_short)
+{
+	struct options options = default_options(IBV_QPT_RC);
+	options.api = BUILDERS;
+	struct pair pair = pair_open(&options);
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(pair.a->qp);
+	ibv_wr_start(qp);
+	ibv_wr_rdma_write64(qp, UINT64_C(1) << 32 | pair.b->buffer.mr->rkey, pair.a->peer.buffer);
+	ibv_wr_set_sge(qp, pair.a->buffer.mr->lkey, (uintptr_t)pair.a->buffer.data, LENGTH);
+	CHECK(ibv_wr_complete(qp) != 0);
+	transfer(pair, IBV_WR_RDMA_WRITE, LENGTH);
 }
 
 TEST(chosen_remote_keys)

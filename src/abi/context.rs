@@ -6,12 +6,12 @@ use super::identity;
 use super::provider::{self, Tail};
 use super::sys::*;
 use crate::engine;
-use crate::host::fd::Fd;
+use crate::host::fd::{Fd, Lent};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::interfaces::DeviceInfo;
 use crate::host::shared_job::Exporter;
 use crate::host::sync::Mutex;
-use crate::host::{Result, clock, ensure, error};
+use crate::host::{Result, clock, descriptors, ensure, error};
 use crate::verbs::{Adapter, Event, PORT};
 use once_cell::sync::OnceCell;
 use rustc_hash::FxHashMap;
@@ -36,12 +36,14 @@ pub struct Context {
     objects: Mutex<FxHashMap<usize, Destructor>>,
     /// Made at the first export. The exported jobs are valid until it goes.
     exporter: OnceCell<Exporter>,
-    cmd_fd: RawFd,
+    cmd_fd: Lent,
     generation: Generation,
 }
 
 impl Context {
-    pub(super) fn open(number: usize, cmd_fd: RawFd) -> Result<Arc<Self>> {
+    pub(super) fn open(number: usize, cmd_fd: Fd) -> Result<Arc<Self>> {
+        // A device whose descriptors are gone is not shared.
+        descriptors::verify_all();
         let device = engine::Device::open(number)?;
         let async_events = Arc::new(Stream::of_async_events()?);
         let stream = async_events.clone();
@@ -53,22 +55,36 @@ impl Context {
             channels: Mutex::default(),
             objects: Mutex::default(),
             exporter: OnceCell::new(),
-            cmd_fd,
+            cmd_fd: Lent::new(cmd_fd.into_raw()),
             generation: Generation::current(),
         });
-        OPEN.get().lock().insert(cmd_fd, context.clone());
+        OPEN.get().lock().insert(context.cmd_fd(), context.clone());
         Ok(context)
     }
 
     /// Undoes `open`, when libibverbs never got to own the context.
     pub(super) fn abandon(&self) {
-        OPEN.get().lock().remove(&self.cmd_fd);
+        self.unlist();
         // SAFETY: nobody else has learned of the descriptor.
-        drop(unsafe { Fd::adopt(self.async_events.reader() as usize) });
+        drop(unsafe { Fd::adopt(self.async_fd() as usize) });
+    }
+
+    fn unlist(&self) {
+        OPEN.get().lock().retain(|_, listed| !std::ptr::eq(&**listed, self));
     }
 
     pub fn by_descriptor(cmd_fd: RawFd) -> Option<Arc<Self>> {
-        OPEN.existing()?.lock().get(&cmd_fd).cloned()
+        let listed = OPEN.existing()?.lock().get(&cmd_fd).cloned();
+        listed.filter(|context| context.cmd_fd.is_open())
+    }
+
+    /// Like the next, -1 once the program has closed it.
+    pub(super) fn cmd_fd(&self) -> RawFd {
+        *self.cmd_fd.verified()
+    }
+
+    pub(super) fn async_fd(&self) -> RawFd {
+        *self.async_events.reader().verified()
     }
 
     /// Ferrule's side of a context.
@@ -128,7 +144,7 @@ impl Context {
         // Destroying a channel is a bare `close`, which we learn of only by looking.
         channels.retain(|_, channel| Arc::strong_count(channel) > 1 || !channel.is_abandoned());
         let channel = Arc::new(Stream::of_completions()?);
-        let reader = channel.reader();
+        let reader = channel.reader().number();
         channels.insert(reader, channel);
         Ok(reader)
     }
@@ -151,12 +167,14 @@ pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
         super::plain::explain();
         // SAFETY: libibverbs is closing a context of ours, and nothing uses it any more.
         unsafe {
-            let Tail { context, block } = provider::tail_of(context).read();
+            let (public, Tail { context, block }) = (context, provider::tail_of(context).read());
+            // Libibverbs is about to close both numbers.
+            ((*public).cmd_fd, (*public).async_fd) = (context.cmd_fd(), context.async_fd());
             if context.generation.is_inherited() {
                 // Its locks may be held by threads that this process does not have.
                 std::mem::forget(context);
             } else {
-                OPEN.get().lock().remove(&context.cmd_fd);
+                context.unlist();
                 let objects = std::mem::take(&mut *context.objects.lock());
                 objects.into_iter().for_each(|(address, destroy)| destroy(address));
             }

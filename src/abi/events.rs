@@ -4,7 +4,7 @@
 //! pair. It dereferences the record's handle before it calls us. Destroying an object therefore
 //! takes its unread records back, and waits for the program to acknowledge those that it has read.
 
-use crate::host::fd::{self, Fd, syscall};
+use crate::host::fd::{self, Fd, Lent, syscall};
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, log};
 use crate::verbs::Notify;
@@ -28,7 +28,7 @@ const _: () = assert!(size_of::<Record>() == size_of::<super::sys::ib_uverbs_asy
 /// The events of one completion channel, or the asynchronous events of one context.
 pub struct Stream {
     /// The program's end, which libibverbs closes.
-    reader: RawFd,
+    reader: Lent,
     writer: Fd,
     record_len: usize,
     /// What the socket had no room for. Its lock also orders all sending and taking back.
@@ -56,11 +56,11 @@ impl Stream {
             Fd::adopt(ends[1] as usize)
         };
         let (overflow, has_overflow) = Default::default();
-        Ok(Self { reader: ends[0], writer, record_len, overflow, has_overflow })
+        Ok(Self { reader: Lent::new(ends[0]), writer, record_len, overflow, has_overflow })
     }
 
-    pub fn reader(&self) -> RawFd {
-        self.reader
+    pub fn reader(&self) -> &Lent {
+        &self.reader
     }
 
     /// Whether the program has closed its end.
@@ -99,7 +99,7 @@ impl Stream {
     fn send(&self, record: &Record) -> bool {
         let (fd, flags) = (self.writer.raw(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
         // SAFETY: the kernel reads no more than the record.
-        unsafe { syscall!(SYS_sendto, fd, &raw const *record, self.record_len, flags, 0, 0) }
+        unsafe { syscall!(SYS_sendto, *fd, &raw const *record, self.record_len, flags, 0, 0) }
             .is_ok()
     }
 
@@ -107,7 +107,15 @@ impl Stream {
         let (mut record, len) = (Record::default(), self.record_len);
         // SAFETY: the kernel writes no more than the record, and any bytes make one.
         let got = unsafe {
-            syscall!(SYS_recvfrom, self.reader, &raw mut record, len, libc::MSG_DONTWAIT, 0, 0)
+            syscall!(
+                SYS_recvfrom,
+                *self.reader.verified(),
+                &raw mut record,
+                len,
+                libc::MSG_DONTWAIT,
+                0,
+                0
+            )
         };
         got.is_ok_and(|got| got == len).then_some(record)
     }
@@ -178,7 +186,8 @@ impl Subject {
         // SAFETY: the caller's promise.
         unsafe {
             libc::pthread_mutex_lock(acks.mutex);
-            if *acks.count != self.sent.load(Relaxed) {
+            // Without the reader, unread events can be neither taken back nor read.
+            if *acks.count != self.sent.load(Relaxed) && self.stream.reader.is_open() {
                 self.withdraw(element);
                 self.await_acks(verb, acks);
             }

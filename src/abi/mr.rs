@@ -82,7 +82,7 @@ unsafe fn publish(pd: *mut ibv_pd, mr: Mr, backing: Backing) -> Result<*mut ibv_
 }
 
 /// # Safety
-/// The program keeps the range mapped while it is registered, as every provider requires.
+/// That of [`Region::of_application`].
 unsafe fn spec(address: *mut c_void, len: usize, iova: u64, access: c_int) -> Result<MrSpec> {
     let access = Access::from_bits_retain(access as u32);
     MrSpec::check_access(access)?;

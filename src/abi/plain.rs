@@ -5,13 +5,12 @@
 
 use super::{entry, library};
 use crate::host::Result;
-use crate::host::fd::{Fd, syscall};
+use crate::host::fd::Fd;
+use crate::host::fork::PerProcess;
+use crate::host::local::LocalSocket;
 use crate::host::log::warning;
-use once_cell::race::OnceBox;
+use crate::host::sync::Mutex;
 use std::ffi::{c_int, c_void};
-use std::io::ErrorKind;
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const CURE: &str = "start the program with `ferrule run`, or with LD_PRELOAD=libferrule.so";
@@ -20,7 +19,7 @@ static HOOKED: AtomicBool = AtomicBool::new(false);
 static EXPLAINED: AtomicBool = AtomicBool::new(false);
 
 /// A socket whose peer has gone. A write to it fails, and leaves it disconnected for us to see.
-static TRIPWIRE: OnceBox<UnixDatagram> = OnceBox::new();
+static TRIPWIRE: PerProcess<Mutex<Option<LocalSocket>>> = PerProcess::new();
 
 /// Discovery has come through the hooks, so nothing is missing.
 pub fn note_hooks() {
@@ -40,21 +39,22 @@ pub fn note_device() {
 }
 
 /// Libibverbs writes its request for a channel to the device's descriptor. `/dev/null` would accept
-/// it, and the channel would "succeed" with a made-up descriptor.
-pub fn refuse_writes(cmd_fd: &Fd) -> Result<()> {
+/// it, and the channel would "succeed" with a made-up descriptor. Returns the one to use.
+pub fn refuse_writes(cmd_fd: Fd) -> Result<Fd> {
     if HOOKED.load(Relaxed) {
-        return Ok(());
+        return Ok(cmd_fd);
     }
-    let tripwire = TRIPWIRE.get_or_try_init(|| UnixDatagram::pair().map(|pair| Box::new(pair.0)));
-    // SAFETY: both descriptors are ours.
-    unsafe { syscall!(SYS_dup3, tripwire?.as_raw_fd(), cmd_fd.raw(), libc::O_CLOEXEC) }?;
-    Ok(())
+    let mut tripwire = TRIPWIRE.get().lock();
+    let open = tripwire.take().filter(|socket| *socket.fd().verified() >= 0);
+    let socket =
+        open.map_or_else(|| LocalSocket::pair_of(libc::SOCK_DGRAM).map(|pair| pair.0), Ok)?;
+    Ok(Fd::duplicate(*tripwire.insert(socket).fd().raw())?)
 }
 
 /// Says why a completion channel was refused, if one was.
 pub fn explain() {
-    let error = TRIPWIRE.get().and_then(|socket| socket.peer_addr().err());
-    let tripped = error.is_some_and(|error| error.kind() == ErrorKind::NotConnected);
+    let tripwire = TRIPWIRE.existing().and_then(Mutex::try_lock);
+    let tripped = tripwire.is_some_and(|it| it.as_ref().is_some_and(LocalSocket::is_disconnected));
     if tripped && !EXPLAINED.swap(true, Relaxed) {
         warning!("ibv_create_comp_channel: a plain plug-in has no completion channels; {CURE}");
     }

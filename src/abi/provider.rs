@@ -145,14 +145,13 @@ unsafe extern "C" fn alloc_context(
         // SAFETY: the device is libibverbs' own.
         let table = unsafe { measure_layout(library, device) }?.table(FUNCTIONS);
 
-        plain::refuse_writes(&cmd_fd)?;
-        let context = Context::open(number, cmd_fd.raw())?;
+        let context = Context::open(number, plain::refuse_writes(cmd_fd)?)?;
         // SAFETY: as above, and the table is longer than libibverbs expects.
         unsafe {
-            let block = Block::new(library, device, cmd_fd.into_raw())
-                .inspect_err(|_| context.abandon())?;
+            let block =
+                Block::new(library, device, context.cmd_fd()).inspect_err(|_| context.abandon())?;
             (library.set_ops)(block.start, table.as_ptr());
-            (*block.public).async_fd = context.async_events.reader();
+            (*block.public).async_fd = context.async_fd();
             (*block.public).num_comp_vectors = cq::VECTORS;
             tail_of(block.public).write(Tail { context, block });
             Ok(block.start)

@@ -10,7 +10,7 @@ use crate::host::interfaces::{self, Changes};
 use crate::host::log::warning;
 use crate::host::sync::Mutex;
 use crate::host::thread::{self, NoCancel};
-use crate::host::{self, Result, error, settings};
+use crate::host::{self, Result, descriptors, error, settings};
 use crate::link::Links;
 use crate::transport::uet::Directory;
 use crate::verbs::{Adapter, Completion, Cq};
@@ -40,7 +40,8 @@ impl Device {
         let mut open = OPEN.get().lock();
         open.retain(|(_, device)| device.strong_count() > 0);
         if let Some(device) =
-            open.iter().find(|entry| entry.0 == number).and_then(|entry| entry.1.upgrade())
+            open.iter().rfind(|entry| entry.0 == number).and_then(|entry| entry.1.upgrade())
+            && !device.engine.has_failed()
         {
             return Ok(device);
         }
@@ -54,6 +55,7 @@ impl Device {
         let info = interfaces::devices().get(number);
         let (info, settings) =
             (info.ok_or_else(|| error!(ENODEV, "there is no device {number}"))?, settings::get());
+        let earlier_losses = descriptors::losses();
         let links = Links::new(info, settings)?;
         let pdcs = Arc::new(Directory::new(links.slot, host::random() as u8));
         let engine = Arc::new(Engine {
@@ -70,6 +72,7 @@ impl Device {
             port: Default::default(),
             progress: Default::default(),
             farewell: Default::default(),
+            earlier_losses,
         });
         let changes = Changes::subscribe().ok();
         engine.refresh_port();
@@ -129,8 +132,14 @@ impl Drop for Device {
         if self.is_inherited() {
             return std::mem::forget((thread, self.engine.clone()));
         }
-        self.engine.wind_down();
+        descriptors::verify_all();
+        if !self.engine.has_failed() {
+            self.engine.wind_down();
+        }
         self.engine.progress.stop(&self.engine.links);
-        thread.map(JoinHandle::join);
+        // After a close that passed no hook, nothing can wake it.
+        if *self.engine.links.bell.fd().raw() >= 0 {
+            thread.map(JoinHandle::join);
+        }
     }
 }

@@ -14,7 +14,7 @@ use super::{Engine, Visit};
 use crate::host::clock::{self, Time};
 use crate::host::counters::Counter;
 use crate::host::sync::Mutex;
-use crate::link::Flow;
+use crate::link::{Addressee, Flow, Receiver};
 use crate::transport::Packet;
 use crate::transport::uet::{Directory, Finder};
 use std::sync::Arc;
@@ -57,18 +57,17 @@ impl Engine {
         self.try_dispatch(clock::now(), |_, _| false);
     }
 
-    /// Receives a packet that the switchboard has read.
-    pub(super) fn receive_stray(&self, packet: &Packet<'_>, was_relayed: bool, now: Time) {
+    /// Receives every packet that has arrived, as a NIC would have by now.
+    pub(super) fn receive_queued(&self) {
+        self.after_queued(clock::now(), |_| ());
+    }
+
+    fn after_queued(&self, now: Time, then: impl FnOnce(&mut Pass<'_>)) {
         self.dispatcher.lock().serve(self, now, |dispatcher, visit| {
-            // Packets that came straight to us may have been sent before it.
             let mut inbox = self.links.inbox.lock();
-            inbox.collect(true);
             Pass::make(dispatcher, visit, |pass| {
-                inbox.drain(&mut |packet| pass.deliver(packet, false));
-                // It cannot be offered again.
-                if pass.deliver(packet, was_relayed) == Flow::Wait {
-                    Counter::BusyQpDrops.increment();
-                }
+                inbox.drain_all(&mut |packet| pass.deliver(packet, false));
+                then(pass);
             });
         });
     }
@@ -80,6 +79,29 @@ impl Engine {
         work: impl FnOnce(&mut Dispatcher, Visit<'_>) -> bool,
     ) -> bool {
         self.dispatcher.try_lock().is_some_and(|mut it| it.serve(self, now, work))
+    }
+}
+
+impl Receiver for Engine {
+    fn receive(&self, packet: &Packet<'_>, was_relayed: bool) {
+        // Packets that came straight to us may have been sent before it.
+        self.after_queued(clock::now(), |pass| {
+            // It cannot be offered again.
+            if pass.deliver(packet, was_relayed) == Flow::Wait {
+                Counter::BusyQpDrops.increment();
+            }
+        });
+    }
+
+    fn has(&self, addressee: Addressee) -> bool {
+        match addressee {
+            Addressee::Qp(number) => self.stations.read().roce.contains_key(&number),
+            Addressee::Pdc { id, peer, peer_id } => {
+                let endpoint = self.pdcs.endpoint_with_id(peer, id);
+                let station = endpoint.and_then(|pid| self.stations.read().ru.get(&pid).cloned());
+                station.is_some_and(|it| it.active.lock().endpoint.has_pdc(id, peer, peer_id))
+            }
+        }
     }
 }
 

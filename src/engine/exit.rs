@@ -2,12 +2,12 @@
 
 use super::Engine;
 use super::device::OPEN;
+use crate::host::file::{self, File};
 use crate::host::log::{self, warning};
 use crate::host::thread::{self, NoCancel};
 use crate::host::{clock, counters, fd, settings};
 use arrayvec::ArrayVec;
-use std::ffi::OsStr;
-use std::fs::File;
+use std::ffi::CStr;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
@@ -73,7 +73,7 @@ impl Engine {
         let deadline = clock::now() + PATIENCE;
         self.farewell.is_wanted.store(true, SeqCst);
         self.links.bell.ring();
-        while !self.farewell.is_done.load(SeqCst) {
+        while !self.farewell.is_done.load(SeqCst) && !self.has_failed() {
             if clock::now() > deadline {
                 return false;
             }
@@ -123,12 +123,19 @@ fn write_counters() {
     let write = || -> io::Result<()> {
         std::fs::create_dir_all(folder)?;
         let mut buffer = ArrayVec::<u8, { libc::PATH_MAX as usize }>::new();
-        buffer.write_all(folder.as_os_str().as_bytes())?;
-        write!(buffer, "/{}.json", std::process::id())?;
-        let mut file = File::create(OsStr::from_bytes(&buffer))?;
-        buffer.clear();
-        counters::write_json(&mut buffer)?;
-        file.write_all(&buffer)
+        for tag in file::tags() {
+            buffer.clear();
+            buffer.write_all(folder.as_os_str().as_bytes())?;
+            write!(buffer, "/{tag}.json\0")?;
+            let path =
+                CStr::from_bytes_with_nul(&buffer).map_err(|_| io::ErrorKind::InvalidInput)?;
+            if let Some(mut file) = File::create_new(path, 0o666)? {
+                buffer.clear();
+                counters::write_json(&mut buffer)?;
+                return file.append(&buffer);
+            }
+        }
+        Err(io::ErrorKind::AlreadyExists.into())
     };
     if let Err(error) = write() {
         let (folder, pid) = (folder.display(), std::process::id());

@@ -18,6 +18,7 @@ mod device;
 mod dispatch;
 mod doorbells;
 mod exit;
+mod fatal;
 mod held;
 mod multicast;
 mod notice;
@@ -58,6 +59,8 @@ struct Engine {
     port: port_state::PortState,
     progress: progress::Progress,
     farewell: exit::Farewell,
+    /// The descriptors that the program had taken before the device was opened.
+    earlier_losses: u64,
 }
 
 /// The circumstances in which a station is put to work.

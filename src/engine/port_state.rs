@@ -23,6 +23,10 @@ impl PortState {
     pub fn is_active(&self) -> bool {
         !self.is_down.load(Relaxed)
     }
+
+    pub fn raise(&self, event: Event) {
+        self.subscribers.lock().iter().for_each(|notify| notify(event));
+    }
 }
 
 /// Dropping it ends the events.
@@ -69,7 +73,7 @@ impl Engine {
             all.into_iter().find(|now| now.name == info.interface.name).unwrap_or_default();
         let raise = |event| {
             debug!("{}: {event:?}", info.name);
-            port.subscribers.lock().iter().for_each(|notify| notify(event));
+            port.raise(event);
         };
         self.adapter.refresh_gids(&interface);
         let is_up = interface.running && !port.is_held_down.load(Relaxed);

@@ -9,7 +9,6 @@ use super::courtesy::Courtesy;
 use super::sleep::{Depth, Sleep};
 use crate::host::clock::{self, Time};
 use crate::host::interfaces::Changes;
-use crate::host::log::warning;
 use crate::host::thread;
 use crate::link::{Links, Switchboard};
 use crate::verbs::Cq;
@@ -81,7 +80,9 @@ impl Engine {
         let (progress, links) = (&self.progress, &self.links);
         let (mut switchboard, mut nap) = (Switchboard::default(), FIRST_NAP);
         let courtesy = Courtesy::without_patience();
-        while !progress.stop.load(SeqCst) {
+        // So that a program that closes our descriptors waits until we have stopped.
+        let _bell = links.bell.fd().raw();
+        while !progress.stop.load(SeqCst) && !self.has_failed() {
             let is_busy = self.work(&courtesy);
             let depth = progress.sleep.announce(is_busy);
             let (mut timeout, mut watching) = (Some(Duration::ZERO), false);
@@ -95,24 +96,22 @@ impl Engine {
 
             let has_changed = switchboard.wait(links, changes.map(Changes::fd), watching, timeout);
             progress.sleep.end();
-            if switchboard.lost_a_descriptor() {
-                return warning!(
-                    "the program closed a descriptor of {}, which stops working",
-                    self.adapter.info.name
-                );
+            if self.has_failed() {
+                break;
             }
             if watching {
                 links.inbox.lock().cancel_sleep();
             }
-            switchboard.serve(links, &mut |packet, was_relayed| {
-                self.receive_stray(packet, was_relayed, clock::now())
-            });
+            switchboard.serve(links, self);
             self.answer_requests();
             self.answer_exit();
             if let Some(changes) = changes.filter(|_| has_changed) {
                 changes.clear();
                 self.refresh_port();
             }
+        }
+        if self.has_failed() {
+            self.fail();
         }
     }
 

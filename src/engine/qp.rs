@@ -3,20 +3,22 @@
 use super::ru::RuStation;
 use super::station::{Active, Station, Turns};
 use super::{Device, Engine};
-use crate::host::{Result, bail, clock, ensure};
+use crate::host::{Result, bail, ensure};
 use crate::transport::roce::RoceQp;
 use crate::transport::uet::QpKey;
 use crate::verbs::{AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuQp, SendWr};
 use crate::wire::ip::{self, Protocol};
 use crate::wire::roce::Qpn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Dropping it destroys the QP.
 pub struct QueuePair {
     device: Arc<Device>,
     home: Home,
     number: u32,
+    /// Whether it has ever been in RTR.
+    has_received: AtomicBool,
 }
 
 enum Home {
@@ -61,6 +63,7 @@ impl SendBatch<'_> {
 impl Device {
     pub fn create_qp(self: &Arc<Self>, init: QpInit) -> Result<QueuePair> {
         let engine = &self.engine;
+        engine.ensure_working()?;
         ensure!(init.kind != QpType::Ru, EINVAL, "an RU queue pair is not a RoCE one");
         if init.kind == QpType::Ud {
             engine.links.listen_everywhere(Protocol::Roce)?;
@@ -81,16 +84,21 @@ impl Device {
         let station = Station::new(roce);
         stations.insert(number, station.clone());
         station.notice.introduce(engine);
-        Ok(QueuePair { device: self.clone(), home: Home::Roce(station), number })
+        Ok(QueuePair::new(self, Home::Roce(station), number))
     }
 
     pub fn create_ru_qp(self: &Arc<Self>, init: QpInit, ru: RuInit) -> Result<QueuePair> {
+        self.engine.ensure_working()?;
         let (station, key, number) = self.engine.add_ru_qp(init, ru)?;
-        Ok(QueuePair { device: self.clone(), home: Home::Ru(station, key), number })
+        Ok(QueuePair::new(self, Home::Ru(station, key), number))
     }
 }
 
 impl QueuePair {
+    fn new(device: &Arc<Device>, home: Home, number: u32) -> Self {
+        Self { device: device.clone(), home, number, has_received: false.into() }
+    }
+
     pub fn number(&self) -> u32 {
         self.number
     }
@@ -102,9 +110,12 @@ impl QueuePair {
 
     pub fn modify(&self, attr: &QpAttr, mask: AttrMask) -> Result<()> {
         let engine = self.engine();
-        if attr.state == QpState::Error {
-            // What has arrived would have been received by a NIC.
-            engine.receive(clock::now(), true);
+        // Packets that are still queued must neither be flushed nor join a later connection.
+        let next = mask.contains(AttrMask::STATE).then_some(attr.state);
+        if next == Some(QpState::Error)
+            || next == Some(QpState::Rtr) && self.has_received.swap(true, Relaxed)
+        {
+            engine.receive_queued();
         }
         let station = match &self.home {
             Home::Roce(station) => station,

@@ -55,9 +55,23 @@ impl<'a> Pass<'a> {
     pub fn deliver(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
         let tap = &self.visit.engine.links.tap;
         if tap.is_on() {
-            return tap.receive(packet, || self.sort(packet, was_relayed));
+            return tap.receive(packet, self.is_for_us(packet), || self.sort(packet, was_relayed));
         }
         self.sort(packet, was_relayed)
+    }
+
+    /// False if the QP, PDC or PIDonFEP that it names is not of this process.
+    #[cold]
+    fn is_for_us(&mut self, packet: &Packet<'_>) -> bool {
+        let stations = &self.visit.engine.stations;
+        if packet.envelope.protocol != Protocol::Roce {
+            return self
+                .pdcs
+                .endpoint_for(packet)
+                .is_some_and(|pid| stations.read().ru.contains_key(&pid));
+        }
+        let named = roce::dest_qp(packet.head).filter(|number| number.slot().is_some());
+        named.is_none_or(|number| stations.read().roce.contains_key(&number.get()))
     }
 
     #[inline]

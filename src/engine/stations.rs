@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Stations {
     /// By QP number.
     pub roce: FxHashMap<u32, Arc<Station>>,

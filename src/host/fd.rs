@@ -3,10 +3,10 @@
 //! libc's wrappers are cancellation points, and a thread cancelled under a Rust frame would leak
 //! its locks. So everything that a verb can reach goes through `syscall`.
 
-use super::fork::{Generation, NoFork};
+use super::descriptors::{self, Entry, Held, Role};
+use super::fork::NoFork;
 use std::io;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 /// Makes a system call; evaluates to an `io::Result<usize>`. Needs an `unsafe` block.
@@ -18,36 +18,45 @@ macro_rules! syscall {
 }
 pub(crate) use syscall;
 
-/// One bit per descriptor of ours, up to Linux's usual ceiling, for the fork handler.
-static OWNED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
-static OWNED_WORDS: AtomicUsize = AtomicUsize::new(0);
+/// The first number after the standard streams.
+const FIRST_OWN: usize = 3;
 
-/// A close-on-exec descriptor that is also closed in a forked child, where using it gives EBADF.
+/// A close-on-exec descriptor. Using it gives EBADF in a forked child, and once the program has
+/// closed it.
 #[derive(Debug)]
-pub struct Fd {
-    number: RawFd,
-    generation: Generation,
-}
+pub struct Fd(Entry);
 
 impl Fd {
     /// Hold a [`NoFork`] from before the descriptor is made.
     ///
     /// # Safety
-    /// `number` is an open descriptor that nothing else will close.
+    /// `number` is an open descriptor that is the caller's to close.
     pub unsafe fn adopt(number: usize) -> Self {
-        let generation = Generation::current();
-        if let Some(word) = OWNED.get(number / 64) {
-            OWNED_WORDS.fetch_max(number / 64 + 1, Relaxed);
-            word.fetch_or(1 << (number % 64), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { Self::adopt_as(number, Role::Private) }
+    }
+
+    /// # Safety
+    /// As for `adopt`.
+    unsafe fn adopt_as(number: usize, role: Role) -> Self {
+        // A program that has closed a standard stream still writes to it, or replaces it.
+        if number < FIRST_OWN {
+            // SAFETY: the calls take no pointer, and `number` is ours to close.
+            unsafe {
+                if let Ok(moved) = syscall!(SYS_fcntl, number, libc::F_DUPFD_CLOEXEC, FIRST_OWN) {
+                    let _ = syscall!(SYS_close, number);
+                    return Self(Entry::new(moved as RawFd, role));
+                }
+            }
         }
-        Self { number: number as RawFd, generation }
+        Self(Entry::new(number as RawFd, role))
     }
 
     /// Our own copy of any descriptor, such as one that the application passed in.
     pub fn duplicate(number: RawFd) -> io::Result<Self> {
         let _guard = NoFork::begin();
         // SAFETY: the call takes no pointer and returns a new descriptor.
-        unsafe { Ok(Self::adopt(syscall!(SYS_fcntl, number, libc::F_DUPFD_CLOEXEC, 3)?)) }
+        unsafe { Ok(Self::adopt(syscall!(SYS_fcntl, number, libc::F_DUPFD_CLOEXEC, FIRST_OWN)?)) }
     }
 
     pub fn socket(family: i32, kind: i32, protocol: i32) -> io::Result<Self> {
@@ -57,35 +66,33 @@ impl Fd {
         unsafe { Ok(Self::adopt(syscall!(SYS_socket, family, kind, protocol)?)) }
     }
 
+    /// The number, for one system call on a socket.
     #[inline]
-    pub fn raw(&self) -> RawFd {
-        if self.generation.is_inherited() { -1 } else { self.number }
+    pub fn raw(&self) -> Held {
+        self.0.hold()
+    }
+
+    /// The number, for one system call that would also work on a file of the program's.
+    pub fn verified(&self) -> Held {
+        self.0.hold_verified()
     }
 
     /// Hands the descriptor to the application: we neither close it nor keep it from children.
     pub fn into_raw(self) -> RawFd {
-        std::mem::ManuallyDrop::new(self).disown()
+        *std::mem::ManuallyDrop::new(self).0.remove()
     }
 
     /// Like `into_raw`, for a program that this process is about to execute.
     pub fn into_inheritable(self) -> io::Result<RawFd> {
         // SAFETY: the call takes no pointer.
-        unsafe { syscall!(SYS_fcntl, self.raw(), libc::F_SETFD, 0) }?;
+        unsafe { syscall!(SYS_fcntl, *self.raw(), libc::F_SETFD, 0) }?;
         Ok(self.into_raw())
-    }
-
-    fn disown(&self) -> RawFd {
-        let number = self.raw();
-        if let Some(word) = OWNED.get(number as usize / 64) {
-            word.fetch_and(!(1 << (number % 64)), Relaxed);
-        }
-        number
     }
 
     pub fn set_option<T: Copy>(&self, level: i32, name: i32, value: T) -> io::Result<()> {
         let size = size_of::<T>();
         // SAFETY: the kernel reads `size` bytes of `value`.
-        unsafe { syscall!(SYS_setsockopt, self.raw(), level, name, &raw const value, size) }
+        unsafe { syscall!(SYS_setsockopt, *self.raw(), level, name, &raw const value, size) }
             .map(drop)
     }
 
@@ -93,16 +100,20 @@ impl Fd {
         let (mut value, mut size) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
         // SAFETY: the kernel writes at most `size` bytes, and any bytes make a valid `T`.
         unsafe {
-            syscall!(SYS_getsockopt, self.raw(), level, name, &raw mut value, &raw mut size)
+            syscall!(SYS_getsockopt, *self.raw(), level, name, &raw mut value, &raw mut size)
         }?;
         Ok(value)
+    }
+
+    pub fn status(&self) -> io::Result<libc::stat> {
+        descriptors::status(*self.raw())
     }
 
     /// How many bytes wait to be read.
     pub fn queued(&self) -> io::Result<usize> {
         let mut count: libc::c_int = 0;
         // SAFETY: FIONREAD writes one int.
-        unsafe { syscall!(SYS_ioctl, self.raw(), libc::FIONREAD, &raw mut count) }?;
+        unsafe { syscall!(SYS_ioctl, *self.raw(), libc::FIONREAD, &raw mut count) }?;
         Ok(count as usize)
     }
 
@@ -111,7 +122,7 @@ impl Fd {
         // More than a full buffer holds, yet an end if someone keeps sending.
         for _ in 0..1 << 15 {
             // SAFETY: the call is given no buffer.
-            if unsafe { syscall!(SYS_recvfrom, self.raw(), 0, 0, libc::MSG_DONTWAIT, 0, 0) }
+            if unsafe { syscall!(SYS_recvfrom, *self.raw(), 0, 0, libc::MSG_DONTWAIT, 0, 0) }
                 .is_err()
             {
                 break;
@@ -120,7 +131,7 @@ impl Fd {
     }
 
     pub fn readable(&self) -> libc::pollfd {
-        libc::pollfd { fd: self.raw(), events: libc::POLLIN, revents: 0 }
+        libc::pollfd { fd: *self.raw(), events: libc::POLLIN, revents: 0 }
     }
 }
 
@@ -128,17 +139,30 @@ impl Drop for Fd {
     fn drop(&mut self) {
         let _guard = NoFork::begin();
         // SAFETY: the descriptor is ours, or -1.
-        let _ = unsafe { syscall!(SYS_close, self.disown()) };
+        let _ = unsafe { syscall!(SYS_close, *self.0.remove()) };
     }
 }
 
-pub(super) fn close_all() {
-    for (index, word) in OWNED[..OWNED_WORDS.load(Relaxed)].iter().enumerate() {
-        let bits = word.swap(0, Relaxed);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            // SAFETY: the descriptor is ours, and its `Fd` now counts as inherited.
-            let _ = unsafe { syscall!(SYS_close, index * 64 + bit) };
-        }
+/// A descriptor that libibverbs or the program will close, and that we use until then.
+#[derive(Debug)]
+pub struct Lent(Entry);
+
+impl Lent {
+    pub fn new(number: RawFd) -> Self {
+        Self(Entry::new(number, Role::Lent))
+    }
+
+    /// The number by which the program knows it, or did.
+    pub fn number(&self) -> RawFd {
+        self.0.number()
+    }
+
+    pub fn verified(&self) -> Held {
+        self.0.hold_verified()
+    }
+
+    pub fn is_open(&self) -> bool {
+        *self.verified() >= 0
     }
 }
 
@@ -158,11 +182,13 @@ pub fn sleep(time: Duration) {
 }
 
 pub(super) fn write_stderr(text: &[u8]) {
-    // SAFETY: the kernel reads `text`.
-    let _ = unsafe { syscall!(SYS_write, libc::STDERR_FILENO, text.as_ptr(), text.len()) };
+    if descriptors::has_stderr() {
+        // SAFETY: the kernel reads `text`.
+        let _ = unsafe { syscall!(SYS_write, libc::STDERR_FILENO, text.as_ptr(), text.len()) };
+    }
 }
 
-/// Wakes a thread that polls its descriptor.
+/// Wakes a progress thread. It also rings when the program takes a descriptor of ours.
 #[derive(Debug)]
 pub struct Bell(Fd);
 
@@ -171,19 +197,17 @@ impl Bell {
         let _guard = NoFork::begin();
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
         // SAFETY: the call takes no pointer and returns a new descriptor.
-        unsafe { Ok(Self(Fd::adopt(syscall!(SYS_eventfd2, 0, flags)?))) }
+        unsafe { Ok(Self(Fd::adopt_as(syscall!(SYS_eventfd2, 0, flags)?, Role::Bell))) }
     }
 
     pub fn ring(&self) {
-        let one = 1u64;
-        // SAFETY: the kernel reads eight bytes.
-        let _ = unsafe { syscall!(SYS_write, self.0.raw(), &raw const one, 8) };
+        descriptors::ring(&self.0.0);
     }
 
     pub fn silence(&self) {
         let mut count = 0u64;
         // SAFETY: the kernel writes eight bytes.
-        let _ = unsafe { syscall!(SYS_read, self.0.raw(), &raw mut count, 8) };
+        let _ = unsafe { syscall!(SYS_read, *self.0.verified(), &raw mut count, 8) };
     }
 
     pub fn fd(&self) -> &Fd {

@@ -1,12 +1,38 @@
 //! Files that we write, with raw system calls like our other descriptors.
 
 use super::fd::{Fd, syscall};
+use super::thread;
 use std::ffi::{CStr, CString};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::{fmt, io};
 
 const MAX_ANONYMOUS: usize = 64 << 20;
+const MAX_TAGS: u32 = 100_000;
+
+/// What tells a process's file from others': `<pid>`, and then `<pid>-2` and so on, since ids are
+/// reused and containers have the same.
+pub fn tags() -> impl Iterator<Item = Tag> {
+    (1..=MAX_TAGS).map(Tag)
+}
+
+pub struct Tag(u32);
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (std::process::id(), self.0) {
+            (pid, 1) => write!(f, "{pid}"),
+            (pid, number) => write!(f, "{pid}-{number}"),
+        }
+    }
+}
+
+fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Fd> {
+    // Without O_NONBLOCK a FIFO would keep us waiting for its reader.
+    let flags = flags | libc::O_WRONLY | libc::O_CLOEXEC | libc::O_NONBLOCK;
+    // SAFETY: the path is a C string, and the call returns a new descriptor.
+    unsafe { Ok(Fd::adopt(syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, mode)?)) }
+}
 
 /// A file that started empty and only grows.
 #[derive(Debug)]
@@ -18,30 +44,44 @@ pub struct File {
 }
 
 impl File {
-    /// Opens or creates `path` for us alone. `None` if it has content or another process has it.
-    pub fn take_empty(path: &Path) -> io::Result<Option<Self>> {
-        let path = CString::new(path.as_os_str().as_bytes())?;
-        // Without O_NONBLOCK a FIFO would keep us waiting for its reader.
-        let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_CLOEXEC | libc::O_NONBLOCK;
-        // SAFETY: the path is a C string, and the other calls take no pointer.
-        unsafe {
-            let fd = match syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, 0o666) {
-                Ok(number) => Fd::adopt(number),
-                // Another user's, in a folder that we may still be able to write to.
-                Err(error)
-                    if error.kind() == io::ErrorKind::PermissionDenied
-                        && syscall!(SYS_faccessat, libc::AT_FDCWD, path.as_ptr(), libc::F_OK)
-                            .is_ok() =>
-                {
-                    return Ok(None);
-                }
-                Err(error) => return Err(error),
-            };
-            let locked = syscall!(SYS_flock, fd.raw(), libc::LOCK_EX | libc::LOCK_NB);
-            let is_taken = locked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-                || syscall!(SYS_lseek, fd.raw(), 0, libc::SEEK_END)? > 0;
-            Ok((!is_taken).then(|| Self::new(fd)))
+    /// `None` if anything has the name, a link included. It allocates nothing.
+    pub fn create_new(path: &CStr, mode: libc::mode_t) -> io::Result<Option<Self>> {
+        match open(path, libc::O_CREAT | libc::O_EXCL, mode) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
+            opened => opened.map(|fd| Some(Self::new(fd))),
         }
+    }
+
+    /// A file that no other user can read and no other process writes. An empty one of ours, as from
+    /// `mktemp`, gives up its name; `None` if anything else has it.
+    pub fn take_private(path: &Path) -> io::Result<Option<Self>> {
+        let name = CString::new(path.as_os_str().as_bytes())?;
+        let create = || Ok(Self::create_new(&name, 0o600)?.filter(Self::lock_if_empty));
+        if let created @ (Ok(Some(_)) | Err(_)) = create() {
+            return created;
+        }
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let Ok(old) = open(&name, libc::O_NOFOLLOW, 0).map(Self::new) else { return Ok(None) };
+        let status = old.fd.status()?;
+        if status.st_uid != thread::effective_uid() || !old.lock_if_empty() {
+            return Ok(None);
+        }
+        if status.st_mode & 0o077 == 0 {
+            return Ok(Some(old));
+        }
+        // Another user may have it open already.
+        std::fs::remove_file(path).map_or(Ok(None), |()| create())
+    }
+
+    /// Fails too if the file has lost its name, or has another.
+    fn lock_if_empty(&self) -> bool {
+        // SAFETY: the call takes no pointer.
+        let locked =
+            unsafe { syscall!(SYS_flock, *self.fd.verified(), libc::LOCK_EX | libc::LOCK_NB) };
+        !locked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            && self.fd.status().is_ok_and(|status| status.st_size == 0 && status.st_nlink == 1)
     }
 
     /// A file in memory, to pass to another process.
@@ -57,10 +97,10 @@ impl File {
         // SAFETY: the kernel writes no more than the vector's length.
         unsafe {
             // Only a file in memory has seals, and any other could keep us waiting.
-            syscall!(SYS_fcntl, fd.raw(), libc::F_GET_SEALS)?;
-            let len = syscall!(SYS_lseek, fd.raw(), 0, libc::SEEK_END)?.min(MAX_ANONYMOUS);
+            syscall!(SYS_fcntl, *fd.verified(), libc::F_GET_SEALS)?;
+            let len = syscall!(SYS_lseek, *fd.verified(), 0, libc::SEEK_END)?.min(MAX_ANONYMOUS);
             let mut bytes = vec![0; len];
-            let len = syscall!(SYS_pread64, fd.raw(), bytes.as_mut_ptr(), len, 0)?;
+            let len = syscall!(SYS_pread64, *fd.verified(), bytes.as_mut_ptr(), len, 0)?;
             Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
         }
     }
@@ -79,11 +119,12 @@ impl File {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
         }
         // SAFETY: the kernel reads `bytes`.
-        let written =
-            unsafe { syscall!(SYS_pwrite64, self.fd.raw(), bytes.as_ptr(), bytes.len(), self.len) };
+        let written = unsafe {
+            syscall!(SYS_pwrite64, *self.fd.verified(), bytes.as_ptr(), bytes.len(), self.len)
+        };
         if written? < bytes.len() {
             // SAFETY: the call takes no pointer.
-            unsafe { syscall!(SYS_ftruncate, self.fd.raw(), self.len) }?;
+            unsafe { syscall!(SYS_ftruncate, *self.fd.verified(), self.len) }?;
             return Err(io::Error::from_raw_os_error(libc::ENOSPC));
         }
         self.len = end;

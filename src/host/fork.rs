@@ -1,10 +1,25 @@
 //! What a forked child keeps: none of our descriptors, counters or process-wide state.
 
-use super::clock;
+use super::thread;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::time::Duration;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The id of the process that has this generation.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+/// Whether our static memory describes the calling process. It does not in a child of `vfork`, nor
+/// in one of `fork` until our handler has run.
+pub fn is_known_process() -> bool {
+    PROCESS.load(Ordering::Relaxed) == std::process::id()
+}
+
+/// Whether this is a child of `fork` in which our handler has yet to run. It makes a system call
+/// only during a `fork`.
+#[inline]
+pub fn is_early_in_child() -> bool {
+    FORKS.load(Ordering::Relaxed) != 0 && !is_known_process()
+}
 
 /// Tells whether something was made in this process or in an ancestor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +29,7 @@ impl Generation {
     pub fn current() -> Self {
         static WATCHING: std::sync::Once = std::sync::Once::new();
         WATCHING.call_once(|| {
+            PROCESS.store(std::process::id(), Ordering::Relaxed);
             // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
             unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         });
@@ -63,14 +79,8 @@ impl Drop for NoFork {
 /// Gives up in the end, since the other side may be waiting for this thread: in a signal handler,
 /// or in a fork handler of the program's.
 fn await_zero(count: &AtomicU32) -> bool {
-    let deadline = clock::now() + Duration::from_secs(1);
-    while count.load(Ordering::SeqCst) != 0 {
-        if clock::now() > deadline {
-            return false;
-        }
-        super::fd::sleep(Duration::from_micros(20));
-    }
-    true
+    let is_zero = || count.load(Ordering::SeqCst) == 0;
+    is_zero() || thread::wait_until(Duration::from_secs(1), is_zero)
 }
 
 extern "C" fn before_fork() {
@@ -85,9 +95,10 @@ extern "C" fn in_parent() {
 /// Touches static memory only: after `ibv_fork_init` the child's heap has holes.
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
+    PROCESS.store(std::process::id(), Ordering::Relaxed);
     FORKS.store(0, Ordering::Relaxed);
     GUARDS.store(0, Ordering::Relaxed);
-    super::fd::close_all();
+    super::descriptors::close_private();
     super::counters::reset();
     super::log::reset();
 }

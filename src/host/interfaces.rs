@@ -167,7 +167,7 @@ impl Changes {
             address.nl_family = libc::AF_NETLINK as _;
             address.nl_groups =
                 (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
-            syscall!(SYS_bind, socket.raw(), &raw const address, size_of_val(&address))?;
+            syscall!(SYS_bind, *socket.raw(), &raw const address, size_of_val(&address))?;
         }
         Ok(Self(socket))
     }
@@ -225,7 +225,7 @@ fn describe(name: &str, flags: i32) -> Interface {
             let mut request: libc::ifreq = std::mem::zeroed();
             let letters = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1).zip(name.bytes());
             letters.for_each(|(place, byte)| *place = byte as _);
-            syscall!(SYS_ioctl, socket.as_ref()?.raw(), command, &raw mut request).ok()?;
+            syscall!(SYS_ioctl, *socket.as_ref()?.raw(), command, &raw mut request).ok()?;
             Some(request.ifr_ifru.ifru_mtu as u32)
         }
     };

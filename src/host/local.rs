@@ -33,8 +33,12 @@ impl LocalSocket {
     }
 
     pub fn pair() -> io::Result<(Self, Self)> {
+        Self::pair_of(libc::SOCK_SEQPACKET)
+    }
+
+    pub fn pair_of(kind: i32) -> io::Result<(Self, Self)> {
         let _guard = NoFork::begin();
-        let kind = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+        let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         let mut fds: [libc::c_int; 2] = [0; 2];
         // SAFETY: the kernel writes two new descriptors into `fds`.
         unsafe {
@@ -60,34 +64,42 @@ impl LocalSocket {
         let copy = unsafe {
             let process = Fd::adopt(syscall!(SYS_pidfd_open, pid, 0).ok()?);
             let _guard = NoFork::begin();
-            Fd::adopt(syscall!(SYS_pidfd_getfd, process.raw(), number, 0).ok()?)
+            Fd::adopt(syscall!(SYS_pidfd_getfd, *process.raw(), number, 0).ok()?)
         };
         // The process may have gone on, and used the number for something else.
-        is_it(format!("/proc/self/fd/{}", copy.raw()).into()).then_some(Self(copy))
+        is_it(format!("/proc/self/fd/{}", *copy.raw()).into()).then_some(Self(copy))
     }
 
     pub fn bind(&self, name: &str) -> io::Result<()> {
         let (address, len) = abstract_address(name)?;
         // SAFETY: the kernel reads `len` bytes of `address`.
-        unsafe { syscall!(SYS_bind, self.0.raw(), &raw const address, len) }.map(drop)
+        unsafe { syscall!(SYS_bind, *self.0.raw(), &raw const address, len) }.map(drop)
     }
 
     pub fn connect(&self, name: &str) -> io::Result<()> {
         let (address, len) = abstract_address(name)?;
         // SAFETY: the kernel reads `len` bytes of `address`.
-        unsafe { syscall!(SYS_connect, self.0.raw(), &raw const address, len) }.map(drop)
+        unsafe { syscall!(SYS_connect, *self.0.raw(), &raw const address, len) }.map(drop)
     }
 
     pub fn listen(&self) -> io::Result<()> {
         // SAFETY: the call takes no pointer.
-        unsafe { syscall!(SYS_listen, self.0.raw(), libc::SOMAXCONN) }.map(drop)
+        unsafe { syscall!(SYS_listen, *self.0.raw(), libc::SOMAXCONN) }.map(drop)
     }
 
     pub fn accept(&self) -> io::Result<Self> {
         let _guard = NoFork::begin();
         let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: the call is given no pointer and returns a new descriptor.
-        unsafe { Ok(Self(Fd::adopt(syscall!(SYS_accept4, self.0.raw(), 0, 0, flags)?))) }
+        unsafe { Ok(Self(Fd::adopt(syscall!(SYS_accept4, *self.0.raw(), 0, 0, flags)?))) }
+    }
+
+    pub fn is_disconnected(&self) -> bool {
+        let (mut family, mut len): (libc::sa_family_t, libc::socklen_t) = (0, 0);
+        // SAFETY: the kernel writes the length, and none of the address.
+        let asked =
+            unsafe { syscall!(SYS_getpeername, *self.0.verified(), &raw mut family, &raw mut len) };
+        asked.is_err_and(|error| error.kind() == io::ErrorKind::NotConnected)
     }
 
     /// The process id and effective user id of the other end.
@@ -102,9 +114,10 @@ impl LocalSocket {
         // SAFETY: both are C structures, for which zero is valid.
         let (mut message, mut rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+        let fds: ArrayVec<_, MAX_FDS> = fds.iter().map(|fd| fd.raw()).collect();
         if !fds.is_empty() {
-            for (place, fd) in rights.fds[..fds.len()].iter_mut().zip(fds) {
-                *place = fd.raw();
+            for (place, fd) in rights.fds[..fds.len()].iter_mut().zip(&fds) {
+                *place = **fd;
             }
             rights.header.cmsg_level = libc::SOL_SOCKET;
             rights.header.cmsg_type = libc::SCM_RIGHTS;
@@ -114,7 +127,7 @@ impl LocalSocket {
         }
         let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
         // SAFETY: everything that the message points to outlives the call and is only read.
-        unsafe { syscall!(SYS_sendmsg, self.0.raw(), &raw const message, flags) }.map(drop)
+        unsafe { syscall!(SYS_sendmsg, *self.0.raw(), &raw const message, flags) }.map(drop)
     }
 
     /// Takes the next message. A length of zero means that the other end has closed.
@@ -137,7 +150,7 @@ impl LocalSocket {
         let flags = flags | libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT;
         let _guard = NoFork::begin();
         // SAFETY: everything that the message points to is writable and outlives the call.
-        let len = unsafe { syscall!(SYS_recvmsg, self.0.raw(), &raw mut message, flags) }?;
+        let len = unsafe { syscall!(SYS_recvmsg, *self.0.raw(), &raw mut message, flags) }?;
         let count = match rights.header.cmsg_type {
             libc::SCM_RIGHTS => (rights.header.cmsg_len - size_of::<libc::cmsghdr>()) / 4,
             _ => 0,

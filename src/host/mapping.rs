@@ -32,8 +32,8 @@ impl Mapping {
             let guard = NoFork::begin();
             let file = Fd::adopt(syscall!(SYS_memfd_create, name.as_ptr(), flags)?);
             drop(guard);
-            syscall!(SYS_ftruncate, file.raw(), len)?;
-            syscall!(SYS_fcntl, file.raw(), libc::F_ADD_SEALS, SEALS)?;
+            syscall!(SYS_ftruncate, *file.raw(), len)?;
+            syscall!(SYS_fcntl, *file.raw(), libc::F_ADD_SEALS, SEALS)?;
             file
         };
         Ok((Self::open(&file)?, file))
@@ -44,13 +44,13 @@ impl Mapping {
         let _guard = NoFork::begin();
         // SAFETY: the calls take no pointer, and the new mapping replaces none.
         unsafe {
-            if syscall!(SYS_fcntl, file.raw(), libc::F_GET_SEALS)? as i32 & SEALS != SEALS {
+            if syscall!(SYS_fcntl, *file.raw(), libc::F_GET_SEALS)? as i32 & SEALS != SEALS {
                 return Err(io::Error::from_raw_os_error(libc::EINVAL));
             }
-            let len = syscall!(SYS_lseek, file.raw(), 0, libc::SEEK_END)?;
+            let len = syscall!(SYS_lseek, *file.raw(), 0, libc::SEEK_END)?;
             let protection = libc::PROT_READ | libc::PROT_WRITE;
             // Not libc's `mmap`: UCX hooks it and takes locks of its own there.
-            let base = syscall!(SYS_mmap, 0, len, protection, libc::MAP_SHARED, file.raw(), 0)?;
+            let base = syscall!(SYS_mmap, 0, len, protection, libc::MAP_SHARED, *file.raw(), 0)?;
             let _ = syscall!(SYS_madvise, base, len, libc::MADV_DONTFORK);
             let base = NonNull::new(base as *mut u8).ok_or(io::ErrorKind::AddrNotAvailable)?;
             Ok(Self { base, len, generation: Generation::current() })

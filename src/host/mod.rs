@@ -1,9 +1,11 @@
 //! The machine and the process we live in: system calls, settings, interfaces, claims shared
 //! with other processes, counters and messages.
 
+pub mod address_space;
 pub mod claim;
 pub mod clock;
 pub mod counters;
+pub mod descriptors;
 mod error;
 pub mod failed_calls;
 pub mod fd;
@@ -13,11 +15,13 @@ pub mod interfaces;
 pub mod local;
 pub mod log;
 pub mod mapping;
+pub mod marks;
 pub mod quota;
 pub mod settings;
 pub mod shared_job;
 pub mod sync;
 pub mod thread;
+pub mod trust;
 
 pub use error::{Error, Result};
 pub(crate) use error::{bail, ensure, error};

@@ -8,7 +8,6 @@ use super::fd::Fd;
 use super::local::LocalSocket;
 use super::mapping::Mapping;
 use super::{Error, Result, bail, ensure, error};
-use crate::wire::uet::ses::JOB_ID_MASK;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
@@ -51,7 +50,7 @@ impl Exporter {
 }
 
 impl SharedJob {
-    /// `limit` is the most jobs that the device may have. IDs that are the same on the wire collide.
+    /// `limit` is the most jobs that the device may have.
     pub fn create(
         device: IpAddr,
         id: u32,
@@ -59,7 +58,7 @@ impl SharedJob {
         entries: u32,
         limit: u32,
     ) -> Result<Self> {
-        let name = claim::name(device, format_args!("job/{}", id & JOB_ID_MASK));
+        let name = claim::name(device, format_args!("job/{id}"));
         let Some(socket) = Claim::take(&name)?.map(Claim::into_socket) else {
             bail!(EEXIST, "job {id} exists already on {device}; import it, or choose another ID");
         };
@@ -181,7 +180,7 @@ mod tests {
         let exported = create(7).unwrap().export(None).unwrap();
         assert_eq!((errno(create(7)), errno(create(8))), (libc::EEXIST, libc::ENOSPC));
 
-        let imported = SharedJob::import(device, exported.raw()).unwrap();
+        let imported = SharedJob::import(device, *exported.raw()).unwrap();
         drop(exported);
         assert_eq!((imported.id, imported.sgid_index, imported.entries), (7, 2, 4));
         assert_eq!(errno(create(7)), libc::EEXIST);
@@ -194,19 +193,19 @@ mod tests {
         let (ours, other) = (device(), device());
         let (job, exporter) = (SharedJob::create(ours, 1, 0, 1, 1).unwrap(), Exporter::new(ours));
         let exported = job.export(exporter.as_ref().ok()).unwrap();
-        SharedJob::import(ours, exported.raw()).unwrap();
-        assert_eq!(errno(SharedJob::import(other, exported.raw())), libc::EINVAL);
-        assert_eq!(errno(SharedJob::import(ours, job.socket.fd().raw())), libc::EINVAL);
+        SharedJob::import(ours, *exported.raw()).unwrap();
+        assert_eq!(errno(SharedJob::import(other, *exported.raw())), libc::EINVAL);
+        assert_eq!(errno(SharedJob::import(ours, *job.socket.fd().raw())), libc::EINVAL);
         assert_eq!(errno(SharedJob::import(ours, -1)), libc::EBADF);
         drop(exporter);
-        assert_eq!(errno(SharedJob::import(ours, exported.raw())), libc::EIO);
+        assert_eq!(errno(SharedJob::import(ours, *exported.raw())), libc::EIO);
     }
 
     #[test]
     fn sharers_see_whole_entries_even_after_a_writer_died() {
         let device = device();
         let job = SharedJob::create(device, 1, 0, 2, 1).unwrap();
-        let sharer = SharedJob::import(device, job.export(None).unwrap().raw()).unwrap();
+        let sharer = SharedJob::import(device, *job.export(None).unwrap().raw()).unwrap();
         job.write(1, [1, 2, 3, 4, 5]).unwrap();
         assert_eq!((sharer.read(0), sharer.read(2)), (Some([0; 5]), None));
 

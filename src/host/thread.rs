@@ -1,8 +1,9 @@
 //! Our threads and the application's: signals, cancellation and scheduling.
 
-use super::fd::syscall;
+use super::fd::{self, syscall};
 use std::io;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 unsafe extern "C" {
     fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
@@ -29,17 +30,49 @@ impl Drop for NoCancel {
     }
 }
 
+/// Holds off the calling thread's signals.
+pub struct NoSignals(libc::sigset_t);
+
+impl NoSignals {
+    pub fn begin() -> Self {
+        // SAFETY: the sets are plain C structures.
+        unsafe {
+            let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+            Self(old)
+        }
+    }
+}
+
+impl Drop for NoSignals {
+    fn drop(&mut self) {
+        // SAFETY: restores a mask that the same function reported.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
+    }
+}
+
 /// Starts a thread that never takes one of the application's signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    // SAFETY: the sets are plain C structures, and the caller's mask is restored.
-    unsafe {
-        let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
-        thread
-    }
+    let _guard = NoSignals::begin();
+    std::thread::Builder::new().name(name.into()).spawn(work)
+}
+
+/// Waits for another thread to end a short step, and returns whether it has. Async-signal-safe.
+///
+/// There is a limit because the caller may be a signal handler, above that very step. It counts
+/// our own sleeps, so time in which the process was stopped does not count.
+pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    const SPINS: u128 = 200;
+    const SLEEP: Duration = Duration::from_micros(100);
+    (0..SPINS + limit.as_nanos() / SLEEP.as_nanos()).any(|round| {
+        if round < SPINS {
+            std::hint::spin_loop()
+        } else {
+            fd::sleep(SLEEP)
+        }
+        is_done()
+    })
 }
 
 /// Asks for the shortest time slice, with which a waking thread preempts one that spins, and

@@ -4,11 +4,11 @@
 //! process never waits for whoever asked.
 
 use super::Links;
-use super::neighbour::Message;
+use super::message::Message;
+use super::neighbour;
 use crate::host::fd::{self, Fd};
 use crate::host::file::File;
 use crate::host::local::LocalSocket;
-use crate::host::thread;
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -46,17 +46,17 @@ impl Status {
 impl Links {
     /// Queues a request that came to our socket on `address`, or turns it down.
     pub(super) fn admit_request(&self, socket: &LocalSocket, address: IpAddr, text: &[u8]) {
-        let Ok((pid, uid)) = socket.peer() else { return };
+        let Ok((pid, _)) = socket.peer() else { return };
         let status = if address != self.addresses[0] {
             Status::Elsewhere
-        } else if uid != 0 && uid != thread::effective_uid() {
+        } else if !neighbour::is_trusted(socket) {
             Status::Forbidden
         } else {
             // One who gave up while we were stopped has told the user that nothing was done.
             let mut state = [socket.fd().readable()];
             fd::poll(&mut state, Some(Duration::ZERO));
             if state[0].revents & libc::POLLHUP == 0
-                && let Ok(copy) = Fd::duplicate(socket.fd().raw())
+                && let Ok(copy) = Fd::duplicate(*socket.fd().raw())
             {
                 let text = String::from_utf8_lossy(text).into_owned();
                 self.requests.lock().push(Request { text, pid, socket: copy.into() });

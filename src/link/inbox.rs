@@ -14,6 +14,8 @@ use std::sync::Arc;
 /// that it keeps copying. Each of many may have to be woken, which should be worth a whole window.
 const LONE_TURN: u64 = 32;
 const SHARED_TURN: u64 = 128;
+/// More packets than a ring or a socket holds, yet an end if a peer keeps sending.
+const MOST_QUEUED: u64 = 1 << 15;
 /// A socket that has been silent for this many passes is read only now and then, so that its
 /// system call does not slow down a program that uses shared memory. The interval counts passes and
 /// packets, since a pass over many busy rings is long.
@@ -82,6 +84,20 @@ impl Inbox {
         self.neglect += taken;
         let sockets = self.sockets.iter_mut().filter(|(socket, _)| socket.has_packet());
         taken + sockets.map(|(socket, _)| socket.drain(deliver)).sum::<u64>()
+    }
+
+    /// Offers `deliver` every packet that has arrived, and perhaps some that come meanwhile.
+    pub fn drain_all(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) {
+        self.rings.iter_mut().for_each(|ring| _ = ring.drain(MOST_QUEUED, deliver));
+        for (socket, _) in &mut self.sockets {
+            let mut taken = 0;
+            while taken < MOST_QUEUED
+                && socket.collect()
+                && let count @ 1.. = socket.drain(deliver)
+            {
+                taken += count;
+            }
+        }
     }
 
     /// Asks the writers of all rings to ring for their next packet. Returns false if a packet is

@@ -3,8 +3,10 @@
 //! [`Links`] is one process's attachment to a device. Packets leave through a [`Transmitter`]
 //! and arrive through the [`Inbox`]; the progress thread runs the [`Switchboard`].
 
+mod addressee;
 pub mod control;
 mod inbox;
+mod message;
 mod neighbour;
 mod pacer;
 mod ring;
@@ -16,11 +18,12 @@ mod tap;
 mod transmitter;
 pub mod trial;
 
+pub use addressee::Addressee;
 pub use inbox::{Flow, Inbox};
 pub use route::{Capacity, RouteCache};
 pub use socket::{Kind, Knocker, Port};
 pub use steering::slot_of;
-pub use switchboard::Switchboard;
+pub use switchboard::{Receiver, Switchboard};
 pub use transmitter::Transmitter;
 
 #[cfg(fuzzing)]
@@ -68,12 +71,7 @@ impl Links {
     pub fn new(device: &DeviceInfo, settings: &Settings) -> Result<Self> {
         let addresses = device.interface.addresses.clone();
         let (slot, listeners) = claim_slot(&addresses)?;
-        let kind = match settings.link {
-            Link::Raw => Kind::Raw,
-            Link::Auto if interfaces::may_open_raw_sockets() => Kind::Raw,
-            Link::Auto | Link::Udp => Kind::Udp,
-        };
-        debug!("{} has slot {slot} and {kind:?} sockets", device.name);
+        debug!("{} has slot {slot}", device.name);
         let interface = device.interface.index;
         Ok(Self {
             slot,
@@ -83,7 +81,8 @@ impl Links {
             requests: SpinLock::default(),
             config: socket::Config {
                 slot,
-                kind,
+                link: settings.link,
+                has_raw_sockets: interfaces::may_open_raw_sockets(),
                 interface,
                 offload: !settings.no_offload,
                 receive_buffer: settings.socket_buffer,
@@ -105,7 +104,7 @@ impl Links {
 
     /// The link to `peer` or, given `None`, to other devices.
     pub fn name_of_link(&self, peer: Option<IpAddr>) -> &'static str {
-        match self.config.kind {
+        match self.config.sends_on(Protocol::Roce) {
             _ if peer.is_some_and(|peer| self.is_shared_memory(peer)) => "shm",
             Kind::Raw => "raw",
             Kind::Udp => "udp",

@@ -2,7 +2,6 @@
 
 use super::neighbour::{Neighbour, is_absent};
 use super::pacer::Pacer;
-use super::socket::Peer;
 use super::{Links, Port};
 use crate::host::log::{debug, warning};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
@@ -34,7 +33,12 @@ impl Key {
 
 pub(super) enum Via {
     Shm(Arc<Neighbour>),
-    Socket { port: Arc<Port>, peer: Peer, pacer: SpinLock<Pacer> },
+    /// `is_local`: the peer is on this host.
+    Socket {
+        port: Arc<Port>,
+        is_local: bool,
+        pacer: SpinLock<Pacer>,
+    },
 }
 
 pub(super) struct Route {
@@ -141,8 +145,8 @@ impl Links {
         } else if matches!(neighbour, Some(Err(error)) if is_absent(&error)) {
             return None;
         } else if let Some(port) = self.port(protocol, src) {
-            let peer = Peer::new(dst.is_loopback() || self.addresses.contains(&dst));
-            Via::Socket { port, peer, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())) }
+            let is_local = dst.is_loopback() || self.addresses.contains(&dst);
+            Via::Socket { port, is_local, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())) }
         } else {
             warning!(
                 "cannot reach {dst}: the sockets on {src} could not be had, most likely because \

@@ -2,10 +2,12 @@
 //! sleeps until there is something to do.
 
 use super::inbox::{Flow, Ring};
-use super::neighbour::{Message, Neighbour, Unreadable, VERSION};
+use super::message::{Message, Unreadable, VERSION};
+use super::neighbour::{self, Neighbour};
 use super::socket::{self, SocketReader, checksum};
-use super::{Links, Port, ring};
+use super::{Addressee, Links, Port, ring};
 use crate::host::counters::Counter;
+use crate::host::descriptors;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
@@ -22,6 +24,13 @@ use std::time::Duration;
 const MAX_CALLERS: usize = 1024;
 /// The most messages read from one connection in one turn.
 const TURN: usize = 64;
+
+/// What the switchboard needs of the engine.
+pub trait Receiver {
+    /// Takes a packet that named no slot, or that a neighbour has relayed.
+    fn receive(&self, packet: &Packet<'_>, was_relayed: bool);
+    fn has(&self, addressee: Addressee) -> bool;
+}
 
 /// A neighbour that has connected to us.
 struct Caller {
@@ -72,42 +81,40 @@ impl Switchboard {
         self.fds.extend(self.ports.iter().filter(|_| for_packets).map(|port| port.fd().readable()));
         self.fds.extend(extra.map(Fd::readable));
         fd::poll(&mut self.fds, timeout);
+        if self.fds.iter().any(|fd| fd.revents & libc::POLLNVAL != 0) {
+            descriptors::verify_all();
+        }
+        if self.fds[0].revents != 0 {
+            links.bell.silence();
+        }
         extra.is_some() && self.fds.last().is_some_and(|fd| fd.revents != 0)
     }
 
-    /// Whether the program has closed a descriptor of ours, after which none can be trusted.
-    pub fn lost_a_descriptor(&self) -> bool {
-        self.fds.iter().any(|fd| fd.revents & libc::POLLNVAL != 0)
-    }
-
-    /// Handles what the last `wait` found. `deliver` gets the packets that no slot was named in
-    /// or that a neighbour relayed, and is told which.
-    pub fn serve(&mut self, links: &Links, deliver: &mut impl FnMut(&Packet<'_>, bool)) {
-        let mut ready = self.fds.iter().map(|fd| fd.revents != 0);
+    /// Handles what the last `wait` found.
+    pub fn serve(&mut self, links: &Links, receiver: &impl Receiver) {
+        let mut ready = self.fds[1..].iter().map(|fd| fd.revents != 0);
         let mut is_ready = || ready.next().unwrap_or(false);
-        if is_ready() {
-            links.bell.silence();
-        }
+
         let mut accepted = Vec::new();
         for (listener, &address) in links.listeners.iter().zip(&links.addresses) {
             if is_ready() {
                 accepted.extend(accept(listener).take(TURN).map(|socket| (socket, address)));
             }
         }
-        self.callers.retain_mut(|caller| !is_ready() || caller.serve(links, deliver));
-        // Nothing is ever sent back on these, so a readable one has hung up.
-        self.neighbours.iter().filter(|_| is_ready()).for_each(|neighbour| neighbour.mark_gone());
+        self.callers.retain_mut(|caller| !is_ready() || caller.serve(links, receiver));
+
+        self.neighbours.iter().filter(|_| is_ready()).for_each(|neighbour| neighbour.read_answer());
         for reader in self.common.iter_mut().filter(|_| is_ready()) {
             reader.collect();
             reader.drain(&mut |packet| {
-                deliver(packet, false);
+                receiver.receive(packet, false);
                 Flow::Taken
             });
         }
         for (socket, address) in accepted {
             self.next_id += 1;
             let mut caller = Caller { id: self.next_id, socket, address, has_ring: false };
-            if self.callers.len() < MAX_CALLERS && caller.serve(links, deliver) {
+            if self.callers.len() < MAX_CALLERS && caller.serve(links, receiver) {
                 self.callers.push(caller);
             }
         }
@@ -129,13 +136,13 @@ fn accept(listener: &LocalSocket) -> impl Iterator<Item = LocalSocket> {
 
 impl Caller {
     /// Returns whether to keep the connection.
-    fn serve(&mut self, links: &Links, deliver: &mut impl FnMut(&Packet<'_>, bool)) -> bool {
+    fn serve(&mut self, links: &Links, receiver: &impl Receiver) -> bool {
         let mut buffer = [0; 2 * wire::MAX_HEADER + wire::MAX_PAYLOAD];
         for _ in 0..TURN {
             let keep = match self.socket.receive(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) | Ok((0, _)) => false,
-                Ok((len, fds)) => self.handle(links, &buffer[..len], fds.first(), deliver),
+                Ok((len, fds)) => self.handle(links, &buffer[..len], fds.first(), receiver),
             };
             if !keep {
                 links.inbox.lock().close_ring(self.id);
@@ -149,7 +156,7 @@ impl Caller {
     /// host, and so cannot pose here as the remote peer of a QP.
     fn may_send_from(&self, links: &Links, src: IpAddr) -> bool {
         src == self.address
-            || self.user().is_some_and(|uid| uid == 0 || uid == thread::effective_uid())
+            || neighbour::is_trusted(&self.socket)
             || socket::is_local(src, links.config.interface)
     }
 
@@ -162,7 +169,7 @@ impl Caller {
         links: &Links,
         bytes: &[u8],
         file: Option<&Fd>,
-        deliver: &mut impl FnMut(&Packet<'_>, bool),
+        receiver: &impl Receiver,
     ) -> bool {
         let message = Message::parse(bytes, self.address);
         let source = message.as_ref().ok().and_then(Message::source);
@@ -186,15 +193,19 @@ impl Caller {
                 true
             }
             Ok(Message::Relay { envelope, bytes }) => {
-                deliver(&Packet::new(envelope, bytes), true);
+                receiver.receive(&Packet::new(envelope, bytes), true);
                 true
             }
             Ok(Message::Sealed { envelope, bytes }) => {
                 match checksum::unsealed(&envelope, bytes) {
-                    Some(bytes) => deliver(&Packet::new(envelope, bytes), true),
+                    Some(bytes) => receiver.receive(&Packet::new(envelope, bytes), true),
                     None => Counter::CrcErrors.increment(),
                 }
                 true
+            }
+            Ok(Message::WantPresence(addressee)) => {
+                let answer = Message::Presence { addressee, is_present: receiver.has(addressee) };
+                answer.send(&self.socket, &[]).is_ok()
             }
             Ok(Message::Lossy) => {
                 links.tap.expect_loss();

@@ -1,5 +1,6 @@
 //! The outlet that transports send through.
 
+use super::addressee::Presence;
 use super::pacer::Verdict;
 use super::ring::{Label, Writer};
 use super::route::{Route, Via};
@@ -66,9 +67,9 @@ impl<'a> Transmitter<'a> {
                     Counter::ShmTxPackets.add(std::mem::take(&mut self.in_ring));
                 }
             }
-            Some(Route { via: Via::Socket { port, peer, .. }, .. }) => {
+            Some(Route { via: Via::Socket { port, is_local, .. }, .. }) => {
                 if let Some(mut batch) = self.batch.take() {
-                    batch.send(port, peer, self.now);
+                    batch.send(port, *is_local, self.now);
                     self.links.spare_batches.give_back(batch);
                 }
             }
@@ -142,7 +143,15 @@ impl Transmitter<'_> {
             Ok(())
         };
 
-        match self.cache.last.as_deref().map(|route| &route.via) {
+        let mut via = self.cache.last.as_deref().map(|route| &route.via);
+        if let Some(Via::Shm(neighbour)) = via {
+            match neighbour.presence(&envelope, header, payload_len > 0) {
+                Presence::Present => {}
+                Presence::Unknown => return Err(NotSent::Blocked),
+                Presence::Absent => via = None,
+            }
+        }
+        match via {
             Some(Via::Shm(neighbour)) => {
                 let label = Label { protocol, src_port, traffic_class, hop_limit };
                 if self.ring.is_none() {
@@ -167,7 +176,7 @@ impl Transmitter<'_> {
                     _ => {}
                 }
             }
-            Some(Via::Socket { port, peer, pacer }) => {
+            Some(Via::Socket { port, is_local, pacer }) => {
                 let unreliable =
                     roce::unreliable_psn(header).filter(|_| protocol == Protocol::Roce);
                 let verdict = unreliable
@@ -177,11 +186,11 @@ impl Transmitter<'_> {
                 }
                 let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
                 let joins = batch.has_room(&envelope, header, len)
-                    || peer.is_local
+                    || *is_local
                         && batch.can_pair(&envelope, header)
                         && port.wants_bursts(0, self.now);
                 if !joins {
-                    batch.send(port, peer, self.now);
+                    batch.send(port, *is_local, self.now);
                 }
                 let packet = batch.push(&envelope, len, write)?;
                 if verdict == Some(Verdict::SendMarked) {

@@ -1,12 +1,13 @@
 //! Trying a link on a loopback address, with the code that carries real traffic.
 
-use super::{Flow, Links, RouteCache, Switchboard, Transmitter};
+use super::{Addressee, Flow, Links, Receiver, RouteCache, Switchboard, Transmitter};
 use crate::host::interfaces::{DeviceInfo, Interface};
 use crate::host::settings::{Link, Settings};
 use crate::host::{Result, clock, ensure, error};
-use crate::transport::{Outlet, Path};
+use crate::transport::{Outlet, Packet, Path};
 use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol};
 use crate::wire::roce::{self, Headers, Opcode, Operation, Psn, Qpn, Service};
+use std::cell::RefCell;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -27,6 +28,20 @@ pub struct Abilities {
     pub receive_buffer: u32,
 }
 
+/// The packets that have yet to arrive.
+struct Missing(RefCell<Vec<Vec<u8>>>);
+
+impl Receiver for Missing {
+    fn receive(&self, packet: &Packet<'_>, _: bool) {
+        let bytes = packet.bytes.to_vec();
+        self.0.borrow_mut().retain(|sent| *sent != bytes);
+    }
+
+    fn has(&self, _: Addressee) -> bool {
+        false
+    }
+}
+
 /// Sends packets from `address` to itself, and compares what arrives. `Link::Auto` tries shared
 /// memory.
 pub fn try_link(link: Link, address: IpAddr, offload: bool) -> Result<Abilities> {
@@ -37,21 +52,20 @@ pub fn try_link(link: Link, address: IpAddr, offload: bool) -> Result<Abilities>
     if link != Link::Auto {
         links.listen(Protocol::Roce, address, None)?;
     }
-    let mut missing = send(&links, address)?;
+    let missing = Missing(send(&links, address)?.into());
 
     let (mut switchboard, deadline) = (Switchboard::default(), clock::now() + PATIENCE);
-    while !missing.is_empty() && clock::now() < deadline {
+    while !missing.0.borrow().is_empty() && clock::now() < deadline {
         switchboard.wait(&links, None, false, Some(Duration::from_millis(1)));
-        let mut tick_off = |bytes: Vec<u8>| missing.retain(|packet| *packet != bytes);
-        switchboard.serve(&links, &mut |packet, _| tick_off(packet.bytes.to_vec()));
+        switchboard.serve(&links, &missing);
         let mut inbox = links.inbox.lock();
         inbox.collect(true);
         inbox.drain(&mut |packet| {
-            tick_off(packet.bytes.to_vec());
+            missing.receive(packet, false);
             Flow::Taken
         });
     }
-    let lost = missing.len();
+    let lost = missing.0.borrow().len();
     ensure!(lost == 0, ETIMEDOUT, "{lost} of {PACKETS} packets did not arrive intact");
     Ok(links.port(Protocol::Roce, address).map(|port| port.abilities()).unwrap_or_default())
 }

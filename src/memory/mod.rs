@@ -2,9 +2,21 @@
 //!
 //! No Rust slice of such memory is ever made. A [`Region`] is a checked range of it; a
 //! [`Source`] or [`Dest`] is a borrowed part that can only be copied from or to.
+//!
+//! We cannot pin the application's pages, so the libc hooks report the calls that give them up, to
+//! [`mappings`] and [`heap`]. An allocator or a signal handler may be making such a call, so
+//! nothing on that path allocates, and its one lock is held with signals blocked.
 
+mod gate;
+pub mod heap;
+mod intervals;
+pub mod mappings;
+mod pages;
 mod region;
+mod registry;
 mod span;
+mod stack;
 
-pub use region::Region;
+pub use pages::{Call, Loss};
+pub use region::{Region, Unreachable};
 pub use span::{Dest, Source};

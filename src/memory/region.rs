@@ -1,8 +1,11 @@
-//! Ranges of memory that were found accessible when they were registered.
+//! Ranges of memory that were found accessible when they were registered, and the way into them.
 
-use super::{Dest, Source};
-use crate::host::fd::syscall;
-use crate::host::{Result, ensure, thread::NoCancel};
+use super::gate::Copying;
+use super::pages::{Call, Loss};
+use super::registry::{Class, Registration};
+use super::{Dest, Source, heap, stack};
+use crate::host::address_space::{self, populate};
+use crate::host::{Result, ensure};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -15,36 +18,61 @@ pub struct Region {
     start: usize,
     len: usize,
     writable: bool,
-    /// Keeps memory of our own alive.
-    _backing: Option<Arc<[AtomicU64]>>,
+    backing: Backing,
+}
+
+#[derive(Clone, Debug)]
+enum Backing {
+    Application(Arc<Registration>),
+    /// Keeps it alive.
+    Own {
+        _words: Arc<[AtomicU64]>,
+    },
+}
+
+/// Why a part of a region cannot be read or written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreachable {
+    /// It is outside the region, or the region is not for writing.
+    Outside,
+    Lost(Loss),
+    /// A call of the program's that may give its pages up does not end.
+    Changing,
 }
 
 impl Region {
     /// Checks that the application's memory is mapped with the needed rights; EFAULT if not.
     ///
     /// # Safety
-    /// The application keeps the range mapped while this region or a part of it is in use.
+    /// While this region or a part of it is in use, the application gives the range up only through
+    /// calls that the hooks see.
     pub unsafe fn of_application(start: usize, len: usize, writable: bool) -> Result<Self> {
         ensure!(
             start.checked_add(len).is_some(),
             EINVAL,
             "{len} bytes from {start:#x} wrap around"
         );
-        let region = Self { start, len, writable: false, _backing: None };
-        region.check(writable)?;
-        Ok(Self { writable, ..region })
+        check(start, len, writable)?;
+        let backing = Backing::Application(Arc::new(Registration::new(start..start + len)?));
+        stack::watch_this_thread();
+        Ok(Self { start, len, writable, backing })
     }
 
     /// Zeroed memory of our own.
     pub fn allocate(len: usize) -> Self {
-        let backing: Arc<[AtomicU64]> = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
-        Self { start: backing.as_ptr() as usize, len, writable: true, _backing: Some(backing) }
+        let _words: Arc<[AtomicU64]> = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
+        Self {
+            start: _words.as_ptr() as usize,
+            len,
+            writable: true,
+            backing: Backing::Own { _words },
+        }
     }
 
     /// The same range, checked for writing.
     pub fn to_writable(&self) -> Result<Self> {
         if !self.writable {
-            self.check(true)?;
+            check(self.start, self.len, true)?;
         }
         Ok(Self { writable: true, ..self.clone() })
     }
@@ -70,31 +98,70 @@ impl Region {
         Some(Self { start: self.locate(offset, len)?, len: len as usize, ..self.clone() })
     }
 
-    #[inline]
-    pub fn source(&self, offset: u64, len: u64) -> Option<Source<'_>> {
-        let start = self.locate(offset, len)?;
-        // SAFETY: `locate` keeps the span inside the region, which is readable.
-        Some(unsafe { Source::from_raw(start as *const u8, len as usize) })
+    /// Lends `len` bytes to `read`. If they are the application's, it must not allocate or free.
+    #[inline(always)]
+    pub fn read<T>(
+        &self,
+        offset: u64,
+        len: u64,
+        read: impl FnOnce(Source<'_>) -> T,
+    ) -> Result<T, Unreachable> {
+        let start = self.locate(offset, len).ok_or(Unreachable::Outside)?;
+        let _copying = self.begin_copy(start..start + len as usize, false)?;
+        // SAFETY: `locate` keeps the span inside the region, which is readable, and `begin_copy` keeps
+        // it so.
+        Ok(read(unsafe { Source::from_raw(start as *const u8, len as usize) }))
     }
 
-    #[inline]
-    pub fn dest(&self, offset: u64, len: u64) -> Option<Dest<'_>> {
-        let start = self.locate(offset, len).filter(|_| self.writable)?;
-        // SAFETY: `locate` keeps the span inside the region, which was checked for writing.
-        Some(unsafe { Dest::from_raw(start as *mut u8, len as usize) })
+    /// Lends `len` bytes to `write`, on the same terms.
+    #[inline(always)]
+    pub fn write<T>(
+        &self,
+        offset: u64,
+        len: u64,
+        write: impl FnOnce(Dest<'_>) -> T,
+    ) -> Result<T, Unreachable> {
+        let start =
+            self.locate(offset, len).filter(|_| self.writable).ok_or(Unreachable::Outside)?;
+        let _copying = self.begin_copy(start..start + len as usize, true)?;
+        // SAFETY: `locate` keeps the span inside the region, which was checked for writing, and
+        // `begin_copy` keeps it so.
+        Ok(write(unsafe { Dest::from_raw(start as *mut u8, len as usize) }))
     }
 
-    fn check(&self, write: bool) -> Result<()> {
-        let Self { start, len, .. } = *self;
-        let accessible = len == 0 || is_accessible(&(start..start + len), write);
-        let rights = if write { "writable" } else { "readable" };
-        ensure!(
-            accessible,
-            EFAULT,
-            "the {len} bytes at {start:#x} are not all mapped and {rights}"
-        );
-        Ok(())
+    /// Checks that the program still has the pages, and holds off the calls that could change that.
+    #[inline(always)]
+    fn begin_copy(
+        &self,
+        range: Range<usize>,
+        write: bool,
+    ) -> Result<[Option<Copying<'_>>; 2], Unreachable> {
+        let Backing::Application(registration) = &self.backing else { return Ok([None, None]) };
+        let entry = registration.entry();
+        let mut copying = [None, entry.gate.begin_copy()];
+        if entry.class() != Class::InUse {
+            // A heap's gate comes before a registration's.
+            drop(copying);
+            let heap = entry.class().gate().and_then(|gate| gate.begin_copy());
+            copying = [Some(heap.ok_or(Unreachable::Changing)?), entry.gate.begin_copy()];
+        }
+        if copying[1].is_none() {
+            return Err(Unreachable::Changing);
+        }
+        registration.pages().check(&range, write).map_err(Unreachable::Lost)?;
+        if entry.class() == Class::FreedInMainHeap && range.end > heap::main_heap_end() {
+            let page = heap::main_heap_end().max(address_space::pages_of(&range).start);
+            return Err(Unreachable::Lost(Loss { page, call: Call::Free, is_final: true }));
+        }
+        Ok(copying)
     }
+}
+
+fn check(start: usize, len: usize, write: bool) -> Result<()> {
+    let accessible = len == 0 || is_accessible(&(start..start + len), write);
+    let rights = if write { "writable" } else { "readable" };
+    ensure!(accessible, EFAULT, "the {len} bytes at {start:#x} are not all mapped and {rights}");
+    Ok(())
 }
 
 fn is_accessible(range: &Range<usize>, write: bool) -> bool {
@@ -108,30 +175,16 @@ fn is_accessible(range: &Range<usize>, write: bool) -> bool {
     }
 }
 
-/// Faults the pages in, as pinning would. Fails on missing rights, and before Linux 5.14.
-fn populate(range: &Range<usize>, write: bool) -> std::io::Result<()> {
-    let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: this advice changes no byte and no mapping.
-    unsafe {
-        let start = range.start & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
-        syscall!(SYS_madvise, start, range.end - start, advice).map(drop)
-    }
-}
-
 /// Returns `None` without `/proc`.
 fn is_mapped(range: &Range<usize>, write: bool) -> Option<bool> {
-    let _guard = NoCancel::begin();
-    let maps = std::fs::read("/proc/self/maps").ok()?;
     let mut covered = range.start;
-    for line in String::from_utf8_lossy(&maps).lines() {
-        let (bounds, rights) = line.split_once(' ')?;
-        let (from, to) = bounds.split_once('-')?;
-        let mapping = usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?;
-        if mapping.contains(&covered) && rights.starts_with(if write { "rw" } else { "r" }) {
-            covered = mapping.end;
+    address_space::for_each_area(range, |area| {
+        if area.range.start == covered && area.is_readable && (area.is_writable || !write) {
+            covered = area.range.end;
         }
-    }
-    Some(covered >= range.end)
+    })
+    .ok()?;
+    Some(covered == range.end)
 }
 
 #[cfg(test)]
@@ -141,9 +194,9 @@ mod tests {
     #[test]
     fn nothing_outside_a_region_can_be_reached() {
         let region = Region::allocate(100);
-        assert!(region.dest(0, 100).is_some() && region.source(100, 0).is_some());
-        assert!(region.dest(1, 100).is_none() && region.source(u64::MAX, 2).is_none());
-        assert!(region.part(10, 10).unwrap().source(5, 6).is_none());
+        assert!(region.write(0, 100, |_| ()).is_ok() && region.read(100, 0, |_| ()).is_ok());
+        assert!(region.write(1, 100, |_| ()).is_err() && region.read(u64::MAX, 2, |_| ()).is_err());
+        assert!(region.part(10, 10).unwrap().read(5, 6, |_| ()).is_err());
     }
 
     #[test]
@@ -153,7 +206,7 @@ mod tests {
         // SAFETY: a static stays mapped, and the other regions are refused.
         unsafe {
             let readable = Region::of_application(constant, 64, false).unwrap();
-            assert!(readable.dest(0, 1).is_none());
+            assert!(readable.write(0, 1, |_| ()).is_err());
             assert_eq!(readable.to_writable().unwrap_err().errno(), libc::EFAULT);
             assert_eq!(Region::of_application(8, 64, false).unwrap_err().errno(), libc::EFAULT);
             assert!(Region::of_application(8, 1 << 40, false).is_err());

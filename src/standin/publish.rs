@@ -4,7 +4,7 @@
 //! never rewritten.
 
 use crate::host::thread::effective_uid;
-use crate::host::{self, Result, bail};
+use crate::host::{self, Result, bail, trust};
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -38,10 +38,11 @@ pub fn publish(name: &str, content: &impl Content, places: &[PathBuf]) -> Result
             Err(cause) => causes.push(format!("{}: {cause}", place.display())),
         }
     }
-    bail!(EROFS, "no folder can hold it ({}); set TMPDIR to a writable one", causes.join("; "))
+    bail!(EROFS, "no folder can hold it ({}); set TMPDIR to one of your own", causes.join("; "))
 }
 
 fn publish_in(place: &Path, name: &str, content: &impl Content) -> io::Result<PathBuf> {
+    trust::check_place(place)?;
     for attempt in 0..ATTEMPTS {
         let suffix = if attempt == 0 { String::new() } else { format!(".{attempt}") };
         let folder = place.join(format!("ferrule-{}{suffix}", effective_uid()));

@@ -167,11 +167,13 @@ impl Host {
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        self.memory.dest(offset as u64, bytes.len() as u64).unwrap().copy_from(bytes.into());
+        self.memory
+            .write(offset as u64, bytes.len() as u64, |dest| dest.copy_from(bytes.into()))
+            .unwrap();
     }
 
     pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        self.memory.source(offset as u64, len as u64).unwrap().to_vec()
+        self.memory.read(offset as u64, len as u64, |source| source.to_vec()).unwrap()
     }
 
     pub fn completions(&self) -> Vec<Completion> {

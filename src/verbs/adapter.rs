@@ -106,13 +106,14 @@ impl Adapter {
         }
     }
 
-    /// An unpredictable key whose upper 24 bits no live key of this adapter has.
+    /// An unpredictable key whose upper 24 bits no live key of this adapter has. It leaves the small
+    /// numbers to programs that choose their own.
     pub(super) fn new_key(self: &Arc<Self>) -> KeyLease {
         let mut indices = self.key_indices.lock();
         // The limits leave half of the indices free, so this takes two tries on average.
         loop {
             let key = host::random() as u32;
-            if key >> 8 != 0 && indices.insert(key >> 8) {
+            if key >> 24 != 0 && indices.insert(key >> 8) {
                 return KeyLease { adapter: self.clone(), key };
             }
         }

@@ -58,7 +58,7 @@ impl AhAttr {
             self.sgid_index
         );
         // Linux replaces the hop limit with the route's, so programs get away with 0 and 1.
-        let routed = self.hop_limit == 0 || (self.hop_limit == 1 && !dst.is_multicast());
+        let routed = self.hop_limit <= 1 && !dst.is_multicast();
         Ok(AddressVector {
             src,
             dst,

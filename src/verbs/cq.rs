@@ -88,6 +88,8 @@ pub struct Completion {
     pub timestamp: u64,
     pub byte_len: u32,
     pub qp_num: u32,
+    /// An RU QP may have the same number as one of another type.
+    pub is_ru: bool,
     /// The sender's QP number, or on RU its source id.
     pub src_qp: u32,
     pub job_id: u32,
@@ -272,10 +274,10 @@ impl Cq {
 
     /// Removes the completions of a QP that is reset or destroyed, as NICs do: their `wr_id`s
     /// may be dangling by the time they would be polled.
-    pub(super) fn forget(&self, qp_num: u32) {
+    pub(super) fn forget(&self, qp_num: u32, is_ru: bool) {
         let mut queue = self.queue.lock();
         let before = queue.entries.len();
-        queue.entries.retain(|completion| completion.qp_num != qp_num);
+        queue.entries.retain(|completion| (completion.qp_num, completion.is_ru) != (qp_num, is_ru));
         let forgotten = (before - queue.entries.len()) as u64;
         self.removed.store(self.removed.load(Relaxed) + forgotten, Relaxed);
     }

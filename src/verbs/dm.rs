@@ -23,18 +23,18 @@ impl DeviceMemory {
 
     pub fn write(&self, offset: u64, source: Source<'_>) -> Result<()> {
         let len = source.len() as u64;
-        let dest = self.memory.dest(offset, len).ok_or_else(|| self.outside(offset, len))?;
         Self::check_alignment(offset, len)?;
-        dest.copy_from(source);
-        Ok(())
+        self.memory
+            .write(offset, len, |dest| dest.copy_from(source))
+            .map_err(|_| self.outside(offset, len))
     }
 
     pub fn read(&self, offset: u64, dest: Dest<'_>) -> Result<()> {
         let len = dest.len() as u64;
-        let source = self.memory.source(offset, len).ok_or_else(|| self.outside(offset, len))?;
         Self::check_alignment(offset, len)?;
-        dest.copy_from(source);
-        Ok(())
+        self.memory
+            .read(offset, len, |source| dest.copy_from(source))
+            .map_err(|_| self.outside(offset, len))
     }
 
     /// What to register for a part of it. The region's owner also holds an `Arc` of this.

@@ -11,11 +11,6 @@ use crate::wire::uet::ses::JOB_ID_MASK;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-/// A JobID as requests carry it. Programs may choose a wider one.
-pub(super) fn on_the_wire(id: u32) -> u32 {
-    id & JOB_ID_MASK
-}
-
 /// `struct ibv_job_attr`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct JobAttr {
@@ -99,6 +94,7 @@ impl Job {
     pub fn new(adapter: &Arc<Adapter>, attr: &JobAttr) -> Result<Arc<Self>> {
         let JobAttr { id, max_addr_entries: entries, port_num, sgid_index } = *attr;
         check_privilege(adapter)?;
+        ensure!(id <= JOB_ID_MASK, EINVAL, "JobID {id:#x} does not fit the 24 bits of a request");
         let most = adapter.limits.max_addr_entries;
         let fits = (1..=most).contains(&entries);
         ensure!(fits, EINVAL, "max_addr_entries is {entries}; it must be from 1 to {most}");

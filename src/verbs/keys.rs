@@ -1,17 +1,24 @@
 //! A protection domain's keys, and the checks that stand before every access to memory.
 
+use super::adapter::{Adapter, KeyLease};
+use super::denial::Denial;
 use super::job::Job;
 use super::mw::MwKind;
 use super::types::{Access, Sge};
 use crate::host::{self, ensure};
 use crate::memory::{Dest, Region, Source};
 use rustc_hash::FxHashMap;
-use std::fmt;
 use std::sync::Arc;
 
 /// Marks a 64-bit key of ours, whose low half is the 32-bit key. It lies in the vendor bits of a
 /// UET memory key, which caller-chosen keys leave clear.
 pub(super) const WIDE: u64 = 1 << 48;
+
+/// The 32-bit form of a key, if it has one.
+#[inline]
+pub(super) fn narrow(key: u64) -> Option<u32> {
+    u32::try_from(key & !WIDE).ok()
+}
 
 /// What a key opens.
 #[derive(Clone, Debug)]
@@ -46,40 +53,11 @@ pub(super) struct Entry {
     pub children: u32,
 }
 
-/// The QP on which a peer's request arrived, and the job that it carries.
+/// The QP on which a peer's request arrived, and on RU the job that it carries.
 #[derive(Clone, Copy, Debug)]
 pub struct Accessor {
     pub qp: u32,
     pub job: Option<u32>,
-}
-
-/// Why an access was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Denial {
-    UnknownKey { key: u64 },
-    Rights { key: u64, needed: Access, granted: Access },
-    Range { key: u64, address: u64, len: u64, start: u64, size: u64 },
-    Qp { key: u64, allowed: u32 },
-    Job { key: u64, allowed: u32 },
-}
-
-impl fmt::Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::UnknownKey { key } => write!(f, "key {key:#x} is not a live key of the QP's PD"),
-            Self::Rights { key, needed, granted } => {
-                write!(f, "key {key:#x} lacks {}; it has {granted}", needed - granted)
-            }
-            Self::Range { key, address, len, start, size } => write!(
-                f,
-                "{address:#x}..{:#x} is outside {start:#x}..{:#x}, the region of key {key:#x}",
-                address.wrapping_add(len),
-                start.wrapping_add(size)
-            ),
-            Self::Qp { key, allowed } => write!(f, "key {key:#x} works only on QP {allowed:#x}"),
-            Self::Job { key, allowed } => write!(f, "key {key:#x} works only in job {allowed}"),
-        }
-    }
 }
 
 #[derive(Debug, Default)]
@@ -93,6 +71,26 @@ pub struct Keys {
 }
 
 impl Keys {
+    /// Enters `entry` under a new key, in place of the one that it has.
+    pub(super) fn add(&mut self, adapter: &Arc<Adapter>, entry: Entry) -> KeyLease {
+        let is_free = |lease: &KeyLease| match entry.holder {
+            _ if self.chosen.is_empty() => true,
+            Holder::Window(_) => {
+                !(lease.key & !0xff..=lease.key | 0xff).any(|key| self.is_chosen(key))
+            }
+            _ => !self.is_chosen(lease.key),
+        };
+        let lease =
+            std::iter::repeat_with(|| adapter.new_key()).find(is_free).expect("it is endless");
+        self.insert(Entry { key: lease.key, ..entry });
+        lease
+    }
+
+    /// Whether a caller has chosen either form of a device's key.
+    pub(super) fn is_chosen(&self, key: u32) -> bool {
+        [0, WIDE].into_iter().any(|form| self.chosen.contains_key(&(form | u64::from(key))))
+    }
+
     pub(super) fn insert(&mut self, entry: Entry) {
         if let Some(parent) = entry.parent.and_then(|key| self.by_index(key)) {
             parent.children += 1;
@@ -117,7 +115,11 @@ impl Keys {
 
     /// Makes `chosen` another remote key of the region whose own key is `key`.
     pub(super) fn choose(&mut self, chosen: u64, key: u32) -> host::Result<()> {
-        let is_free = !self.chosen.contains_key(&chosen) && self.find(chosen).is_none();
+        // Binding can give a window any low byte.
+        let entry = narrow(chosen).and_then(|key| self.entries.get(&(key >> 8)));
+        let is_window = entry.is_some_and(|entry| matches!(entry.holder, Holder::Window(_)));
+        let is_free =
+            !self.chosen.contains_key(&chosen) && self.find(chosen).is_none() && !is_window;
         ensure!(is_free, EEXIST, "rkey {chosen:#x} is in use in this PD");
         self.chosen.insert(chosen, key);
         Ok(())
@@ -130,8 +132,13 @@ impl Keys {
 
     #[inline]
     pub(super) fn find(&self, key: u64) -> Option<&Entry> {
-        let key = u32::try_from(key & !WIDE).ok()?;
+        let key = narrow(key)?;
         self.entries.get(&(key >> 8)).filter(|entry| entry.key == key)
+    }
+
+    #[inline]
+    fn find_remote(&self, key: u64) -> Option<&Entry> {
+        self.find(self.chosen.get(&key).map_or(key, |&own| own.into()))
     }
 
     /// Checks a peer's access to a whole range; returns the memory and the range's offset in it.
@@ -143,10 +150,12 @@ impl Keys {
         needed: Access,
         by: Accessor,
     ) -> Result<(&Region, u64), Denial> {
-        let own_key = self.chosen.get(&key).map_or(key, |&own| own.into());
-        let grant = self.find(own_key).and_then(|entry| entry.grant.as_ref());
-        let grant = grant.ok_or(Denial::UnknownKey { key })?;
-        if let Some(allowed) = grant.qp.filter(|&qp| qp != by.qp) {
+        let Some(Entry { holder, grant: Some(grant), .. }) = self.find_remote(key) else {
+            return Err(Denial::UnknownKey { key });
+        };
+        // Regions are attached to RU QPs and windows bound to others, which may have the same number.
+        let is_of_its_kind = (*holder == Holder::Region) == by.job.is_some();
+        if let Some(allowed) = grant.qp.filter(|&qp| qp != by.qp || !is_of_its_kind) {
             return Err(Denial::Qp { key, allowed });
         }
         if let Some(allowed) = grant.job.filter(|&job| Some(job) != by.job) {
@@ -155,37 +164,37 @@ impl Keys {
         Ok((&grant.memory, grant.admit(key, grant.iova, address, len, needed)?))
     }
 
-    /// The bytes that a peer wants to read or flush.
-    #[inline]
-    pub fn remote_source(
+    /// Lends `read` the bytes that a peer wants to read or flush. See [`Region::read`].
+    #[inline(always)]
+    pub fn read_remote<T>(
         &self,
         key: u64,
-        address: u64,
-        len: u64,
+        range: (u64, u64),
         needed: Access,
         by: Accessor,
-    ) -> Result<Source<'_>, Denial> {
-        let (memory, offset) = self.remote(key, (address, len), needed, by)?;
-        memory.source(offset, len).ok_or(Denial::UnknownKey { key })
+        read: impl FnOnce(Source<'_>) -> T,
+    ) -> Result<T, Denial> {
+        let (memory, offset) = self.remote(key, range, needed, by)?;
+        memory.read(offset, range.1, read).map_err(|why| Denial::of(key, memory, why))
     }
 
-    /// The bytes that a peer wants to change.
-    #[inline]
-    pub fn remote_dest(
+    /// Lends `write` the bytes that a peer wants to change. See [`Region::write`].
+    #[inline(always)]
+    pub fn write_remote<T>(
         &self,
         key: u64,
-        address: u64,
-        len: u64,
+        range: (u64, u64),
         needed: Access,
         by: Accessor,
-    ) -> Result<Dest<'_>, Denial> {
-        let (memory, offset) = self.remote(key, (address, len), needed, by)?;
-        memory.dest(offset, len).ok_or(Denial::UnknownKey { key })
+        write: impl FnOnce(Dest<'_>) -> T,
+    ) -> Result<T, Denial> {
+        let (memory, offset) = self.remote(key, range, needed, by)?;
+        memory.write(offset, range.1, write).map_err(|why| Denial::of(key, memory, why))
     }
 
     /// The size of the region behind a key that a peer may use, from its first address.
     pub fn remote_extent(&self, key: u64) -> Option<(u64, u64)> {
-        let grant = self.find(key)?.grant.as_ref()?;
+        let grant = self.find_remote(key)?.grant.as_ref()?;
         Some((grant.iova, grant.memory.len()))
     }
 
@@ -198,17 +207,25 @@ impl Keys {
             Some(Entry { holder: Holder::Null, .. }) => return Ok(None),
             _ => return Err(Denial::UnknownKey { key }),
         };
-        // The man page wants offsets in the SGEs of a zero-based region, and Ultra Ethernet
-        // programs give virtual addresses. An address past the region's size is not an offset.
-        let is_virtual = grant.access.contains(Access::ZERO_BASED) && address > grant.memory.len();
-        let start = if is_virtual { grant.memory.address() } else { grant.iova };
+        let start = if grant.access.contains(Access::ZERO_BASED) {
+            grant.local_start(key, address)?
+        } else {
+            grant.iova
+        };
         Ok(Some((&grant.memory, grant.admit(key, start, address, len.into(), needed)?)))
     }
 
     /// Checks every entry that is not empty, and touches no memory.
     #[inline]
     pub fn check_local(&self, list: &[Sge], needed: Access) -> Result<(), Denial> {
-        list.iter().filter(|sge| sge.len > 0).try_for_each(|sge| self.local(sge, needed).map(drop))
+        list.iter().filter(|sge| sge.len > 0).try_for_each(|sge| {
+            let Some((memory, start)) = self.local(sge, needed)? else { return Ok(()) };
+            let checked = match needed.contains(Access::LOCAL_WRITE) {
+                true => memory.write(start, sge.len.into(), |_| ()),
+                false => memory.read(start, sge.len.into(), |_| ()),
+            };
+            checked.map_err(|why| Denial::of(sge.key, memory, why))
+        })
     }
 
     /// Fills `dest` from `offset` bytes into the list, which must be long enough.
@@ -217,10 +234,9 @@ impl Keys {
         for (sge, skip, len) in pieces(list, offset, dest.len()) {
             let piece = dest.take(len);
             match self.local(sge, Access::empty())? {
-                Some((memory, start)) => {
-                    let source = memory.source(start + skip, len as u64);
-                    piece.copy_from(source.ok_or(Denial::UnknownKey { key: sge.key })?);
-                }
+                Some((memory, start)) => memory
+                    .read(start + skip, len as u64, |source| piece.copy_from(source))
+                    .map_err(|why| Denial::of(sge.key, memory, why))?,
                 None => piece.zero(),
             }
         }
@@ -233,9 +249,10 @@ impl Keys {
         let mut done = 0;
         for (sge, skip, len) in pieces(list, offset, source.len()) {
             if let Some((memory, start)) = self.local(sge, Access::LOCAL_WRITE)? {
-                let dest = memory.dest(start + skip, len as u64);
-                let dest = dest.ok_or(Denial::UnknownKey { key: sge.key })?;
-                dest.deliver(source.slice(done..done + len));
+                let deliver = |dest: Dest<'_>| dest.deliver(source.slice(done..done + len));
+                memory
+                    .write(start + skip, len as u64, deliver)
+                    .map_err(|why| Denial::of(sge.key, memory, why))?;
             }
             done += len;
         }
@@ -244,6 +261,17 @@ impl Keys {
 }
 
 impl Grant {
+    /// The address by which an SGE names the first byte of a zero-based region. The man page wants
+    /// offsets there, and Ultra Ethernet programs give virtual addresses.
+    fn local_start(&self, key: u64, address: u64) -> Result<u64, Denial> {
+        let start = self.memory.address();
+        match address < self.memory.len() {
+            true if address >= start && start != 0 => Err(Denial::Ambiguous { key, address }),
+            true => Ok(0),
+            false => Ok(start),
+        }
+    }
+
     /// Checks rights and range, with the first byte at `start`; returns the range's offset.
     #[inline]
     pub(super) fn admit(
@@ -277,4 +305,49 @@ fn pieces(
         (offset, len) = (offset - skip, len - piece);
         (piece > 0).then_some((sge, skip, piece))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::sim::Host;
+    use crate::verbs::{Mr, MrChange, MrOptions, MrSpec, Mw, Pd};
+
+    fn choose(pd: &Arc<Pd>, rkey: u64) -> host::Result<Mr> {
+        let spec = MrSpec { memory: Region::allocate(1), iova: 0, access: Access::empty() };
+        Mr::with_options(pd, spec, MrOptions { rkey: Some(rkey), ..MrOptions::default() })
+    }
+
+    #[test]
+    fn a_key_that_the_device_has_given_cannot_be_chosen() {
+        let host = Host::new([127, 0, 0, 1].into(), 1);
+        let window = Mw::new(&host.pd, MwKind::Type2).unwrap();
+        for key in [host.mr.key(), window.key(), window.key() ^ 0x55].map(u64::from) {
+            for form in [0, WIDE] {
+                assert_eq!(choose(&host.pd, form | key).unwrap_err().errno(), libc::EEXIST);
+            }
+        }
+    }
+
+    #[test]
+    fn the_device_gives_no_key_that_was_chosen() {
+        let host = Host::new([127, 0, 0, 1].into(), 1);
+        // One key in every 16th window's range.
+        let chosen = (0..1 << 20).map(|index| ((index & 1) * WIDE | index << 12 | 7, 0));
+        host.pd.keys_mut().chosen.extend(chosen);
+        for _ in 0..200 {
+            let key = Mw::new(&host.pd, MwKind::Type1).unwrap().key();
+            assert!(key & 0xf00 != 0 && key >= 1 << 24, "{key:#x}");
+        }
+    }
+
+    #[test]
+    fn a_region_cannot_move_to_a_pd_in_which_its_key_was_chosen() {
+        let mut host = Host::new([127, 0, 0, 1].into(), 1);
+        let other = Pd::new(host.pd.adapter()).unwrap();
+        let _rival = choose(&other, host.mr.key().into()).unwrap();
+        let change = MrChange { pd: Some(other), ..MrChange::default() };
+        assert_eq!(host.mr.change(change).unwrap_err().errno(), libc::EEXIST);
+        assert!(host.pd.keys().find(host.mr.key().into()).is_some());
+    }
 }

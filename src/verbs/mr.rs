@@ -1,7 +1,7 @@
 //! Memory regions.
 
 use super::adapter::{KeyLease, Pd, Resource, Ticket};
-use super::job::{self, JobKey};
+use super::job::JobKey;
 use super::keys::{Entry, Grant, Holder, WIDE};
 use super::types::Access;
 use crate::host::{Result, bail, ensure, error};
@@ -116,7 +116,7 @@ impl Mr {
         let MrOptions { job_key, rkey, parent } = options;
         ensure!(rkey != Some(0), EINVAL, "a chosen rkey cannot be 0");
         let job = job_key.as_ref().map(|key| key.job_id_in(pd)).transpose()?;
-        let grant = Grant { job: job.map(job::on_the_wire), ..spec.into_grant()? };
+        let grant = Grant { job, ..spec.into_grant()? };
         let locked = match parent {
             None => Some(pd.adapter().take(Resource::LockedMemory, grant.memory.len())?),
             Some(parent) => {
@@ -147,10 +147,10 @@ impl Mr {
         parent: Option<&Self>,
     ) -> Result<Self> {
         let ticket = pd.adapter().take(Resource::Mr, 1)?;
-        let lease = pd.adapter().new_key();
         let family = parent.map_or_else(Arc::default, |parent| parent.family.clone());
         let parent = parent.map(Self::key);
-        pd.keys_mut().insert(Entry { key: lease.key, holder, grant, parent, children: 0 });
+        let lease =
+            pd.keys_mut().add(pd.adapter(), Entry { key: 0, holder, grant, parent, children: 0 });
         Ok(Self {
             pd: pd.clone(),
             lease,
@@ -226,19 +226,17 @@ impl Mr {
         };
         let grant = Some(spec.into_grant()?);
 
-        if !Arc::ptr_eq(&pd, &self.pd) {
-            if let Some(rkey) = self.chosen_rkey {
-                pd.keys_mut().choose(rkey, key)?;
-            }
+        let is_moving = !Arc::ptr_eq(&pd, &self.pd);
+        let mut keys = pd.keys_mut();
+        ensure!(!keys.is_chosen(key), EEXIST, "rkey {key:#x} is in use in the new PD");
+        if let Some(rkey) = self.chosen_rkey.filter(|_| is_moving) {
+            keys.choose(rkey, key)?;
+        }
+        keys.insert(Entry { key, holder: Holder::Region, grant, parent: None, children: 0 });
+        drop(keys);
+        if is_moving {
             self.leave_pd();
         }
-        pd.keys_mut().insert(Entry {
-            key,
-            holder: Holder::Region,
-            grant,
-            parent: None,
-            children: 0,
-        });
         self.pd = pd;
         self.locked = locked.or(self.locked.take());
         Ok(())

@@ -25,8 +25,7 @@ pub struct Mw {
 impl Mw {
     pub fn new(pd: &Arc<Pd>, kind: MwKind) -> Result<Self> {
         let ticket = pd.adapter().take(Resource::Mw, 1)?;
-        let lease = pd.adapter().new_key();
-        pd.keys_mut().insert(unbound(lease.key, kind));
+        let lease = pd.keys_mut().add(pd.adapter(), unbound(0, kind));
         Ok(Self { pd: pd.clone(), lease, _ticket: ticket })
     }
 

@@ -5,9 +5,9 @@ use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode, Cq, Status};
 use super::qp_attr::{self, AttrMask, QpAttr};
 use super::recv::{RecvQueue, RecvWqe, Srq};
-use super::ru;
-use super::send::{SendFlags, SendWqe, SendWr};
+use super::send::{Remote, SendFlags, SendWqe, SendWr};
 use super::types::{Access, Event, Notify, QpState, QpType, Sge};
+use super::{keys, ru};
 use crate::host::counters::Counter;
 use crate::host::log::warning;
 use crate::host::settings::Limits;
@@ -127,6 +127,11 @@ impl Qp {
         self.attr.state
     }
 
+    #[inline]
+    fn is_ru(&self) -> bool {
+        self.kind == QpType::Ru
+    }
+
     pub fn raise(&self, event: Event) {
         (self.notify)(event);
     }
@@ -177,8 +182,8 @@ impl Qp {
         (self.attr, self.peer, self.flushing) =
             (Self::initial_attr(self.kind, &self.pd), None, false);
         self.receives.clear();
-        self.send_cq.forget(self.number);
-        self.recv_cq.forget(self.number);
+        self.send_cq.forget(self.number, self.is_ru());
+        self.recv_cq.forget(self.number, self.is_ru());
     }
 
     /// Moves to the error state. The transport then ends what it has begun, flushes its sends
@@ -221,6 +226,10 @@ impl Qp {
             let errno = if kind == QpType::Ru { libc::EOPNOTSUPP } else { libc::EINVAL };
             let reason = format_args!("QP {number:#x} is {kind:?}, which has no such {opcode:?}");
             return Err(crate::host::Error::new(errno, reason));
+        }
+        if let Some(Remote { key, .. }) = wr.operation.remote() {
+            let fits = kind == QpType::Ru || keys::narrow(key).is_some();
+            ensure!(fits, EINVAL, "rkey {key:#x} does not fit the 32 bits of {kind:?}");
         }
         Ok(())
     }
@@ -277,14 +286,22 @@ impl Qp {
         if status == Status::Success && !self.is_signaled(wqe) {
             return None;
         }
-        let completion = Completion { status, job_id, qp_num: self.number, ..wqe.completion() };
+        let completion = Completion {
+            status,
+            job_id,
+            qp_num: self.number,
+            is_ru: self.is_ru(),
+            ..wqe.completion()
+        };
         let number = self.send_cq.push(completion, false);
         self.after_push(status, number)
     }
 
     #[inline]
     pub fn complete_receive(&mut self, completion: Completion, solicited: bool) {
-        let number = self.recv_cq.push(Completion { qp_num: self.number, ..completion }, solicited);
+        let number = self
+            .recv_cq
+            .push(Completion { qp_num: self.number, is_ru: self.is_ru(), ..completion }, solicited);
         self.after_push(completion.status, number);
     }
 

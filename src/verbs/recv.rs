@@ -134,6 +134,13 @@ impl Srq {
         self.shared.lock().queue.post(wr_id, sges)
     }
 
+    /// Undoes a `take`.
+    pub(super) fn put_back(&self, wqe: &RecvWqe) {
+        let queue = &mut self.shared.lock().queue;
+        queue.requests.push_front((wqe.wr_id, wqe.sges.len() as u8));
+        wqe.sges.iter().rev().for_each(|&sge| queue.sges.push_front(sge));
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.shared.lock().queue.len() == 0
     }

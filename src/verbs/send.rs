@@ -3,7 +3,7 @@
 use super::adapter::Pd;
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode};
-use super::keys::Denial;
+use super::denial::Denial;
 use super::mw::Bind;
 use super::qp::QpCaps;
 use super::ru::RuAddress;
@@ -97,6 +97,19 @@ impl Operation {
             Self::Read { .. } => matches!(kind, QpType::Rc | QpType::Ru),
             Self::LocalInvalidate { .. } | Self::Bind(_) => matches!(kind, QpType::Rc | QpType::Uc),
             _ => kind == QpType::Rc,
+        }
+    }
+
+    #[inline]
+    pub fn remote(&self) -> Option<Remote> {
+        match *self {
+            Self::Write { remote, .. }
+            | Self::Read { remote }
+            | Self::CompareSwap { remote, .. }
+            | Self::FetchAdd { remote, .. }
+            | Self::AtomicWrite { remote }
+            | Self::Flush { remote, .. } => Some(remote),
+            _ => None,
         }
     }
 

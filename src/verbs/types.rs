@@ -84,6 +84,7 @@ pub enum Event {
     QpAccessError = 3,
     CommunicationEstablished = 4,
     SqDrained = 5,
+    DeviceFatal = 8,
     PortActive = 9,
     PortError = 10,
     SrqLimitReached = 15,

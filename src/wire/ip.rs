@@ -76,15 +76,16 @@ impl Envelope {
         word.to_be_bytes()
     }
 
-    /// The framing of this very packet, with the UDP checksum that IPv6 demands.
+    /// The framing of this very packet, with a checksum if it is UDP.
     pub fn checked_framing(&self, packet: &[u8]) -> ArrayVec<u8, UDP_HEADER> {
         let mut header = self.framing(packet.len());
-        if self.dst.is_ipv6() && self.protocol.udp_port().is_some() {
+        if self.protocol.udp_port().is_some() {
+            // The 0xffff that maps an IPv4 address is a zero in this arithmetic.
             let (src, dst, len) = (gid_of(self.src), gid_of(self.dst), &header[4..6]);
-            // The last zero completes an odd packet's last word.
-            let summed = [&src[..], &dst, len, &[0, PROTOCOL_UDP], &header, packet, &[0]].concat();
-            let checksum = Some(internet_checksum(&summed)).filter(|&sum| sum != 0);
-            header[6..].copy_from_slice(&checksum.unwrap_or(u16::MAX).to_be_bytes());
+            let checksum =
+                internet_checksum(&[&src, &dst, len, &[0, PROTOCOL_UDP], &header, packet]);
+            header[6..]
+                .copy_from_slice(&if checksum == 0 { u16::MAX } else { checksum }.to_be_bytes());
         }
         header
     }
@@ -92,7 +93,8 @@ impl Envelope {
     /// The IP header of such a packet. `id` matters to IPv4 alone.
     pub fn ip_header(&self, len: usize, id: u16) -> ArrayVec<u8, IPV6_HEADER> {
         let unchecked = self.ipv4_header(len, id, 0);
-        match unchecked.and_then(|header| self.ipv4_header(len, id, internet_checksum(&header))) {
+        match unchecked.and_then(|header| self.ipv4_header(len, id, internet_checksum(&[&header])))
+        {
             Some(header) => header.into_iter().collect(),
             None => self.ipv6_header(len, 0).into(),
         }
@@ -177,21 +179,23 @@ impl Ipv4Header {
     }
 }
 
-/// What checksum offload expects to find in the checksum field of a UDP datagram of `len` bytes
-/// over IPv4.
-pub fn pseudo_header_sum(envelope: &Envelope, len: usize) -> u16 {
-    let mut header = [0, PROTOCOL_UDP, (len >> 8) as u8, len as u8, 0, 0, 0, 0, 0, 0, 0, 0];
-    header[4..8].copy_from_slice(&gid_of(envelope.src)[12..]);
-    header[8..].copy_from_slice(&gid_of(envelope.dst)[12..]);
-    !internet_checksum(&header)
-}
-
+/// Only the last part may have an odd length. The sum is the same in either byte order (RFC 1071).
 #[inline]
-fn internet_checksum(bytes: &[u8]) -> u16 {
-    let words = bytes.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]])));
-    let sum: u32 = words.sum();
-    let sum = (sum & 0xffff) + (sum >> 16);
-    !((sum & 0xffff) + (sum >> 16)) as u16
+fn internet_checksum(parts: &[&[u8]]) -> u16 {
+    let mut sum = 0;
+    for part in parts {
+        let ((words, rest), mut last) = (part.as_chunks(), [0; 4]);
+        last[..rest.len()].copy_from_slice(rest);
+        sum += words
+            .iter()
+            .chain([&last])
+            .map(|&word| u64::from(u32::from_ne_bytes(word)))
+            .sum::<u64>();
+    }
+    while sum >> 16 != 0 {
+        sum = (sum & 0xffff) + (sum >> 16);
+    }
+    !u16::from_be(sum as u16)
 }
 
 /// An address as a GID: IPv4 is mapped into `::ffff:0:0/96`.

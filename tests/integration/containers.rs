@@ -100,7 +100,7 @@ fn across_a_network(options: &str, link: Link) {
 
 #[test]
 fn with_dockers_defaults() {
-    across_a_network("", Link::Raw);
+    across_a_network("", Link::Udp);
 }
 
 #[test]
@@ -109,21 +109,21 @@ fn with_no_root_no_capabilities_and_a_read_only_root() {
 }
 
 #[test]
-fn between_a_raw_and_a_udp_container() {
+fn between_a_container_with_raw_sockets_and_one_without() {
     let (_turn, network) = (turn(), InternalNetwork::create());
     let [server, client] =
         ["", LOCKED_DOWN].map(|options| Container::start(&network.name, options));
     let [server, client] =
-        Pair::new(&server, &client, Link::Raw).start_perftest("ib_read_bw -F -n 100");
+        Pair::new(&server, &client, Link::Udp).start_perftest("ib_read_bw -F -n 100");
     client.finish().counters.assert_only(Link::Udp);
-    server.finish().counters.assert_only(Link::Raw);
+    server.finish().counters.assert_only(Link::Udp);
 }
 
 fn in_one_namespace(pair: &Pair) {
     pair.perftest();
     pair.rping();
     pair.ru_perf();
-    pair.ru(["127.0.0.1", "127.0.0.2"], Link::Raw);
+    pair.ru(["127.0.0.1", "127.0.0.2"], Link::Udp);
 }
 
 #[test]
@@ -154,13 +154,13 @@ fn assert_out_of_retries(client: &Finished) {
 fn through_a_disconnect() {
     let (_turn, network) = (turn(), InternalNetwork::create());
     let [server, client] = [(); 2].map(|()| Container::start(&network.name, ""));
-    let stream = Pair::new(&server, &client, Link::Raw).start_stream();
+    let stream = Pair::new(&server, &client, Link::Udp).start_stream();
     docker(&format!("network disconnect {} {}", network.name, server.name));
     assert_out_of_retries(&stream.wait());
 
     // The first server is still there, and holds the sockets of an interface that has gone.
     docker(&format!("network connect {} {}", network.name, server.name));
-    Pair::new(&server, &client, Link::Raw).rping();
+    Pair::new(&server, &client, Link::Udp).rping();
 }
 
 #[test]

@@ -65,9 +65,10 @@ fn open_mpi(network: &Network) {
         .run();
 
     assert_eq!(mpirun.stdout.matches("of 4 has the right sums").count(), 4, "{mpirun}");
+    assert!(!mpirun.stderr.contains("given up"), "{mpirun}");
     // The largest allreduce alone moves 2 MiB each way, in packets of 1 KiB.
     let links =
-        if network.link == Link::Auto { &[Link::Auto, Link::Raw][..] } else { &[network.link] };
+        if network.link == Link::Auto { &[Link::Auto, Link::Udp][..] } else { &[network.link] };
     for link in links {
         assert!(mpirun.counters[link.counter()] >= 4096, "{mpirun}");
     }

@@ -39,7 +39,7 @@ fn suite(link: Link) {
         // Multicast always takes a socket, and the suite sends 20 such datagrams.
         let sent =
             ["shm", "raw", "udp"].map(|name| finished.counters[&format!("{name}_tx_packets")]);
-        assert!(matches!(sent, [(1000..), 20, 0]), "{sent:?}");
+        assert!(matches!(sent, [(1000..), 0, 20]), "{sent:?}");
     } else {
         finished.counters.assert_only(link);
     }

@@ -63,11 +63,13 @@ fn the_raw_link_names_the_privilege_that_it_lacks() {
 }
 
 #[test]
-fn auto_reaches_other_hosts_by_the_best_link_that_the_user_may_have() {
-    // The network's own link is the one that the traffic must take.
-    for expected in [Link::Raw, Link::Udp] {
-        let mut network = Network::veth(expected, Family::V4);
-        (network.server.link, network.client.link) = (Link::Auto, Link::Auto);
+fn auto_sends_to_other_hosts_on_udp_sockets_whoever_the_user_is() {
+    for user in [User::Root, User::Nobody] {
+        // The network's own link is the one that the traffic must take.
+        let mut network = Network::veth(Link::Udp, Family::V4);
+        for host in [&mut network.server, &mut network.client] {
+            (host.link, host.user) = (Link::Auto, user);
+        }
         network.run_pair("ibv_rc_pingpong -g 0 -n 20");
     }
 }

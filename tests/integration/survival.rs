@@ -5,8 +5,7 @@ use std::{fs, thread};
 
 use crate::c_tests::verbs_tests;
 use crate::harness::{
-    Family, Host, Link, Network, TCP_PORT, User, both_cores, c_program, has_other_users,
-    on_each_link, scratch_dir, variants,
+    Host, Link, User, both_cores, c_program, has_other_users, on_each_link, scratch_dir, variants,
 };
 
 /// The topics that are run here.
@@ -137,29 +136,6 @@ macro_rules! for_rc_and_ru_on_sockets {
     )+};
 }
 for_rc_and_ru_on_sockets!(five_percent_loss, a_partition_heals);
-
-/// UC keeps sending with no answer, so it gets as far as bursts, which on `raw` go by a packet socket.
-fn bursts_obey_the_firewall(link: Link) {
-    for hook in ["output", "input"] {
-        let network = Network::veth(link, Family::V4);
-        let rules = format!(
-            "table ip test {{
-                chain test {{ type filter hook {hook} priority 0; udp dport 4791 drop; }}
-            }}"
-        );
-        let guarded = if hook == "output" { &network.client } else { &network.server };
-        guarded.command("nft").arg(rules).run();
-
-        let line = "ib_write_bw -F -c UC -n 50";
-        let mut server = network.server.ferrule(line).spawn();
-        server.wait_until_listening(TCP_PORT);
-        let client = network.client.ferrule(line).arg(&network.tcp_address).run();
-        let dealt_with = client.counters[if hook == "output" { "tx_errors" } else { "tx_packets" }];
-        assert_eq!(dealt_with, 50 * 64, "{client}");
-        assert_eq!(server.finish().counters["rx_packets"], 0, "{hook}");
-    }
-}
-variants!(bursts_obey_the_firewall { raw: Link::Raw, udp: Link::Udp });
 
 #[test]
 fn another_user_cannot_pose_as_a_remote_host() {

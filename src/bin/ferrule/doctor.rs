@@ -176,7 +176,9 @@ fn libibverbs(address: IpAddr) -> Result<String, Ailment> {
     let output = command.output().map_err(|error| reinstall(error.into()))?;
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
     if output.status.success() {
-        return Ok(format!("{} has a known layout and opens a device", stdout.trim()));
+        let carried = |why| format!(", with the library that the command carries, since {why}");
+        let with = crate::library::passed_over().map(carried).unwrap_or_default();
+        return Ok(format!("{} has a known layout and opens a device{with}", stdout.trim()));
     }
     // The library's own explanation comes first.
     let reason = stderr.lines().next().map(|line| line.split_once(": ").map_or(line, |it| it.1));

@@ -29,11 +29,15 @@ impl Provider {
                         devices; use `ferrule run`"
                 .into());
         }
-        let plugin = match library::installed_plugin() {
-            Some(plugin) => plugin,
-            None if self.system => return Err("--system needs Ferrule installed with CMake".into()),
-            None => library::unpacked_plugin()?,
-        };
+        let plugin =
+            match library::installed_plugin() {
+                Some(plugin) => plugin,
+                None if self.system => return Err(
+                    "--system needs Ferrule installed with CMake, where other users cannot write"
+                        .into(),
+                ),
+                None => library::unpacked_plugin()?,
+            };
         let plugin = plugin.to_string_lossy();
         // Neither way to name a driver has any quoting.
         let separators = if self.system { [' ', '\t'] } else { [':', ';'] };

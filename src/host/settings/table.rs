@@ -42,7 +42,7 @@ pub const ALL: &[Setting] = &[
         option: "link",
         value_name: "auto|raw|udp",
         help: "Put every packet on raw or on UDP sockets. Default: auto, which is shared memory \
-               on one device, and otherwise raw with CAP_NET_RAW, else udp",
+               on one device, and otherwise udp",
         apply: |all, text| {
             let links = [("auto", Link::Auto), ("raw", Link::Raw), ("udp", Link::Udp)];
             choice(text, &links).map(|link| all.link = link)

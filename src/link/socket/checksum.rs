@@ -1,18 +1,57 @@
 //! The trailer of either protocol, and finding the packets in a burst that arrived unsplit.
 
 use super::pair;
+use super::send::MAX_PACKETS;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::{self, TRAILER, icrc, roce, uet};
 
 pub const MIN_PACKET: usize = roce::BTH_LEN + TRAILER;
 pub const MAX_PACKET: usize = wire::MAX_HEADER + wire::MAX_PAYLOAD + TRAILER;
 
-/// The IPv4 id of a packet.
+/// The IPv4 id that a packet is expected to have.
 #[derive(Clone, Copy, Debug)]
 pub struct IpId {
     pub value: u16,
-    /// Otherwise it is a guess.
-    pub is_known: bool,
+    pub leeway: Leeway,
+}
+
+/// Which other ids it may have. Each bit of leeway is a bit less of the ICRC's check, so Ferrule's
+/// own packets have a UDP checksum wherever a receiver gives them any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leeway {
+    None,
+    /// Its place in a burst, by which Linux numbers what an unconnected UDP socket sends.
+    Burst,
+    /// Soft-RoCE and NICs count their packets, from anywhere.
+    Any,
+}
+
+impl IpId {
+    pub fn exactly(value: u16) -> Self {
+        Self { value, leeway: Leeway::None }
+    }
+
+    /// For a packet from a UDP socket, which does not show the id. Kernels and NICs never send from
+    /// RoCE's own port, and our UDP sockets always do.
+    pub fn hidden(envelope: &Envelope) -> Self {
+        let is_from_socket = Some(envelope.src_port) == envelope.protocol.udp_port();
+        Self { value: 0, leeway: if is_from_socket { Leeway::Burst } else { Leeway::Any } }
+    }
+
+    /// For the packet behind one with id `previous` in a datagram. Coalescing may have joined
+    /// bursts, and keeps only the first id.
+    pub fn after(previous: u16) -> Self {
+        Self { value: previous.wrapping_add(1), leeway: Leeway::Burst }
+    }
+
+    fn allows(self, id: u16) -> bool {
+        id == self.value
+            || match self.leeway {
+                Leeway::None => false,
+                Leeway::Burst => usize::from(id) < MAX_PACKETS,
+                Leeway::Any => true,
+            }
+    }
 }
 
 /// Writes the trailer into the last bytes of `packet`.
@@ -34,7 +73,7 @@ pub fn sealed(envelope: &Envelope, mut packet: Vec<u8>) -> Vec<u8> {
 
 /// The reverse of `sealed`, if the trailer is right.
 pub fn unsealed<'a>(envelope: &Envelope, packet: &'a [u8]) -> Option<&'a [u8]> {
-    verify(envelope, IpId { value: 0, is_known: true }, packet)?;
+    verify(envelope, IpId::exactly(0), packet)?;
     Some(&packet[..packet.len() - TRAILER])
 }
 
@@ -42,7 +81,10 @@ pub fn unsealed<'a>(envelope: &Envelope, packet: &'a [u8]) -> Option<&'a [u8]> {
 pub fn verify(envelope: &Envelope, id: IpId, packet: &[u8]) -> Option<u16> {
     let (body, trailer) = packet.split_last_chunk()?;
     match envelope.protocol {
-        Protocol::Roce => icrc::verify(envelope, id.value, id.is_known, packet),
+        Protocol::Roce => {
+            let is_exact = id.leeway == Leeway::None;
+            icrc::verify(envelope, id.value, is_exact, packet).filter(|&found| id.allows(found))
+        }
         Protocol::UetUdp | Protocol::UetIp => {
             (uet_trailer(envelope, body) == *trailer).then_some(id.value)
         }
@@ -63,25 +105,31 @@ pub fn flow(protocol: Protocol, packet: &[u8]) -> Option<&[u8]> {
     }
 }
 
-/// The length of the first packet in `bytes`, if that is a burst. The next packet repeats the
-/// flow or is the ACK of a pair, and the checksum confirms the boundary. `hint` is tried first.
-pub fn first_of_burst(envelope: &Envelope, id: IpId, bytes: &[u8], hint: usize) -> Option<usize> {
-    /// Payload can imitate the flow at any offset, and each try costs a checksum.
+/// The length of the first packet in `bytes`, if that is a burst. The next packet looks like one,
+/// and the checksum confirms the boundary. `id` is the first's, and `hint` is tried first.
+pub fn first_of_burst(envelope: &Envelope, id: u16, bytes: &[u8], hint: usize) -> Option<usize> {
+    /// Payload can imitate a header at any offset, and each try costs a checksum.
     const MAX_TRIES: usize = 1100;
-    let ours = flow(envelope.protocol, bytes)?;
-    let step = if envelope.protocol == Protocol::Roce { 4 } else { 1 };
+    let protocol = envelope.protocol;
+    let step = if protocol == Protocol::Roce { 4 } else { 1 };
     let lengths = MIN_PACKET..=bytes.len().checked_sub(MIN_PACKET)?.min(MAX_PACKET);
-    // Linux numbers the segments of a burst from 0, so here the id is never open to choice.
-    let id = IpId { is_known: true, ..id };
+    let looks_like_packet = |len: usize| match protocol {
+        // A NIC coalesces the packets of any QPs that share their UDP ports.
+        Protocol::Roce => roce::pkey(&bytes[len..]) == roce::pkey(bytes),
+        Protocol::UetUdp | Protocol::UetIp => {
+            flow(protocol, &bytes[len..]) == flow(protocol, bytes)
+                || pair::is_turned(protocol, bytes, len)
+        }
+    };
+    let is_boundary = |&len: &usize| {
+        let next = &bytes[len..bytes.len().min(2 * len)];
+        // So many tries would weaken the check of a lone packet, but for the second trailer.
+        verify(envelope, IpId::exactly(id), &bytes[..len]).is_some()
+            && verify(envelope, IpId::after(id), next).is_some()
+    };
     let hint = lengths.contains(&hint).then_some(hint);
-    hint.into_iter()
-        .chain(lengths.step_by(step))
-        .filter(|&len| {
-            flow(envelope.protocol, &bytes[len..]) == Some(ours)
-                || pair::is_turned(envelope.protocol, bytes, len)
-        })
-        .take(MAX_TRIES)
-        .find(|&len| verify(envelope, id, &bytes[..len]).is_some())
+    let candidates = hint.into_iter().chain(lengths.step_by(step));
+    candidates.filter(|&len| looks_like_packet(len)).take(MAX_TRIES).find(is_boundary)
 }
 
 #[cfg(test)]
@@ -97,9 +145,38 @@ mod tests {
         for protocol in Protocol::ALL {
             let envelope = Envelope { protocol, ..frame.envelope };
             seal(&envelope, 0, &mut packet);
-            let (burst, id) = (packet.repeat(3), IpId { value: 0, is_known: false });
-            assert_eq!(first_of_burst(&envelope, id, &burst, 64), Some(packet.len()));
-            assert_eq!(first_of_burst(&envelope, id, &packet, 0), None);
+            assert_eq!(first_of_burst(&envelope, 0, &packet.repeat(3), 64), Some(packet.len()));
+            assert_eq!(first_of_burst(&envelope, 0, &packet, 0), None);
+        }
+    }
+
+    #[test]
+    fn coalesced_packets_of_several_qps_are_cut() {
+        let frame = &captures::read("rc-send")[0];
+        let for_qp = |qp: u8| {
+            let mut packet = frame.packet.clone();
+            packet[roce::DEST_QP_OFFSET] = qp;
+            seal(&frame.envelope, 0, &mut packet);
+            packet
+        };
+        let coalesced = [2, 4, 6].map(for_qp).concat();
+        assert_eq!(first_of_burst(&frame.envelope, 0, &coalesced, 0), Some(frame.packet.len()));
+    }
+
+    /// A CRC is linear, so what passes depends on the damage and its place, and not on the content.
+    #[test]
+    fn no_damage_within_a_byte_passes_for_another_place_in_a_burst() {
+        const VARIANT_BYTE: usize = 4;
+        let envelope = Envelope { src_port: 4791, ..captures::read("rc-send")[0].envelope };
+        let (mut packet, id) = (vec![0; MAX_PACKET], IpId::hidden(&envelope));
+        seal(&envelope, 63, &mut packet);
+        assert_eq!(verify(&envelope, id, &packet), Some(63));
+        for byte in (0..packet.len()).filter(|&byte| byte != VARIANT_BYTE) {
+            for bits in 1..=u8::MAX {
+                packet[byte] ^= bits;
+                assert_eq!(verify(&envelope, id, &packet), None, "{bits:#x} in byte {byte}");
+                packet[byte] ^= bits;
+            }
         }
     }
 }

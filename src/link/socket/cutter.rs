@@ -54,10 +54,7 @@ impl Cutter {
             let (len, id) = pending.next_packet(bytes, &mut self.last_segment);
             if let Some(id) = id {
                 if pair::is_turned(pending.envelope.protocol, bytes, len) {
-                    let (cut, id) = (
-                        pending.bytes.start + len,
-                        IpId { value: id.wrapping_add(1), ..pending.id },
-                    );
+                    let (cut, id) = (pending.bytes.start + len, IpId::after(id));
                     let ack = Pending { bytes: cut..pending.bytes.end, id, ..*pending };
                     pending.bytes.end = cut;
                     self.pending.push_front(ack);
@@ -72,7 +69,7 @@ impl Cutter {
                 if is_runt { Counter::MalformedPackets } else { Counter::CrcErrors }.increment();
                 dropped += 1;
             }
-            pending.id.value = pending.id.value.wrapping_add(1);
+            pending.id = IpId::after(pending.id.value);
             pending.bytes.start += len;
             if pending.bytes.is_empty() {
                 self.pending.pop_front();
@@ -89,17 +86,16 @@ impl Pending {
         let fits = (checksum::MIN_PACKET..=checksum::MAX_PACKET).contains(&len);
         let verify = |id| fits.then(|| checksum::verify(&self.envelope, id, &bytes[..len]))?;
         if self.segment.is_some() {
-            // Coalescing keeps only the first id, and the others need not follow from it.
-            return (len, verify(IpId { is_known: false, ..self.id }));
+            return (len, verify(self.id));
         }
         // Solving for the id comes last, since one burst in 65536 would pass for a packet.
-        if let Some(id) = verify(IpId { is_known: true, ..self.id }) {
+        if let Some(id) = verify(IpId::exactly(self.id.value)) {
             return (len, Some(id));
         }
-        if let Some(first) = checksum::first_of_burst(&self.envelope, self.id, bytes, *hint) {
+        if let Some(first) = checksum::first_of_burst(&self.envelope, self.id.value, bytes, *hint) {
             (self.segment, *hint) = (Some(first), first);
             return (first, Some(self.id.value));
         }
-        (len, if self.id.is_known { None } else { verify(self.id) })
+        (len, verify(self.id))
     }
 }

@@ -24,7 +24,7 @@ impl Knocker {
         socket.set_option(sys::names(envelope.src).level, option, 1)?;
         let (mut bound, mut len) = (Address::new(envelope.src, 0, interface), Address::LEN);
         // SAFETY: the kernel writes at most `len` bytes of an address.
-        unsafe { syscall!(SYS_getsockname, socket.raw(), &raw mut bound, &raw mut len) }?;
+        unsafe { syscall!(SYS_getsockname, *socket.raw(), &raw mut bound, &raw mut len) }?;
         let src_port = bound.get().map_or(0, |(_, port)| port);
         Ok(Self { socket, envelope: Envelope { src_port, ..envelope }, interface })
     }
@@ -36,7 +36,7 @@ impl Knocker {
         let (fd, to) = (self.socket.raw(), Address::new(self.envelope.dst, port, self.interface));
         // SAFETY: the kernel reads the bytes and the address.
         let _ = unsafe {
-            syscall!(SYS_sendto, fd, bytes.as_ptr(), bytes.len(), 0, &raw const to, Address::LEN)
+            syscall!(SYS_sendto, *fd, bytes.as_ptr(), bytes.len(), 0, &raw const to, Address::LEN)
         };
     }
 

@@ -2,7 +2,6 @@
 
 pub(super) mod checksum;
 pub(super) mod cutter;
-mod frames;
 mod group;
 mod knock;
 mod pair;
@@ -12,17 +11,17 @@ mod sys;
 
 pub use knock::Knocker;
 pub use receive::SocketReader;
-pub use send::{Peer, SendBatch, SpareBatches};
+pub use send::{SendBatch, SpareBatches};
 pub use sys::is_local;
 
 use super::steering;
 use super::trial::Abilities;
 use crate::host::clock::Time;
 use crate::host::fd::Fd;
+use crate::host::settings::Link;
 use crate::host::{Error, Result, ensure};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
-use frames::FrameSender;
 use group::Membership;
 use std::io;
 use std::net::IpAddr;
@@ -42,23 +41,40 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub slot: Slot,
-    pub kind: Kind,
+    pub link: Link,
+    pub has_raw_sockets: bool,
     pub interface: u32,
     pub offload: bool,
     pub receive_buffer: Option<u32>,
 }
 
+impl Config {
+    /// A raw socket's packets have no ports for IPsec policies and routing rules to select by, so
+    /// UDP leaves on one only if the user has asked for that.
+    pub fn sends_on(&self, protocol: Protocol) -> Kind {
+        if self.link == Link::Raw || protocol == Protocol::UetIp { Kind::Raw } else { Kind::Udp }
+    }
+
+    /// Only a raw socket shows the IPv4 id, which the ICRC covers.
+    fn receives_on(&self, protocol: Protocol, address: IpAddr) -> Kind {
+        let wants_id = self.link == Link::Auto && protocol == Protocol::Roce && address.is_ipv4();
+        if wants_id && self.has_raw_sockets { Kind::Raw } else { self.sends_on(protocol) }
+    }
+}
+
 pub struct Port {
     pub protocol: Protocol,
     pub address: IpAddr,
-    pub kind: Kind,
+    sends_on: Kind,
+    receives_on: Kind,
     /// The size that the kernel granted.
     pub receive_buffer: u32,
     interface: u32,
-    /// Receives this process's packets, and sends.
+    /// Receives this process's packets.
     socket: Fd,
+    /// Sends, if `socket` is not of the kind for that.
+    sender: Option<Fd>,
     membership: Option<Membership>,
-    frames: Option<FrameSender>,
     /// Cleared when the kernel refuses a burst.
     bursts: AtomicBool,
     /// Whether bursts arrive whole, here and so at the other processes of this host.
@@ -81,7 +97,7 @@ impl Port {
         let failed = |error: io::Error| {
             Error::system(&error, format_args!("cannot open a socket on {address}"))
         };
-        let raw = (config.kind == Kind::Raw || protocol == Protocol::UetIp)
+        let raw = (config.receives_on(protocol, address) == Kind::Raw)
             .then(|| raw_socket(protocol, address, Some(config.slot), config.interface))
             .transpose()?;
         let Some(number) = protocol.udp_port() else {
@@ -98,10 +114,12 @@ impl Port {
                     EOPNOTSUPP,
                     "this kernel cannot steer packets; use --link udp"
                 );
-                // It only keeps the kernel from answering "port unreachable".
+                // All that it receives for is to keep the kernel from answering "port unreachable".
                 sys::attach(&own, libc::SO_ATTACH_FILTER, &steering::drop_all()).map_err(failed)?;
                 sys::coalesce(&own);
+                let sender = (config.sends_on(protocol) == Kind::Udp).then_some(own);
                 Self::new(protocol, address, config, raw, Some(membership))
+                    .map(|port| Self { sender, ..port })
             }
             None => {
                 // The slot's last owner may have left a filter and packets.
@@ -121,7 +139,7 @@ impl Port {
     pub fn multicast(group: IpAddr, config: &Config) -> Result<Self> {
         let (protocol, interface) = (Protocol::Roce, config.interface);
         let failed = |error: io::Error| Error::system(&error, format_args!("cannot join {group}"));
-        let socket = match config.kind {
+        let socket = match config.receives_on(protocol, group) {
             Kind::Raw => raw_socket(protocol, group, None, interface)?,
             Kind::Udp => {
                 let number = protocol.udp_port().unwrap_or_default();
@@ -142,21 +160,18 @@ impl Port {
     ) -> io::Result<Self> {
         let wanted = config.receive_buffer.map_or(sys::BUFFER_BYTES, |bytes| bytes as libc::c_int);
         let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_RCVBUF, wanted);
-        let uses_frames = config.kind == Kind::Raw
-            && config.offload
-            && membership.is_some()
-            && address.is_ipv4()
-            && !address.is_loopback();
+        let receives_on = config.receives_on(protocol, address);
         Ok(Self {
-            frames: uses_frames.then(|| FrameSender::open(config.interface).ok()).flatten(),
             protocol,
             address,
-            kind: config.kind,
+            sends_on: config.sends_on(protocol),
+            receives_on,
             receive_buffer: socket.option(libc::SOL_SOCKET, libc::SO_RCVBUF)?,
-            receives_bursts: config.kind == Kind::Raw
+            receives_bursts: receives_on == Kind::Raw
                 || socket.option(libc::SOL_UDP, libc::UDP_GRO).is_ok_and(|on: libc::c_int| on != 0),
             interface: config.interface,
             socket,
+            sender: None,
             membership,
             bursts: AtomicBool::new(config.offload),
             run: AtomicUsize::new(0),
@@ -207,6 +222,8 @@ impl Port {
         let open = || {
             let sharing = Some(libc::SO_REUSEADDR);
             let fd = sys::udp_socket(self.address, src_port, self.interface, sharing).ok()?;
+            // Connected to itself, it takes no datagram from a program that shares the port.
+            sys::connect(&fd, self.address, src_port, self.interface).ok()?;
             sys::attach(&fd, libc::SO_ATTACH_FILTER, &steering::drop_all()).ok().map(|()| fd)
         };
         let mut sockets = self.entropy.iter().map(|entry| entry.get_or_init(|| (src_port, open())));

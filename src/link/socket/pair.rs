@@ -25,7 +25,7 @@ pub fn is_turned(protocol: Protocol, burst: &[u8], len: usize) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use crate::link::socket::checksum::{self, IpId};
+    use crate::link::socket::checksum;
     use crate::wire::ip::{Envelope, Protocol};
     use crate::wire::{captures, uet};
 
@@ -38,10 +38,10 @@ mod tests {
             bytes[..2].copy_from_slice(&prologue.to_be_bytes());
             checksum::sealed(&envelope, bytes)
         };
-        let (request, id) = (packet(0x1188, 1, 64), IpId { value: 0, is_known: true });
+        let request = packet(0x1188, 1, 64);
         for (prologue, cut) in [(0x4200, Some(request.len())), (0x4220, None)] {
             let burst = [&request[..], &packet(prologue, 2, uet::pds::USUAL_ACK_LEN)].concat();
-            assert_eq!(checksum::first_of_burst(&envelope, id, &burst, 0), cut);
+            assert_eq!(checksum::first_of_burst(&envelope, 0, &burst, 0), cut);
         }
     }
 }

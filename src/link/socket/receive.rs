@@ -82,7 +82,7 @@ impl SocketReader {
     }
 
     fn kind(&self) -> Kind {
-        if self.is_common { Kind::Udp } else { self.port.kind }
+        if self.is_common { Kind::Udp } else { self.port.receives_on }
     }
 
     /// Whether a packet has left the socket and has not been taken.
@@ -109,7 +109,8 @@ impl SocketReader {
         // A datagram that we have been waiting for comes alone, and should not wait for a second try.
         let wanted = if self.was_empty { 1 } else { BATCH };
         // SAFETY: the messages point into `buffers`, of which nothing is borrowed now.
-        let count = unsafe { syscall!(SYS_recvmmsg, fd, messages, wanted, libc::MSG_DONTWAIT, 0) };
+        let count = unsafe { syscall!(SYS_recvmmsg, *fd, messages, wanted, libc::MSG_DONTWAIT, 0) };
+        drop(fd);
         self.was_empty = count.is_err();
         for index in 0..count.unwrap_or(0) {
             match self.describe(index) {
@@ -125,17 +126,18 @@ impl SocketReader {
         let (message, details) = (&self.buffers.messages[index], &self.buffers.details[index]);
         let (Port { protocol, address: dst, .. }, (src, src_port)) =
             (&*self.port, details.from.get()?);
+        let envelope = Envelope {
+            protocol: *protocol,
+            src,
+            dst: *dst,
+            src_port,
+            traffic_class: 0,
+            hop_limit: 0,
+        };
         let mut pending = Pending {
-            envelope: Envelope {
-                protocol: *protocol,
-                src,
-                dst: *dst,
-                src_port,
-                traffic_class: 0,
-                hop_limit: 0,
-            },
+            envelope,
             bytes: index * DATAGRAM..index * DATAGRAM + message.msg_len as usize,
-            id: IpId { value: 0, is_known: false },
+            id: IpId::hidden(&envelope),
             segment: None,
         };
         let names = sys::names(*dst);
@@ -153,7 +155,7 @@ impl SocketReader {
         if self.kind() == Kind::Raw {
             let mut bytes = &self.buffers.bytes[pending.bytes.clone()];
             if dst.is_ipv4() {
-                pending.id = IpId { value: Ipv4Header::parse(bytes)?.id, is_known: true };
+                pending.id = IpId::exactly(Ipv4Header::parse(bytes)?.id);
                 bytes = &bytes[IPV4_HEADER..];
             }
             let (framing, packets) = bytes.split_at_checked(protocol.framing_len())?;

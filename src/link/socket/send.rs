@@ -1,6 +1,5 @@
 //! Sending the packets of one flow with one system call.
 
-use super::frames::{FrameSender, HardwareAddresses, Resolution};
 use super::sys::{self, Address, Control};
 use super::{Kind, Port, checksum, pair};
 use crate::host::clock::Time;
@@ -17,20 +16,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The kernel's limits for one segmented datagram.
-const MAX_PACKETS: usize = 64;
+pub const MAX_PACKETS: usize = 64;
 const MAX_BYTES: usize = 65535 - 40 - UDP_HEADER;
-
-/// What is known of the host that batches go to.
-pub struct Peer {
-    pub is_local: bool,
-    resolution: Resolution,
-}
-
-impl Peer {
-    pub fn new(is_local: bool) -> Self {
-        Self { is_local, resolution: Resolution::default() }
-    }
-}
 
 pub struct SendBatch {
     envelope: Option<Envelope>,
@@ -129,16 +116,17 @@ impl SendBatch {
         Ok(packet)
     }
 
-    /// Sends and empties the batch. What the kernel refuses is lost, like any packet.
-    pub fn send(&mut self, port: &Port, peer: &Peer, now: Time) {
-        self.send_with(port, peer, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
+    /// Sends and empties the batch. What the kernel refuses is lost, like any packet. `is_local`:
+    /// the peer is on this host.
+    pub fn send(&mut self, port: &Port, is_local: bool, now: Time) {
+        self.send_with(port, is_local, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
     }
 
     /// The same, with a last look at each packet.
-    pub fn send_with(&mut self, port: &Port, peer: &Peer, now: Time, finish: &mut impl Finish) {
+    pub fn send_with(&mut self, port: &Port, is_local: bool, now: Time, finish: &mut impl Finish) {
         let Some(mut envelope) = self.envelope.take() else { return };
-        let (Peer { is_local, resolution }, mut entropy_socket) = (peer, None);
-        if port.kind == Kind::Udp {
+        let mut entropy_socket = None;
+        if port.sends_on == Kind::Udp {
             if port.protocol == Protocol::UetUdp {
                 entropy_socket = port.entropy_socket(envelope.src_port);
             }
@@ -146,38 +134,27 @@ impl SendBatch {
                 envelope.src_port = port.protocol.udp_port().unwrap_or_default();
             }
         }
-        let socket = entropy_socket.unwrap_or(&port.socket);
+        let socket = entropy_socket.or(port.sender.as_ref()).unwrap_or(&port.socket);
         let is_busy = port.wants_bursts(self.ends.len(), now);
-        if is_busy && *is_local && port.receives_bursts {
+        if is_busy && is_local && port.receives_bursts {
             self.turn_pair(port.protocol);
         }
-        // The kernel segments only for UDP and packet sockets. On its way through loopback a burst
-        // is one long packet anyway, and that a raw socket can send too.
-        let mut way = Way {
-            port,
-            socket,
-            envelope,
-            bursts: is_busy && (port.kind == Kind::Udp || *is_local),
-        };
-        let frames = port.frames.as_ref().filter(|_| is_busy && !is_local && self.ends.len() > 2);
-        let mut frames = frames
-            .and_then(|frames| Some((frames, frames.addresses(envelope.dst, resolution, now)?)));
+        // The kernel segments only for UDP sockets. On its way through loopback a burst is one long
+        // packet anyway, and that a raw socket can send too.
+        let bursts = is_busy && (port.sends_on == Kind::Udp || is_local);
+        let mut way = Way { port, socket, envelope, bursts };
 
         let mut left = 0..self.ends.len();
         while !left.is_empty() {
-            let sent = match frames {
-                Some((frames, addresses)) => {
-                    self.send_frames(left.clone(), &way, frames, addresses, finish)
-                }
-                None => self.send_datagrams(left.clone(), &way, finish),
+            let Err((packets, error)) = self.send_datagrams(left.clone(), &way, finish) else {
+                break;
             };
-            let Err((packets, error)) = sent else { break };
             if packets.len() > 1
                 && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE))
             {
                 debug!("the kernel refuses bursts ({error}); sending single packets");
                 port.bursts.store(false, Relaxed);
-                (way.bursts, frames, left.start) = (false, None, packets.start);
+                (way.bursts, left.start) = (false, packets.start);
             } else {
                 report(&envelope, packets.len(), &error);
                 left.start = packets.end;
@@ -206,29 +183,6 @@ impl SendBatch {
         &self.bytes[self.start(packets.start)..self.start(packets.end)]
     }
 
-    /// Sends the first packet through the IP stack and, if that lets it pass, the others as frames.
-    fn send_frames(
-        &mut self,
-        mut packets: Range<usize>,
-        way: &Way<'_>,
-        frames: &FrameSender,
-        addresses: HardwareAddresses,
-        finish: &mut impl Finish,
-    ) -> Sent {
-        self.send_datagrams(packets.start..packets.start + 1, way, finish)?;
-        packets.start += 1;
-        while !packets.is_empty() {
-            let burst = self.burst(packets.clone());
-            self.seal(burst.clone(), &way.envelope, finish);
-            let sent =
-                frames.send(addresses, &way.envelope, self.len(burst.start), self.bytes_of(&burst));
-            sent.map_err(|error| (burst.clone(), error))?;
-            Counter::RawTxPackets.add(burst.len() as u64);
-            packets.start = burst.end;
-        }
-        Ok(())
-    }
-
     fn send_datagrams(
         &mut self,
         mut packets: Range<usize>,
@@ -245,10 +199,10 @@ impl SendBatch {
             };
             packets.start = next.end;
             self.seal(next.clone(), envelope, finish);
-            datagrams.push(self.datagram(next, port.kind, envelope));
+            datagrams.push(self.datagram(next, port.sends_on, envelope));
         }
 
-        let number = if port.kind == Kind::Udp { port.protocol.udp_port() } else { None };
+        let number = if port.sends_on == Kind::Udp { port.protocol.udp_port() } else { None };
         let mut address = Address::new(envelope.dst, number.unwrap_or(0), port.interface);
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_PACKETS>::new();
         for Datagram { packets, framing, data, control } in &mut datagrams {
@@ -258,7 +212,7 @@ impl SendBatch {
         }
 
         let counter =
-            if port.kind == Kind::Raw { Counter::RawTxPackets } else { Counter::UdpTxPackets };
+            if port.sends_on == Kind::Raw { Counter::RawTxPackets } else { Counter::UdpTxPackets };
         let mut done = 0;
         while done < messages.len() {
             let rest = &mut messages[done..];
@@ -266,7 +220,7 @@ impl SendBatch {
             let sent = unsafe {
                 syscall!(
                     SYS_sendmmsg,
-                    socket.raw(),
+                    *socket.raw(),
                     rest.as_mut_ptr(),
                     rest.len(),
                     libc::MSG_DONTWAIT
@@ -307,7 +261,16 @@ impl SendBatch {
         }
         let mut framing = ArrayVec::new();
         if kind == Kind::Raw {
-            framing = envelope.framing(self.bytes_of(&packets).len());
+            let bytes = self.bytes_of(&packets);
+            // A receiver that has to solve for the id makes up for that with UDP's checksum.
+            let may_be_solved = envelope.protocol == Protocol::Roce
+                && envelope.dst.is_ipv4()
+                && bytes.len() <= checksum::MAX_PACKET;
+            framing = if may_be_solved {
+                envelope.checked_framing(bytes)
+            } else {
+                envelope.framing(bytes.len())
+            };
         } else if packets.len() > 1 {
             let size = self.len(packets.start) as u16;
             control.push(Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &size.to_ne_bytes()));

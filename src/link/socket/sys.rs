@@ -114,7 +114,13 @@ fn configure(socket: &Fd, address: IpAddr, interface: u32) {
 fn bind(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
     let address = Address::new(address, port, interface);
     // SAFETY: the kernel reads the address.
-    unsafe { syscall!(SYS_bind, socket.raw(), &raw const address, Address::LEN) }.map(drop)
+    unsafe { syscall!(SYS_bind, *socket.raw(), &raw const address, Address::LEN) }.map(drop)
+}
+
+pub fn connect(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
+    let address = Address::new(address, port, interface);
+    // SAFETY: the kernel reads the address.
+    unsafe { syscall!(SYS_connect, *socket.raw(), &raw const address, Address::LEN) }.map(drop)
 }
 
 /// Whether `address` is one of this host's.

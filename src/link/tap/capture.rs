@@ -3,7 +3,7 @@
 //! Each packet is one `write`, so the file is whole whenever the process ends. Frames are Linux
 //! "cooked" ones, as from `tcpdump -i any`: they tell the direction and need no MAC addresses.
 
-use crate::host::file::File;
+use crate::host::file::{self, File};
 use crate::host::fork::PerProcess;
 use crate::host::log::warning;
 use crate::host::sync::Mutex;
@@ -18,6 +18,8 @@ const MAGIC_NANOSECONDS: u32 = 0xa1b2_3c4d;
 const VERSION_2_4: u32 = 4 << 16 | 2;
 const SNAP_LEN: u32 = 1 << 16;
 const LINKTYPE_LINUX_SLL: u32 = 113;
+/// A packet for someone else may be another user's, so only its BTH or PDS header is kept.
+const STRAY_LEN: usize = 12;
 /// More than the rings and sockets that can each have a packet waiting.
 const MAX_WAITING: usize = 2048;
 
@@ -47,16 +49,17 @@ impl Capture {
 
     /// `sealed` has its trailer.
     pub fn sent(&mut self, envelope: &Envelope, ip_id: u16, sealed: &[u8]) {
-        self.record(Direction::Sent, envelope, ip_id, sealed);
+        self.record(Direction::Sent, envelope, ip_id, sealed, sealed.len());
     }
 
     /// The link has checked and removed the trailer, so it is made again, for an IPv4 id of 0.
-    pub fn received(&mut self, Packet { envelope, head, bytes }: &Packet<'_>) {
+    pub fn received(&mut self, Packet { envelope, head, bytes }: &Packet<'_>, is_for_us: bool) {
         match self.waiting.iter().position(|known| (&known.0, &known.1[..]) == (envelope, head)) {
             Some(index) => drop(self.waiting.remove(index)),
             None => {
                 let sealed = checksum::sealed(envelope, bytes.to_vec());
-                self.record(Direction::Received, envelope, 0, &sealed);
+                let kept = if is_for_us { sealed.len() } else { STRAY_LEN.min(sealed.len()) };
+                self.record(Direction::Received, envelope, 0, &sealed, kept);
             }
         }
     }
@@ -68,21 +71,36 @@ impl Capture {
         self.waiting.push((packet.envelope, packet.head.to_vec()));
     }
 
-    fn record(&mut self, direction: Direction, envelope: &Envelope, ip_id: u16, sealed: &[u8]) {
+    /// Only the first `kept` bytes of `sealed` go into the file.
+    fn record(
+        &mut self,
+        direction: Direction,
+        envelope: &Envelope,
+        ip_id: u16,
+        sealed: &[u8],
+        kept: usize,
+    ) {
         if self.has_failed {
             return;
         }
         let ethertype = if envelope.dst.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
         let cooked = [direction as u16, libc::ARPHRD_NONE, 0, 0, 0, 0, 0, ethertype as u16];
+        // As on the wire, only IPv6 demands UDP's checksum.
+        let framing = if envelope.dst.is_ipv6() {
+            envelope.checked_framing(sealed)
+        } else {
+            envelope.framing(sealed.len())
+        };
         let frame = [
             cooked.map(u16::to_be_bytes).as_flattened(),
             &envelope.ip_header(sealed.len(), ip_id),
-            &envelope.checked_framing(sealed),
-            sealed,
+            &framing,
+            &sealed[..kept],
         ]
         .concat();
         let (time, len) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), frame.len());
-        let header = [time.as_secs() as u32, time.subsec_nanos(), len as u32, len as u32];
+        let whole = len + sealed.len() - kept;
+        let header = [time.as_secs() as u32, time.subsec_nanos(), len as u32, whole as u32];
         let record = [header.map(u32::to_le_bytes).as_flattened(), &frame].concat();
         if let Err(error) = self.file().and_then(|file| file.append(&record)) {
             let path = self.wanted.display();
@@ -97,17 +115,14 @@ impl Capture {
     }
 }
 
-/// Takes `a.pcap` or else `a.<pid>.pcap`, and never a file with content. Processes in different
-/// containers can have one id, so `a.<pid>-2.pcap` and so on follow.
+/// Takes `a.pcap` or else `a.<pid>.pcap`, and never a file with content.
 fn create(wanted: &Path) -> io::Result<File> {
-    let pid = std::process::id();
-    let tags = std::iter::once(pid.to_string()).chain((2..1000).map(|n| format!("{pid}-{n}")));
-    let tagged = tags.map(|tag| match wanted.extension() {
+    let tagged = file::tags().map(|tag| match wanted.extension() {
         Some(extension) => wanted.with_extension(format!("{tag}.{}", extension.display())),
-        None => wanted.with_extension(tag),
+        None => wanted.with_extension(tag.to_string()),
     });
     for path in std::iter::once(wanted.into()).chain(tagged) {
-        let Some(mut file) = File::take_empty(&path)? else { continue };
+        let Some(mut file) = File::take_private(&path)? else { continue };
         if path != wanted {
             warning!("capturing to {}, since {} is taken", path.display(), wanted.display());
         }

@@ -7,7 +7,7 @@ use crate::host::counters::Counter;
 use crate::host::fork::PerProcess;
 use crate::host::log::warning;
 use crate::host::settings::{Faults, Settings};
-use crate::link::socket::checksum::{self, IpId};
+use crate::link::socket::checksum::{self, IpId, Leeway};
 use crate::transport::Path;
 use crate::wire::ip::{ECN_CE, Envelope};
 use std::collections::VecDeque;
@@ -42,7 +42,8 @@ impl Damage {
         for bit in (0..bits).map(|step| (self.0 as usize + step) % bits) {
             let (byte, mask) = (SPARED_BYTES + bit / 8, 1 << (bit % 8));
             sealed[byte] ^= mask;
-            if checksum::verify(envelope, IpId { value: ip_id, is_known: false }, sealed).is_none()
+            if checksum::verify(envelope, IpId { value: ip_id, leeway: Leeway::Any }, sealed)
+                .is_none()
             {
                 return;
             }

@@ -8,7 +8,8 @@ mod faults;
 mod send;
 
 use super::Flow;
-use super::neighbour::{Message, Neighbour};
+use super::message::Message;
+use super::neighbour::Neighbour;
 use crate::host::counters::Counter;
 use crate::host::settings::Settings;
 use crate::host::sync::Mutex;
@@ -66,13 +67,18 @@ impl Tap {
     /// Stands between a link and `deliver`.
     #[cold]
     #[inline(never)]
-    pub fn receive(&self, packet: &Packet<'_>, deliver: impl FnOnce() -> Flow) -> Flow {
+    pub fn receive(
+        &self,
+        packet: &Packet<'_>,
+        is_for_us: bool,
+        deliver: impl FnOnce() -> Flow,
+    ) -> Flow {
         if self.swallows() {
             return Flow::Taken;
         }
         let Some(capture) = self.capture else { return deliver() };
         // First, so that it comes before the answers to it.
-        capture.lock().received(packet);
+        capture.lock().received(packet, is_for_us);
         let flow = deliver();
         if flow == Flow::Wait {
             capture.lock().expect_again(packet);

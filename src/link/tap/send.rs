@@ -3,7 +3,8 @@
 use super::faults::{Parcel, Saboteur};
 use crate::host::clock::{self, Time};
 use crate::host::counters::Counter;
-use crate::link::neighbour::Message;
+use crate::link::addressee::Presence;
+use crate::link::message::Message;
 use crate::link::route::Via;
 use crate::link::socket::checksum;
 use crate::link::{Links, RouteCache, Transmitter};
@@ -92,14 +93,18 @@ impl Transmitter<'_> {
         self.find_route(path);
         self.flush();
         match self.cache.last.clone().as_deref().map(|route| &route.via) {
-            Some(Via::Socket { port, peer, .. }) => {
+            Some(Via::Socket { port, is_local, .. }) => {
                 put(self)?;
                 if let Some(batch) = &mut self.batch {
-                    batch.send_with(port, peer, self.now, &mut finish);
+                    batch.send_with(port, *is_local, self.now, &mut finish);
                 }
             }
             // A ring has no checksums, so this one takes the socket beside it and brings its own.
-            Some(Via::Shm(neighbour)) if parcel.damage.is_some() => {
+            Some(Via::Shm(neighbour))
+                if parcel.damage.is_some()
+                    && neighbour.presence(&path.envelope, header, !payload.is_empty())
+                        == Presence::Present =>
+            {
                 let mut sealed = parcel.sealed();
                 finish(&path.envelope, 0, &mut sealed);
                 let message = Message::Sealed { envelope: path.envelope, bytes: &sealed };

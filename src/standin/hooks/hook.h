@@ -65,8 +65,21 @@ static inline void *next_function(struct next *next)
 		result_;                                                                           \
 	})
 
+/* The same for a call that has no value. */
+#define DO_IN_RUST(call) ((void)IN_RUST(((call), 0)))
+
+/* Lets heap.c find out whose allocator it hides. */
+void identify_allocator(void);
+
 /* The variadic opens hand this path to rdma_cm.c. */
 bool is_rdma_cm(const char *path);
 int open_rdma_cm(int flags);
+
+/* Around a close. The first gives the second the event channel that fd is, or 0. */
+uint32_t begin_closing_channel(int fd);
+void end_closing_channel(int fd, uint32_t channel);
+
+/* Leaves errno alone. */
+bool is_open(int fd);
 
 #endif

@@ -26,6 +26,8 @@ __attribute__((constructor)) static void arrive(void)
 	/* A hook may first run in a signal handler, where dlsym is not safe. */
 	for (struct next *next = __start_ferrule_next; next < __stop_ferrule_next; next++)
 		next_function(next);
+	identify_allocator();
+	DO_IN_RUST(standin_watch_descriptors(is_open(STDERR_FILENO)));
 
 	/* Loaded as a plain provider, this is the only chance: no hook will ever run. */
 	IN_RUST(standin_register());

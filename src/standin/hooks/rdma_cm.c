@@ -111,20 +111,21 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 	return error ? -1 : (ssize_t)size;
 }
 
-/* Closing a channel disconnects its ids and frees their ports before the call returns. */
-HOOK(int, close, int fd)
+uint32_t begin_closing_channel(int fd)
 {
 	uint32_t channel = channel_of(fd);
 
 	if (channel)
 		let_event_thread_return(channel);
+	return channel;
+}
 
-	int result = CALL_NEXT(close, -1, fd);
-
+/* Closing a channel disconnects its ids and frees their ports before the call returns. */
+void end_closing_channel(int fd, uint32_t channel)
+{
 	/* Another thread may have opened a new channel under this number by now. */
 	if (channel && IN_RUST(standin_cm_closed()))
 		atomic_compare_exchange_strong(&inodes[fd], &channel, 0);
-	return result;
 }
 
 /* Librdmacm insists on a character device. The kernel's is a "misc" one, of major number 10. */

@@ -1,16 +1,15 @@
 //! The port spaces, which every process on an address shares.
 //!
 //! A port is held across processes by a claim, which costs two descriptors on each address. So
-//! only an id that may come to listen has one, and the source port of a connection does not:
-//! nothing is delivered by it, and each slot draws from a range of its own first.
+//! only an id that may come to listen has one. The others set a mark.
 
 use super::address::Place;
 use crate::host::claim::SignedClaim;
 use crate::host::fork::PerProcess;
+use crate::host::marks::Marks;
 use crate::host::sync::Mutex;
 use crate::host::{self, Error, Result, bail, ensure, error, interfaces};
 use crate::transport::cm::Service;
-use crate::wire::Slot;
 use crate::wire::cm::ServiceId;
 use rustc_hash::FxHashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -18,10 +17,20 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 /// Linux's usual `ip_local_port_range`.
 const FIRST_EPHEMERAL: usize = 32768;
 const EPHEMERAL_COUNT: usize = 28232;
-const PER_SLOT: usize = EPHEMERAL_COUNT / Slot::COUNT;
+/// After so many random ports that were taken, all are tried in turn.
+const RANDOM_TRIES: usize = 64;
 
-/// How this process's ids use each service.
-static USES: PerProcess<Mutex<FxHashMap<Service, Use>>> = PerProcess::new();
+static PORTS: PerProcess<Mutex<Ports>> = PerProcess::new();
+
+#[derive(Default)]
+struct Ports {
+    /// How this process's ids use each service.
+    uses: FxHashMap<Service, Use>,
+    /// Open while there are any.
+    marks: Option<Marks>,
+    /// Counts from `FIRST_EPHEMERAL`. The kernel merges the marks of consecutive ports.
+    last_ephemeral: Option<usize>,
+}
 
 struct Use {
     count: usize,
@@ -35,6 +44,53 @@ pub enum Sharing {
     Reusable,
     /// The source port of a connection.
     Source,
+}
+
+/// A service's mark for ids that are `Reusable`, or for the others.
+fn mark(service: &Service, is_reusable: bool) -> i64 {
+    let space = format!("{}/{}/{:x}", service.address, service.is_ipv6, service.id.0 >> 16);
+    let space = i64::from(crc32fast::hash(space.as_bytes())) << 1 | i64::from(is_reusable);
+    space << 16 | i64::from(service.id.port())
+}
+
+impl Ports {
+    fn next_ephemeral(&mut self, is_random: bool) -> u16 {
+        let next = self
+            .last_ephemeral
+            .filter(|_| !is_random)
+            .map_or(host::random() as usize, |last| last + 1);
+        (FIRST_EPHEMERAL + *self.last_ephemeral.insert(next % EPHEMERAL_COUNT)) as u16
+    }
+
+    /// Returns whether other processes can see the use.
+    fn add(&mut self, service: Service, sharing: Sharing) -> bool {
+        self.uses.entry(service).or_insert(Use { count: 0, sharing }).count += 1;
+        self.marks = self.marks.take().or_else(|| Marks::open().ok());
+        let mark = mark(&service, sharing == Sharing::Reusable);
+        self.marks.as_ref().is_some_and(|marks| marks.set(mark).is_ok())
+    }
+
+    fn remove(&mut self, service: &Service) {
+        let Some(known) = self.uses.get_mut(service) else { return };
+        known.count -= 1;
+        if known.count == 0 {
+            self.marks
+                .as_ref()
+                .inspect(|marks| marks.clear(mark(service, known.sharing == Sharing::Reusable)));
+            self.uses.remove(service);
+            self.marks.take_if(|_| self.uses.is_empty());
+        }
+    }
+
+    /// With `shares`, the reusable ids of other processes do not count.
+    fn is_used_elsewhere(&self, service: &Service, shares: bool) -> bool {
+        let is_marked = |is_reusable| {
+            self.marks
+                .as_ref()
+                .is_some_and(|marks| marks.is_set_by_another(mark(service, is_reusable)))
+        };
+        is_marked(false) || !shares && is_marked(true)
+    }
 }
 
 /// One way in to a bound address.
@@ -85,49 +141,55 @@ pub struct Binding {
 impl Binding {
     /// Port 0 asks for any that is free.
     pub fn new(doors: &[Door], port_space: u16, port: u16, sharing: Sharing) -> Result<Self> {
-        let take = |port| Self::take(doors, ServiceId::new(port_space, port), sharing);
+        let take =
+            |port, shares| Self::take(doors, ServiceId::new(port_space, port), sharing, shares);
         if port != 0 {
-            return take(port)?.ok_or_else(|| in_use(port));
+            return take(port, sharing == Sharing::Reusable)?.ok_or_else(|| in_use(port));
         }
-        let slot = usize::from(doors[0].place.open()?.slot().number());
-        let start = host::random() as usize % PER_SLOT;
-        for step in 0..EPHEMERAL_COUNT {
-            let offset = if step < PER_SLOT { (start + step) % PER_SLOT } else { step };
-            let port = (FIRST_EPHEMERAL + (slot * PER_SLOT + offset) % EPHEMERAL_COUNT) as u16;
-            let id = ServiceId::new(port_space, port);
-            if !USES.get().lock().contains_key(&doors[0].service(id))
-                && let Some(binding) = take(port)?
-            {
+        for attempt in 0..RANDOM_TRIES + EPHEMERAL_COUNT {
+            let port = PORTS.get().lock().next_ephemeral((1..RANDOM_TRIES).contains(&attempt));
+            if let Some(binding) = take(port, false)? {
                 return Ok(binding);
             }
         }
         bail!(EADDRNOTAVAIL, "all {EPHEMERAL_COUNT} ephemeral ports are in use")
     }
 
-    fn take(doors: &[Door], id: ServiceId, sharing: Sharing) -> Result<Option<Self>> {
-        let mut uses = USES.get().lock();
-        for door in doors {
-            let service = door.service(id);
-            let is_shared =
-                |known: &Use| (known.sharing, sharing) == (Sharing::Reusable, Sharing::Reusable);
-            if !uses.get(&service).is_none_or(is_shared)
-                || door.place.open()?.is_service_claimed(&service)?
-            {
-                return Ok(None);
-            }
+    /// With `shares`, reusable ids may have the port already.
+    fn take(doors: &[Door], id: ServiceId, sharing: Sharing, shares: bool) -> Result<Option<Self>> {
+        let mut ports = PORTS.get().lock();
+        let is_shared = |known: &Use| shares && known.sharing == Sharing::Reusable;
+        if !doors.iter().all(|door| ports.uses.get(&door.service(id)).is_none_or(is_shared)) {
+            return Ok(None);
         }
-        for door in doors {
-            uses.entry(door.service(id)).or_insert(Use { count: 0, sharing }).count += 1;
-        }
-        drop(uses);
+        // Each process shows its own use before it looks for others'.
+        let unseen = doors.iter().filter(|door| !ports.add(door.service(id), sharing)).count();
+        drop(ports);
         let binding = Self { id, doors: doors.to_vec(), claims: Mutex::default() };
-        Ok((sharing != Sharing::Exclusive || binding.claim()?).then_some(binding))
+        let needs_claim = sharing == Sharing::Exclusive || unseen > 0 && !shares;
+        let is_free = if needs_claim { binding.claim()? } else { !binding.is_claimed()? };
+        Ok((is_free && !binding.is_used_elsewhere(shares)).then_some(binding))
     }
 
     /// Makes the port this id's alone, so that it can listen.
     pub fn monopolise(&self) -> Result<()> {
-        let is_alone = self.services().all(|(_, service)| USES.get().lock()[&service].count == 1);
-        if is_alone && self.claim()? { Ok(()) } else { Err(in_use(self.port())) }
+        let is_alone =
+            self.services().all(|(_, service)| PORTS.get().lock().uses[&service].count == 1);
+        if is_alone && !self.is_used_elsewhere(false) && self.claim()? {
+            Ok(())
+        } else {
+            Err(in_use(self.port()))
+        }
+    }
+
+    fn is_used_elsewhere(&self, shares: bool) -> bool {
+        self.services().any(|(_, service)| PORTS.get().lock().is_used_elsewhere(&service, shares))
+    }
+
+    fn is_claimed(&self) -> Result<bool> {
+        self.services().try_fold(false, |found, (door, service)| {
+            Ok(found || door.place.open()?.is_service_claimed(&service)?)
+        })
     }
 
     fn claim(&self) -> Result<bool> {
@@ -150,15 +212,8 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        let mut uses = USES.get().lock();
-        for (_, service) in self.services() {
-            if let Some(known) = uses.get_mut(&service) {
-                known.count -= 1;
-                if known.count == 0 {
-                    uses.remove(&service);
-                }
-            }
-        }
+        let mut ports = PORTS.get().lock();
+        self.services().for_each(|(_, service)| ports.remove(&service));
     }
 }
 

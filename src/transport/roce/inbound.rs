@@ -3,6 +3,7 @@
 use super::Arrival;
 use crate::host::counters::Counter;
 use crate::host::log::warning;
+use crate::memory::{Dest, Source};
 use crate::verbs::{
     Access, Accessor, Completion, CompletionFlags, CompletionOpcode, Event, Qp, RecvWqe, Status,
 };
@@ -145,8 +146,15 @@ impl Inbound {
         // so that a refused write changes nothing.
         if left > 0 {
             let (keys, address) = (qp.pd.keys(), address.wrapping_add(offset.into()));
-            let dest = keys.remote_dest(key.into(), address, left as u64, Access::REMOTE_WRITE, by);
-            dest.map_err(Refusal::access)?.take(len).deliver(arrival.payload);
+            let deliver = |mut dest: Dest<'_>| dest.take(len).deliver(arrival.payload);
+            keys.write_remote(
+                key.into(),
+                (address, left as u64),
+                Access::REMOTE_WRITE,
+                by,
+                deliver,
+            )
+            .map_err(Refusal::access)?;
         }
         Ok(())
     }
@@ -158,12 +166,7 @@ impl Inbound {
     }
 
     #[inline]
-    pub fn fill_receive(
-        &self,
-        qp: &Qp,
-        offset: u32,
-        data: crate::memory::Source<'_>,
-    ) -> Result<(), Refusal> {
+    pub fn fill_receive(&self, qp: &Qp, offset: u32, data: Source<'_>) -> Result<(), Refusal> {
         let (needed, capacity) = (u64::from(offset) + data.len() as u64, self.receive.capacity);
         if needed > capacity {
             let reason = format_args!(

@@ -317,17 +317,12 @@ impl Queued {
                     headers.emit(part as usize, &mut buffer),
                     part as usize,
                     |dest| {
-                        if part > 0 {
-                            let keys = qp.pd.keys();
-                            dest.copy_from(keys.remote_source(
-                                key.into(),
-                                address,
-                                part.into(),
-                                Access::REMOTE_READ,
-                                by,
-                            )?);
+                        if part == 0 {
+                            return Ok(());
                         }
-                        Ok(())
+                        let (range, copy) =
+                            ((address, part.into()), |data: Source<'_>| dest.copy_from(data));
+                        qp.pd.keys().read_remote(key.into(), range, Access::REMOTE_READ, by, copy)
                     },
                 )?;
                 let address = address.wrapping_add(part.into());
@@ -352,10 +347,10 @@ fn one_sided(qp: &Qp, headers: &Headers, payload: Source<'_>) -> Result<Reply, R
         if !address.is_multiple_of(8) {
             return Err(misaligned());
         }
-        let keys = qp.pd.keys();
-        let dest =
-            keys.remote_dest(rkey.into(), address, 8, needed, by).map_err(Refusal::access)?;
-        dest.into_atomic().map(action).ok_or_else(misaligned)
+        let original = qp.pd.keys().write_remote(rkey.into(), (address, 8), needed, by, |dest| {
+            dest.into_atomic().map(action)
+        });
+        original.map_err(Refusal::access)?.ok_or_else(misaligned)
     };
     let atomic = |original| Reply::Atomic { original };
     match headers.opcode.operation {
@@ -388,7 +383,7 @@ fn read(qp: &Qp, headers: &Headers) -> Result<Reply, Refusal> {
     }
     if len > 0 {
         let keys = qp.pd.keys();
-        keys.remote_source(key.into(), address, len.into(), Access::REMOTE_READ, by)
+        keys.read_remote(key.into(), (address, len.into()), Access::REMOTE_READ, by, |_| ())
             .map_err(Refusal::access)?;
     }
     Ok(Reply::Read { address, key, len, first: true })
@@ -404,8 +399,8 @@ fn flush(qp: &Qp, headers: &Headers) -> Result<Reply, Refusal> {
     let by = check_qp_access(qp, needed)?;
     let (keys, key) = (qp.pd.keys(), headers.rkey.into());
     let whole = keys.remote_extent(key).filter(|_| headers.word & FLUSH_WHOLE_REGION != 0);
-    let (address, len) = whole.unwrap_or((headers.address, headers.length.into()));
-    keys.remote_source(key, address, len, needed, by).map_err(Refusal::access)?;
+    let range = whole.unwrap_or((headers.address, headers.length.into()));
+    keys.read_remote(key, range, needed, by, |_| ()).map_err(Refusal::access)?;
     atomic::fence(SeqCst);
     Ok(EMPTY_READ)
 }

@@ -10,7 +10,7 @@ use crate::verbs::Access;
 use crate::wire::uet::Ses;
 use crate::wire::uet::atomic::{self, Atomic};
 use crate::wire::uet::ses::{self, Opcode, ReturnCode};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub fn execute(
     request: &ses::Request,
@@ -27,15 +27,18 @@ pub fn execute(
     // One byte more, so that a payload that is too long stays so.
     let atomic = Atomic::parse(payload.read_start(&mut [0; atomic::MAX_LEN + 1]), length)?;
 
-    let keys = ru.qp.pd.keys();
-    let word = keys.remote_dest(key, address, 8, access, by)?.into_atomic();
-    let word = word.ok_or(ReturnCode::ATOMIC_UNALIGNED)?;
-    let (Ok(original) | Err(original)) = match atomic {
+    let apply = |word: &AtomicU64| match atomic {
         Atomic::Sum(add) => Ok(word.fetch_add(add, SeqCst)),
         Atomic::SwapIfEqual { compare, swap } => {
             word.compare_exchange(compare, swap, SeqCst, SeqCst)
         }
     };
+    let outcome = ru
+        .qp
+        .pd
+        .keys()
+        .write_remote(key, (address, 8), access, by, |dest| dest.into_atomic().map(apply))?;
+    let (Ok(original) | Err(original)) = outcome.ok_or(ReturnCode::ATOMIC_UNALIGNED)?;
     if request.opcode == Opcode::ATOMIC {
         return Ok(Reply::Plain(response(request, ReturnCode::OK, generation)));
     }

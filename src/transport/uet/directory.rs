@@ -80,7 +80,7 @@ impl Directory {
         Self { records, endings: AtomicU64::new(0) }
     }
 
-    pub(super) fn endpoint_with_id(&self, peer: IpAddr, id: u16) -> Option<u16> {
+    pub fn endpoint_with_id(&self, peer: IpAddr, id: u16) -> Option<u16> {
         self.records.lock().by_id.get(&(peer, id)).copied()
     }
 

@@ -108,7 +108,7 @@ impl Peers for Pair {
         let endpoint = &mut self.ends[side].0;
         let found = self.finders[side].endpoint_for(&packet);
         if let Some(id) = uet::pds::named_pdc(packet.head) {
-            assert_eq!(found, endpoint.table.find(&packet.envelope, id).map(|_| PID));
+            assert_eq!(found, endpoint.table.find(packet.envelope.src, id).map(|_| PID));
         }
         endpoint.receive(&packet, network.now, network);
     }

@@ -127,6 +127,13 @@ impl Initiator {
         if !self.outbound.has_room() {
             return Ok(false);
         }
+        if channel.remote_id.is_none()
+            && self.active.is_empty()
+            && self.phase == Phase::Open
+            && let Some(opening) = self.waiting.front().map(Message::opening)
+        {
+            self.waiting.push_front(opening);
+        }
         if self.active.back().is_none_or(|last| last.attempt.all_sent) && !self.begin_next(io.now) {
             return Ok(false);
         }
@@ -156,6 +163,10 @@ impl Initiator {
         attempt.unresolved += 1;
         attempt.data_awaited += reads;
         self.data_awaited += reads;
+        if message.is_opening() {
+            // It shares the opening's fate, and waits for the window that the answer opens.
+            self.begin_next(io.now);
+        }
         Ok(true)
     }
 
@@ -357,9 +368,13 @@ impl Initiator {
             return self.outbound.refuse(nack, io.now);
         }
         // If a packet's first transmission found the PDC gone, then neither it nor any later one
-        // was executed. A successor of that process can have those messages.
+        // was executed, unless one overtook it. A successor of that process can have those messages.
         let is_gone = matches!(nack.code, NackCode::UNKNOWN_PDC | NackCode::PDC_MISMATCH);
-        if is_gone && !nack.retransmitted && channel.remote_id.is_some() {
+        if is_gone
+            && !nack.retransmitted
+            && channel.remote_id.is_some()
+            && self.outbound.is_untouched_from(nack.psn)
+        {
             while self.active.back().is_some_and(|last| !nack.psn.is_after(last.attempt.first_psn))
             {
                 let message = self.active.pop_back().filter(|message| message.owner.is_some());
@@ -440,8 +455,7 @@ impl Initiator {
         let silence = io.now - channel.heard_at;
         let gives_up = match self.outbound.deadline() {
             Some(deadline) if io.now < deadline => false,
-            // If we were stopped for so long, the target may have forgotten what it executed.
-            Some(_) if channel.remote_id.is_none() && silence >= super::FORGET_AFTER => true,
+
             Some(_) if self.outbound.has_given_up(io.now) => true,
             Some(_) => {
                 self.outbound.time_out(io.now);

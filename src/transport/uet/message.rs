@@ -71,6 +71,7 @@ pub fn refusal(code: ReturnCode) -> (Status, &'static str) {
         C::BAD_JOB => (RemoteAccess, "or its region belongs to another job"),
         C::BAD_KEY => (RemoteAccess, "does not know the key"),
         C::BAD_ADDRESS | C::OUT_OF_RANGE => (RemoteAccess, "finds the range outside the region"),
+        C::NO_TRANSLATION => (RemoteAccess, "finds that its program has given up those pages"),
         C::PERMISSION_VIOLATION | C::OPERATION_VIOLATION | C::TRANSLATION_PERMISSION => {
             (RemoteAccess, "or its region does not allow that access")
         }
@@ -147,6 +148,31 @@ impl Message {
         }
     }
 
+    /// The no-op that opens a PDC ahead of this message. Until the first answer a packet names no
+    /// process, so its copies could be executed by two in turn.
+    pub fn opening(&self) -> Self {
+        let first = ses::Request {
+            opcode: Opcode::NO_OP,
+            position: Position::First { header_data: None },
+            buffer_offset: 0,
+            key: 0,
+            length: 0,
+            ..self.first
+        };
+        Self {
+            owner: None,
+            first,
+            follows_reads: false,
+            put_off_at: None,
+            attempt: Attempt::default(),
+            ..*self
+        }
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.first.opcode == Opcode::NO_OP
+    }
+
     pub fn is_read(&self) -> bool {
         self.first.opcode == Opcode::READ
     }
@@ -179,7 +205,8 @@ impl Message {
     }
 
     fn has_lost_its_data(&self) -> bool {
-        self.owner.is_none() || matches!(self.attempt.failure, Some(Failure::Denied(_)))
+        (self.owner.is_none() && !self.is_opening())
+            || matches!(self.attempt.failure, Some(Failure::Denied(_)))
     }
 
     /// The first failure stands, except that a local one is final.

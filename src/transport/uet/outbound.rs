@@ -4,20 +4,18 @@
 //! A packet is lost when one sent well after it has arrived. A time-out proves nothing, for peers
 //! are descheduled all the time: it sends one packet again, and the ACK of that reveals the rest.
 
-use std::collections::VecDeque;
-use std::time::Duration;
-
-use crate::host::clock::Time;
-use crate::host::counters::Counter;
-
 use super::entropy::Entropy;
 use super::nscc::{Feedback, Nscc};
 use super::{GIVE_UP, WINDOW};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::{self, Ack, Mode, Nack, NackCode, NackMeaning, Subject};
+use std::collections::VecDeque;
+use std::time::Duration;
 
-/// Until the peer answers, packets take a slow path to its process.
-const OPENING_WINDOW: u32 = 4;
+/// Until the peer answers, only the no-op that opens the PDC may leave.
+const OPENING_WINDOW: u32 = 1;
 /// The window of a peer that has stated none. The reference implementation takes no more.
 const UNSTATED_WINDOW: u32 = 128;
 /// A small packet takes about this much of a socket's buffer.
@@ -126,6 +124,12 @@ impl<T: Copy> Outbound<T> {
     pub fn unresolved(&self, psn: Psn) -> Option<T> {
         let packet = self.packets.get(self.index(psn)?)?;
         (packet.state != State::Done).then_some(packet.content)
+    }
+
+    /// Whether the packets from `psn` on are all still on their way, as far as we know.
+    pub fn is_untouched_from(&self, psn: Psn) -> bool {
+        let is_untouched = |packet: &Sent<T>| matches!(packet.state, State::InFlight | State::Lost);
+        self.index(psn).is_some_and(|first| self.packets.iter().skip(first).all(is_untouched))
     }
 
     /// Whether a new packet may leave.

@@ -41,8 +41,13 @@ impl Refusal {
         match self {
             Self::Code(code) => code,
             Self::Denied(Denial::UnknownKey { .. } | Denial::Qp { .. }) => ReturnCode::BAD_KEY,
+            Self::Denied(Denial::Lost { .. } | Denial::Changing { .. }) => {
+                ReturnCode::NO_TRANSLATION
+            }
             Self::Denied(Denial::Rights { .. }) => ReturnCode::PERMISSION_VIOLATION,
-            Self::Denied(Denial::Range { .. }) => ReturnCode::BAD_ADDRESS,
+            Self::Denied(Denial::Range { .. } | Denial::Ambiguous { .. }) => {
+                ReturnCode::BAD_ADDRESS
+            }
             Self::Denied(Denial::Job { .. }) => ReturnCode::BAD_JOB,
         }
     }
@@ -166,7 +171,7 @@ impl Placement {
         } else {
             self.partial.push(message);
         }
-        Ok((reply, is_whole))
+        Ok((reply, is_whole && request.opcode != Opcode::NO_OP))
     }
 
     pub fn check_generation(&self, mode: Mode, request: &ses::Request) -> Result<(), Refusal> {
@@ -243,21 +248,23 @@ impl Partial {
         payload: Source<'_>,
         qps: &mut Qps,
     ) -> Result<(), Refusal> {
+        // It opens a PDC for all the QPs of a PIDonFEP.
+        if request.opcode == Opcode::NO_OP {
+            return Ok(());
+        }
         let key = qps.addressed(self.number, request.job_id);
         // An abort can overtake the packets of its message. It learns no more than they would.
         if request.initiator_error || request.opcode == Opcode::ABORT {
             return Err(ReturnCode::INITIATOR_ERROR.into());
         }
         let key = *self.qp.insert(key?);
-        if let Position::First { header_data } = request.position
-            && request.opcode != Opcode::NO_OP
-        {
+        if let Position::First { header_data } = request.position {
             self.immediate = header_data;
         }
         match request.opcode {
             Opcode::SEND | Opcode::DEFERRABLE_SEND => self.send(key, request, payload, qps),
             Opcode::WRITE => self.write(key, request, payload, qps),
-            Opcode::NO_OP => Ok(()),
+
             _ => Err(ReturnCode::UNSUPPORTED_OPERATION.into()),
         }
     }
@@ -317,10 +324,14 @@ impl Partial {
         let ses::Request { key: rkey, buffer_offset: address, length, .. } = *request;
         let access = Access::REMOTE_WRITE;
         let by = accessor(&qps[key], access, request.job_id)?;
-        if matches!(request.position, Position::First { header_data: Some(_) }) {
+        // The completion needs its place at the first packet, and still at the last to arrive.
+        let is_last = self.missing as usize == payload.len();
+        if self.immediate.is_some()
+            && (is_last || matches!(request.position, Position::First { .. }))
+        {
             let RuQp { qp, semantics, .. } = &qps[key];
             if length > 0 {
-                qp.pd.keys().remote_dest(rkey, address, length.into(), access, by)?;
+                qp.pd.keys().write_remote(rkey, (address, length.into()), access, by, |_| ())?;
             }
             if semantics.usage.contains(Usage::IMM_DATA_RQ) {
                 self.claim_receive(key, qps)?;
@@ -331,10 +342,16 @@ impl Partial {
         }
         // As in RC, the key of an empty write is not looked at.
         if length > 0 {
-            let keys = qps[key].qp.pd.keys();
-            let mut dest = keys.remote_dest(rkey, address, length.into(), access, by)?;
-            dest.take(request.offset() as usize);
-            dest.take(payload.len()).deliver(payload);
+            qps[key].qp.pd.keys().write_remote(
+                rkey,
+                (address, length.into()),
+                access,
+                by,
+                |mut dest| {
+                    dest.take(request.offset() as usize);
+                    dest.take(payload.len()).deliver(payload);
+                },
+            )?;
         }
         Ok(())
     }
@@ -354,7 +371,7 @@ impl Partial {
             return;
         }
         let ru = &mut qps[key];
-        let own_job = ru.job_id.filter(|_| ru.wire_job_id() == Some(request.job_id));
+
         let completion = Completion {
             wr_id: self.receive.as_ref().map_or(0, |receive| receive.wr_id),
             opcode: match request.opcode {
@@ -365,7 +382,7 @@ impl Partial {
             flags: self.immediate.map_or(CompletionFlags::empty(), |_| CompletionFlags::WITH_IMM),
             byte_len: self.length,
             src_qp: request.initiator,
-            job_id: own_job.unwrap_or(request.job_id),
+            job_id: request.job_id,
             ..Completion::default()
         };
         // UET has no solicited bit, and a program that waits for one must not wait for ever.

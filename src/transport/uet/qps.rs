@@ -56,7 +56,7 @@ impl Qps {
     pub fn addressed(&self, number: RuNumber, job_id: u32) -> Result<QpKey, ReturnCode> {
         let found = self.by_number.get(&number).map(|&key| (key, &self[key]));
         match found.filter(|(_, ru)| ru.qp.state() == QpState::Rts) {
-            Some((_, ru)) if number.is_relative() && ru.wire_job_id() != Some(job_id) => {
+            Some((_, ru)) if number.is_relative() && ru.job_id != Some(job_id) => {
                 Err(ReturnCode::BAD_JOB)
             }
             Some((key, _)) => Ok(key),

@@ -3,7 +3,7 @@
 use super::directory::{Directory, Opening};
 use super::pdc::Pdc;
 use crate::verbs::RuNumber;
-use crate::wire::ip::{Envelope, Protocol};
+use crate::wire::ip::Protocol;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::hash::Hash;
@@ -81,8 +81,8 @@ impl Table {
 
     /// The PDC that a packet names by id.
     #[inline]
-    pub fn find(&mut self, envelope: &Envelope, id: u16) -> Option<usize> {
-        self.by_id.get(&(envelope.src, id))
+    pub fn find(&mut self, peer: IpAddr, id: u16) -> Option<usize> {
+        self.by_id.get(&(peer, id))
     }
 
     /// The initiator that takes new messages of `flow`.

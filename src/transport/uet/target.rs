@@ -52,7 +52,7 @@ impl ReadChunk {
         Ok(Self { number, job_id, key, address, length, offset, len, read_id })
     }
 
-    /// Checks the whole read, and lends this packet's part of it.
+    /// Checks the whole read, and lends this packet's part of it to `take`, which must not allocate.
     #[inline]
     fn with_data<R>(&self, qps: &Qps, take: impl FnOnce(Source<'_>) -> R) -> Result<R, Refusal> {
         let (ru, access) = (&qps[qps.addressed(self.number, self.job_id)?], Access::REMOTE_READ);
@@ -60,10 +60,9 @@ impl ReadChunk {
         if self.length == 0 {
             return Ok(take(Source::from(&[][..])));
         }
-        let keys = ru.qp.pd.keys();
-        let whole = keys.remote_source(self.key, self.address, self.length.into(), access, by)?;
-        let start = self.offset as usize;
-        Ok(take(whole.slice(start..start + usize::from(self.len))))
+        let (whole, start) = ((self.address, self.length.into()), self.offset as usize);
+        let take_part = |whole: Source<'_>| take(whole.slice(start..start + usize::from(self.len)));
+        Ok(ru.qp.pd.keys().read_remote(self.key, whole, access, by, take_part)?)
     }
 
     fn header(&self, code: ReturnCode) -> Ses {
@@ -182,14 +181,15 @@ impl Target {
 
     fn read(&mut self, request: &ses::Request, qps: &Qps) -> Result<Reply, Refusal> {
         let chunk = ReadChunk::new(request, qps)?;
-        chunk.with_data(qps, |data| {
-            if request.length as usize > MAX_ACK_DATA {
-                self.reads.push_back(chunk);
-                return Reply::Plain(response(request, ReturnCode::OK, self.placement.generation));
-            }
-            let bytes = data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect();
-            Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes)
-        })
+        if request.length as usize > MAX_ACK_DATA {
+            chunk.with_data(qps, |_| ())?;
+            self.reads.push_back(chunk);
+            return Ok(Reply::Plain(response(request, ReturnCode::OK, self.placement.generation)));
+        }
+        let bytes = chunk.with_data(qps, |data| {
+            data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect()
+        })?;
+        Ok(Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes))
     }
 
     /// Sends one packet of read data if it can, and says whether it did.

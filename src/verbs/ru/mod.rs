@@ -170,9 +170,12 @@ impl RuQp {
         self.returned.pop().map(|wqe| *into = wqe).is_some() || self.qp.take_receive(into)
     }
 
-    /// Makes a receive the next to be taken again.
+    /// Makes a receive the next to be taken again, by any QP that shares its queue.
     pub fn return_receive(&mut self, wqe: RecvWqe) {
-        self.returned.push(wqe);
+        match &self.qp.srq {
+            Some(srq) => srq.put_back(&wqe),
+            None => self.returned.push(wqe),
+        }
     }
 
     /// Ends or forgets its requests after a move to Error or Reset, once the transport has let go
@@ -198,7 +201,7 @@ impl RuQp {
         let Some(grant) = keys.by_index(key).and_then(|entry| entry.grant.as_mut()) else {
             bail!(EINVAL, "MR {key:#x} has no memory to attach");
         };
-        if let Some(job) = grant.job.filter(|&job| Some(job) != self.wire_job_id()) {
+        if let Some(job) = grant.job.filter(|&job| Some(job) != self.job_id) {
             bail!(EINVAL, "MR {key:#x} is of job {job}, and the QP is not");
         }
         if let Some(other) = grant.qp {
@@ -215,12 +218,6 @@ impl RuQp {
         let detached = grant.and_then(|grant| grant.qp.take_if(|qp| *qp == number));
         ensure!(detached.is_some(), EINVAL, "MR {key:#x} is not attached to QP {number:#x}");
         Ok(())
-    }
-
-    /// Its JobID as requests carry it.
-    #[inline]
-    pub fn wire_job_id(&self) -> Option<u32> {
-        self.job_id.map(super::job::on_the_wire)
     }
 }
 

@@ -267,6 +267,11 @@ pub fn unreliable_psn(packet: &[u8]) -> Option<Psn> {
     is_data.then(|| input.u32().map(Psn::new))?
 }
 
+/// The P_Key of a packet that has not been parsed.
+pub fn pkey(packet: &[u8]) -> Option<u16> {
+    Reader(packet).u32().map(|word| word as u16)
+}
+
 /// Whether two packets that have not been parsed are an ACK, and a whole message that is longer
 /// and completes a receive.
 pub fn is_ack_and_answer(first: &[u8], second: &[u8]) -> bool {

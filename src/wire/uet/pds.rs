@@ -2,10 +2,9 @@
 //!
 //! `spdcid` is always the PDC's id at the sender of a packet, `dpdcid` its id at the receiver.
 
+use super::{Error, HeaderBytes, Psn, flag, put, take};
 use zerocopy::network_endian::{I16, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-use super::{Error, HeaderBytes, Psn, flag, put, take};
 
 const RUD_REQUEST: u16 = 2;
 const ROD_REQUEST: u16 = 3;
@@ -64,6 +63,16 @@ pub fn named_pdc(packet: &[u8]) -> Option<u16> {
     let prologue = common.prologue.get();
     let naming = if prologue & SYN == 0 { REPLIES | REQUESTS } else { REPLIES };
     (naming & 1 << (prologue >> 11) != 0).then(|| common.dpdcid.get())
+}
+
+/// The sender's id of the PDC, in a packet that has not been parsed.
+pub fn source_pdc(packet: &[u8]) -> Option<u16> {
+    Some(CommonLayout::read_from_prefix(packet).ok()?.0.spdcid.get())
+}
+
+/// Whether a packet that has not been parsed is a request, and no control packet or reply.
+pub fn is_request(packet: &[u8]) -> bool {
+    packet.first().is_some_and(|byte| REQUESTS & !(1 << CONTROL) & 1 << (byte >> 3) != 0)
 }
 
 /// How a packet delivery context (PDC) orders its packets.

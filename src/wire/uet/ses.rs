@@ -1,9 +1,8 @@
 //! Headers of the semantic sublayer (SES), which turns packets into messages.
 
+use super::{Error, HeaderBytes, flag, put, take};
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-use super::{Error, HeaderBytes, flag, put, take};
 
 const NO_HEADER: u8 = 0;
 const STANDARD_REQUEST: u8 = 3;
@@ -62,6 +61,7 @@ impl ReturnCode {
     pub const UNSUPPORTED_OPERATION: Self = Self(0x06);
     pub const UNSUPPORTED_SIZE: Self = Self(0x07);
     pub const TRANSLATION_PERMISSION: Self = Self(0x09);
+    pub const NO_TRANSLATION: Self = Self(0x0b);
     pub const OUT_OF_RANGE: Self = Self(0x0c);
     pub const HOST_ACCESS_FAILED: Self = Self(0x0e);
     /// An atomic's operation, datatype or size is not supported.

@@ -3,7 +3,7 @@
 mod commands;
 mod faults;
 mod messages;
-mod pcap;
+pub mod pcap;
 mod reference;
 
 use crate::harness::{Host, Run, User, prefix};

@@ -5,13 +5,14 @@
 
 use crate::Failure;
 use ferrule::abi::PRIVATE_ABIS;
+use ferrule::host::trust;
 use ferrule::standin::publish::{self, Content};
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 pub const NAME: &str = "libferrule.so";
@@ -38,16 +39,30 @@ pub fn is_library(path: &Path) -> bool {
 /// The name of the plug-in for libibverbs, if the installation has its links.
 pub fn installed_plugin() -> Option<PathBuf> {
     let stem = installed()?.with_file_name(PLUGIN_STEM);
-    stem.parent()?.is_dir().then_some(stem)
+    check_writers(stem.parent()?).is_ok().then_some(stem)
 }
 
-/// The same in a temporary folder, for a command that stands alone.
+/// Why a library that lies with the command is not used.
+pub fn passed_over() -> Option<io::Error> {
+    beside_command().and_then(|library| check_writers(&library).err())
+}
+
+/// The plug-in in a temporary folder, for a command that stands alone.
 pub fn unpacked_plugin() -> Result<PathBuf, Failure> {
     Ok(unpacked()?.with_file_name(PLUGIN_STEM))
 }
 
-/// Looks beside this program, as Cargo leaves it, and in the prefix's `lib`.
 fn installed() -> Option<PathBuf> {
+    beside_command().filter(|library| check_writers(library).is_ok())
+}
+
+/// Whoever owns the command is trusted already.
+fn check_writers(path: &Path) -> io::Result<()> {
+    trust::check_code(path, std::env::current_exe()?.metadata()?.uid())
+}
+
+/// Looks beside this program, as Cargo leaves it, and in the prefix's `lib`.
+fn beside_command() -> Option<PathBuf> {
     let program = std::env::current_exe().ok()?;
     let folder = program.parent()?;
     [folder.join(NAME), folder.with_file_name("lib").join(NAME)].into_iter().find(|it| it.is_file())

@@ -142,10 +142,14 @@ impl Rank {
                 };
                 let wr =
                     SendWr { wr_id: peer.into(), flags: SendFlags::empty(), operation, target };
-                match self.memory.source(local, len.into()).filter(|_| len <= self.inline_size) {
-                    Some(bytes) => batch
-                        .post(&SendWr { flags: SendFlags::INLINE, ..wr }, Data::Inline(&[bytes]))?,
-                    None => batch.post(&wr, Data::Sges(&[self.sge(local, len)]))?,
+                if len <= self.inline_size {
+                    let wr = SendWr { flags: SendFlags::INLINE, ..wr };
+                    let posted = self
+                        .memory
+                        .read(local, len.into(), |bytes| batch.post(&wr, Data::Inline(&[bytes])));
+                    posted.expect("the layout fits the memory")?;
+                } else {
+                    batch.post(&wr, Data::Sges(&[self.sge(local, len)]))?;
                 }
             }
             Ok(())

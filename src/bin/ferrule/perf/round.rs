@@ -8,6 +8,7 @@ use super::group::Group;
 use super::rank::{Rank, Request};
 use super::{Plan, Verb};
 use crate::Failure;
+use ferrule::memory::Source;
 use ferrule::verbs::{Completion, CompletionOpcode};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -164,13 +165,14 @@ impl Round<'_> {
     }
 
     fn store(&self, offset: u64, bytes: &[u8]) {
-        let dest = self.rank.memory.dest(offset, bytes.len() as u64);
-        dest.expect("the layout fits the memory").copy_from(bytes.into());
+        let stored =
+            self.rank.memory.write(offset, bytes.len() as u64, |dest| dest.copy_from(bytes.into()));
+        stored.expect("the layout fits the memory");
     }
 
     fn prepare(&mut self) -> Result<(), Failure> {
         let half = self.layout.len() / 2;
-        self.rank.memory.dest(half, half).expect("the layout fits the memory").zero();
+        self.rank.memory.write(half, half, |dest| dest.zero()).expect("the layout fits the memory");
         if self.plan.check {
             for (peer, message) in self.messages(self.sinks_and_sources().0) {
                 let bytes = content(self.me, peer, message, self.layout.size);
@@ -297,8 +299,9 @@ impl Round<'_> {
             Verb::Send => self.wait(|round| round.received > earlier),
             Verb::Read => self.wait(|round| round.completed == round.posted),
             Verb::Write => self.spin(|round| {
-                let byte = black_box(round.rank.memory.source(last_byte, 1));
-                Ok(byte.is_some_and(|byte| byte.read_start(&mut [0]) == [marker(message)]))
+                let is_marked =
+                    |byte: Source<'_>| black_box(byte).read_start(&mut [0]) == [marker(message)];
+                Ok(round.rank.memory.read(last_byte, 1, is_marked) == Ok(true))
             }),
         }
     }
@@ -314,9 +317,10 @@ impl Round<'_> {
                 let missing = |_| format!("message {message} from rank {peer} did not arrive");
                 offset = self.deliveries[found.map_err(missing)?].1;
             }
-            let arrived = self.rank.memory.source(offset, size.into()).ok_or("no such buffer")?;
+            let arrived = self.rank.memory.read(offset, size.into(), |source| source.to_vec());
+            let arrived = arrived.map_err(|_| "no such buffer")?;
             let expected = content(peer, self.me, message, size);
-            if let Some(at) = arrived.to_vec().iter().zip(&expected).position(|(a, b)| a != b) {
+            if let Some(at) = arrived.iter().zip(&expected).position(|(a, b)| a != b) {
                 return Err(
                     format!("byte {at} of message {message} from rank {peer} is wrong").into()
                 );

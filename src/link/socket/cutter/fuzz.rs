@@ -23,7 +23,7 @@ pub fn run(input: &[u8]) {
             let at = script.below(burst.len());
             burst.splice(at..(at + script.below(64)).min(burst.len()), script.bytes(64).to_vec());
         }
-        let id = IpId { value: 0, is_known: script.flag() };
+        let id = if script.flag() { IpId::exactly(0) } else { IpId::hidden(&envelope) };
         cutter.add(Pending { envelope, bytes: 0..burst.len(), id, segment });
 
         let (mut packets, mut bytes) = (0, 0);

@@ -105,6 +105,12 @@ impl Endpoint {
         self.qps.has_pid(pid_on_fep)
     }
 
+    /// Whether its PDC `id` is joined to `peer_id` at `peer`, or may yet be.
+    pub fn has_pdc(&mut self, id: u16, peer: IpAddr, peer_id: u16) -> bool {
+        let key = self.table.find(peer, id);
+        key.is_some_and(|key| self.table.pdcs[key].channel.remote_id.is_none_or(|it| it == peer_id))
+    }
+
     /// Whether it has neither a QP nor a PDC.
     pub fn is_unused(&self) -> bool {
         self.qps.is_empty() && !self.has_pdcs()

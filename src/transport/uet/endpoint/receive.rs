@@ -39,7 +39,7 @@ impl Endpoint {
         };
         let found = match destination {
             Destination::Pdc(id) => {
-                self.table.find(envelope, id).map(Some).ok_or(NackCode::UNKNOWN_PDC)
+                self.table.find(envelope.src, id).map(Some).ok_or(NackCode::UNKNOWN_PDC)
             }
             Destination::Syn { offset } => self.open_target(&pds, offset, &arrival, now, out),
         };

@@ -41,6 +41,7 @@ fn the_habits_of_the_reference_implementation() {
 #[test]
 fn each_control_packet_gets_its_answer() {
     let mut world = World::pair();
+    world.open((0, 1));
     let seen = Rc::new(RefCell::new(Vec::new()));
     let log = seen.clone();
     world.tap = Box::new(move |datagram, _| {
@@ -99,14 +100,16 @@ fn each_control_packet_gets_its_answer() {
     assert!(nacks(&answers(1, ControlKind::CLOSE, start + 3, 0)[0], NackCode::UNKNOWN_PDC));
 
     assert!(is(&answers(0, ControlKind::CLEAR_REQUEST, Psn(0), start.0)[0], ControlKind::CLEAR));
-    let closing = answers(0, ControlKind::CLOSE_REQUEST, start, 0);
-    assert!(acks(&closing[0], start) && is(&closing[1], ControlKind::CLOSE), "{closing:?}");
+    // The other direction is still at the PSN of the opening.
+    let closing = answers(0, ControlKind::CLOSE_REQUEST, start - 2, 0);
+    assert!(acks(&closing[0], start - 2) && is(&closing[1], ControlKind::CLOSE), "{closing:?}");
 }
 
 /// Gives some packets of node 0's write with an immediate another opcode, and counts the completions
 /// of node 1, which has no receive.
 fn completions_after(opcode: Opcode, len: usize, is_chosen: fn(&ses::Request) -> bool) -> usize {
     let mut world = World::pair();
+    world.open((0, 1));
     world.tap = Box::new(move |datagram, _| {
         rewrite(datagram, |_, ses| {
             if let Ses::Request(request) = ses {
@@ -136,17 +139,21 @@ type Responses = BTreeMap<u16, (ReturnCode, Vec<u8>)>;
 
 /// Makes each write of node 0 an atomic, whose extension and operands are the write's data.
 fn as_atomics(world: &mut World, opcode: Opcode) -> Rc<RefCell<Responses>> {
+    const OPENING: u16 = 1;
     let responses = Rc::new(RefCell::new(BTreeMap::new()));
     let log = responses.clone();
     world.tap = Box::new(move |datagram, _| {
         let uet::Packet { ses, payload, .. } = uet::Packet::parse(&datagram.bytes).unwrap();
         if let Ses::Data(ses::Data { code, read_id: id, .. })
         | Ses::Response(ses::Response { code, message_id: id, .. }) = ses
+            && id != OPENING
         {
             log.borrow_mut().entry(id).or_insert((code, payload.to_vec()));
         }
         rewrite(datagram, |_, ses| {
-            if let Ses::Request(request) = ses {
+            if let Ses::Request(request) = ses
+                && request.message_id != OPENING
+            {
                 (request.opcode, request.length) = (opcode, request.length - 4);
             }
         });

@@ -58,6 +58,7 @@ fn an_idle_pdc_closes_and_a_late_copy_of_its_first_packet_is_not_executed() {
 #[test]
 fn a_dead_peer_fails_its_own_requests_and_delays_no_others() {
     let mut world = World::new(3, 1, Faults::default(), Semantics::default());
+    world.open((0, 2));
     world.kill(1);
     (0..100).for_each(|id| world.write((0, 1), id, (0, 10 * MTU), 1 << 20));
     for id in 100..100 + 2 * u64::from(DEPTH) {
@@ -87,6 +88,61 @@ fn a_restart_between_messages_goes_unnoticed_on_either_side() {
     }
 }
 
+/// The target is replaced at every moment of a message's life, the PDC's first or a later one.
+#[test]
+fn no_message_reaches_both_a_process_and_its_successor() {
+    let lossy = Faults { loss: 0.2, ..Faults::default() };
+    let mut failures = 0;
+    for seed in 0..400 {
+        let mut world = World::new(2, seed, Faults::default(), Semantics::default());
+        if seed % 2 == 1 {
+            world.open((0, 1));
+        }
+        world.net.faults = lossy;
+        (0..6).for_each(|id| world.write((0, 1), id, (0, 8), 64));
+        world.run_for(Duration::from_micros(seed / 2 % 25));
+        let mut delivered = world.completions(1);
+        // What it has sent dies with it.
+        let killed_at = world.net.now + world.net.latency;
+        world.tap =
+            Box::new(move |datagram, now| datagram.envelope.src == address(0) || now > killed_at);
+        world.kill(1);
+        world.start(1);
+        world.run_ms(5000);
+        delivered.extend(world.completions(1));
+        let statuses = world.statuses(0);
+        assert_eq!(statuses.len(), 6, "seed {seed}");
+        for (id, status) in statuses {
+            let times = delivered.iter().filter(|done| done.immediate == id).count();
+            assert!(
+                times == 1 || (times == 0 && status != Status::Success),
+                "seed {seed}: {id} came {times} times"
+            );
+            failures += usize::from(status != Status::Success);
+        }
+    }
+    assert!((100..2000).contains(&failures), "{failures} failures");
+}
+
+#[test]
+fn a_message_that_overtook_a_refused_one_is_not_sent_again() {
+    let mut world = World::pair();
+    world.open((0, 1));
+    world.write((0, 1), 1, (0, 8), 64);
+    world.net.now = world.net.next_arrival();
+    let late = world.net.receive().unwrap();
+    world.write((0, 1), 2, (0, 8), 64);
+    world.write((0, 1), 3, (0, 8), 64);
+    world.run_for(Duration::from_micros(200));
+    assert_eq!(world.completions(1).len(), 2);
+    world.kill(1);
+    world.start(1);
+    inject(&mut world, &late);
+    world.run_ms(1);
+    assert_eq!(world.statuses(0).first(), Some(&(1, Status::RetryExceeded)));
+    assert_eq!(world.completions(1), []);
+}
+
 #[test]
 fn a_read_whose_data_never_comes_fails() {
     let mut world = World::pair();
@@ -99,6 +155,7 @@ fn a_read_whose_data_never_comes_fails() {
 #[test]
 fn a_leaving_target_acknowledges_and_has_its_pdcs_closed() {
     let mut world = World::pair();
+    world.open((0, 1));
     world.write((0, 1), 1, (0, 8), 64);
     world.run_for(world.net.latency);
     let World { nodes, net, .. } = &mut world;
@@ -178,10 +235,13 @@ fn more_ordered_pairs_than_pdc_ids_take_turns() {
 
 /// The first packet of a long write from node 0 to node 1, which is kept from it.
 fn first_packet(world: &mut World) -> Datagram {
+    world.open((0, 1));
     world.write((0, 1), 0, (0, 4 * MTU), 1 << 20);
     world.net.now = world.net.next_arrival();
     let first = world.net.receive().unwrap();
     world.kill(0);
+    world.kill(1);
+    world.start(1);
     world.tap = Box::new(|_, _| false);
     first
 }

@@ -178,6 +178,14 @@ impl World {
         self.post(nodes, id, Operation::Read { remote: self.host.remote(from) }, local);
     }
 
+    /// Has a PDC opened, so that the next message leaves at once.
+    fn open(&mut self, nodes: (usize, usize)) {
+        let write = Operation::Write { remote: self.host.remote(0), immediate: None };
+        self.post(nodes, 0, write, (0, 0));
+        self.run_ms(1);
+        assert_eq!(self.statuses(nodes.0), [(0, Status::Success)]);
+    }
+
     /// A receive whose id is its offset.
     fn receive(&mut self, node: usize, offset: usize, len: usize) {
         let sge = self.host.sge(offset, len);

@@ -51,7 +51,7 @@ fn a_refused_request_writes_nothing_and_ends_only_itself() {
         statuses.sort_by_key(|&(id, _)| id);
         assert_eq!(statuses, expected, "seed {seed}");
         assert_eq!(world.completions(1).len(), expected.len() / 2);
-        assert!(memory.source(0, LEN as u64).unwrap().to_vec() == [0; LEN]);
+        assert!(memory.read(0, LEN as u64, |source| source.to_vec()).unwrap() == [0; LEN]);
         assert!(world.host.read(0, LEN) == [0xff; LEN]);
     }
 }
@@ -154,8 +154,27 @@ fn ordered_reads_and_writes_see_each_other_in_order() {
 }
 
 #[test]
+fn a_long_write_waits_for_the_place_in_the_cq_that_others_took_meanwhile() {
+    let mut world = World::new(3, 1, Faults::default(), Semantics::default());
+    world.open((0, 1));
+    world.open((2, 1));
+    world.node(1).cq.resize(1).unwrap();
+    world.write((0, 1), 1, (0, 200 * MTU), 1 << 20);
+    world.write((2, 1), 2, (0, 8), 64);
+    for (sender, id) in [(2, 2), (0, 1)] {
+        world.run_ms(100);
+        assert_eq!(world.statuses(sender), [(id, Status::Success)]);
+        assert!(
+            matches!(world.completions(1)[..], [Completion { immediate, .. }] if immediate == id)
+        );
+    }
+}
+
+#[test]
 fn a_request_completes_before_its_answer_arrives() {
     let mut world = World::pair();
+    world.open((0, 1));
+    world.open((1, 0));
     world.write((0, 1), 0, (0, 8), 64);
     for round in 0..20 {
         let (us, them) = ((round + 1) % 2, round % 2);
@@ -170,6 +189,8 @@ fn a_request_completes_before_its_answer_arrives() {
 #[test]
 fn a_plain_write_that_answers_arrives_before_the_ack() {
     let mut world = World::pair();
+    world.open((0, 1));
+    world.open((1, 0));
     let write = Operation::Write { remote: world.host.remote(64), immediate: None };
     for round in 0..4 {
         world.post((round % 2, 1 - round % 2), 0, write, (0, 8));
@@ -225,6 +246,7 @@ fn the_keys_are_free_when_read_data_enters_the_link() {
     }
 
     let mut world = World::pair();
+    world.open((0, 1));
     world.host.write(MTU, &bytes(1, 100));
     world.read((0, 1), 0, (0, 100), MTU);
     let now = world.net.next_arrival();

@@ -2,6 +2,9 @@
 //!
 //! A hook disables cancellation and preserves `errno` around each.
 
+mod descriptors;
+mod memory;
+
 use super::{rdma_cm, tree, uverbs};
 use crate::abi::{self, entry};
 use crate::host::ensure;

@@ -1,0 +1,72 @@
+/* Ports, as several processes on one address share them. */
+#include "ids.h"
+
+/* Far more than a process's even share of the ephemeral ports, and together two thirds of them. */
+enum { PROCESSES = 3, PORTS_EACH = 6000, SHARED_PORT = 7000 };
+
+static void take_source_ports(int channel, int unused)
+{
+	(void)unused;
+	static uint16_t ports[PORTS_EACH];
+	struct rdma_event_channel *events = MUST(rdma_create_event_channel());
+	union ip to = ip_of(our_address(), SHARED_PORT);
+	FOR_EACH(port, ports) {
+		struct rdma_cm_id *id;
+		CHECK_OK(rdma_create_id(events, &id, NULL, RDMA_PS_TCP));
+		CHECK_OK(rdma_resolve_addr(id, NULL, &to.any, PATIENCE_MS));
+		AWAIT(id, ADDR_RESOLVED);
+		*port = port_of(id);
+	}
+	TELL(channel, ports);
+	hear_done(channel);
+}
+
+TEST(no_two_connections_have_one_source_port)
+{
+	static bool is_taken[1 << 16];
+	static uint16_t ports[PORTS_EACH];
+	struct child children[PROCESSES];
+	FOR_EACH(child, children)
+		*child = child_start(take_source_ports, 0);
+	FOR_EACH(child, children) {
+		HEAR(child->channel, ports);
+		FOR_EACH(port, ports) {
+			CHECK(!is_taken[*port]);
+			is_taken[*port] = true;
+		}
+	}
+	CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), our_address(), ports[0]), EADDRINUSE);
+	CHECK_OK(try_bind(id_new(RDMA_PS_UDP), our_address(), ports[0]));
+	CHECK(!is_taken[port_of(listener_new(RDMA_PS_TCP, our_address(), 0))]);
+	FOR_EACH(child, children)
+		child_kill(*child);
+	CHECK_OK(try_bind(id_new(RDMA_PS_TCP), our_address(), ports[0]));
+}
+
+static struct rdma_cm_id *bind_reusable(void)
+{
+	struct rdma_cm_id *id = id_new(RDMA_PS_TCP);
+	CHECK_OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &(int){ 1 },
+				 sizeof(int)));
+	CHECK_OK(try_bind(id, our_address(), SHARED_PORT));
+	return id;
+}
+
+static void hold_reusable(int channel, int unused)
+{
+	(void)unused;
+	bind_reusable();
+	tell_done(channel);
+	hear_done(channel);
+}
+
+TEST(a_reusable_port_is_shared_with_its_like_alone)
+{
+	struct child other = child_start(hold_reusable, 0);
+	hear_done(other.channel);
+	CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), our_address(), SHARED_PORT), EADDRINUSE);
+	struct rdma_cm_id *id = bind_reusable();
+	CHECK_FAILS(rdma_listen(id, 1), EADDRINUSE);
+	child_kill(other);
+	CHECK_OK(rdma_listen(id, 1));
+}

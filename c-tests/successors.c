@@ -1,0 +1,146 @@
+/* Packets for a process or a connection that has ended, and whoever comes after it. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "support/outside.h"
+#include "support/stress.h"
+
+enum { NOBODY = 65534, LENGTH = 256, SECRET = 77, RANK = 1 };
+
+static void take_one_message(int channel, int wait_ms)
+{
+	struct endpoint *to = ru_open(1, absolute_qpn(RANK, 1));
+	struct address address = endpoint_address(to);
+	struct ibv_wc wc;
+	int taken = 0;
+	post_recv(to);
+	TELL(channel, address);
+	for (int64_t start = now_ms(); !taken && now_ms() - start < wait_ms;)
+		taken = ibv_poll_cq(to->recv_cq, 1, &wc);
+	TELL(channel, taken);
+	pause();
+}
+
+static void send_one_message(int channel, int unused)
+{
+	(void)unused;
+	struct address address;
+	struct endpoint *from = ru_open(2, ANY_QPN);
+	HEAR(channel, address);
+	endpoint_connect(from, address);
+	post_new(from, IBV_WR_SEND, LENGTH);
+	next_completion(from->send_cq);
+	pause();
+}
+
+TEST(a_first_ru_message_reaches_one_process)
+{
+	struct address address;
+	int taken;
+	use_setting("LOG", "off");
+	/* The ACK dies with the process. */
+	use_setting("DELAY", "20ms");
+	struct child first = child_start(take_one_message, PATIENCE_MS);
+	HEAR(first.channel, address);
+	struct child sender = child_start(send_one_message, 0);
+	TELL(sender.channel, address);
+	HEAR(first.channel, taken);
+	CHECK(taken);
+	child_kill(first);
+
+	struct child second = child_start(take_one_message, 10 * QUIET_MS);
+	HEAR(second.channel, address);
+	HEAR(second.channel, taken);
+	CHECK(!taken);
+	child_kill(second);
+	child_kill(sender);
+	/* For the counters. */
+	transfer(pair_of(IBV_QPT_RU), IBV_WR_SEND, 8);
+}
+
+TEST(a_reconnected_queue_pair_takes_nothing_of_the_old_connection)
+{
+	enum { WRITES = 100 };
+	struct options options = default_options(IBV_QPT_UC);
+	options.cap.max_send_wr = options.cq_size = WRITES;
+	struct pair pair = pair_open(&options);
+	transfer(pair, IBV_WR_RDMA_WRITE, 8);
+	for (int round = 0; round < 50; round++) {
+		CHECK_OK(set_state(pair.b->qp, IBV_QPS_RESET));
+		fill_blank(pair.b->buffer.data, 8);
+		for (int i = 0; i < WRITES; i++)
+			post_new(pair.a, IBV_WR_RDMA_WRITE, 8);
+		for (int i = 0; i < WRITES; i++)
+			EXPECT_OK(pair.a->send_cq);
+		endpoint_connect(pair.b, endpoint_address(pair.a));
+		sleep_ms(2);
+		CHECK_BLANK(pair.b->buffer.data, 8);
+	}
+}
+
+static void serve(int channel, int type)
+{
+	post_recv(connect_over(channel, ranked_endpoint(type, RANK)));
+	tell_done(channel);
+	pause();
+}
+
+/* Whether the secret is in a ring that this process has mapped. */
+static bool has_secret(void)
+{
+	uint8_t secret[LENGTH], *start, *end;
+	char line[512];
+	FILE *maps = MUST(fopen("/proc/self/maps", "r"));
+	fill_pattern(secret, LENGTH, SECRET);
+	while (fgets(line, sizeof(line), maps))
+		if (strstr(line, "ferrule-ring") &&
+		    sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2 &&
+		    memmem(start, end - start, secret, LENGTH))
+			return true;
+	return false;
+}
+
+static void look_as_nobody(int channel, int type)
+{
+	hear_done(channel);
+	CHECK_OK(setgid(NOBODY) || setuid(NOBODY));
+	ranked_endpoint(type, RANK + 1);
+	tell_done(channel);
+	hear_done(channel);
+	/* The survivor has called. */
+	CHECK_SOON(ring_count() > 0, true);
+	CHECK(!has_secret());
+}
+
+static void survive(int channel, int type)
+{
+	(void)channel;
+	struct child peer = child_start(serve, type), stranger = child_start(look_as_nobody, type);
+	struct endpoint *from = connect_over(peer.channel, ranked_endpoint(type, 0));
+	hear_done(peer.channel);
+	COMPLETE_NEW(from, IBV_WR_SEND, LENGTH, IBV_WC_SUCCESS);
+	child_kill(peer);
+	tell_done(stranger.channel);
+	hear_done(stranger.channel);
+
+	fill_pattern(from->buffer.data, LENGTH, SECRET);
+	for (int i = 0; i < 3; i++) {
+		post_new(from, IBV_WR_SEND, LENGTH);
+		sleep_ms(QUIET_MS);
+	}
+	tell_done(stranger.channel);
+	child_join(stranger);
+}
+
+/* As root, on shared memory. */
+TEST(another_user_takes_the_slot)
+{
+	use_setting("LOG", "off");
+	FOR_EACH(type, ALL_TYPES) {
+		note("%s", type_name(*type));
+		child_join(child_start(survive, *type));
+	}
+}

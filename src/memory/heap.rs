@@ -1,0 +1,207 @@
+//! The calls of glibc's allocator, which unmaps and drops pages without passing through a hook.
+//! Other allocators do pass through them.
+//!
+//! A block with a mapping of its own goes when it is freed. Any other leaves its pages in a heap,
+//! and a registration there stays good, as the caches of UCX and MPI expect. But any later `free`
+//! in that heap may trim them off its top. So from then on each of those keeps the registration's
+//! copies out, and looks afterwards at where the heap ends.
+
+use super::mappings::{Change, Effect};
+use super::pages::Call;
+use super::registry::{self, Class, Registry};
+use crate::host::address_space::{self, page_size, pages_of};
+use crate::host::fork;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+const FREED: [Class; 2] = [Class::FreedInMainHeap, Class::FreedInThreadHeap];
+/// The size and alignment of a heap for threads.
+const THREAD_HEAP: usize = 64 << 20;
+
+/// The end of the highest page of the main heap that is freed, registered and still there.
+static MAIN_TOP: AtomicUsize = AtomicUsize::new(0);
+/// That page in each of the other heaps, up to the first zero. Both change under the registry's lock.
+static THREAD_TOPS: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
+
+/// What the two words before a block say about it.
+#[derive(Clone, Debug)]
+pub struct Block {
+    bytes: Range<usize>,
+    home: Home,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Home {
+    OwnMapping { start: usize },
+    Heap(Class),
+}
+
+impl Block {
+    /// # Safety
+    /// Glibc's allocator has returned `address`, which has not been freed.
+    #[inline]
+    pub unsafe fn at(address: *const u8) -> Self {
+        const HEADER: usize = 2 * size_of::<usize>();
+        const FLAGS: usize = 7;
+        const IS_MMAPPED: usize = 2;
+        const NON_MAIN_ARENA: usize = 4;
+        // SAFETY: the caller's promise. Other threads change the lowest flag.
+        let word = |back: usize| unsafe { address.cast::<usize>().sub(back).read_volatile() };
+        let (start, size) = (address.addr(), word(1));
+        let end = (start - HEADER).saturating_add(size & !FLAGS);
+        if size & IS_MMAPPED != 0 {
+            let home = Home::OwnMapping { start: (start - HEADER).saturating_sub(word(2)) };
+            return Self { bytes: start..end, home };
+        }
+        let is_main = size & NON_MAIN_ARENA == 0 && start < program_break();
+        let class = if is_main { Class::FreedInMainHeap } else { Class::FreedInThreadHeap };
+        // It has the use of the next block's first word.
+        Self { bytes: start..end.saturating_add(size_of::<usize>()), home: Home::Heap(class) }
+    }
+
+    /// If the block can be freed unwatched: the addresses in which any block can, and the version
+    /// of the registry for which that holds.
+    #[inline]
+    pub fn unwatched_range(&self) -> Option<(Range<usize>, u64)> {
+        registry::peek(|[in_use, freed @ ..]| {
+            let gap = in_use.gap_around(&self.bytes)?;
+            match freed.each_ref().map(|tree| tree.root().is_some()) {
+                [false, false] => Some(gap),
+                _ if matches!(self.home, Home::Heap(class) if !registry::has(class)) => Some(0..0),
+                _ => None,
+            }
+        })
+    }
+
+    /// Lets `act` free or resize the block. It gives the block if that is still in its place.
+    pub fn release(&self, call: Call, act: impl FnOnce() -> Option<Self>) {
+        match self.home {
+            Home::OwnMapping { start } => {
+                let change = Change::begin(start..self.bytes.end, true);
+                let kept = act().map_or(0, |block| block.bytes.end.saturating_sub(start));
+                change.end(Effect::Unmapped { kept }, call);
+            }
+            Home::Heap(class) => without_copies(&[class], || {
+                if registry::peek(|[in_use, ..]| in_use.gap_around(&self.bytes)).is_none() {
+                    self.reclassify_registrations(class, call);
+                }
+                act();
+                look_for_trim(class, call);
+            }),
+        }
+    }
+
+    fn reclassify_registrations(&self, class: Class, call: Call) {
+        let registry = Registry::lock();
+        while let Some(range) = registry.reclassify_one(&self.bytes, class) {
+            // So that only a page that has been dropped is empty.
+            let _ = address_space::populate(&range, false);
+            let end = pages_of(&range).end;
+            if class == Class::FreedInMainHeap {
+                MAIN_TOP.fetch_max(end.min(main_heap_end()), Relaxed);
+            } else {
+                raise_thread_top(&registry, end - page_size(), call);
+            }
+        }
+    }
+}
+
+/// Lets `act` call `malloc_trim`, which drops free pages anywhere in any heap.
+pub fn trim(act: impl FnOnce()) {
+    without_copies(&FREED, || {
+        act();
+        if FREED.into_iter().any(registry::has) && !fork::is_early_in_child() {
+            let registry = Registry::lock();
+            for class in FREED {
+                lose_empty_pages(&registry, class, &(0..usize::MAX), Call::MallocTrim);
+            }
+        }
+    });
+}
+
+/// The highest address of the main heap, rounded up to a page. Glibc also trims it where no hook
+/// sees that, as when a thread exits.
+#[inline]
+pub(super) fn main_heap_end() -> usize {
+    pages_of(&(0..program_break())).end
+}
+
+#[inline]
+fn program_break() -> usize {
+    unsafe extern "C" {
+        static __curbrk: usize;
+    }
+    // SAFETY: it is a word that glibc stores whole.
+    unsafe { (&raw const __curbrk).read_volatile() }
+}
+
+fn without_copies(classes: &[Class], act: impl FnOnce()) {
+    let gates = || classes.iter().filter_map(|class| class.gate());
+    for gate in gates() {
+        gate.let_copies_go_first();
+        gate.begin_call();
+    }
+    act();
+    gates().for_each(|gate| gate.end_call());
+}
+
+fn look_for_trim(class: Class, call: Call) {
+    if class == Class::FreedInMainHeap {
+        let end = main_heap_end();
+        if end < MAIN_TOP.load(Relaxed) {
+            let (registry, trimmed) = (Registry::lock(), end..MAIN_TOP.load(Relaxed));
+            registry.for_each(&[class], &trimmed, |_, pages| pages.lose(&trimmed, call));
+            MAIN_TOP.fetch_min(end, Relaxed);
+        }
+        return;
+    }
+    // The list closes up towards its start, so this order misses no entry.
+    for top in thread_tops().iter().rev().map(|top| top.load(Relaxed)) {
+        if top != 0 && !address_space::is_resident(top) {
+            let (registry, heap) = (Registry::lock(), thread_heap_of(top));
+            lose_empty_pages(&registry, class, &heap, call);
+            let mut highest = None;
+            registry.for_each(&[class], &heap, |_, pages| {
+                highest = highest.max(pages.last_kept(&heap))
+            });
+            set_thread_top(&heap, highest);
+        }
+    }
+}
+
+fn lose_empty_pages(registry: &Registry, class: Class, within: &Range<usize>, call: Call) {
+    registry.for_each(&[class], within, |node, pages| {
+        address_space::for_each_empty_page(pages_of(&node.range()), |page| {
+            pages.lose(&(page..page + 1), call)
+        });
+    });
+}
+
+fn thread_heap_of(address: usize) -> Range<usize> {
+    let start = address - address % THREAD_HEAP;
+    start..start + THREAD_HEAP
+}
+
+fn thread_tops() -> &'static [AtomicUsize] {
+    &THREAD_TOPS[..THREAD_TOPS.iter().take_while(|top| top.load(Relaxed) != 0).count()]
+}
+
+fn raise_thread_top(registry: &Registry, page: usize, call: Call) {
+    let (heap, tops) = (thread_heap_of(page), thread_tops());
+    let place = tops.iter().find(|top| heap.contains(&top.load(Relaxed)));
+    match place.or(THREAD_TOPS.get(tops.len())) {
+        Some(top) => _ = top.fetch_max(page, Relaxed),
+        None => registry
+            .for_each(&[Class::FreedInThreadHeap], &heap, |_, pages| pages.lose(&heap, call)),
+    }
+}
+
+fn set_thread_top(heap: &Range<usize>, page: Option<usize>) {
+    let tops = thread_tops();
+    let Some(top) = tops.iter().find(|top| heap.contains(&top.load(Relaxed))) else { return };
+    let last = &tops[tops.len() - 1];
+    top.store(page.unwrap_or(last.load(Relaxed)), Relaxed);
+    if page.is_none() {
+        last.store(0, Relaxed);
+    }
+}

@@ -1,0 +1,123 @@
+//! The program's calls that change its mappings, and which registered pages they take.
+
+use super::pages::{Call, Pages};
+use super::registry::{self, Class, Registry};
+use crate::host::address_space::{self, pages_of};
+use std::ops::Range;
+
+/// A call that is being made on some pages. It must be given to [`Change::end`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Change {
+    start: usize,
+    end: usize,
+    /// The registry's time when it began, or 0 if it concerns no registration. One that is made
+    /// meanwhile is of the new pages.
+    began: u64,
+    stops_copies: bool,
+}
+
+/// What a call has done.
+#[derive(Clone, Copy, Debug)]
+pub enum Effect {
+    /// The pages have gone, but for those that hold the first `kept` bytes.
+    Unmapped {
+        kept: usize,
+    },
+    /// Private pages have lost their content. Shared ones are still the same pages.
+    Dropped,
+    Protected {
+        may_read: bool,
+        may_write: bool,
+    },
+    /// It may have unmapped some of the pages.
+    Holes,
+    /// It has failed, perhaps halfway.
+    Unknown,
+}
+
+impl Change {
+    /// With `stops_copies`, the device keeps off the pages until the end.
+    pub fn begin(range: Range<usize>, stops_copies: bool) -> Self {
+        let range = if range.is_empty() { 0..0 } else { pages_of(&range) };
+        let mut change = Self { start: range.start, end: range.end, began: 0, stops_copies };
+        if registry::may_overlap(&range) {
+            let registry = Registry::lock();
+            change.began = registry.now();
+            if stops_copies {
+                registry.for_each(&Class::ALL, &range, |node, _| node.value.gate.begin_call());
+            }
+        }
+        change
+    }
+
+    pub fn concerns_a_region(&self) -> bool {
+        self.began != 0
+    }
+
+    pub fn end(self, effect: Effect, call: Call) {
+        if !self.concerns_a_region() {
+            return;
+        }
+        let (registry, range) = (Registry::lock(), self.start..self.end);
+        let lose =
+            |part: Range<usize>| self.mark(&registry, &part, |pages| pages.lose(&part, call));
+        let protect = |part: Range<usize>, rights| {
+            self.mark(&registry, &part, |pages| pages.protect(&part, rights, call));
+        };
+        match effect {
+            Effect::Unmapped { kept } => {
+                lose(pages_of(&(0..range.start.saturating_add(kept))).end..range.end);
+            }
+            Effect::Protected { may_read, may_write } => {
+                protect(range.clone(), (may_read, may_write))
+            }
+            Effect::Dropped | Effect::Holes | Effect::Unknown => {
+                let mut kept_to = range.start;
+                let has_map = address_space::for_each_area(&range, |area| {
+                    if area.is_shared || !matches!(effect, Effect::Dropped) {
+                        lose(std::mem::replace(&mut kept_to, area.range.end)..area.range.start);
+                    }
+                    if matches!(effect, Effect::Unknown) {
+                        protect(area.range, (area.is_readable, area.is_writable));
+                    }
+                });
+                if has_map.is_ok() || matches!(effect, Effect::Dropped) {
+                    lose(kept_to..range.end);
+                }
+            }
+        }
+        if self.stops_copies {
+            registry.for_each(&Class::ALL, &range, |node, _| {
+                if node.serial() < self.began {
+                    node.value.gate.end_call();
+                }
+            });
+        }
+    }
+
+    fn mark(&self, registry: &Registry, part: &Range<usize>, mark: impl Fn(&Pages)) {
+        registry.for_each(&Class::ALL, part, |node, pages| {
+            if node.serial() < self.began && !part.is_empty() {
+                mark(pages);
+            }
+        });
+    }
+}
+
+/// The length of the System V segment that is attached at `start`, if it may have been registered.
+pub fn attached_length(start: usize) -> usize {
+    let (above, mut end, mut segment) = (start..usize::MAX, start, None);
+    if registry::may_overlap(&above) {
+        // Parts of it may have been unmapped, or given other rights.
+        let _ = address_space::for_each_area(&above, |area| {
+            if *segment.get_or_insert(area.inode) == area.inode
+                && area.is_shared
+                && area.range.start == end
+            {
+                end = area.range.end;
+            }
+        });
+    }
+    end - start
+}

@@ -1,0 +1,25 @@
+//! What the hooks of the calls that close descriptors call. None of it can panic.
+
+use crate::host::descriptors;
+use crate::host::fork::Generation;
+use std::ffi::c_uint;
+
+/// The library has been loaded.
+#[unsafe(no_mangle)]
+extern "C" fn standin_watch_descriptors(has_stderr: bool) {
+    // From here on a child of `vfork` can be told from this process.
+    Generation::current();
+    descriptors::set_stderr_closed(!has_stderr);
+}
+
+/// The program is about to close or replace the descriptors from `first` to `last`.
+#[unsafe(no_mangle)]
+extern "C" fn standin_give_up_descriptors(first: c_uint, last: c_uint) {
+    descriptors::give_up(first as usize..=last as usize);
+}
+
+/// The program has chosen a file for its stderr.
+#[unsafe(no_mangle)]
+extern "C" fn standin_stderr_replaced() {
+    descriptors::set_stderr_closed(false);
+}
