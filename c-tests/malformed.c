@@ -217,7 +217,7 @@ static void relay_as_nobody(int channel, int unused)
 {
 	(void)unused;
 	struct packet packet;
-	CHECK_OK(setuid(65534));
+	become_nobody();
 	HEAR(channel, packet);
 	relay(packet, "::ffff:192.0.2.9");
 	relay(packet, "::ffff:127.0.0.9");

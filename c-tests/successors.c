@@ -1,14 +1,12 @@
 /* Packets for a process or a connection that has ended, and whoever comes after it. */
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "support/outside.h"
 #include "support/stress.h"
 
-enum { NOBODY = 65534, LENGTH = 256, SECRET = 77, RANK = 1 };
+enum { LENGTH = 256, SECRET = 77, RANK = 1 };
 
 static void take_one_message(int channel, int wait_ms)
 {
@@ -88,31 +86,16 @@ static void serve(int channel, int type)
 	pause();
 }
 
-/* Whether the secret is in a ring that this process has mapped. */
-static bool has_secret(void)
-{
-	uint8_t secret[LENGTH], *start, *end;
-	char line[512];
-	FILE *maps = MUST(fopen("/proc/self/maps", "r"));
-	fill_pattern(secret, LENGTH, SECRET);
-	while (fgets(line, sizeof(line), maps))
-		if (strstr(line, "ferrule-ring") &&
-		    sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2 &&
-		    memmem(start, end - start, secret, LENGTH))
-			return true;
-	return false;
-}
-
 static void look_as_nobody(int channel, int type)
 {
 	hear_done(channel);
-	CHECK_OK(setgid(NOBODY) || setuid(NOBODY));
+	become_nobody();
 	ranked_endpoint(type, RANK + 1);
 	tell_done(channel);
 	hear_done(channel);
 	/* The survivor has called. */
 	CHECK_SOON(ring_count() > 0, true);
-	CHECK(!has_secret());
+	CHECK(!rings_hold(SECRET, LENGTH));
 }
 
 static void survive(int channel, int type)
@@ -135,7 +118,39 @@ static void survive(int channel, int type)
 	child_join(stranger);
 }
 
-/* As root, on shared memory. */
+static void answer_as_nobody(int channel, int type)
+{
+	become_nobody();
+	struct endpoint *own = connect_over(channel, ranked_endpoint(type, RANK));
+	post_recv(own);
+	tell_done(channel);
+	EXPECT_OK(own->recv_cq);
+	CHECK_PATTERN(own->buffer.data + payload_offset(own), LENGTH, SECRET);
+	COMPLETE_NEW(own, IBV_WR_SEND, LENGTH, IBV_WC_SUCCESS);
+}
+
+static void ask_as_root(int channel, int type)
+{
+	(void)channel;
+	struct child peer = child_start(answer_as_nobody, type);
+	struct endpoint *own = connect_over(peer.channel, ranked_endpoint(type, 0));
+	hear_done(peer.channel);
+	post_recv(own);
+	fill_pattern(own->buffer.data, LENGTH, SECRET);
+	COMPLETE_NEW(own, IBV_WR_SEND, LENGTH, IBV_WC_SUCCESS);
+	EXPECT_OK(own->recv_cq);
+	child_join(peer);
+}
+
+/* This and the next: as root, on shared memory. */
+TEST(another_user_is_the_peer)
+{
+	FOR_EACH(type, ALL_TYPES) {
+		note("%s", type_name(*type));
+		child_join(child_start(ask_as_root, *type));
+	}
+}
+
 TEST(another_user_takes_the_slot)
 {
 	use_setting("LOG", "off");

@@ -44,6 +44,14 @@ void child_kill(struct child child)
 	CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
 }
 
+void become_nobody(void)
+{
+	enum { NOBODY = 65534 };
+	CHECK_OK(setgid(NOBODY) || setuid(NOBODY));
+	/* The change has cleared it. */
+	CHECK_OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+}
+
 void tell(int channel, const void *data, size_t length)
 {
 	CHECK_EQ(send(channel, data, length, MSG_NOSIGNAL), length);

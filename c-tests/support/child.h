@@ -17,6 +17,9 @@ struct child child_start(void (*body)(int channel, int argument), int argument);
 void child_join(struct child child);
 void child_kill(struct child child);
 
+/* For a child of root's. */
+void become_nobody(void);
+
 /* Pass a variable, whole. */
 #define TELL(channel, variable) tell(channel, &(variable), sizeof(variable))
 #define HEAR(channel, variable) hear(channel, &(variable), sizeof(variable))

@@ -187,3 +187,17 @@ int64_t own_status(const char *name)
 	CHECK_OK(fclose(status));
 	return atoll(line + strlen(name));
 }
+
+bool rings_hold(uint32_t seed, size_t length)
+{
+	uint8_t *pattern = memory_new(length), *start, *end;
+	char line[512];
+	FILE *maps = MUST(fopen("/proc/self/maps", "r"));
+	fill_pattern(pattern, length, seed);
+	while (fgets(line, sizeof(line), maps))
+		if (strstr(line, "ferrule-ring") &&
+		    sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2 &&
+		    memmem(start, end - start, pattern, length))
+			return true;
+	return false;
+}

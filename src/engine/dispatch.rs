@@ -96,6 +96,7 @@ impl Receiver for Engine {
     fn has(&self, addressee: Addressee) -> bool {
         match addressee {
             Addressee::Qp(number) => self.stations.read().roce.contains_key(&number),
+            Addressee::Connection(id) => self.cm.desk.lock().manager.has(id),
             Addressee::Pdc { id, peer, peer_id } => {
                 let endpoint = self.pdcs.endpoint_with_id(peer, id);
                 let station = endpoint.and_then(|pid| self.stations.read().ru.get(&pid).cloned());

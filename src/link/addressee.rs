@@ -1,8 +1,9 @@
 //! Keeping packets from another user's process that has taken their addressee's slot.
 //!
-//! Before the first packet for a QP or a PDC goes to such a process, we ask whether it has one.
+//! Before the first packet for a QP, a PDC or a connection goes to such a process, we ask whether it has one.
 
 use crate::host::clock::Time;
+use crate::wire::cm::{CommId, Mad};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::{self, Opcode, Operation, Qpn};
 use crate::wire::uet::pds;
@@ -18,6 +19,7 @@ const MAX_ANSWERS: usize = 1 << 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Addressee {
     Qp(u32),
+    Connection(CommId),
     /// With its peer's address and id.
     Pdc {
         id: u16,
@@ -32,7 +34,11 @@ impl Addressee {
     pub(super) fn of(envelope: &Envelope, header: &[u8], has_payload: bool) -> Option<Self> {
         if envelope.protocol == Protocol::Roce {
             let operation = Opcode::decode(*header.first()?)?.operation;
-            let qp = roce::dest_qp(header).filter(|&qp| qp != Qpn::GSI)?;
+            let qp = roce::dest_qp(header)?;
+            if qp == Qpn::GSI {
+                let mad = Mad::parse(header.last_chunk()?)?;
+                return mad.answers_with_private_data().then(|| Self::Connection(mad.ids().1));
+            }
             return (!matches!(operation, Operation::Ack | Operation::Notification))
                 .then_some(Self::Qp(qp.get()));
         }

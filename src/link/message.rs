@@ -7,6 +7,7 @@ use super::addressee::Addressee;
 use super::control::Status;
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
+use crate::wire::cm::CommId;
 use crate::wire::ip::{self, Envelope, Protocol};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
@@ -148,19 +149,24 @@ impl<'a> Message<'a> {
 
 fn encode(addressee: Addressee) -> Vec<u8> {
     match addressee {
-        Addressee::Qp(number) => number.to_be_bytes().into(),
+        Addressee::Qp(number) => [&[0], &number.to_be_bytes()[..]].concat(),
+        Addressee::Connection(id) => [&[1], &id.0.to_be_bytes()[..]].concat(),
         Addressee::Pdc { id, peer, peer_id } => {
-            [&id.to_be_bytes()[..], &peer_id.to_be_bytes(), &ip::gid_of(peer)].concat()
+            [&[2], &id.to_be_bytes()[..], &peer_id.to_be_bytes(), &ip::gid_of(peer)].concat()
         }
     }
 }
 
 fn decode(bytes: &[u8]) -> Option<Addressee> {
-    let (&numbers, gid) = bytes.split_first_chunk()?;
-    let numbers = u32::from_be_bytes(numbers);
-    if gid.is_empty() {
-        return Some(Addressee::Qp(numbers));
+    let (&[kind, ref number @ ..], gid) = bytes.split_first_chunk::<5>()?;
+    let number = u32::from_be_bytes(*number);
+    match kind {
+        0 => Some(Addressee::Qp(number)),
+        1 => Some(Addressee::Connection(CommId(number))),
+        2 => {
+            let peer = ip::address_of(gid.try_into().ok()?);
+            Some(Addressee::Pdc { id: (number >> 16) as u16, peer, peer_id: number as u16 })
+        }
+        _ => None,
     }
-    let peer = ip::address_of(gid.try_into().ok()?);
-    Some(Addressee::Pdc { id: (numbers >> 16) as u16, peer, peer_id: numbers as u16 })
 }

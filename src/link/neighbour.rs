@@ -143,9 +143,9 @@ impl Neighbour {
     }
 
     pub fn relay(&self, packet: &Packet<'_>) -> bool {
-        self.presence(&packet.envelope, packet.head, true) == Presence::Present
-            && self
-                .tell(&Message::Relay { envelope: packet.envelope, bytes: &packet.bytes.to_vec() })
+        let (envelope, bytes) = (packet.envelope, &packet.bytes.to_vec());
+        self.presence(&envelope, bytes, true) == Presence::Present
+            && self.tell(&Message::Relay { envelope, bytes })
     }
 
     fn tell(&self, message: &Message<'_>) -> bool {

@@ -57,12 +57,15 @@ variants!(under_another_allocator {
 });
 
 #[test]
-fn another_user_who_takes_the_slot_gets_no_payload() {
+fn another_user_gets_only_the_payload_that_is_meant_for_them() {
     if !has_other_users() {
         return eprintln!("skipped: this user namespace has only one user");
     }
     let host = Host::new(Link::Auto).as_user(User::Root);
-    verbs_tests(&host, "successors.another_user_takes_the_slot").run();
+    let cases = "successors.another_user_is_the_peer successors.another_user_takes_the_slot";
+    verbs_tests(&host, cases).run().counters.assert_only(Link::Auto);
+    let finished = host.ferrule("").arg(c_program("cm-tests")).arg("users").run();
+    assert!(finished.counters["shm_tx_packets"] > 0, "{finished}");
 }
 
 /// On sockets the packets reach whoever has the port next, as on any host.

@@ -54,7 +54,7 @@ on_each_link!(calls, peers);
 fn every_topic_is_run() {
     let list = cm_tests(&Host::new(Link::Auto), "--list").run().stdout;
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
-    assert_eq!(found, IN_ONE_RUN.split(' ').chain(["peers", "cycles"]).collect());
+    assert_eq!(found, IN_ONE_RUN.split(' ').chain(["peers", "cycles", "users"]).collect());
 }
 
 #[test]

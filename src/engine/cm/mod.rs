@@ -43,7 +43,7 @@ pub struct Cm {
 }
 
 pub struct Desk {
-    manager: Manager,
+    pub manager: Manager,
     alarm: Alarm,
     /// The addresses on which we have shown that this process may have connections.
     presence: Vec<(IpAddr, Claim)>,

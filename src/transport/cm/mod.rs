@@ -251,7 +251,12 @@ impl Manager {
         }
     }
 
+    pub fn has(&self, id: CommId) -> bool {
+        self.connections.contains_key(&id)
+    }
+
     /// `None` once the connection has ended.
+
     pub fn terms(&self, id: CommId) -> Option<Terms> {
         self.connections.get(&id).filter(|it| it.state != State::Closed).map(|it| it.terms)
     }

@@ -27,7 +27,8 @@ impl Outbox {
         let mut buffer = [0; MAX_HEADERS_LEN];
         self.waiting.retain(|(path, mad)| {
             let header = cm::headers(self.psn).emit(MAD_LEN, &mut buffer);
-            let is_sent = out.send_bytes(path, header, mad.as_slice().into()).is_ok();
+            // All as headers, since the link has to see which connection it is for.
+            let is_sent = out.send(path, &[header, mad].concat(), 0, |_| Ok(())).is_ok();
             self.psn = self.psn + u32::from(is_sent);
             Counter::CmTxPackets.add(is_sent.into());
             !is_sent

@@ -87,6 +87,17 @@ impl Mad {
         }
     }
 
+    /// Whether it is an answer with bytes of the sending program's.
+    pub fn answers_with_private_data(&self) -> bool {
+        let data: &[u8] = match &self.message {
+            Message::Rep(rep) => &rep.private_data,
+            Message::Rej(rej) => &rej.private_data,
+            Message::SidrRep(rep) => &rep.private_data,
+            _ => &[],
+        };
+        data.iter().any(|&byte| byte != 0)
+    }
+
     /// The service that a request asks for, and its IP header if it has one.
     pub fn service(&self) -> Option<(ServiceId, Option<IpHeader>)> {
         match &self.message {

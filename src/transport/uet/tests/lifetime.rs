@@ -202,6 +202,23 @@ fn a_flushed_send_gives_the_targets_receive_back() {
 }
 
 #[test]
+fn a_flushed_send_gives_a_shared_receive_back_to_every_qp() {
+    let mut world = World::pair();
+    let srq = Srq::new(&world.host.pd, 1, 1, Box::new(drop)).unwrap();
+    world.qp(1).qp.srq = Some(srq.clone());
+    world.qp(0).qp.srq = Some(srq.clone());
+    srq.post(7, &[world.host.sge(4 << 20, 4 << 20)]).unwrap();
+    world.send((0, 1), 1, (0, 4 << 20));
+    world.run_for(Duration::from_micros(40));
+    assert!(!world.qp(0).qp.has_receive());
+    move_to(&mut world, 0, &[QpState::Reset, QpState::Rts]);
+    world.run_ms(1);
+    world.send((1, 0), 2, (0, 8));
+    world.run_ms(1);
+    assert_eq!(world.statuses(0), [(7, Status::Success)]);
+}
+
+#[test]
 fn a_target_in_error_flushes_the_receive_that_it_was_filling() {
     let mut world = World::pair();
     world.receive(1, 4 << 20, 4 << 20);
