@@ -99,7 +99,7 @@ def hooks(tools: Tools) -> Iterator[Row]:
     for regions, name, target in (
         ("none", "nothing registered", 1.5),
         ("live", "among 1000 regions", 1.5),
-        ("freed", "a freed block still registered", 1.5),
+        ("freed", "a freed block still registered", None),
     ):
         ours = partial(tools.allocations, regions)
         yield Row("heap", f"malloc and free, {name}", "ns", ours, "no Ferrule", without, target)

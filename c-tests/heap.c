@@ -5,7 +5,7 @@
 #include "support/given_up.h"
 
 /* With a mapping of its own unless use_heap() was called, and enough to have a heap trimmed. */
-enum { BLOCK = 2 * MIB, SMALL = 4 * KIB };
+enum { BLOCK = 2 * MIB, SMALL = 4 * KIB, CACHED = 1000 };
 
 /* The compiler knows what malloc and free do, and would leave calls out. */
 static void *(*volatile allocate)(size_t) = malloc;
@@ -100,13 +100,14 @@ static void in_main_heap(void *(*body)(void *))
 	body(watched);
 }
 
-static void in_a_threads_heap(void *(*body)(void *))
+static struct watched *in_a_threads_heap(void *(*body)(void *))
 {
 	struct watched *watched = watched_new();
 	pthread_t thread;
 	use_heap();
 	CHECK_OK(pthread_create(&thread, NULL, body, watched));
 	CHECK_OK(pthread_join(thread, NULL));
+	return watched;
 }
 
 TEST(trimmed)
@@ -127,6 +128,25 @@ TEST(trimmed_off_a_threads_heap)
 TEST(trimmed_off_a_threads_heap_by_a_later_free)
 {
 	in_a_threads_heap(trim_later);
+}
+
+/* A block in the thread's cache holds the top of the heap up, until the thread's end frees it. */
+static void *trim_at_exit(void *argument)
+{
+	struct watched *watched = argument;
+	uint8_t *block = watch_block(watched), *cached;
+	do
+		cached = MUST(allocate(CACHED));
+	while (cached < block);
+	release(block);
+	release(cached);
+	check_reachable(watched, watched->mr, watched->data);
+	return NULL;
+}
+
+TEST(trimmed_by_the_end_of_a_thread)
+{
+	check_unreachable(in_a_threads_heap(trim_at_exit), "given up by free");
 }
 
 TEST(dropped_from_the_middle_of_the_heap)

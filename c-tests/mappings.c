@@ -179,7 +179,9 @@ TEST(calls_that_leave_the_pages)
 	CHECK(mremap(data, PIECE, 2 * PIECE, 0) == data);
 	CHECK_OK(madvise(data, PIECE, MADV_DONTNEED));
 	CHECK_OK(madvise(data, PIECE, MADV_DONTFORK));
-	CHECK(munmap(data + 1, PIECE) == -1 && errno == EINVAL);
+	/* From the middle of a page, which the kernel refuses. */
+	CHECK(munmap(data + 100, 8 * KIB) == -1 && errno == EINVAL);
+	CHECK(madvise(data + 100, 8 * KIB, MADV_DONTNEED) == -1 && errno == EINVAL);
 	CHECK(mprotect(data + 1, PIECE, PROT_NONE) == -1 && errno == EINVAL);
 	CHECK(mmap(data, PIECE, READ_WRITE, MAP_FIXED | MAP_SHARED, -1, 0) == MAP_FAILED);
 	CHECK_EQ(errno, EBADF);

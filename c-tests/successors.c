@@ -142,7 +142,38 @@ static void ask_as_root(int channel, int type)
 	child_join(peer);
 }
 
-/* This and the next: as root, on shared memory. */
+enum { CROWD = 1000 };
+
+static struct endpoint **connect_crowd(int channel, int rank)
+{
+	static struct endpoint *crowd[CROWD];
+	struct endpoint *first = ranked_endpoint(IBV_QPT_UC, rank);
+	FOR_EACH(endpoint, crowd)
+		post_recv(*endpoint = connect_over(channel, endpoint_sibling(first)));
+	tell_done(channel);
+	hear_done(channel);
+	return crowd;
+}
+
+static void receive_as_nobody(int channel, int unused)
+{
+	(void)unused;
+	become_nobody();
+	struct endpoint **crowd = connect_crowd(channel, RANK);
+	for (int i = 0; i < CROWD; i++)
+		EXPECT_OK(crowd[i]->recv_cq);
+}
+
+/* The rest: as root, on shared memory. */
+TEST(another_user_is_the_peer_of_many)
+{
+	struct child peer = child_start(receive_as_nobody, 0);
+	struct endpoint **crowd = connect_crowd(peer.channel, 0);
+	for (int i = 0; i < CROWD; i++)
+		post_new(crowd[i], IBV_WR_SEND, LENGTH);
+	child_join(peer);
+}
+
 TEST(another_user_is_the_peer)
 {
 	FOR_EACH(type, ALL_TYPES) {

@@ -1,4 +1,7 @@
 /* Ports, as several processes on one address share them. */
+#include <pthread.h>
+#include <sys/mman.h>
+
 #include "ids.h"
 
 /* Far more than a process's even share of the ephemeral ports, and together two thirds of them. */
@@ -69,4 +72,42 @@ TEST(a_reusable_port_is_shared_with_its_like_alone)
 	CHECK_FAILS(rdma_listen(id, 1), EADDRINUSE);
 	child_kill(other);
 	CHECK_OK(rdma_listen(id, 1));
+}
+
+enum { RACES = 200 };
+
+static pthread_barrier_t *start;
+
+static void race_to_bind(int channel, int unused)
+{
+	(void)unused;
+	bool has_won[RACES];
+	listener_new(RDMA_PS_TCP, our_address(), 0);
+	for (int race = 0; race < RACES; race++) {
+		struct rdma_cm_id *id = id_new(RDMA_PS_TCP);
+		struct rdma_event_channel *events = id->channel;
+		pthread_barrier_wait(start);
+		has_won[race] = try_bind(id, our_address(), SHARED_PORT + race) == 0;
+		pthread_barrier_wait(start);
+		CHECK_OK(rdma_destroy_id(id));
+		rdma_destroy_event_channel(events);
+	}
+	TELL(channel, has_won);
+}
+
+TEST(one_of_two_that_bind_at_once_gets_the_port)
+{
+	pthread_barrierattr_t shared;
+	bool has_won[2][RACES];
+	start = mmap(NULL, sizeof(*start), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CHECK_OK(pthread_barrierattr_init(&shared) ||
+		 pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED) ||
+		 pthread_barrier_init(start, &shared, 2));
+	struct child children[] = { child_start(race_to_bind, 0), child_start(race_to_bind, 0) };
+	for (int i = 0; i < 2; i++) {
+		HEAR(children[i].channel, has_won[i]);
+		child_join(children[i]);
+	}
+	for (int race = 0; race < RACES; race++)
+		CHECK(has_won[0][race] != has_won[1][race]);
 }

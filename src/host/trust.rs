@@ -10,6 +10,7 @@ const OTHERS_WRITE: u32 = libc::S_IWGRP | libc::S_IWOTH;
 /// Checks a file that is to be loaded, or a folder of such files. `owner` is trusted like root and
 /// ourselves.
 pub fn check_code(path: &Path, owner: u32) -> io::Result<()> {
+    let owner = if owner == host_root()? { 0 } else { owner };
     for path in [path.into(), path.canonicalize()?] {
         path.ancestors().take(2).try_for_each(|part| check(part, &[owner], false))?;
     }
@@ -21,9 +22,14 @@ pub fn check_place(folder: &Path) -> io::Result<()> {
     check_way(folder, effective_uid())
 }
 
+/// In a user namespace it shares one id with every user who is not mapped. So it is trusted with the
+/// folders on the way, and never with code.
+fn host_root() -> io::Result<u32> {
+    Ok(Path::new("/").metadata()?.uid())
+}
+
 fn check_way(path: &Path, owner: u32) -> io::Result<()> {
-    // In a user namespace the host's root has another id.
-    let owners = [owner, Path::new("/").metadata()?.uid()];
+    let owners = [owner, host_root()?];
     for path in [path.into(), path.canonicalize()?] {
         path.ancestors().try_for_each(|part| check(part, &owners, true))?;
     }

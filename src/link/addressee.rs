@@ -7,12 +7,14 @@ use crate::wire::cm::{CommId, Mad};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::{self, Opcode, Operation, Qpn};
 use crate::wire::uet::pds;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-/// How long packets wait for an answer, and how long a "no" holds.
+/// How long packets wait for a process that answers nothing, and how long a "no" holds.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
+/// So few that neither they nor their answers fill a socket.
+pub(super) const MAX_QUESTIONS: usize = 64;
 /// Beyond this many answers, all are forgotten.
 const MAX_ANSWERS: usize = 1 << 16;
 
@@ -59,9 +61,15 @@ pub enum Presence {
     Unknown,
 }
 
-/// What one process has said, and when it was asked.
+/// What one process has said, and has yet to say.
 #[derive(Default)]
-pub struct Answers(FxHashMap<Addressee, (Presence, Time)>);
+pub struct Answers {
+    /// With the time until which each holds.
+    known: FxHashMap<Addressee, (Presence, Time)>,
+    questions: FxHashSet<Addressee>,
+    /// Since when packets have waited with no answer coming.
+    waiting_since: Option<Time>,
+}
 
 impl Answers {
     /// `ask` sends the question, and says whether it could.
@@ -71,53 +79,51 @@ impl Answers {
         now: Time,
         ask: impl FnOnce() -> bool,
     ) -> Presence {
-        match self.0.get(&addressee) {
-            Some(&(presence, asked_at))
-                if presence == Presence::Present || now < asked_at + ANSWER_TIMEOUT =>
-            {
-                presence
-            }
-            Some((Presence::Unknown, _)) => Presence::Absent,
-            _ => {
-                if self.0.len() == MAX_ANSWERS {
-                    self.0.clear();
-                }
-                let presence = if ask() { Presence::Unknown } else { Presence::Absent };
-                self.0.insert(addressee, (presence, now));
-                presence
-            }
+        if let Some(&(presence, _)) = self.known.get(&addressee).filter(|known| now < known.1) {
+            return presence;
         }
+        if !self.questions.contains(&addressee) && self.questions.len() < MAX_QUESTIONS && ask() {
+            self.waiting_since.take_if(|_| self.questions.is_empty());
+            self.questions.insert(addressee);
+        }
+        let is_silent = now >= *self.waiting_since.get_or_insert(now) + ANSWER_TIMEOUT;
+        if is_silent { Presence::Absent } else { Presence::Unknown }
     }
 
-    pub fn record(&mut self, addressee: Addressee, is_present: bool) {
-        if let Some((presence, _)) = self.0.get_mut(&addressee) {
-            *presence = if is_present { Presence::Present } else { Presence::Absent };
+    pub fn record(&mut self, addressee: Addressee, is_present: bool, now: Time) {
+        if !self.questions.remove(&addressee) {
+            return;
         }
+        if self.known.len() == MAX_ANSWERS {
+            self.known.clear();
+        }
+        let answer = if is_present {
+            (Presence::Present, Time::NEVER)
+        } else {
+            (Presence::Absent, now + ANSWER_TIMEOUT)
+        };
+        self.known.insert(addressee, answer);
+        self.waiting_since = None;
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Presence::*, *};
 
     #[test]
     fn a_yes_lasts_a_no_expires_and_silence_counts_as_no() {
         let (mut answers, later) = (Answers::default(), Time(0) + ANSWER_TIMEOUT);
         let [yes, no, silent] = [2, 3, 4].map(Addressee::Qp);
         for addressee in [yes, no, silent] {
-            assert_eq!(answers.look_up(addressee, Time(0), || true), Presence::Unknown);
+            assert_eq!(answers.look_up(addressee, Time(0), || true), Unknown);
         }
-        answers.record(yes, true);
-        answers.record(no, false);
+        answers.record(yes, true, Time(0));
+        answers.record(no, false, Time(0));
         let mut known = |addressee, now| answers.look_up(addressee, now, || panic!("asked again"));
-        assert_eq!(
-            [known(no, Time(1)), known(silent, Time(1))],
-            [Presence::Absent, Presence::Unknown]
-        );
-        assert_eq!(
-            [known(yes, later), known(silent, later)],
-            [Presence::Present, Presence::Absent]
-        );
-        assert_eq!(answers.look_up(no, later, || true), Presence::Unknown);
+        assert_eq!([known(no, Time(0)), known(silent, Time(0))], [Absent, Unknown]);
+        assert_eq!([known(yes, later), known(silent, later)], [Present, Absent]);
+        answers.record(silent, true, later);
+        assert_eq!(answers.look_up(no, later, || true), Unknown);
     }
 }

@@ -1,6 +1,6 @@
 //! Talking to another process on one of our addresses, through its slot's socket.
 
-use super::addressee::{Addressee, Answers, Presence};
+use super::addressee::{Addressee, Answers, MAX_QUESTIONS, Presence};
 use super::message::Message;
 use super::ring::{self, Writer};
 use crate::host::clock::{self, Time};
@@ -76,15 +76,18 @@ impl Neighbour {
     }
 
     /// Its socket is readable: it has answered, or hung up.
-    pub fn read_answer(&self) {
+    pub fn read_answers(&self) {
+        let Some(answers) = &self.answers else { return self.mark_gone() };
         let mut buffer = [0; 32];
-        let received = self.socket.receive(&mut buffer);
-        let message = received.map(|(len, _)| Message::parse(&buffer[..len], [0; 4].into()));
-        match (message, &self.answers) {
-            (Ok(Ok(Message::Presence { addressee, is_present })), Some(answers)) => {
-                answers.lock().record(addressee, is_present)
+        for _ in 0..MAX_QUESTIONS {
+            let received = self.socket.receive(&mut buffer);
+            match received.map(|(len, _)| Message::parse(&buffer[..len], [0; 4].into())) {
+                Ok(Ok(Message::Presence { addressee, is_present })) => {
+                    answers.lock().record(addressee, is_present, clock::now())
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                _ => return self.mark_gone(),
             }
-            _ => self.mark_gone(),
         }
     }
 

@@ -103,7 +103,10 @@ impl Switchboard {
         }
         self.callers.retain_mut(|caller| !is_ready() || caller.serve(links, receiver));
 
-        self.neighbours.iter().filter(|_| is_ready()).for_each(|neighbour| neighbour.read_answer());
+        self.neighbours
+            .iter()
+            .filter(|_| is_ready())
+            .for_each(|neighbour| neighbour.read_answers());
         for reader in self.common.iter_mut().filter(|_| is_ready()) {
             reader.collect();
             reader.drain(&mut |packet| {

@@ -7,7 +7,7 @@
 //! copies out, and looks afterwards at where the heap ends.
 
 use super::mappings::{Change, Effect};
-use super::pages::Call;
+use super::pages::{Call, Pages};
 use super::registry::{self, Class, Registry};
 use crate::host::address_space::{self, page_size, pages_of};
 use crate::host::fork;
@@ -20,8 +20,20 @@ const THREAD_HEAP: usize = 64 << 20;
 
 /// The end of the highest page of the main heap that is freed, registered and still there.
 static MAIN_TOP: AtomicUsize = AtomicUsize::new(0);
-/// That page in each of the other heaps, up to the first zero. Both change under the registry's lock.
+/// That page in each of the other heaps, up to the first zero, perhaps with `IS_FIRST_HEAP`. Both
+/// change under the registry's lock.
 static THREAD_TOPS: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
+
+/// The heap is its arena's first, which is never unmapped. So its header can always be read.
+const IS_FIRST_HEAP: usize = 1;
+
+/// How glibc's `heap_info` starts.
+#[repr(C)]
+struct HeapHeader {
+    arena: usize,
+    previous: usize,
+    size: usize,
+}
 
 /// What the two words before a block say about it.
 #[derive(Clone, Debug)]
@@ -91,6 +103,18 @@ impl Block {
         }
     }
 
+    /// False too if glibc is tuned to make heaps of another size.
+    fn is_in_first_heap(&self) -> bool {
+        let heap = thread_heap_of(self.bytes.start).start;
+        address_space::populate(&(heap..heap + 1), false).is_ok() && {
+            // SAFETY: the kernel has just found the page readable.
+            let HeapHeader { arena, previous, size } = unsafe { header_of(heap) };
+            previous == 0
+                && arena.wrapping_sub(heap) < page_size()
+                && self.bytes.start - heap < size
+        }
+    }
+
     fn reclassify_registrations(&self, class: Class, call: Call) {
         let registry = Registry::lock();
         while let Some(range) = registry.reclassify_one(&self.bytes, class) {
@@ -100,7 +124,13 @@ impl Block {
             if class == Class::FreedInMainHeap {
                 MAIN_TOP.fetch_max(end.min(main_heap_end()), Relaxed);
             } else {
-                raise_thread_top(&registry, end - page_size(), call);
+                let heap = thread_heap_of(self.bytes.start);
+                let flag = if heap.contains(&(end - 1)) && self.is_in_first_heap() {
+                    IS_FIRST_HEAP
+                } else {
+                    0
+                };
+                raise_thread_top(&registry, (end - page_size()) | flag, call);
             }
         }
     }
@@ -119,10 +149,27 @@ pub fn trim(act: impl FnOnce()) {
     });
 }
 
-/// The highest address of the main heap, rounded up to a page. Glibc also trims it where no hook
-/// sees that, as when a thread exits.
+/// Before a copy. Glibc also trims where no hook sees it, as when a thread exits.
+#[cold]
+pub(super) fn look_for_unseen_trim(class: Class, pages: &Pages, range: &Range<usize>) {
+    let lose = |part| pages.lose(&part, Call::Free);
+    let Range { start, end } = pages_of(range);
+    if class == Class::FreedInMainHeap {
+        if main_heap_end() < end {
+            lose(main_heap_end()..end);
+        }
+        return;
+    }
+    let (last, mut is_trimmed) = (end.saturating_sub(page_size()).max(start), false);
+    address_space::for_each_empty_page(last..end, |_| is_trimmed = true);
+    if is_trimmed {
+        address_space::for_each_empty_page(start..end, |page| lose(page..page + 1));
+    }
+}
+
+/// The highest address of the main heap, rounded up to a page.
 #[inline]
-pub(super) fn main_heap_end() -> usize {
+fn main_heap_end() -> usize {
     pages_of(&(0..program_break())).end
 }
 
@@ -157,16 +204,33 @@ fn look_for_trim(class: Class, call: Call) {
     }
     // The list closes up towards its start, so this order misses no entry.
     for top in thread_tops().iter().rev().map(|top| top.load(Relaxed)) {
-        if top != 0 && !address_space::is_resident(top) {
+        if top != 0 && !is_still_there(top) {
             let (registry, heap) = (Registry::lock(), thread_heap_of(top));
             lose_empty_pages(&registry, class, &heap, call);
             let mut highest = None;
             registry.for_each(&[class], &heap, |_, pages| {
                 highest = highest.max(pages.last_kept(&heap))
             });
-            set_thread_top(&heap, highest);
+            set_thread_top(&heap, highest.map(|page| page | top & IS_FIRST_HEAP));
         }
     }
+}
+
+/// `top` is an entry of `THREAD_TOPS`.
+fn is_still_there(top: usize) -> bool {
+    if top & IS_FIRST_HEAP == 0 {
+        return address_space::is_resident(top);
+    }
+    let heap = thread_heap_of(top).start;
+    // SAFETY: a first heap stays mapped.
+    top - heap < unsafe { header_of(heap) }.size
+}
+
+/// # Safety
+/// The page at `heap` is readable.
+unsafe fn header_of(heap: usize) -> HeapHeader {
+    // SAFETY: the caller's promise. Glibc stores each word whole.
+    unsafe { (heap as *const HeapHeader).read_volatile() }
 }
 
 fn lose_empty_pages(registry: &Registry, class: Class, within: &Range<usize>, call: Call) {

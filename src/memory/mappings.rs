@@ -20,6 +20,8 @@ pub struct Change {
 /// What a call has done.
 #[derive(Clone, Copy, Debug)]
 pub enum Effect {
+    /// It has failed, and changed nothing.
+    Nothing,
     /// The pages have gone, but for those that hold the first `kept` bytes.
     Unmapped {
         kept: usize,
@@ -66,6 +68,7 @@ impl Change {
             self.mark(&registry, &part, |pages| pages.protect(&part, rights, call));
         };
         match effect {
+            Effect::Nothing => {}
             Effect::Unmapped { kept } => {
                 lose(pages_of(&(0..range.start.saturating_add(kept))).end..range.end);
             }

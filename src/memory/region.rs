@@ -1,7 +1,7 @@
 //! Ranges of memory that were found accessible when they were registered, and the way into them.
 
 use super::gate::Copying;
-use super::pages::{Call, Loss};
+use super::pages::Loss;
 use super::registry::{Class, Registration};
 use super::{Dest, Source, heap, stack};
 use crate::host::address_space::{self, populate};
@@ -148,11 +148,10 @@ impl Region {
         if copying[1].is_none() {
             return Err(Unreachable::Changing);
         }
-        registration.pages().check(&range, write).map_err(Unreachable::Lost)?;
-        if entry.class() == Class::FreedInMainHeap && range.end > heap::main_heap_end() {
-            let page = heap::main_heap_end().max(address_space::pages_of(&range).start);
-            return Err(Unreachable::Lost(Loss { page, call: Call::Free, is_final: true }));
+        if entry.class() != Class::InUse {
+            heap::look_for_unseen_trim(entry.class(), registration.pages(), &range);
         }
+        registration.pages().check(&range, write).map_err(Unreachable::Lost)?;
         Ok(copying)
     }
 }

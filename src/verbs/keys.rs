@@ -333,7 +333,7 @@ mod tests {
     fn the_device_gives_no_key_that_was_chosen() {
         let host = Host::new([127, 0, 0, 1].into(), 1);
         // One key in every 16th window's range.
-        let chosen = (0..1 << 20).map(|index| ((index & 1) * WIDE | index << 12 | 7, 0));
+        let chosen = (0..1 << 20).map(|index| (((index & 1) * WIDE) | (index << 12) | 7, 0));
         host.pd.keys_mut().chosen.extend(chosen);
         for _ in 0..200 {
             let key = Mw::new(&host.pd, MwKind::Type1).unwrap().key();

@@ -4,6 +4,8 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 
+use tempfile::TempDir;
+
 use crate::c_tests::verbs_tests;
 use crate::harness::{Counters, Finished, Host, Link, User, has_other_users, prefix, scratch_dir};
 
@@ -94,13 +96,17 @@ fn a_capture_is_no_device_file() {
     assert!(finished.stderr.contains("it is not a regular file"), "{finished}");
 }
 
-/// Lays out a prefix, lets `change` have it, and gives whether its command preloads its library, and what
-/// `ferrule doctor` says.
-fn library_after(change: impl FnOnce(&Path)) -> (bool, String) {
-    let (dir, host) = (scratch_dir(), root());
+fn copy_of_prefix() -> TempDir {
+    let dir = scratch_dir();
     for file in ["bin/ferrule", "lib/libferrule.so"] {
-        host.command("install -D").arg(prefix().join(file)).arg(dir.path().join(file)).run();
+        root().command("install -D").arg(prefix().join(file)).arg(dir.path().join(file)).run();
     }
+    dir
+}
+
+/// Lets `change` have a prefix. Gives whether its library is still used, and the doctor's report.
+fn library_after(change: impl FnOnce(&Path)) -> (bool, String) {
+    let (dir, host) = (copy_of_prefix(), root());
     change(dir.path());
     let ferrule = || host.command("").arg(dir.path().join("bin/ferrule"));
     let preloaded = ferrule().line("run -- printenv LD_PRELOAD").run().stdout;
@@ -126,6 +132,22 @@ fn no_library_is_loaded_that_another_user_can_have_written() {
         let give_away = |prefix: &Path| chown(prefix.join(path), Some(NOBODY), None).unwrap();
         assert_passed_over(&give_away, "belongs to user 65534");
     }
+}
+
+/// There root and all other users look alike.
+#[test]
+fn no_such_library_is_loaded_in_a_user_namespace() {
+    if !has_other_users() {
+        return eprintln!("skipped: this user namespace has only one user");
+    }
+    let dir = copy_of_prefix();
+    chown(dir.path().join("lib"), Some(12345), None).unwrap();
+    // Where the system refuses user namespaces, nobody is at risk.
+    let command = root()
+        .command_as(User::Nobody, "sh -c")
+        .arg(r#"! unshare -r true || unshare -r "$0" run -- printenv LD_PRELOAD"#);
+    let finished = command.arg(dir.path().join("bin/ferrule")).run();
+    assert!(!Path::new(&finished.stdout).starts_with(dir.path()), "{finished}");
 }
 
 #[test]

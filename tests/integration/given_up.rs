@@ -62,7 +62,8 @@ fn another_user_gets_only_the_payload_that_is_meant_for_them() {
         return eprintln!("skipped: this user namespace has only one user");
     }
     let host = Host::new(Link::Auto).as_user(User::Root);
-    let cases = "successors.another_user_is_the_peer successors.another_user_takes_the_slot";
+    let cases = "successors.another_user_is_the_peer successors.another_user_is_the_peer_of_many \
+                 successors.another_user_takes_the_slot";
     verbs_tests(&host, cases).run().counters.assert_only(Link::Auto);
     let finished = host.ferrule("").arg(c_program("cm-tests")).arg("users").run();
     assert!(finished.counters["shm_tx_packets"] > 0, "{finished}");

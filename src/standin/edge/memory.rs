@@ -6,10 +6,15 @@ use crate::memory::heap::{self, Block};
 use crate::memory::mappings::{self, Change, Effect};
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-/// The program is about to make a call on these pages. One of the next four functions must follow.
+/// The program is about to make a call on these pages. One of the next five functions must follow.
 #[unsafe(no_mangle)]
 extern "C" fn standin_change_pages(start: *const c_void, len: usize, stops_copies: bool) -> Change {
     Change::begin(start.addr()..start.addr().saturating_add(len), stops_copies)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standin_pages_unchanged(change: Change) {
+    change.end(Effect::Nothing, Call::Munmap);
 }
 
 /// They have gone, but for those that hold the first `kept` bytes.

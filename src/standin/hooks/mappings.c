@@ -19,6 +19,14 @@ static void unmapped(struct Change change, const char *call, size_t kept)
 	DO_IN_RUST(standin_pages_unmapped(change, call, kept));
 }
 
+static void unmapped_if(bool has_acted, struct Change change, const char *call)
+{
+	if (has_acted)
+		unmapped(change, call, 0);
+	else
+		DO_IN_RUST(standin_pages_unchanged(change));
+}
+
 /* For a call that replaces the pages. One that fails may have unmapped them all the same. */
 static void replaced(struct Change change, const char *call, bool has_succeeded)
 {
@@ -33,7 +41,7 @@ HOOK(int, munmap, void *start, size_t length)
 	struct Change change = stop_copies(start, length);
 	int result = CALL_NEXT(munmap, -1, start, length);
 
-	unmapped(change, "munmap", result == 0 ? 0 : length);
+	unmapped_if(result == 0, change, "munmap");
 	return result;
 }
 
@@ -95,7 +103,7 @@ HOOK(int, madvise, void *start, size_t length, int advice)
 	if (has_acted && drops_private)
 		DO_IN_RUST(standin_pages_dropped(change, "madvise"));
 	else
-		unmapped(change, "madvise", has_acted ? 0 : length);
+		unmapped_if(has_acted, change, "madvise");
 	return result;
 }
 

@@ -62,12 +62,13 @@ impl Ports {
         (FIRST_EPHEMERAL + *self.last_ephemeral.insert(next % EPHEMERAL_COUNT)) as u16
     }
 
-    /// Returns whether other processes can see the use.
+    /// Returns whether it has set a mark. An exclusive use shows by its claim, which has one winner.
     fn add(&mut self, service: Service, sharing: Sharing) -> bool {
         self.uses.entry(service).or_insert(Use { count: 0, sharing }).count += 1;
         self.marks = self.marks.take().or_else(|| Marks::open().ok());
         let mark = mark(&service, sharing == Sharing::Reusable);
-        self.marks.as_ref().is_some_and(|marks| marks.set(mark).is_ok())
+        sharing != Sharing::Exclusive
+            && self.marks.as_ref().is_some_and(|marks| marks.set(mark).is_ok())
     }
 
     fn remove(&mut self, service: &Service) {
@@ -163,10 +164,10 @@ impl Binding {
             return Ok(None);
         }
         // Each process shows its own use before it looks for others'.
-        let unseen = doors.iter().filter(|door| !ports.add(door.service(id), sharing)).count();
+        let unmarked = doors.iter().filter(|door| !ports.add(door.service(id), sharing)).count();
         drop(ports);
         let binding = Self { id, doors: doors.to_vec(), claims: Mutex::default() };
-        let needs_claim = sharing == Sharing::Exclusive || unseen > 0 && !shares;
+        let needs_claim = unmarked > 0 && !shares;
         let is_free = if needs_claim { binding.claim()? } else { !binding.is_claimed()? };
         Ok((is_free && !binding.is_used_elsewhere(shares)).then_some(binding))
     }
@@ -175,11 +176,14 @@ impl Binding {
     pub fn monopolise(&self) -> Result<()> {
         let is_alone =
             self.services().all(|(_, service)| PORTS.get().lock().uses[&service].count == 1);
-        if is_alone && !self.is_used_elsewhere(false) && self.claim()? {
-            Ok(())
-        } else {
-            Err(in_use(self.port()))
+        let had_claim = !self.claims.lock().is_empty();
+        if is_alone && (had_claim || self.claim()? && !self.is_used_elsewhere(false)) {
+            return Ok(());
         }
+        if !had_claim {
+            self.claims.lock().clear();
+        }
+        Err(in_use(self.port()))
     }
 
     fn is_used_elsewhere(&self, shares: bool) -> bool {

@@ -256,7 +256,6 @@ impl Manager {
     }
 
     /// `None` once the connection has ended.
-
     pub fn terms(&self, id: CommId) -> Option<Terms> {
         self.connections.get(&id).filter(|it| it.state != State::Closed).map(|it| it.terms)
     }
