@@ -1,13 +1,18 @@
 /* The time of a malloc with its free, in nanoseconds: allocations none|live|freed
  *
- * With "live", 1000 registered blocks lie around those that are freed. With "freed", one of them
+ * With "live", 1000 registered blocks lie between those that are freed. With "freed", one of them
  * has been freed too, and is still registered.
  */
 #include <string.h>
 
 #include "common.h"
 
-enum { REGIONS = 1000, SIZE = 64, PAIRS = 20000000 };
+enum { REGIONS = 1000, SIZES = 8, PAIRS = 20000000 };
+
+static size_t size_of(int i)
+{
+	return 64 * (1 + i % SIZES);
+}
 
 static void register_blocks(bool frees_one)
 {
@@ -17,10 +22,12 @@ static void register_blocks(bool frees_one)
 
 	for (int i = 0; i < REGIONS; i++) {
 		blocks[i] = calloc(1, 4096);
-		gaps[i] = malloc(SIZE);
+		gaps[i] = malloc(size_of(i));
 		need(ibv_reg_mr(pd, blocks[i], 4096, IBV_ACCESS_LOCAL_WRITE), "ibv_reg_mr");
 	}
-	free(gaps[REGIONS / 2]);
+	/* One of each size, far apart. */
+	for (int i = 0; i < SIZES; i++)
+		free(gaps[i * 121]);
 	if (frees_one)
 		free(blocks[0]);
 }
@@ -34,7 +41,7 @@ int main(int argc, char **argv)
 	double start = seconds();
 
 	for (int i = 0; i < PAIRS; i++) {
-		void *volatile block = malloc(SIZE);
+		void *volatile block = malloc(size_of(i));
 
 		free(block);
 	}

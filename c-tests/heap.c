@@ -25,6 +25,8 @@ static void use_heap(void)
 static uint8_t *watch_block(struct watched *watched)
 {
 	void *room = MUST(allocate(BLOCK / 4));
+	/* What the hook has learnt of it before it was registered must not count. */
+	release(MUST(allocate(BLOCK)));
 	uint8_t *block = MUST(allocate(BLOCK));
 	release(room);
 	watch(watched, block + BLOCK / 2);

@@ -76,11 +76,15 @@ impl Block {
     #[inline]
     pub fn unwatched_range(&self) -> Option<(Range<usize>, u64)> {
         registry::peek(|[in_use, freed @ ..]| {
+            if matches!(self.home, Home::Heap(class) if registry::has(class)) {
+                return None;
+            }
             let gap = in_use.gap_around(&self.bytes)?;
-            match freed.each_ref().map(|tree| tree.root().is_some()) {
-                [false, false] => Some(gap),
-                _ if matches!(self.home, Home::Heap(class) if !registry::has(class)) => Some(0..0),
-                _ => None,
+            let is_any_freed = freed.iter().any(|tree| tree.root().is_some());
+            match self.home {
+                _ if !is_any_freed => Some(gap),
+                Home::Heap(_) => Some(0..0),
+                Home::OwnMapping { .. } => None,
             }
         })
     }

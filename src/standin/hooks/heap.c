@@ -10,27 +10,52 @@ extern _Atomic uint64_t standin_registry_version __attribute__((visibility("hidd
 /* The last answer of standin_is_unwatched. The other models of TLS would call malloc. */
 static __thread struct Unwatched unwatched __attribute__((tls_model("initial-exec")));
 
+/* Set before the program can register anything. */
+static bool allocator_is_glibc;
+
+/*
+ * The fingerprints of single blocks that got such an answer. Among many regions the next block is
+ * seldom in the last one's range, but glibc hands the same blocks out again and again.
+ */
+enum { SEEN_BITS = 12 };
+static _Atomic uint64_t seen[1 << SEEN_BITS];
+
+/* Only glibc's blocks have their size before them. The lowest bit is about their neighbour. */
+static inline size_t size_word(void *block)
+{
+	return ((size_t *)block)[-1] | 1;
+}
+
+static inline _Atomic uint64_t *place_of(void *block)
+{
+	return &seen[(uintptr_t)block * 0x9e3779b97f4a7c15 >> (64 - SEEN_BITS)];
+}
+
+static inline uint64_t fingerprint(void *block, uint64_t version)
+{
+	return (uintptr_t)block + size_word(block) * 0xbf58476d1ce4e5b9 +
+	       version * 0x94d049bb133111eb;
+}
+
 static inline bool is_known_unwatched(void *block)
 {
 	uint64_t version = atomic_load_explicit(&standin_registry_version, memory_order_relaxed);
 
-	if (version == 0 || !block)
+	if (version == 0 || !block || !allocator_is_glibc)
 		return true;
-	if (version != unwatched.version || (uintptr_t)block < unwatched.start)
-		return false;
-	/* Only glibc's blocks have their size before them, and only they get a finite range. */
-	return unwatched.end == UINTPTR_MAX ||
-	       (uintptr_t)block + ((size_t *)block)[-1] <= unwatched.end;
+	if (atomic_load_explicit(place_of(block), memory_order_relaxed) ==
+	    fingerprint(block, version))
+		return true;
+	return version == unwatched.version && (uintptr_t)block >= unwatched.start &&
+	       (uintptr_t)block + size_word(block) <= unwatched.end;
 }
-
-/* Set before the program can register anything. */
-static bool allocator_is_glibc;
 
 static __attribute__((noinline)) bool is_unwatched(void *block)
 {
-	if (allocator_is_glibc)
-		return standin_is_unwatched(block, &unwatched);
-	unwatched = (struct Unwatched){ standin_registry_version, 0, UINTPTR_MAX };
+	if (!standin_is_unwatched(block, &unwatched))
+		return false;
+	atomic_store_explicit(place_of(block), fingerprint(block, unwatched.version),
+			      memory_order_relaxed);
 	return true;
 }
 
@@ -53,10 +78,16 @@ static void free_slowly(void *block)
 
 	if (!next_free.function && atomic_exchange(&is_looking_up, true))
 		return;
-	if (!NEXT(free) || is_known_unwatched(block) || is_unwatched(block))
+	if (!NEXT(free) || is_known_unwatched(block) || is_unwatched(block)) {
 		CALL_NEXT(free, (void)0, block);
-	else
-		DO_IN_RUST(standin_free(block, NEXT(free)));
+		return;
+	}
+
+	/* It has no cancellation point, so it is spared the cost of IN_RUST. */
+	int saved_errno = errno;
+
+	standin_free(block, NEXT(free));
+	errno = saved_errno;
 }
 
 HOOK(void *, realloc, void *block, size_t size)
