@@ -99,7 +99,8 @@ TEST(one_of_two_that_bind_at_once_gets_the_port)
 {
 	pthread_barrierattr_t shared;
 	bool has_won[2][RACES];
-	start = mmap(NULL, sizeof(*start), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	start = mmap(NULL, sizeof(*start), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
+		     0);
 	CHECK_OK(pthread_barrierattr_init(&shared) ||
 		 pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED) ||
 		 pthread_barrier_init(start, &shared, 2));

@@ -1,5 +1,5 @@
 /* An ordinary MPI program: allreduce at sizes on both sides of the rendezvous threshold, with every
- * element checked on every rank. Its buffers come and go, under the libraries' registration caches. */
+ * element checked on every rank. Its buffers come and go, under the registration caches. */
 #include <malloc.h>
 #include <mpi.h>
 #include <stdio.h>

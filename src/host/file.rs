@@ -52,8 +52,8 @@ impl File {
         }
     }
 
-    /// A file that no other user can read and no other process writes. An empty one of ours, as from
-    /// `mktemp`, gives up its name; `None` if anything else has it.
+    /// A file that no other user can read and no other process writes. An empty one of ours, as
+    /// from `mktemp`, gives up its name; `None` if anything else has it.
     pub fn take_private(path: &Path) -> io::Result<Option<Self>> {
         let name = CString::new(path.as_os_str().as_bytes())?;
         let create = || Ok(Self::create_new(&name, 0o600)?.filter(Self::lock_if_empty));

@@ -22,8 +22,8 @@ pub fn check_place(folder: &Path) -> io::Result<()> {
     check_way(folder, effective_uid())
 }
 
-/// In a user namespace it shares one id with every user who is not mapped. So it is trusted with the
-/// folders on the way, and never with code.
+/// In a user namespace it shares one id with every user who is not mapped. So it is trusted with
+/// the folders on the way, and never with code.
 fn host_root() -> io::Result<u32> {
     Ok(Path::new("/").metadata()?.uid())
 }

@@ -1,6 +1,7 @@
 //! Keeping packets from another user's process that has taken their addressee's slot.
 //!
-//! Before the first packet for a QP, a PDC or a connection goes to such a process, we ask whether it has one.
+//! Before the first packet for a QP, a PDC or a connection goes to such a process, we ask whether
+//! it has one.
 
 use crate::host::clock::Time;
 use crate::wire::cm::{CommId, Mad};

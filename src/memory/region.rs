@@ -108,8 +108,8 @@ impl Region {
     ) -> Result<T, Unreachable> {
         let start = self.locate(offset, len).ok_or(Unreachable::Outside)?;
         let _copying = self.begin_copy(start..start + len as usize, false)?;
-        // SAFETY: `locate` keeps the span inside the region, which is readable, and `begin_copy` keeps
-        // it so.
+        // SAFETY: `locate` keeps the span inside the region, which is readable, and `begin_copy`
+        // keeps it so.
         Ok(read(unsafe { Source::from_raw(start as *const u8, len as usize) }))
     }
 

@@ -106,8 +106,8 @@ impl Adapter {
         }
     }
 
-    /// An unpredictable key whose upper 24 bits no live key of this adapter has. It leaves the small
-    /// numbers to programs that choose their own.
+    /// An unpredictable key whose upper 24 bits no live key of this adapter has. It leaves the
+    /// small numbers to programs that choose their own.
     pub(super) fn new_key(self: &Arc<Self>) -> KeyLease {
         let mut indices = self.key_indices.lock();
         // The limits leave half of the indices free, so this takes two tries on average.

@@ -153,7 +153,8 @@ impl Keys {
         let Some(Entry { holder, grant: Some(grant), .. }) = self.find_remote(key) else {
             return Err(Denial::UnknownKey { key });
         };
-        // Regions are attached to RU QPs and windows bound to others, which may have the same number.
+        // Regions are attached to RU QPs and windows bound to others, which may have the same
+        // number.
         let is_of_its_kind = (*holder == Holder::Region) == by.job.is_some();
         if let Some(allowed) = grant.qp.filter(|&qp| qp != by.qp || !is_of_its_kind) {
             return Err(Denial::Qp { key, allowed });

@@ -1,4 +1,5 @@
-//! Every packet obeys the host's routes, firewall and IPsec policies, and damage on the wire is caught.
+//! Every packet obeys the host's routes, firewall and IPsec policies, and damage on the wire is
+//! caught.
 
 use crate::harness::{Family, Finished, Host, Link, Network, TCP_PORT, User};
 use crate::harness::{on_each_link, prefix, variants};
@@ -155,8 +156,8 @@ fn nothing_is_taken_in_the_clear(link: Link) {
 }
 on_each_link!(nothing_is_taken_in_the_clear);
 
-/// These two bits of a 200-byte write change its ICRC just as another IPv4 id would. The rule leaves
-/// a UDP checksum as it was, like a wire.
+/// These two bits of a 200-byte write change its ICRC just as another IPv4 id would. The rule
+/// leaves a UDP checksum as it was, like a wire.
 fn two_flipped_bits_are_caught([sender, receiver]: [(Link, User); 2]) {
     const RPING_PORT: u16 = 7174;
     let mut network = Network::veth(Link::Udp, Family::V4);

@@ -1,4 +1,4 @@
-/* The calls in which glibc's allocator gives up pages. src/memory/heap.rs says how they are watched. */
+/* The calls in which glibc's allocator gives up pages. See src/memory/heap.rs. */
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
 

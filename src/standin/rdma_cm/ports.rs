@@ -62,7 +62,8 @@ impl Ports {
         (FIRST_EPHEMERAL + *self.last_ephemeral.insert(next % EPHEMERAL_COUNT)) as u16
     }
 
-    /// Returns whether it has set a mark. An exclusive use shows by its claim, which has one winner.
+    /// Returns whether it has set a mark. An exclusive use shows by its claim, which has one
+    /// winner.
     fn add(&mut self, service: Service, sharing: Sharing) -> bool {
         self.uses.entry(service).or_insert(Use { count: 0, sharing }).count += 1;
         self.marks = self.marks.take().or_else(|| Marks::open().ok());

@@ -368,7 +368,8 @@ impl Initiator {
             return self.outbound.refuse(nack, io.now);
         }
         // If a packet's first transmission found the PDC gone, then neither it nor any later one
-        // was executed, unless one overtook it. A successor of that process can have those messages.
+        // was executed, unless one overtook it. A successor of that process can have those
+        // messages.
         let is_gone = matches!(nack.code, NackCode::UNKNOWN_PDC | NackCode::PDC_MISMATCH);
         if is_gone
             && !nack.retransmitted

@@ -52,7 +52,8 @@ impl ReadChunk {
         Ok(Self { number, job_id, key, address, length, offset, len, read_id })
     }
 
-    /// Checks the whole read, and lends this packet's part of it to `take`, which must not allocate.
+    /// Checks the whole read, and lends this packet's part of it to `take`, which must not
+    /// allocate.
     #[inline]
     fn with_data<R>(&self, qps: &Qps, take: impl FnOnce(Source<'_>) -> R) -> Result<R, Refusal> {
         let (ru, access) = (&qps[qps.addressed(self.number, self.job_id)?], Access::REMOTE_READ);
