@@ -95,7 +95,7 @@ static void look_as_nobody(int channel, int type)
 	hear_done(channel);
 	/* The survivor has called. */
 	CHECK_SOON(ring_count() > 0, true);
-	CHECK(!rings_hold(SECRET, LENGTH));
+	CHECK_EQ(rings_holding(SECRET, LENGTH), 0);
 }
 
 static void survive(int channel, int type)

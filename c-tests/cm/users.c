@@ -59,7 +59,7 @@ static void look_as_nobody(int channel, int unused)
 	/* The server has called. */
 	CHECK_SOON(ring_count() > 0, true);
 	sleep_ms(QUIET_MS);
-	CHECK(!rings_hold(SECRET, LENGTH));
+	CHECK_EQ(rings_holding(SECRET, LENGTH), 0);
 }
 
 TEST(takes_the_slot_of_a_client_that_was_killed)

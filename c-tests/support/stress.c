@@ -161,14 +161,26 @@ int thread_count(void)
 	return count_entries("/proc/self/task");
 }
 
-int ring_count(void)
+/* Every ring holds an empty pattern. */
+int rings_holding(uint32_t seed, size_t length)
 {
 	FILE *maps = MUST(fopen("/proc/self/maps", "r"));
+	uint8_t pattern[length + 1], *start, *end;
 	int count = 0;
-	for (char line[512]; fgets(line, sizeof(line), maps);)
-		count += strstr(line, "ferrule-ring") != NULL;
+	fill_pattern(pattern, length, seed);
+	for (char line[512]; fgets(line, sizeof(line), maps);) {
+		if (!strstr(line, "ferrule-ring"))
+			continue;
+		CHECK_EQ(sscanf(line, "%p-%p", (void **)&start, (void **)&end), 2);
+		count += length == 0 || memmem(start, end - start, pattern, length);
+	}
 	CHECK_OK(fclose(maps));
 	return count;
+}
+
+int ring_count(void)
+{
+	return rings_holding(0, 0);
 }
 
 int64_t heap_bytes(void)
@@ -186,18 +198,4 @@ int64_t own_status(const char *name)
 	while (strncmp(line, name, strlen(name)));
 	CHECK_OK(fclose(status));
 	return atoll(line + strlen(name));
-}
-
-bool rings_hold(uint32_t seed, size_t length)
-{
-	uint8_t *pattern = memory_new(length), *start, *end;
-	char line[512];
-	FILE *maps = MUST(fopen("/proc/self/maps", "r"));
-	fill_pattern(pattern, length, seed);
-	while (fgets(line, sizeof(line), maps))
-		if (strstr(line, "ferrule-ring") &&
-		    sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2 &&
-		    memmem(start, end - start, pattern, length))
-			return true;
-	return false;
 }

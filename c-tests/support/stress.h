@@ -47,8 +47,8 @@ int open_descriptors(void);
 int thread_count(void);
 /* The shared-memory rings that are mapped. */
 int ring_count(void);
-/* Whether one of them has this pattern in it. */
-bool rings_hold(uint32_t seed, size_t length);
+/* Those of them that have this pattern in them. */
+int rings_holding(uint32_t seed, size_t length);
 /* Bytes that malloc has handed out, on any thread. */
 int64_t heap_bytes(void);
 /* A number from /proc/self/status, such as that after "VmRSS:". */

@@ -78,11 +78,12 @@ impl Context {
         listed.filter(|context| context.cmd_fd.is_open())
     }
 
-    /// Like the next, -1 once the program has closed it.
+    /// -1 once the program has closed it.
     pub(super) fn cmd_fd(&self) -> RawFd {
         *self.cmd_fd.verified()
     }
 
+    /// -1 once the program has closed it.
     pub(super) fn async_fd(&self) -> RawFd {
         *self.async_events.reader().verified()
     }

@@ -55,7 +55,8 @@ impl<'a> Pass<'a> {
     pub fn deliver(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
         let tap = &self.visit.engine.links.tap;
         if tap.is_on() {
-            return tap.receive(packet, self.is_for_us(packet), || self.sort(packet, was_relayed));
+            let is_for_us = !tap.is_capturing() || self.is_for_us(packet);
+            return tap.receive(packet, is_for_us, || self.sort(packet, was_relayed));
         }
         self.sort(packet, was_relayed)
     }

@@ -5,6 +5,7 @@
 
 use super::descriptors::{self, Entry, Held, Role};
 use super::fork::NoFork;
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
@@ -57,6 +58,15 @@ impl Fd {
         let _guard = NoFork::begin();
         // SAFETY: the call takes no pointer and returns a new descriptor.
         unsafe { Ok(Self::adopt(syscall!(SYS_fcntl, number, libc::F_DUPFD_CLOEXEC, FIRST_OWN)?)) }
+    }
+
+    pub fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Self> {
+        let _guard = NoFork::begin();
+        let flags = flags | libc::O_CLOEXEC;
+        // SAFETY: the path is a C string, and the call returns a new descriptor.
+        unsafe {
+            Ok(Self::adopt(syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, mode)?))
+        }
     }
 
     pub fn socket(family: i32, kind: i32, protocol: i32) -> io::Result<Self> {

@@ -29,9 +29,7 @@ impl fmt::Display for Tag {
 
 fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Fd> {
     // Without O_NONBLOCK a FIFO would keep us waiting for its reader.
-    let flags = flags | libc::O_WRONLY | libc::O_CLOEXEC | libc::O_NONBLOCK;
-    // SAFETY: the path is a C string, and the call returns a new descriptor.
-    unsafe { Ok(Fd::adopt(syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, mode)?)) }
+    Fd::open(path, flags | libc::O_WRONLY | libc::O_NONBLOCK, mode)
 }
 
 /// A file that started empty and only grows.

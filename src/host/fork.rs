@@ -79,8 +79,7 @@ impl Drop for NoFork {
 /// Gives up in the end, since the other side may be waiting for this thread: in a signal handler,
 /// or in a fork handler of the program's.
 fn await_zero(count: &AtomicU32) -> bool {
-    let is_zero = || count.load(Ordering::SeqCst) == 0;
-    is_zero() || thread::wait_until(Duration::from_secs(1), is_zero)
+    thread::wait_until(Duration::from_secs(1), || count.load(Ordering::SeqCst) == 0)
 }
 
 extern "C" fn before_fork() {

@@ -5,7 +5,6 @@
 //! numbers are shared with every other release of Ferrule.
 
 use super::fd::{Fd, syscall};
-use super::fork::NoFork;
 use std::io;
 
 pub struct Marks(Fd);
@@ -13,10 +12,7 @@ pub struct Marks(Fd);
 impl Marks {
     /// Fails without `/proc`.
     pub fn open() -> io::Result<Self> {
-        let _guard = NoFork::begin();
-        let (path, flags) = (c"/proc/thread-self/ns/net", libc::O_RDONLY | libc::O_CLOEXEC);
-        // SAFETY: the path is a C string, and the call returns a new descriptor.
-        unsafe { Ok(Self(Fd::adopt(syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags)?))) }
+        Fd::open(c"/proc/thread-self/ns/net", libc::O_RDONLY, 0).map(Self)
     }
 
     pub fn set(&self, number: i64) -> io::Result<()> {

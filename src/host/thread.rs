@@ -62,7 +62,13 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
 ///
 /// There is a limit because the caller may be a signal handler, above that very step. It counts
 /// our own sleeps, so time in which the process was stopped does not count.
+#[inline]
 pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    is_done() || keep_waiting(limit, is_done)
+}
+
+#[cold]
+fn keep_waiting(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     const SPINS: u128 = 200;
     const SLEEP: Duration = Duration::from_micros(100);
     (0..SPINS + limit.as_nanos() / SLEEP.as_nanos()).any(|round| {

@@ -94,7 +94,6 @@ impl Switchboard {
     pub fn serve(&mut self, links: &Links, receiver: &impl Receiver) {
         let mut ready = self.fds[1..].iter().map(|fd| fd.revents != 0);
         let mut is_ready = || ready.next().unwrap_or(false);
-
         let mut accepted = Vec::new();
         for (listener, &address) in links.listeners.iter().zip(&links.addresses) {
             if is_ready() {
@@ -102,7 +101,6 @@ impl Switchboard {
             }
         }
         self.callers.retain_mut(|caller| !is_ready() || caller.serve(links, receiver));
-
         self.neighbours
             .iter()
             .filter(|_| is_ready())

@@ -47,8 +47,7 @@ impl Gate {
     /// For calls that come so thick that they would overlap for ever.
     #[inline]
     pub fn let_copies_go_first(&self) {
-        let none_waits = || self.0.load(Relaxed) % CALL < WAITING_COPY;
-        let _ = none_waits() || thread::wait_until(COPIES_TURN, none_waits);
+        thread::wait_until(COPIES_TURN, || self.0.load(Relaxed) % CALL < WAITING_COPY);
     }
 
     /// Stops new copies, and waits for those in progress.

@@ -17,6 +17,6 @@ mod registry;
 mod span;
 mod stack;
 
-pub use pages::{Call, Loss};
+pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};
 pub use span::{Dest, Source};

@@ -44,14 +44,14 @@ impl Call {
 
 /// A page that cannot be reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Loss {
+pub struct LostPage {
     pub page: usize,
     pub call: Call,
     /// Otherwise it is only protected.
     pub is_final: bool,
 }
 
-impl fmt::Display for Loss {
+impl fmt::Display for LostPage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let how = if self.is_final { "given up" } else { "protected" };
         write!(f, "its page at {:#x} was {how} by {}", self.page, CALLS[self.call as usize].1)
@@ -93,7 +93,7 @@ impl Pages {
     }
 
     #[inline]
-    pub fn check(&self, range: &Range<usize>, write: bool) -> Result<(), Loss> {
+    pub fn check(&self, range: &Range<usize>, write: bool) -> Result<(), LostPage> {
         if self.changed_end.load(Relaxed) <= range.start {
             Ok(())
         } else {
@@ -102,13 +102,13 @@ impl Pages {
     }
 
     #[cold]
-    fn search(&self, range: &Range<usize>, write: bool) -> Result<(), Loss> {
+    fn search(&self, range: &Range<usize>, write: bool) -> Result<(), LostPage> {
         let (start, end) = (self.changed_start.load(Relaxed), self.changed_end.load(Relaxed));
         for (page, state) in self.within(&(range.start.max(start)..range.end.min(end))) {
             let state = state.load(Relaxed);
             if state & if write { NO_WRITE } else { NO_READ } != 0 {
                 let call = CALLS[usize::from(state >> CALL_SHIFT)].0;
-                return Err(Loss { page, call, is_final: state & LOST != 0 });
+                return Err(LostPage { page, call, is_final: state & LOST != 0 });
             }
         }
         Ok(())

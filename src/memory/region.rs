@@ -1,7 +1,7 @@
 //! Ranges of memory that were found accessible when they were registered, and the way into them.
 
 use super::gate::Copying;
-use super::pages::Loss;
+use super::pages::LostPage;
 use super::registry::{Class, Registration};
 use super::{Dest, Source, heap, stack};
 use crate::host::address_space::{self, populate};
@@ -35,7 +35,7 @@ enum Backing {
 pub enum Unreachable {
     /// It is outside the region, or the region is not for writing.
     Outside,
-    Lost(Loss),
+    Lost(LostPage),
     /// A call of the program's that may give its pages up does not end.
     Changing,
 }

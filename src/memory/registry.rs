@@ -89,10 +89,9 @@ pub struct Registry {
 
 impl Registry {
     pub fn lock() -> Self {
-        let try_lock = || !IS_LOCKED.swap(true, Acquire);
         loop {
             let signals = NoSignals::begin();
-            if try_lock() || thread::wait_until(Duration::from_millis(10), try_lock) {
+            if thread::wait_until(Duration::from_millis(10), || !IS_LOCKED.swap(true, Acquire)) {
                 return Self { _signals: signals };
             }
         }

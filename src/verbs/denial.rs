@@ -1,7 +1,7 @@
 //! Why an access to memory was refused, and the words for it.
 
 use super::types::Access;
-use crate::memory::{Loss, Region, Unreachable};
+use crate::memory::{LostPage, Region, Unreachable};
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub enum Denial {
         key: u64,
         start: u64,
         size: u64,
-        loss: Loss,
+        page: LostPage,
     },
     Changing {
         key: u64,
@@ -51,8 +51,8 @@ impl Denial {
     pub(super) fn of(key: u64, memory: &Region, why: Unreachable) -> Self {
         match why {
             Unreachable::Outside => Self::UnknownKey { key },
-            Unreachable::Lost(loss) => {
-                Self::Lost { key, start: memory.address(), size: memory.len(), loss }
+            Unreachable::Lost(page) => {
+                Self::Lost { key, start: memory.address(), size: memory.len(), page }
             }
             Unreachable::Changing => Self::Changing { key },
         }
@@ -74,9 +74,9 @@ impl fmt::Display for Denial {
             ),
             Self::Qp { key, allowed } => write!(f, "key {key:#x} works only on QP {allowed:#x}"),
             Self::Job { key, allowed } => write!(f, "key {key:#x} works only in job {allowed}"),
-            Self::Lost { key, start, size, loss } => write!(
+            Self::Lost { key, start, size, page } => write!(
                 f,
-                "the region of key {key:#x} is {start:#x}..{:#x}, and {loss}",
+                "the region of key {key:#x} is {start:#x}..{:#x}, and {page}",
                 start + size
             ),
             Self::Changing { key } => {

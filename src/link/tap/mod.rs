@@ -51,6 +51,10 @@ impl Tap {
         self.is_lossy.load(Relaxed)
     }
 
+    pub fn is_capturing(&self) -> bool {
+        self.capture.is_some()
+    }
+
     /// Stops all packets in both directions, or lets them pass again.
     pub fn cut(&self, is_cut: bool) {
         self.is_cut.store(is_cut, Relaxed);
@@ -64,7 +68,7 @@ impl Tap {
         is_cut
     }
 
-    /// Stands between a link and `deliver`.
+    /// Stands between a link and `deliver`. Only a capture looks at `is_for_us`.
     #[cold]
     #[inline(never)]
     pub fn receive(
