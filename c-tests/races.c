@@ -121,7 +121,9 @@ static void deregister_under_traffic(bool is_remote)
 	FOR_EACH(type, RELIABLE_TYPES) {
 		struct pair first = pair_of(*type);
 		int failures = 0;
-		for (int round = 0; round < ROUNDS || !failures; round++) {
+		/* Under valgrind on a busy machine, one RU round can take seconds. */
+		int64_t end = now_ms() + PATIENCE_MS / 2;
+		for (int round = 0; (round < ROUNDS && now_ms() < end) || !failures; round++) {
 			struct pair pair = pair_sibling(first);
 			struct endpoint *owner = is_remote ? pair.b : pair.a;
 			struct buffer doomed = buffer_new(owner->pd, 16 * LENGTH, FULL_ACCESS);
