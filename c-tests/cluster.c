@@ -35,15 +35,6 @@ static struct endpoint *join_cluster(int rank)
 	return self;
 }
 
-/* Sleeps between polls, so that thirty-two of these leave the cores to those with work. */
-static struct ibv_wc await_drowsily(struct ibv_cq *cq)
-{
-	struct ibv_wc wc;
-	for (int64_t start = now_ms(); ibv_poll_cq(cq, 1, &wc) == 0; sleep_ms(10))
-		CHECK(now_ms() - start < 2 * PATIENCE_MS);
-	return wc;
-}
-
 static void send_to_all(struct endpoint *self, int rank, int round)
 {
 	for (int peer = 0; peer < RANKS; peer++) {
@@ -60,7 +51,7 @@ static void check_round(struct endpoint *self, int rank, int round, int dead)
 	int alive = dead == NOBODY ? RANKS : RANKS - 1;
 	bool heard[RANKS] = { false }, ended[RANKS] = { false };
 	for (int i = 0; i < alive; i++) {
-		struct ibv_wc wc = await_drowsily(self->recv_cq);
+		struct ibv_wc wc = next_completion_sleeping(self->recv_cq);
 		CHECK_EQ(wc.status, IBV_WC_SUCCESS);
 		CHECK(wc.src_qp < RANKS && !heard[wc.src_qp] && wc.byte_len == LENGTH);
 		heard[wc.src_qp] = true;
@@ -69,7 +60,7 @@ static void check_round(struct endpoint *self, int rank, int round, int dead)
 	}
 	/* The request to the dead peer ends last: the others do not wait behind it. */
 	for (int i = 0; i < RANKS; i++) {
-		struct ibv_wc wc = await_drowsily(self->send_cq);
+		struct ibv_wc wc = next_completion_sleeping(self->send_cq);
 		CHECK_EQ(wc.status, i < alive ? IBV_WC_SUCCESS : IBV_WC_RETRY_EXC_ERR);
 		CHECK(!ended[wc.wr_id] && ((int)wc.wr_id == dead) == (i == alive));
 		ended[wc.wr_id] = true;

@@ -2,91 +2,16 @@
  * and a bad one is dropped and harms nothing. Whoever runs a case checks the counter that it names.
  */
 #include <arpa/inet.h>
-#include <netinet/ip.h>
-#include <netinet/udp.h>
 #include <string.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include "support/child.h"
 #include "support/job.h"
+#include "support/packet.h"
 #include "support/work.h"
 
-enum { ROCE_PORT = 4791, UET_PORT = 4793, SOURCE_PORT = 50000, PAYLOAD = 16, TRAILER = 4 };
-enum { BTH = 12, DETH = 8, UD_SEND_ONLY = 0x64, RC_SEND_ONLY = 0x04 };
-
-/* The headers that the kernel will write are here too, because the checksums cover them. */
-struct packet {
-	struct iphdr ip;
-	struct udphdr udp;
-	uint8_t bytes[128];
-	size_t length;
-};
-
-static uint32_t crc(uint32_t polynomial, uint32_t state, const void *data, size_t length)
-{
-	for (size_t i = 0; i < length; i++) {
-		state ^= ((const uint8_t *)data)[i];
-		for (int bit = 0; bit < 8; bit++)
-			state = state >> 1 ^ (state & 1 ? polynomial : 0);
-	}
-	return state;
-}
-
-static void put32(uint8_t *at, uint32_t value)
-{
-	memcpy(at, &(uint32_t){ htonl(value) }, 4);
-}
-
-static struct packet packet_to(uint16_t port)
-{
-	uint32_t loopback = htonl(INADDR_LOOPBACK);
-	return (struct packet){
-		.ip = { .version = 4,
-			.ihl = 5,
-			.frag_off = htons(IP_DF),
-			.protocol = IPPROTO_UDP,
-			.saddr = loopback,
-			.daddr = loopback },
-		.udp = { .source = htons(SOURCE_PORT), .dest = htons(port) },
-	};
-}
-
-/* Appends the ICRC of RoCEv2 or the CRC-32C of UET. */
-static struct packet sealed(struct packet packet)
-{
-	size_t udp_length = sizeof(packet.udp) + packet.length;
-	packet.udp.len = htons(udp_length + TRAILER);
-	packet.ip.tot_len = htons(sizeof(packet.ip) + udp_length + TRAILER);
-
-	uint8_t *trailer = packet.bytes + packet.length;
-	if (ntohs(packet.udp.dest) == UET_PORT) {
-		put32(trailer, ~crc(0x82f63b78, ~0u, &packet.ip.saddr, 8 + udp_length));
-	} else {
-		struct packet masked = packet;
-		masked.ip.tos = masked.ip.ttl = masked.bytes[4] = 0xff;
-		masked.ip.check = masked.udp.check = 0xffff;
-		uint32_t state = crc(0xedb88320, ~0u, &(uint64_t){ UINT64_MAX }, 8);
-		put32(trailer, __builtin_bswap32(~crc(0xedb88320, state, &masked,
-						      sizeof(masked.ip) + udp_length)));
-	}
-	packet.length += TRAILER;
-	return packet;
-}
-
-static void inject(struct packet packet)
-{
-	int fd = socket(AF_INET, SOCK_DGRAM, 0);
-	struct sockaddr_in from = { AF_INET, packet.udp.source, { packet.ip.saddr }, { 0 } };
-	struct sockaddr_in to = { AF_INET, packet.udp.dest, { packet.ip.daddr }, { 0 } };
-	/* This makes the IP id 0. */
-	CHECK_OK(
-		setsockopt(fd, IPPROTO_IP, IP_MTU_DISCOVER, &(int){ IP_PMTUDISC_DO }, sizeof(int)));
-	CHECK_OK(bind(fd, (struct sockaddr *)&from, sizeof(from)));
-	CHECK_EQ(sendto(fd, packet.bytes, packet.length, 0, (struct sockaddr *)&to, sizeof(to)),
-		 packet.length);
-	CHECK_OK(close(fd));
-}
+enum { PAYLOAD = 16, DETH = 8, UD_SEND_ONLY = 0x64, RC_SEND_ONLY = 0x04 };
 
 /* A send of pattern 1 that `to` would accept, still without its trailer. */
 static struct packet send_for(const struct endpoint *to)
@@ -197,10 +122,10 @@ TEST(every_truncation)
 	}
 }
 
-/* Hands a packet to slot 0 as a neighbour would that had received it from `source`. */
+/* Hands a packet to slot 0 as a local peer would that had received it from `source`. */
 static void relay(struct packet packet, const char *source)
 {
-	enum { VERSION = 1, RELAY = 2, SOURCE_AT = 7, PACKET_AT = 23 };
+	enum { VERSION = 2, RELAY = 2, SOURCE_AT = 7, PACKET_AT = 23 };
 	uint8_t message[PACKET_AT + sizeof(packet.bytes)] = { VERSION, RELAY };
 	CHECK_EQ(inet_pton(AF_INET6, source, message + SOURCE_AT), 1);
 	memcpy(message + PACKET_AT, packet.bytes, packet.length);

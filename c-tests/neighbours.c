@@ -1,10 +1,8 @@
 /* Processes on one address that start together, are stopped or are killed. */
 #include <arpa/inet.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "support/stress.h"
@@ -118,14 +116,6 @@ TEST(a_full_address_has_room_again_after_a_kill)
 	transfer(pair_of(IBV_QPT_RC), IBV_WR_SEND, LENGTH);
 }
 
-static void stop(struct child child)
-{
-	int status;
-	CHECK_OK(kill(child.pid, SIGSTOP));
-	CHECK_EQ(waitpid(child.pid, &status, WUNTRACED), child.pid);
-	CHECK(WIFSTOPPED(status));
-}
-
 TEST(a_stopped_peer_holds_up_only_its_own_requests)
 {
 	enum { QUEUED = 64 };
@@ -141,7 +131,7 @@ TEST(a_stopped_peer_holds_up_only_its_own_requests)
 	round_trip(ru, LENGTH, 1);
 
 	/* More than its ring or its socket holds. */
-	stop(sleeper);
+	child_stop(sleeper);
 	fill_pattern(rc->buffer.data, rc->buffer.length, 2);
 	for (int i = 0; i < QUEUED; i++) {
 		post_new(rc, IBV_WR_RDMA_WRITE, rc->buffer.length);
@@ -152,7 +142,7 @@ TEST(a_stopped_peer_holds_up_only_its_own_requests)
 		use_both(newcomer, round);
 	EXPECT_NOTHING(rc->send_cq);
 
-	CHECK_OK(kill(sleeper.pid, SIGCONT));
+	child_continue(sleeper);
 	for (int i = 0; i < QUEUED; i++)
 		EXPECT_OK(rc->send_cq);
 	fill_blank(rc->buffer.data, rc->buffer.length);
@@ -179,7 +169,7 @@ TEST(the_first_process_is_stopped)
 {
 	struct child first = child_start(talk_to_oneself, 0);
 	hear_done(first.channel);
-	stop(first);
+	child_stop(first);
 	struct child second = child_start(target, 1);
 	use_both(start_target(second, PARENT_RANK), 1);
 	child_kill(first);

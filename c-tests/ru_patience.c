@@ -1,10 +1,8 @@
 /* The RU failures that take seconds. They sleep through them, so they can run beside other tests.
  */
-#include <signal.h>
-#include <sys/wait.h>
-
 #include "support/child.h"
 #include "support/job.h"
+#include "support/outside.h"
 #include "support/work.h"
 
 enum { JOB = 42, LENGTH = 3000 };
@@ -41,15 +39,6 @@ static int64_t outlast(struct endpoint *doomed, struct pair healthy, enum ibv_wc
 	return now_ms() - start;
 }
 
-/* The same queue pair as the endpoint's, aimed at another peer. */
-static struct endpoint redirected(const struct endpoint *endpoint, struct address peer)
-{
-	struct endpoint copy = *endpoint;
-	copy.ah = NULL;
-	endpoint_connect(&copy, peer);
-	return copy;
-}
-
 TEST(a_send_that_never_finds_a_receive)
 {
 	struct pair pair = pair_of(IBV_QPT_RU);
@@ -59,14 +48,14 @@ TEST(a_send_that_never_finds_a_receive)
 
 TEST(a_silent_peer_delays_no_other)
 {
+	use_setting("PEER_TIMEOUT", "1");
 	struct child child = child_start(sleeper, JOB + 1);
 	struct endpoint *self = connect_over(child.channel, ru_open(JOB, ANY_QPN));
 	COMPLETE_NEW(self, IBV_WR_RDMA_WRITE, LENGTH, IBV_WC_SUCCESS);
-	struct endpoint doomed = redirected(self, self->peer);
+	struct endpoint doomed = endpoint_redirected(self, self->peer);
 
 	/* Stopped, it keeps its number and answers nothing. */
-	CHECK_OK(kill(child.pid, SIGSTOP));
-	CHECK_EQ(waitpid(child.pid, NULL, WUNTRACED), child.pid);
+	child_stop(child);
 	outlast(&doomed, pair_connect(self, ru_open(JOB, ANY_QPN)), IBV_WC_RETRY_EXC_ERR);
 	child_kill(child);
 }

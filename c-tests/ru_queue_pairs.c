@@ -185,25 +185,78 @@ TEST(a_shared_receive_queue)
 	transfer(second, IBV_WR_SEND_WITH_IMM, 3000);
 }
 
-TEST(the_number_of_an_rc_queue_pair_is_not_that_queue_pair)
+/* An endpoint whose PD has no RU queue pair yet, and so no PIDonFEP. */
+static struct endpoint *in_new_domain(struct endpoint *endpoint)
 {
-	struct pair rc = pair_of(IBV_QPT_RC);
-	struct endpoint *ru = ru_open(1, ANY_QPN);
-	struct ibv_qp_init_attr_ex attr = qp_init_attr(ru);
-	attr.pd = rc.b->pd;
-	attr.send_cq = attr.recv_cq = rc.b->recv_cq;
-	attr.job_key = MUST(ibv_create_jkey(attr.pd, job_join(rc.b->context, 1, 0)));
-	attr.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
-	attr.create_flags = IBV_QP_CREATE_SOURCE_QPN;
-	attr.source_qpn = rc.b->qp->qp_num;
-	struct ibv_qp *twin = MUST(ibv_create_qp_ex(rc.b->context, &attr));
-	CHECK_EQ(twin->qp_num, rc.b->qp->qp_num);
+	endpoint->pd = MUST(ibv_alloc_pd(endpoint->context));
+	endpoint->job_key = MUST(ibv_create_jkey(endpoint->pd, endpoint->job));
+	return endpoint;
+}
 
-	post_recv(rc.b);
-	COMPLETE_NEW(rc.a, IBV_WR_SEND, 8, IBV_WC_SUCCESS);
-	CHECK_OK(set_state(twin, IBV_QPS_RESET));
-	EXPECT_OK(rc.b->recv_cq);
+/* Its PIDonFEP is too low for a RoCE number to have it. */
+static struct endpoint *ru_model(void)
+{
+	struct endpoint *model = ru_open(JOB, relative_qpn(3, 1));
+	model->options.cap = (struct ibv_qp_cap){ 1, 1, 1, 1, 0 };
+	return model;
+}
 
-	CHECK_OK(ibv_attach_mr(twin, rc.b->buffer.mr));
-	COMPLETE_NEW(rc.a, IBV_WR_RDMA_WRITE, 8, IBV_WC_REM_ACCESS_ERR);
+TEST(the_number_of_a_roce_queue_pair_is_in_use)
+{
+	struct endpoint *ru = ru_model();
+	FOR_EACH(type, ROCE_TYPES) {
+		note("%s", type_name(*type));
+		struct pair roce = pair_of(*type);
+		uint32_t number = roce.b->qp->qp_num;
+		CHECK_REFUSED(try_create(in_new_domain(ru), number, true), EADDRINUSE);
+		transfer(roce, IBV_WR_SEND, 100);
+
+		pair_close(roce);
+		struct ibv_qp *successor = MUST(try_create(ru, number, true));
+		CHECK_EQ(successor->qp_num, number);
+		CHECK_OK(ibv_destroy_qp(successor));
+		CHECK_OK(ibv_destroy_jkey(ru->job_key));
+		CHECK_OK(ibv_dealloc_pd(ru->pd));
+	}
+}
+
+TEST(a_new_roce_number_is_not_that_of_an_ru_queue_pair)
+{
+	enum { TAKEN = 32 };
+	struct endpoint *ru = ru_model();
+	struct options options = default_options(IBV_QPT_RC);
+	struct endpoint *rc = endpoint_open(&options);
+
+	/* Those that would come next, and stay clear of the model's PIDonFEP. */
+	uint32_t first = rc->qp->qp_num + 1, end = first;
+	for (; end < first + TAKEN && (end & IBV_QPN_UET_PID_ON_FEP_MASK) > 3; end++)
+		MUST(try_create(in_new_domain(ru), end, true));
+	for (int i = 0; i < 2 * TAKEN; i++) {
+		uint32_t number = endpoint_sibling(rc)->qp->qp_num;
+		CHECK(number < first || number >= end);
+	}
+}
+
+TEST(a_new_ru_number_is_not_that_of_a_roce_queue_pair)
+{
+	enum { RESOURCE_INDICES = 4096 };
+	struct endpoint *ru = in_new_domain(ru_model());
+	struct options options = default_options(IBV_QPT_RC);
+	uint32_t taken = endpoint_open(&options)->qp->qp_num;
+
+	/* The PD gets the PIDonFEP in that number, and then every resource index that is free. */
+	MUST(try_create(ru, absolute_qpn(taken & IBV_QPN_UET_PID_ON_FEP_MASK, 0), false));
+	for (int i = 0; i < RESOURCE_INDICES - 1; i++)
+		CHECK(MUST(try_create(ru, ANY_QPN, true))->qp_num != taken);
+	CHECK_REFUSED(try_create(ru, ANY_QPN, true), ENOSPC);
+}
+
+/* Programs use their rank as the PIDonFEP, and must not find such a number taken by chance. */
+TEST(roce_numbers_leave_the_low_pids_on_fep_free)
+{
+	struct options options = default_options(IBV_QPT_RC);
+	options.cap = (struct ibv_qp_cap){ 1, 1, 1, 1, 0 };
+	struct endpoint *rc = endpoint_open(&options);
+	for (int i = 0; i < 5000; i++)
+		CHECK((endpoint_sibling(rc)->qp->qp_num & IBV_QPN_UET_PID_ON_FEP_MASK) >= 1024);
 }

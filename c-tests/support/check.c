@@ -47,11 +47,23 @@ void *check_pointer(const char *file, int line, const char *text, void *pointer)
 	return pointer;
 }
 
-int64_t now_ms(void)
+int64_t now_us(void)
 {
 	struct timespec now;
 	CHECK_OK(clock_gettime(CLOCK_MONOTONIC, &now));
-	return now.tv_sec * INT64_C(1000) + now.tv_nsec / 1000000;
+	return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
+}
+
+int64_t now_ms(void)
+{
+	return now_us() / 1000;
+}
+
+int64_t thread_cpu_us(void)
+{
+	struct timespec used;
+	CHECK_OK(clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used));
+	return used.tv_sec * INT64_C(1000000) + used.tv_nsec / 1000;
 }
 
 void sleep_ms(int ms)

@@ -47,8 +47,12 @@ __attribute__((format(printf, 1, 2))) void note(const char *format, ...);
 /* How long to wait for what must happen, and how long to watch for what must not. */
 enum { PATIENCE_MS = 20000, QUIET_MS = 30 };
 
+int64_t now_us(void);
 int64_t now_ms(void);
 void sleep_ms(int ms);
+/* The CPU time of this thread. Unlike the time of day, it stands still while others have the core.
+ */
+int64_t thread_cpu_us(void);
 
 /* Whether `fd` becomes readable within `ms`. */
 bool is_readable(int fd, int ms);

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -40,8 +41,34 @@ void child_join(struct child child)
 void child_kill(struct child child)
 {
 	CHECK_OK(kill(child.pid, SIGKILL));
+	child_join_killed(child);
+}
+
+void child_join_killed(struct child child)
+{
 	int status = reap(child);
 	CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+}
+
+void child_stop(struct child child)
+{
+	int status;
+	CHECK_OK(kill(child.pid, SIGSTOP));
+	CHECK_EQ(waitpid(child.pid, &status, WUNTRACED), child.pid);
+	CHECK(WIFSTOPPED(status));
+}
+
+void child_continue(struct child child)
+{
+	CHECK_OK(kill(child.pid, SIGCONT));
+}
+
+void *shared_new(size_t length)
+{
+	void *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
+			    0);
+	CHECK(memory != MAP_FAILED);
+	return memory;
 }
 
 void become_nobody(void)

@@ -16,6 +16,14 @@ struct child child_start(void (*body)(int channel, int argument), int argument);
 /* Waits for the child, which must succeed. */
 void child_join(struct child child);
 void child_kill(struct child child);
+/* Waits for a child that kills itself. */
+void child_join_killed(struct child child);
+/* Sends SIGSTOP, and returns once it has taken effect. */
+void child_stop(struct child child);
+void child_continue(struct child child);
+
+/* Memory that children started later share with this process. It starts as zeros. */
+void *shared_new(size_t length);
 
 /* For a child of root's. */
 void become_nobody(void);

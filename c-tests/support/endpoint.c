@@ -293,6 +293,14 @@ void endpoint_connect(struct endpoint *endpoint, struct address peer)
 	advance_to(endpoint, IBV_QPS_RTS);
 }
 
+struct endpoint endpoint_redirected(const struct endpoint *endpoint, struct address peer)
+{
+	struct endpoint copy = *endpoint;
+	copy.ah = NULL;
+	endpoint_connect(&copy, peer);
+	return copy;
+}
+
 struct endpoint *connect_over(int channel, struct endpoint *endpoint)
 {
 	struct address mine = endpoint_address(endpoint), theirs;

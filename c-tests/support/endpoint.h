@@ -10,9 +10,9 @@ enum { KIB = 1024, MIB = 1024 * KIB };
 enum {
 	RC_INIT_MASK = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
 	RC_RTR_MASK = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-		      IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
 	RC_RTS_MASK = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-		      IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
+		IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
 };
 
 enum api { POST_SEND, BUILDERS };
@@ -97,7 +97,9 @@ void endpoint_close(struct endpoint *endpoint);
 struct address endpoint_address(const struct endpoint *endpoint);
 /* Takes the queue pair from RESET to RTS, and aims its requests at `peer`. */
 void endpoint_connect(struct endpoint *endpoint, struct address peer);
-/* The same with another process, which makes this call at its end of the channel. */
+/* The same RU or UD queue pair as the endpoint's, aimed at another peer. */
+struct endpoint endpoint_redirected(const struct endpoint *endpoint, struct address peer);
+/* Like endpoint_connect with another process, which makes this call at its end of the channel. */
 struct endpoint *connect_over(int channel, struct endpoint *endpoint);
 
 /* `b` is on the last device of the list, so with two devices the traffic crosses between them. */

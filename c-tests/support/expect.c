@@ -28,6 +28,26 @@ struct ibv_wc next_completion(struct ibv_cq *cq)
 	return wc;
 }
 
+struct ibv_wc next_completion_spinning(struct ibv_cq *cq)
+{
+	struct ibv_wc wc;
+	int count;
+	for (int64_t start = now_ms(); (count = ibv_poll_cq(cq, 1, &wc)) == 0;)
+		CHECK(now_ms() - start < PATIENCE_MS);
+	CHECK_EQ(count, 1);
+	return wc;
+}
+
+struct ibv_wc next_completion_sleeping(struct ibv_cq *cq)
+{
+	struct ibv_wc wc;
+	int count;
+	for (int64_t start = now_ms(); (count = ibv_poll_cq(cq, 1, &wc)) == 0; sleep_ms(10))
+		CHECK(now_ms() - start < 2 * PATIENCE_MS);
+	CHECK_EQ(count, 1);
+	return wc;
+}
+
 struct ibv_cq_ex *start_poll(struct ibv_cq *cq)
 {
 	struct ibv_cq_ex *extended = (struct ibv_cq_ex *)cq;

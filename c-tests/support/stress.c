@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <malloc.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,12 +88,18 @@ void exchange(struct pair pair, unsigned int seed)
 	}
 }
 
-struct endpoint *ranked_endpoint(enum ibv_qp_type type, int rank)
+struct options ranked_options(enum ibv_qp_type type, int rank)
 {
 	struct options options = default_options(type);
 	options.job_id = 1000 + rank;
 	options.qpn = absolute_qpn(rank, 0);
 	options.attr.timeout = 17;
+	return options;
+}
+
+struct endpoint *ranked_endpoint(enum ibv_qp_type type, int rank)
+{
+	struct options options = ranked_options(type, rank);
 	return endpoint_open(&options);
 }
 
@@ -139,6 +146,14 @@ void exchange_step(void *pair)
 {
 	static atomic_uint seed;
 	exchange(*(struct pair *)pair, seed++);
+}
+
+void stay_on_one_core(void)
+{
+	cpu_set_t cores;
+	CPU_ZERO(&cores);
+	CPU_SET(sched_getcpu(), &cores);
+	CHECK_OK(sched_setaffinity(0, sizeof(cores), &cores));
 }
 
 static int count_entries(const char *path)

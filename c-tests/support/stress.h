@@ -21,6 +21,8 @@ void exchange(struct pair pair, unsigned int seed);
 
 /* An endpoint that is unique by `rank`, and that an RU peer of any job can reach. */
 struct endpoint *ranked_endpoint(enum ibv_qp_type type, int rank);
+/* Its options, for a case to change. */
+struct options ranked_options(enum ibv_qp_type type, int rank);
 /* Writes a pattern to the peer's buffer and reads it back. */
 void round_trip(struct endpoint *from, size_t length, uint32_t seed);
 
@@ -39,6 +41,9 @@ void await_step(struct repeater *repeater);
 void stop_repeating(struct repeater *repeater);
 /* A step for a `struct pair *` from pair_for_exchange(). */
 void exchange_step(void *pair);
+
+/* Confines this thread, and the threads and processes that it starts, to its present core. */
+void stay_on_one_core(void);
 
 /* On the udp link a device keeps a socket for each UET source port, up to this many. */
 enum { ENTROPY_SOCKETS = 32 };

@@ -58,6 +58,10 @@ size_t payload_offset(const struct endpoint *to);
 
 /* The next completion, whatever its status. */
 struct ibv_wc next_completion(struct ibv_cq *cq);
+/* The same without giving up the core, as most programs poll. */
+struct ibv_wc next_completion_spinning(struct ibv_cq *cq);
+/* The same with a sleep between polls, for a wait of seconds or among many processes. */
+struct ibv_wc next_completion_sleeping(struct ibv_cq *cq);
 /* Leaves an extended CQ at its next completion, which must be a success. */
 struct ibv_cq_ex *start_poll(struct ibv_cq *cq);
 

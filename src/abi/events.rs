@@ -4,18 +4,21 @@
 //! pair. It dereferences the record's handle before it calls us. Destroying an object therefore
 //! takes its unread records back, and waits for the program to acknowledge those that it has read.
 
-use crate::host::fd::{self, Fd, Lent, syscall};
+use crate::host::fd::{self, Fd, Lent};
+use crate::host::fork::NoFork;
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, log};
 use crate::verbs::Notify;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use std::collections::VecDeque;
-use std::os::fd::RawFd;
+use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::time::Duration;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// `ib_uverbs_async_event_desc`. Its first member alone is `ib_uverbs_comp_event_desc`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Record {
     element: u64,
@@ -47,16 +50,15 @@ impl Stream {
     }
 
     fn new(record_len: usize) -> Result<Self> {
-        let mut ends: [RawFd; 2] = [-1; 2];
-        let kind = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC;
-        // SAFETY: the kernel writes two new descriptors, of which we adopt the second.
-        let writer = unsafe {
-            syscall!(SYS_socketpair, libc::AF_UNIX, kind, 0, ends.as_mut_ptr())
-                .map_err(|cause| Error::system(&cause, format_args!("no descriptor for events")))?;
-            Fd::adopt(ends[1] as usize)
-        };
+        let _guard = NoFork::begin();
+        let (reader, writer) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+                .map_err(|cause| {
+                    Error::system(&cause.into(), format_args!("no descriptor for events"))
+                })?;
+        let (writer, reader) = (Fd::from_owned(writer), Lent::new(reader.into_raw_fd()));
         let (overflow, has_overflow) = Default::default();
-        Ok(Self { reader: Lent::new(ends[0]), writer, record_len, overflow, has_overflow })
+        Ok(Self { reader, writer, record_len, overflow, has_overflow })
     }
 
     pub fn reader(&self) -> &Lent {
@@ -97,27 +99,15 @@ impl Stream {
     }
 
     fn send(&self, record: &Record) -> bool {
-        let (fd, flags) = (self.writer.raw(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
-        // SAFETY: the kernel reads no more than the record.
-        unsafe { syscall!(SYS_sendto, *fd, &raw const *record, self.record_len, flags, 0, 0) }
-            .is_ok()
+        let bytes = &record.as_bytes()[..self.record_len];
+        net::send(self.writer.raw(), bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok()
     }
 
     fn take_back(&self) -> Option<Record> {
-        let (mut record, len) = (Record::default(), self.record_len);
-        // SAFETY: the kernel writes no more than the record, and any bytes make one.
-        let got = unsafe {
-            syscall!(
-                SYS_recvfrom,
-                *self.reader.verified(),
-                &raw mut record,
-                len,
-                libc::MSG_DONTWAIT,
-                0,
-                0
-            )
-        };
-        got.is_ok_and(|got| got == len).then_some(record)
+        let mut record = Record::default();
+        let bytes = &mut record.as_mut_bytes()[..self.record_len];
+        let (len, _) = net::recv(self.reader.verified(), bytes, RecvFlags::DONTWAIT).ok()?;
+        (len == self.record_len).then_some(record)
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a device says about itself, in the structures of `<infiniband/verbs.h>`.
 
 use super::sys::*;
-use crate::host::counters::Counter;
+use crate::host::counters::{Counter, PROCESS};
 use crate::host::interfaces::DeviceInfo;
 use crate::host::settings::Limits;
 use crate::verbs::{PORT, QpAttr};
@@ -126,8 +126,8 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
         max_msg_sz: limits.max_msg_size,
         pkey_tbl_len: 1,
         // Of this process, on all its devices.
-        bad_pkey_cntr: Counter::PkeyViolations.get().try_into().unwrap_or(u32::MAX),
-        qkey_viol_cntr: Counter::QkeyViolations.get().try_into().unwrap_or(u32::MAX),
+        bad_pkey_cntr: PROCESS.get(Counter::PkeyViolations).try_into().unwrap_or(u32::MAX),
+        qkey_viol_cntr: PROCESS.get(Counter::QkeyViolations).try_into().unwrap_or(u32::MAX),
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_EDR,

@@ -3,14 +3,20 @@
 //! Requests and answers are JSON objects. An answer with the member `error` is a refusal.
 
 use super::Engine;
-use super::station::{Active, Station};
+use super::endpoint::{Endpoint, EndpointId};
+use super::host::Host;
 use crate::host::log::{debug, warning};
 use crate::host::{Result, bail, counters, ensure, error};
+use crate::link::Links;
 use crate::transport::roce::RoceQp;
+use crate::transport::uet;
 use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuNumber, RuQp};
 use serde_json::{Map, Value, json};
 
-impl Engine {
+type Roce = Endpoint<RoceQp, Host>;
+type Ru = Endpoint<uet::Endpoint, Host>;
+
+impl Engine<Host> {
     pub(super) fn answer_requests(&self) {
         for request in self.links.take_requests() {
             let asked = serde_json::from_str(&request.text).unwrap_or_default();
@@ -48,22 +54,25 @@ impl Engine {
     /// Fails a QP as a NIC does after an internal error.
     fn fail_qp(&self, number: u32, caller: u32) -> Result<()> {
         let absent = || error!(ENOENT, "{} has no QP {number:#x}", self.adapter.info.name);
-        let station = self.stations.read().roce.get(&number).cloned();
-        let Some(station) = station else {
-            let find = |it: RuNumber| self.stations.read().ru.get(&it.pid_on_fep()).cloned();
-            let station = RuNumber::new(number).ok().and_then(find).ok_or_else(absent)?;
-            let mut ru = station.active.lock();
-            let found = ru.endpoint.qps().find(|(_, found)| found.qp.number == number);
-            let (key, found) = found.ok_or_else(absent)?;
-            let attr = announce_failure(&found.qp, caller)?;
-            return ru.modify_qp(self, key, &attr, AttrMask::STATE);
+        let fail_roce = |roce: &mut RoceQp, _| {
+            let attr = announce_failure(&mut roce.qp, caller)?;
+            roce.modify((attr, roce.qp.peer), AttrMask::STATE);
+            Ok(())
         };
-        let mut outcome = Err(absent());
-        station.run(self.visit(), |Active { roce, .. }| {
-            let attr = announce_failure(&roce.qp, caller);
-            outcome = attr.map(|attr| roce.modify((attr, roce.qp.peer), AttrMask::STATE));
-        });
-        outcome
+        let fail_ru = |ru: &mut uet::Endpoint, _| {
+            let (key, _) =
+                ru.qps().find(|(_, found)| found.qp.number == number).ok_or_else(absent)?;
+            let attr = announce_failure(&mut ru.qp(key).qp, caller)?;
+            ru.modify_qp(key, &attr, AttrMask::STATE)
+        };
+        let worker = self.worker.lock();
+        let outcome = worker
+            .with(self, EndpointId::Qp(number), |it: &mut Roce| it.change(self, fail_roce))
+            .or_else(|| {
+                let id = EndpointId::Ru(RuNumber::new(number).ok()?.pid_on_fep());
+                worker.with(self, id, |it: &mut Ru| it.change(self, fail_ru))
+            });
+        outcome.unwrap_or_else(|| Err(absent()))
     }
 
     fn describe_roce(&self, roce: &mut RoceQp) -> Value {
@@ -79,14 +88,19 @@ impl Engine {
     }
 
     fn describe(&self) -> Value {
-        let stations: Vec<_> = self.stations.read().roce.values().cloned().collect();
-        let roce =
-            |station: &Station| Some(self.describe_roce(&mut station.active.lock().as_mut()?.roce));
-        let mut qps: Vec<_> = stations.iter().filter_map(|station| roce(station)).collect();
-        let stations: Vec<_> = self.stations.read().ru.values().cloned().collect();
-        for station in stations {
-            qps.extend(station.active.lock().endpoint.qps().map(|(_, ru)| describe_ru(ru)));
+        let (worker, mut qps) = (self.worker.lock(), Vec::new());
+        for &id in worker.endpoints.keys() {
+            match id {
+                EndpointId::Qp(_) => worker.with(self, id, |it: &mut Roce| {
+                    qps.push(self.describe_roce(&mut it.transport))
+                }),
+                EndpointId::Ru(_) => worker.with(self, id, |it: &mut Ru| {
+                    qps.extend(it.transport.qps().map(|(_, ru)| describe_ru(ru)))
+                }),
+                EndpointId::Cm | EndpointId::Stray => None,
+            };
         }
+        drop(worker);
         qps.sort_by_key(|qp| qp["number"].as_u64());
 
         let interface = &self.adapter.info.interface;
@@ -97,7 +111,7 @@ impl Engine {
                 "name": self.adapter.info.name,
                 "netdev": interface.name,
                 "addresses": interface.addresses.iter().map(ToString::to_string).collect::<Value>(),
-                "slot": self.links.slot.number(),
+                "slot": self.links.slot().number(),
                 "port": if self.port.is_active() { "active" } else { "down" },
                 "local_link": self.links.name_of_link(Some(interface.addresses[0])),
                 "remote_link": self.links.name_of_link(None),
@@ -108,7 +122,7 @@ impl Engine {
 }
 
 /// Tells the user and the program that `qp` fails, and returns its attributes from then on.
-fn announce_failure(qp: &Qp, caller: u32) -> Result<QpAttr> {
+fn announce_failure(qp: &mut Qp, caller: u32) -> Result<QpAttr> {
     let (number, state) = (qp.number, qp.state());
     let can_fail = !matches!(state, QpState::Reset | QpState::Error);
     ensure!(can_fail, EINVAL, "QP {number:#x} is in {}", state_name(state));

@@ -1,20 +1,20 @@
-//! What a process still owes when it exits: its ACKs and its counters.
+//! What a process still owes when it exits: a word to its peers, and its counters.
 
-use super::Engine;
-use super::device::OPEN;
+use super::endpoint::EndpointId;
+use super::host::OPEN;
+use super::{Engine, Platform};
 use crate::host::file::{self, File};
 use crate::host::log::{self, warning};
+use crate::host::sync::atomic::AtomicBool;
 use crate::host::thread::{self, NoCancel};
-use crate::host::{clock, counters, fd, settings};
+use crate::host::tuning::{EXIT_WAIT, LOCK_WAIT};
+use crate::host::{counters, settings};
+use crate::link::{Links, Scope};
 use arrayvec::ArrayVec;
 use std::ffi::CStr;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
-use std::time::Duration;
-
-/// How long an exit waits for a progress thread.
-const PATIENCE: Duration = Duration::from_secs(1);
+use std::sync::atomic::{AtomicU32, Ordering::*};
 
 /// The process that has opened a device and has not yet been through `at_exit`. A child made by
 /// `vfork` shares this memory, so only the process id tells it apart.
@@ -37,9 +37,14 @@ pub fn at_exit() {
     let _guard = NoCancel::begin();
     let _ = std::panic::catch_unwind(|| {
         let mut is_stuck = false;
-        if let Some(open) = OPEN.existing().and_then(|open| briefly(|| open.try_lock())) {
+        let mut open = None;
+        thread::wait_until(LOCK_WAIT, || {
+            open = OPEN.existing().and_then(|open| open.try_lock());
+            open.is_some()
+        });
+        if let Some(open) = open {
             for device in open.iter().filter_map(|(_, device)| device.upgrade()) {
-                is_stuck |= device.is_running() && !device.engine.await_farewell();
+                is_stuck |= device.thread.is_running() && !device.engine.await_shutdown();
                 std::mem::forget(device);
             }
         }
@@ -53,67 +58,53 @@ pub fn at_exit() {
 /// The progress thread's part in an exit. The exiting thread may be in a signal handler, above any
 /// lock of ours or of `malloc`'s, so all that it does is wait, and not for ever.
 #[derive(Default)]
-pub struct Farewell {
+pub struct Shutdown {
     is_wanted: AtomicBool,
     is_done: AtomicBool,
+    should_stop: AtomicBool,
 }
 
-/// Tries a lock for a moment only: a signal handler may be exiting from under its holder.
-pub(super) fn briefly<T>(mut try_lock: impl FnMut() -> Option<T>) -> Option<T> {
-    (0..50).find_map(|_| {
-        try_lock().or_else(|| {
-            fd::sleep(Duration::from_millis(1));
-            None
-        })
-    })
+impl Shutdown {
+    pub fn stop(&self) {
+        self.should_stop.store(true, SeqCst);
+    }
+
+    pub fn should_stop(&self) -> bool {
+        self.should_stop.load(SeqCst)
+    }
 }
 
-impl Engine {
-    fn await_farewell(&self) -> bool {
-        let deadline = clock::now() + PATIENCE;
-        self.farewell.is_wanted.store(true, SeqCst);
-        self.links.bell.ring();
-        while !self.farewell.is_done.load(SeqCst) && !self.has_failed() {
-            if clock::now() > deadline {
-                return false;
-            }
-            fd::sleep(Duration::from_micros(100));
-        }
-        true
+impl<P: Platform> Engine<P> {
+    fn await_shutdown(&self) -> bool {
+        self.shutdown.is_wanted.store(true, SeqCst);
+        self.links.wake();
+        thread::wait_until(EXIT_WAIT, || self.shutdown.is_done.load(SeqCst) || self.has_failed())
     }
 
     /// The progress thread calls this whenever it wakes.
     pub(super) fn answer_exit(&self) {
-        if self.farewell.is_wanted.load(SeqCst) && !self.farewell.is_done.load(SeqCst) {
-            self.wind_down();
-            self.farewell.is_done.store(true, SeqCst);
+        if self.shutdown.is_wanted.load(SeqCst) && !self.shutdown.is_done.load(SeqCst) {
+            self.shut_down();
+            self.shutdown.is_done.store(true, SeqCst);
         }
     }
 
     /// Sends what peers would otherwise wait for in vain.
-    pub(super) fn wind_down(&self) {
-        let mut was_interrupted = false;
-        if let Some(stations) = briefly(|| self.stations.try_read()) {
-            for station in stations.roce.values() {
-                match briefly(|| station.active.try_lock()) {
-                    Some(mut guard) => drop(guard.as_mut().map(|active| active.settle_debts(self))),
-                    None => was_interrupted = true,
-                }
-            }
-            for station in stations.ru.values() {
-                match briefly(|| station.active.try_lock()) {
-                    Some(mut ru) => ru.settle_debts(self),
-                    None => was_interrupted = true,
+    pub(super) fn shut_down(&self) {
+        if let Some(worker) = self.briefly(|| self.worker.try_lock()) {
+            let qps = worker.endpoints.iter().filter(|(id, _)| **id != EndpointId::Cm);
+            // The disconnections go last, since a peer takes nothing after them.
+            for endpoint in
+                qps.map(|(_, endpoint)| endpoint).chain(worker.endpoints.get(&EndpointId::Cm))
+            {
+                if let Some(mut endpoint) = self.briefly(|| endpoint.try_lock()) {
+                    endpoint.shut_down(self);
                 }
             }
         }
-        // After the ACKs, which a peer would not take once it has disconnected.
-        was_interrupted |= !self.wind_down_cm();
-        briefly(|| self.links.try_release_all_delayed());
-        // Packets for a neighbour that name no slot are waiting in our own ring to be relayed.
-        if !was_interrupted {
-            self.receive(clock::now(), false);
-        }
+        self.briefly(|| self.links.try_send_delayed());
+        // Packets for a local peer that name no slot are waiting in our own ring to be relayed.
+        self.briefly(|| self.try_step(self.platform.now(), Scope::All));
     }
 }
 

@@ -3,90 +3,166 @@
 //! Posting transmits and polling receives, on the caller's thread. A progress thread does the
 //! same work whenever the program does not.
 //!
-//! Locks nest in this order: the dispatcher, the inbox, one station, then any leaf (a CQ, a key
-//! table, a ring, the table of stations, the directory of PDCs). A sender takes a key table inside
-//! a ring, so never the other way round.
-#![forbid(unsafe_code)]
+//! Locks nest in this order: the worker, the inbox, one endpoint, a ring, and then any leaf (a CQ,
+//! a key table, a peer's window, the directory of PDCs).
+#![cfg_attr(not(test), forbid(unsafe_code))]
 
 mod backlog;
-mod budget;
+mod backoff;
 mod cm;
+mod coalesce;
 mod control;
-mod cork;
-mod courtesy;
 mod device;
-mod dispatch;
-mod doorbells;
+mod endpoint;
 mod exit;
 mod fatal;
-mod held;
+mod host;
 mod multicast;
-mod notice;
+mod pending;
 mod port_state;
 mod progress;
 mod qp;
 mod receive;
-mod ru;
-mod sleep;
-mod station;
-mod stations;
-mod timers;
+#[cfg(test)]
+mod sim;
+mod wait;
+mod worker;
 
 pub use device::Device;
 pub use exit::at_exit;
 pub use port_state::Subscription;
 pub use qp::{QueuePair, SendBatch};
 
-use crate::host::clock::{self, Time};
-use crate::host::sync::{Mutex, RwLock};
-use crate::link::{Links, RouteCache, Transmitter};
+use crate::host::clock::Time;
+use crate::host::settings::Settings;
+use crate::host::sync::Mutex;
+use crate::host::sync::atomic::{AtomicU8, AtomicU32};
+use crate::host::{Result, tuning};
+use crate::link::Links;
+use crate::transport::Peers;
 use crate::transport::uet::Directory;
-use crate::verbs::Adapter;
-use std::sync::Arc;
+use crate::verbs::{Adapter, RuNumber};
+use crate::wire::ip::Protocol;
+use backoff::PollBackoff;
+use endpoint::{Endpoint, EndpointId, Shared};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+/// The machine that an engine runs on, real or simulated. Its claims and counters come with the
+/// [`Adapter`].
+pub trait Platform: Sized + Send + Sync + 'static {
+    type Links: Links;
+    /// Dropping it ends the progress thread.
+    type Thread;
+
+    fn now(&self) -> Time;
+
+    fn random(&self) -> u64;
+
+    fn yield_now(&self);
+
+    fn sleep(&self, time: Duration);
+
+    /// Whether the calling thread has a real-time policy.
+    fn is_real_time(&self) -> bool;
+
+    /// The calling thread's own.
+    fn with_backoff<T>(&self, action: impl FnOnce(&mut PollBackoff) -> T) -> T;
+
+    /// Whether the program has closed a descriptor that the links need.
+    fn has_lost_descriptors(&self) -> bool;
+
+    /// The platform's own work, which the progress thread does whenever it wakes.
+    fn serve(engine: &Engine<Self>);
+}
 
 /// One device's state in this process, shared by the program's threads and the progress thread.
-struct Engine {
+pub struct Engine<P: Platform> {
+    platform: P,
+    links: P::Links,
     adapter: Arc<Adapter>,
-    links: Links,
-    stations: RwLock<stations::Stations>,
-    dispatcher: Mutex<dispatch::Dispatcher>,
-    doorbells: doorbells::Doorbells,
+    peer_timeout: Duration,
+    worker: Mutex<worker::Worker<P>>,
+    /// The endpoints that the worker should look at.
+    pending: pending::PendingSet,
+    wait: wait::Wait,
+    peers: Peers,
     pdcs: Arc<Directory>,
-    pdc_shortage: Arc<notice::Notice>,
-    budgets: budget::Budgets,
+    /// By PIDonFEP, the slot that was last found to hold it.
+    last_holders: Box<[AtomicU8]>,
     groups: multicast::Groups,
-    cm: cm::Cm,
+    cm: Shared<cm::CmState, P>,
     port: port_state::PortState,
-    progress: progress::Progress,
-    farewell: exit::Farewell,
-    /// The descriptors that the program had taken before the device was opened.
-    earlier_losses: u64,
+    shutdown: exit::Shutdown,
+    failure: fatal::Failure,
+    next_qp: AtomicU32,
+    this: Weak<Self>,
 }
 
-/// The circumstances in which a station is put to work.
-#[derive(Clone, Copy)]
-struct Visit<'a> {
-    engine: &'a Engine,
-    now: Time,
-    /// Whether the thread works for this station alone, and so holds up no other if it waits.
-    may_wait: bool,
-}
-
-impl Engine {
-    /// A visit by the program, through one of its calls.
-    #[inline]
-    fn visit_at(&self, now: Time) -> Visit<'_> {
-        Visit { engine: self, now, may_wait: true }
+impl<P: Platform> Engine<P> {
+    fn new(platform: P, links: P::Links, adapter: Arc<Adapter>, settings: &Settings) -> Arc<Self> {
+        let peer_timeout = settings
+            .peer_timeout
+            .map_or(tuning::PEER_TIMEOUT, |seconds| Duration::from_secs(seconds.into()));
+        let pdcs = Arc::new(Directory::new(links.slot(), platform.random() as u8));
+        let cm =
+            cm::CmState::new(&adapter, links.slot(), peer_timeout, settings, platform.random());
+        Arc::new_cyclic(|this| {
+            let cm = Arc::new(Mutex::new(Endpoint::new(cm, EndpointId::Cm, this)));
+            Self {
+                worker: Mutex::new(worker::Worker::new(&pdcs, cm.clone(), this)),
+                pending: pending::PendingSet::new(EndpointId::COUNT),
+                // At random, so that packets for the slot's last owner find no QP.
+                next_qp: AtomicU32::new(platform.random() as u32),
+                this: this.clone(),
+                wait: Default::default(),
+                peers: Default::default(),
+                last_holders: (0..RuNumber::PIDS).map(|_| AtomicU8::new(0)).collect(),
+                groups: Default::default(),
+                port: Default::default(),
+                shutdown: Default::default(),
+                failure: Default::default(),
+                platform,
+                links,
+                adapter,
+                peer_timeout,
+                pdcs,
+                cm,
+            }
+        })
     }
 
-    fn visit(&self) -> Visit<'_> {
-        self.visit_at(clock::now())
+    /// Has the worker look at an endpoint: at the next poll, and by `deadline` if there is none.
+    fn schedule(&self, id: EndpointId, deadline: Time) {
+        self.pending.insert(id.index());
+        self.notice_deadline(deadline);
     }
-}
 
-impl<'a> Visit<'a> {
     #[inline]
-    fn transmitter(self, route: &'a mut RouteCache) -> Transmitter<'a> {
-        Transmitter::new(&self.engine.links, route, self.now).may_wait(self.may_wait)
+    fn notice_deadline(&self, deadline: Time) {
+        if self.wait.notice_deadline(deadline) {
+            self.links.wake();
+        }
+    }
+
+    /// Receives a protocol from anyone, on each of our addresses. It is enough that one works: the
+    /// kernel refuses an IPv6 address while it is tentative.
+    fn listen_everywhere(&self, protocol: Protocol) -> Result<()> {
+        let addresses = self.adapter.info.interface.addresses.iter();
+        addresses
+            .map(|&address| self.links.listen(protocol, address, None))
+            .reduce(Result::or)
+            .unwrap_or(Ok(()))
+    }
+
+    /// Tries a lock for a while only: its holder may be stalled, or below a signal handler.
+    fn briefly<T>(&self, mut try_lock: impl FnMut() -> Option<T>) -> Option<T> {
+        const TRIES: u32 = 50;
+        (0..TRIES).find_map(|_| {
+            try_lock().or_else(|| {
+                self.platform.sleep(tuning::LOCK_WAIT / TRIES);
+                None
+            })
+        })
     }
 }

@@ -1,8 +1,9 @@
 //! Which of this process's UD queue pairs are attached to which multicast groups.
 
-use super::Engine;
+use super::{Engine, Platform};
 use crate::host::sync::{Mutex, RwLock};
 use crate::host::{Result, bail, ensure};
+use crate::link::Links;
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ impl Groups {
     }
 }
 
-impl Engine {
+impl<P: Platform> Engine<P> {
     /// Attaching twice is the same as attaching once (IBTA 11.3.1).
     pub(super) fn attach(&self, group: IpAddr, qp: u32) -> Result<()> {
         ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast GID");

@@ -1,9 +1,11 @@
 //! Whether the port is up, and telling those who asked when that changes.
 
+use super::host::Host;
 use super::{Device, Engine};
 use crate::host::interfaces;
 use crate::host::log::{debug, warning};
 use crate::host::sync::Mutex;
+use crate::link::Links;
 use crate::verbs::{Event, Notify};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,6 +26,10 @@ impl PortState {
         !self.is_down.load(Relaxed)
     }
 
+    pub fn subscribe(&self, notify: Arc<Notify>) {
+        self.subscribers.lock().push(notify);
+    }
+
     pub fn raise(&self, event: Event) {
         self.subscribers.lock().iter().for_each(|notify| notify(event));
     }
@@ -38,7 +44,7 @@ pub struct Subscription {
 impl Device {
     pub fn subscribe(self: &Arc<Self>, notify: Notify) -> Subscription {
         let notify = Arc::new(notify);
-        self.engine.port.subscribers.lock().push(notify.clone());
+        self.engine.port.subscribe(notify.clone());
         Subscription { device: self.clone(), notify }
     }
 
@@ -58,7 +64,7 @@ impl Drop for Subscription {
     }
 }
 
-impl Engine {
+impl Engine<Host> {
     pub(super) fn hold_port_down(&self, is_held: bool) {
         self.port.is_held_down.store(is_held, Relaxed);
         self.refresh_port();
@@ -77,7 +83,7 @@ impl Engine {
         };
         self.adapter.refresh_gids(&interface);
         let is_up = interface.running && !port.is_held_down.load(Relaxed);
-        self.links.tap.cut(!is_up);
+        self.links.set_down(!is_up);
         if port.is_down.swap(!is_up, Relaxed) == is_up {
             if !interface.running {
                 warning!("{}: the port goes down, since {} has", info.name, info.interface.name);

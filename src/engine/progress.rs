@@ -1,168 +1,159 @@
-//! The progress thread, and how it shares the work with a program that polls.
-//!
-//! While the program polls, the thread *naps*: it sleeps on a timer alone, so that packets wake
-//! nobody. When a nap ends and the program has stopped polling, the thread *watches*: it sleeps
-//! until a packet or a deadline comes. An idle device is watched, and costs nothing.
+//! Who does the worker's steps: a poll that finds its CQ empty, or the progress thread.
 
-use super::Engine;
-use super::courtesy::Courtesy;
-use super::sleep::{Depth, Sleep};
-use crate::host::clock::{self, Time};
-use crate::host::interfaces::Changes;
+use super::backoff::Action;
+use super::worker::Step;
+use super::{Engine, Platform};
+use crate::host::clock::Time;
 use crate::host::thread;
-use crate::link::{Links, Switchboard};
+use crate::host::tuning::{
+    DESCHEDULED, FORCED_YIELD, LINGER, NAP, OVERDUE, SPIN, YIELDS_FAIL, retry_delay,
+};
+use crate::link::{Links, Scope, Sleep};
 use crate::verbs::Cq;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-/// A program that polled this recently will see to whatever has arrived.
-const JUST_NOW: Duration = Duration::from_micros(20);
-/// Naps double from the first to the longest, which bounds the delay when polling stops.
-const FIRST_NAP: Duration = Duration::from_micros(50);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// After a packet the thread looks for more for this long, if the program is not using the CPU
-/// for verbs itself. Being woken takes about a third of that.
-const LINGER: Duration = Duration::from_micros(50);
-/// How long packets may keep the thread from the switchboard.
-const SWITCHBOARD_INTERVAL: Duration = Duration::from_micros(200);
+/// A yield that took long shows that the thread shares its CPU. It then does not linger for this
+/// many times as long, so that finding out again costs little.
+const NO_LINGER_FACTOR: u32 = 32;
 
-#[derive(Default)]
-#[repr(align(64))]
-pub struct Progress {
-    sleep: Sleep,
-    courtesy: Courtesy,
-    stop: AtomicBool,
-}
-
-impl Progress {
-    pub fn notice_deadline(&self, links: &Links, deadline: Time) {
-        if self.sleep.notice_deadline(deadline) {
-            links.bell.ring();
-        }
-    }
-
-    /// The program is about to wait for an event rather than poll.
-    pub fn hand_over(&self, links: &Links) {
-        if self.sleep.hand_over() {
-            links.bell.ring();
-        }
-    }
-
-    pub fn stop(&self, links: &Links) {
-        self.stop.store(true, SeqCst);
-        links.bell.ring();
-    }
-}
-
-impl Engine {
+impl<P: Platform> Engine<P> {
     /// The work of a poll that found its CQ empty.
     #[inline]
     pub(super) fn assist(&self, cq: &Cq) {
-        let (progress, now) = (&self.progress, clock::now());
-        progress.sleep.begin_poll();
-        let received = self.advance(now, false);
-        progress.sleep.end_poll(now, cq.backlog());
-        if received {
-            progress.courtesy.was_useful(now);
-            if progress.sleep.notice_polling() {
-                self.links.bell.ring();
+        let now = self.platform.now();
+        let step = self.try_step(now, Scope::Active);
+        // What came may have been an ACK, with the program's message behind it.
+        let has_worked = step.is_some_and(|step| step.has_worked);
+        let last_step =
+            if has_worked && cq.backlog() == 0 { self.try_step(now, Scope::Active) } else { step };
+        if last_step.is_none() && cq.expects_completion() {
+            self.await_completion(cq, now);
+        }
+        let completions = cq.backlog();
+        self.wait.count_polls(1 + completions);
+        if completions > 0 || has_worked {
+            return self.platform.with_backoff(|backoff| backoff.found_work(now, completions > 0));
+        }
+        match self.platform.with_backoff(|backoff| backoff.found_nothing(now, step.is_none())) {
+            Action::Spin => return,
+            Action::WakePeers => return self.links.wake_napping_peers(),
+            Action::SleepIfRealTime if !self.platform.is_real_time() => return,
+            Action::Yield => self.platform.yield_now(),
+            Action::SleepIfRealTime => self.platform.sleep(FORCED_YIELD),
+            Action::Sleep(time) => self.platform.sleep(time),
+        }
+        if step.is_none() {
+            let now = self.platform.now();
+            self.platform.with_backoff(|backoff| backoff.resume(now));
+        }
+    }
+
+    /// Another thread is between sending an ACK and adding its completion. With a NIC the receiver
+    /// has its completion by the time that the sender has, and programs rely on that.
+    #[cold]
+    fn await_completion(&self, cq: &Cq, since: Time) {
+        let mut now = since;
+        while cq.expects_completion()
+            && cq.backlog() == 0
+            && now - since < DESCHEDULED
+            && self.try_step(now, Scope::Active).is_none()
+        {
+            match now - since {
+                waited if waited < SPIN => {}
+                waited if waited < YIELDS_FAIL => self.platform.yield_now(),
+                waited => self.platform.sleep(retry_delay(waited)),
             }
-        } else if let Some(limit) = progress.courtesy.was_in_vain(now) {
-            progress.hand_over(&self.links);
-            self.adapter.doze.sleep(limit, || cq.backlog() > 0);
-            progress.courtesy.slept(now);
+            now = self.platform.now();
         }
     }
 
     /// The progress thread's whole life.
-    pub(super) fn run(&self, changes: Option<&Changes>) {
-        thread::prefer_latency();
-        let (progress, links) = (&self.progress, &self.links);
-        let (mut switchboard, mut nap) = (Switchboard::default(), FIRST_NAP);
-        let courtesy = Courtesy::without_patience();
-        // So that a program that closes our descriptors waits until we have stopped.
-        let _bell = links.bell.fd().raw();
-        while !progress.stop.load(SeqCst) && !self.has_failed() {
-            let is_busy = self.work(&courtesy);
-            let depth = progress.sleep.announce(is_busy);
-            let (mut timeout, mut watching) = (Some(Duration::ZERO), false);
-            if depth == Depth::Nap {
-                (timeout, nap) = (Some(nap), (2 * nap).min(LONGEST_NAP));
-            } else if depth == Depth::Watch {
-                nap = FIRST_NAP;
-                (watching, timeout) = self.begin_watch();
-            }
-            progress.sleep.forget_polls();
+    pub(super) fn run(&self) {
+        let mut control = Default::default();
+        let panic =
+            thread::catch_panic(|| self.work_and_wait(&mut control, || self.has_failed())).err();
+        if panic.is_some() || self.has_failed() {
+            self.fail(panic);
+            // It goes on with its port down, so that peers do not take the process for a stopped one
+            // and rdma_cm's calls time out.
+            let has_no_links = || self.platform.has_lost_descriptors();
+            let _ = thread::catch_panic(|| self.work_and_wait(&mut control, has_no_links));
+        }
+    }
 
-            let has_changed = switchboard.wait(links, changes.map(Changes::fd), watching, timeout);
-            progress.sleep.end();
-            if self.has_failed() {
-                break;
-            }
-            if watching {
-                links.inbox.lock().cancel_sleep();
-            }
-            switchboard.serve(links, self);
-            self.answer_requests();
+    fn work_and_wait(
+        &self,
+        control: &mut <P::Links as Links>::Control,
+        must_end: impl Fn() -> bool,
+    ) {
+        let (mut polls_counted_at, mut lingers_from) = Default::default();
+        let mut scope = Scope::Each;
+        while !self.shutdown.should_stop() && !must_end() {
+            let has_more = self.work(scope, &mut lingers_from);
+            self.links.serve(control, self);
+            P::serve(self);
             self.answer_exit();
-            if let Some(changes) = changes.filter(|_| has_changed) {
-                changes.clear();
-                self.refresh_port();
+
+            let (sleep, timeout) = self.plan_sleep(has_more);
+            let now = self.platform.now();
+            if now - polls_counted_at >= NAP {
+                polls_counted_at = now;
+                self.wait.forget_polls();
             }
-        }
-        if self.has_failed() {
-            self.fail();
+            scope = self.links.wait(control, sleep, timeout);
+            self.wait.end();
         }
     }
 
-    /// Returns whether the thread can wait for packets, and how long it may sleep.
-    fn begin_watch(&self) -> (bool, Option<Duration>) {
-        let dispatcher = self.dispatcher.lock();
-        let is_quiet = self.doorbells.are_silent();
-        if is_quiet && self.links.inbox.lock().announce_sleep() {
-            let now = clock::now();
-            let deadline = dispatcher.deadline(now);
-            self.progress.sleep.watch_until(deadline);
-            return (true, (deadline != Time::NEVER).then(|| deadline - now));
+    fn plan_sleep(&self, has_more: bool) -> (Sleep, Option<Duration>) {
+        if self.wait.announce() == Sleep::Nap {
+            return (Sleep::Nap, Some(NAP));
         }
-        drop(dispatcher);
-        // The sleep that follows is too short for any deadline to end it.
-        self.progress.sleep.watch_until(Time(0));
-        // If no packet is taken, one waits for the program to post a receive.
-        let has_worked = self.advance(clock::now(), true) || !is_quiet;
-        (false, Some(if has_worked { Duration::ZERO } else { FIRST_NAP }))
+        let worker = self.worker.lock();
+        if has_more || !self.pending.is_empty() {
+            self.wait.end();
+            return (Sleep::Awake, Some(Duration::ZERO));
+        }
+        let deadline = worker.deadline();
+        self.wait.watch_until(deadline);
+        drop(worker);
+        (Sleep::Watch, (deadline != Time::NEVER).then(|| deadline - self.platform.now()))
     }
 
-    /// Receives until packets stop or the program takes over. Returns true if they have not
-    /// stopped and the switchboard is due.
-    fn work(&self, courtesy: &Courtesy) -> bool {
-        let start = clock::now();
-        if self.progress.sleep.is_polling() && start - self.progress.sleep.last_poll() < JUST_NOW {
-            return false;
-        }
-        let (mut now, mut last_packet) = (start, None);
+    /// Works until nothing is left or the program takes over. If the program is not polling, it
+    /// lingers for the next packet. Returns true if it has to stop before that.
+    fn work(&self, mut scope: Scope, lingers_from: &mut Time) -> bool {
+        let (start, polls) = (self.platform.now(), self.wait.recent_polls());
+        let (mut now, mut idle_from, mut next_yield) = (start, None, start);
         loop {
-            if self.advance(now, now == start) {
-                last_packet = Some(now);
-                courtesy.was_useful(now);
-                self.progress.courtesy.heard_of_packet(now);
+            let Some(Step { has_worked, one_sided }) = self.try_step(now, scope) else {
+                return false;
+            };
+            if one_sided {
+                self.wait.served_one_sided();
             }
-            let polls = self.progress.sleep.recent_polls();
-            // Asleep, the thread can preempt whoever crowds its CPU. Lingering, it cannot.
-            let lingers = polls == 0 && !courtesy.is_crowded(now);
-            let patience = if lingers { LINGER } else { Duration::ZERO };
-            if self.progress.sleep.is_polling()
-                || last_packet.is_none_or(|last| now - last > patience)
+            if self.wait.recent_polls() > polls || self.wait.may_nap() {
+                return false;
+            }
+            (now, scope) = (self.platform.now(), Scope::Active);
+            if has_worked {
+                idle_from = Some(now);
+            } else if polls > 0
+                || now < *lingers_from
+                || idle_from.is_none_or(|from| now - from > LINGER)
             {
                 return false;
+            } else if now >= next_yield {
+                self.platform.yield_now();
+                let before = std::mem::replace(&mut now, self.platform.now());
+                if now - before > LINGER {
+                    *lingers_from = now + (now - before).min(NAP) * NO_LINGER_FACTOR;
+                }
+                next_yield = now + SPIN;
             }
-            if now - start > SWITCHBOARD_INTERVAL {
+            if now - start > OVERDUE {
                 return true;
             }
-            if last_packet != Some(now) && courtesy.was_in_vain(now).is_some() {
-                return false;
-            }
-            now = clock::now();
         }
     }
 }

@@ -1,29 +1,39 @@
 //! The program's handle to a queue pair of any type.
 
-use super::ru::RuStation;
-use super::station::{Active, Station, Turns};
-use super::{Device, Engine};
+use super::endpoint::{Endpoint, EndpointId, Shared};
+use super::host::Host;
+use super::{Device, Engine, Platform};
+use crate::host::sync::Mutex;
+use crate::host::tuning::PDC_TRIM;
 use crate::host::{Result, bail, ensure};
+use crate::link::Links;
 use crate::transport::roce::RoceQp;
-use crate::transport::uet::QpKey;
-use crate::verbs::{AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuQp, SendWr};
-use crate::wire::ip::{self, Protocol};
+use crate::transport::uet::{self, QpKey};
+use crate::transport::{Path, packet_cost};
+use crate::verbs::{
+    AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuNumber, RuQp, SendWr,
+};
+use crate::wire::ip::{self, Envelope, Protocol};
 use crate::wire::roce::Qpn;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+/// Programs choose their ranks as PIDonFEPs, so no RoCE number looks like an RU one with these.
+const LOW_PIDS: u16 = 1024;
+
 /// Dropping it destroys the QP.
-pub struct QueuePair {
-    device: Arc<Device>,
-    home: Home,
+pub struct QueuePair<P: Platform = Host> {
+    driver: Driver<P>,
+    device: Arc<Device<P>>,
     number: u32,
     /// Whether it has ever been in RTR.
     has_received: AtomicBool,
 }
 
-enum Home {
-    Roce(Arc<Station>),
-    Ru(Arc<RuStation>, QpKey),
+enum Driver<P: Platform> {
+    Roce(Shared<RoceQp, P>),
+    Ru(Shared<uet::Endpoint, P>, QpKey),
 }
 
 /// The requests of one `ibv_post_send` or one `ibv_wr_complete`.
@@ -60,43 +70,91 @@ impl SendBatch<'_> {
     }
 }
 
-impl Device {
-    pub fn create_qp(self: &Arc<Self>, init: QpInit) -> Result<QueuePair> {
+impl<P: Platform> Device<P> {
+    pub fn create_qp(self: &Arc<Self>, init: QpInit) -> Result<QueuePair<P>> {
         let engine = &self.engine;
         engine.ensure_working()?;
         ensure!(init.kind != QpType::Ru, EINVAL, "an RU queue pair is not a RoCE one");
         if init.kind == QpType::Ud {
-            engine.links.listen_everywhere(Protocol::Roce)?;
+            engine.listen_everywhere(Protocol::Roce)?;
         }
-        let mut roce = RoceQp::new(Qp::new(0, init)?)?;
-        let stations = &mut engine.stations.write().roce;
+        let mut roce = RoceQp::new(Qp::new(init)?)?;
         // Numbers go round, so that a new QP does not get the last one's late packets. `max_qp`
-        // leaves half of them free.
-        let number = loop {
-            let number = Qpn::in_slot(engine.links.slot, self.next_qp.fetch_add(1, Relaxed));
-            if let Some(number) =
-                number.map(Qpn::get).filter(|number| !stations.contains_key(number))
-            {
-                break number;
-            }
-        };
-        roce.qp.number = number;
-        let station = Station::new(roce);
-        stations.insert(number, station.clone());
-        station.notice.introduce(engine);
-        Ok(QueuePair::new(self, Home::Roce(station), number))
+        // leaves a third of them free.
+        let numbers = std::iter::repeat_with(|| {
+            Qpn::in_slot(engine.links.slot(), engine.next_qp.fetch_add(1, Relaxed))
+        });
+        let number = (numbers.flatten().map(Qpn::get))
+            .find(|&number| {
+                number as u16 % RuNumber::PIDS >= LOW_PIDS && roce.qp.take_number(number)
+            })
+            .expect("it is endless");
+        let id = EndpointId::Qp(number);
+        let endpoint = Arc::new(Mutex::new(Endpoint::new(roce, id, &engine.this)));
+        engine.worker.lock().endpoints.insert(id, endpoint.clone());
+        Ok(QueuePair::new(self, Driver::Roce(endpoint), number))
     }
 
-    pub fn create_ru_qp(self: &Arc<Self>, init: QpInit, ru: RuInit) -> Result<QueuePair> {
-        self.engine.ensure_working()?;
-        let (station, key, number) = self.engine.add_ru_qp(init, ru)?;
-        Ok(QueuePair::new(self, Home::Ru(station, key), number))
+    pub fn create_ru_qp(self: &Arc<Self>, init: QpInit, ru: RuInit) -> Result<QueuePair<P>> {
+        let engine = &self.engine;
+        engine.ensure_working()?;
+        engine.listen_everywhere(Protocol::UetUdp)?;
+        if engine.adapter.info.gids.iter().any(|gid| gid.protocol == Protocol::UetIp) {
+            engine.listen_everywhere(Protocol::UetIp)?;
+        }
+        let qp = RuQp::new(init, ru, engine.links.slot())?;
+        let (number, pid_on_fep) = (qp.qp.number, qp.number().pid_on_fep());
+        // The worker is never held while an endpoint is waited for, so that may retire in between.
+        loop {
+            let shared = engine.ru_endpoint(pid_on_fep);
+            let mut endpoint = shared.lock();
+            if !endpoint.is_retired {
+                let driver = Driver::Ru(shared.clone(), endpoint.transport.add_qp(qp));
+                return Ok(QueuePair::new(self, driver, number));
+            }
+        }
     }
 }
 
-impl QueuePair {
-    fn new(device: &Arc<Device>, home: Home, number: u32) -> Self {
-        Self { device: device.clone(), home, number, has_received: false.into() }
+impl<P: Platform> Engine<P> {
+    /// The sockets must be open, for their buffers decide the windows.
+    fn ru_endpoint(&self, pid_on_fep: u16) -> Shared<uet::Endpoint, P> {
+        let mut worker = self.worker.lock();
+        if let Some(known) = worker.ru_endpoints.get(&pid_on_fep) {
+            return known.clone();
+        }
+        let (src, mtu) = (self.adapter.info.primary(), self.adapter.info.active_mtu());
+        let window = |dst: IpAddr| {
+            let envelope = Envelope {
+                protocol: Protocol::UetUdp,
+                src,
+                dst,
+                src_port: 0,
+                traffic_class: 0,
+                hop_limit: 0,
+            };
+            self.links.capacity(&Path { envelope, slot: None }) / packet_cost(mtu)
+        };
+        let (local_window, remote_window) = (window(src), window(Ipv4Addr::UNSPECIFIED.into()));
+        let config = uet::Config {
+            pid_on_fep,
+            mtu,
+            local_window,
+            remote_window,
+            seed: self.platform.random(),
+        };
+        let (id, transport) =
+            (EndpointId::Ru(pid_on_fep), uet::Endpoint::new(config, self.pdcs.clone()));
+        let endpoint = Arc::new(Mutex::new(Endpoint::new(transport, id, &self.this)));
+        worker.endpoints.insert(id, endpoint.clone());
+        worker.ru_endpoints.insert(pid_on_fep, endpoint.clone());
+        endpoint
+    }
+}
+
+impl<P: Platform> QueuePair<P> {
+    fn new(device: &Arc<Device<P>>, driver: Driver<P>, number: u32) -> Self {
+        Self { device: device.clone(), driver, number, has_received: false.into() }
     }
 
     pub fn number(&self) -> u32 {
@@ -104,7 +162,7 @@ impl QueuePair {
     }
 
     #[inline]
-    fn engine(&self) -> &Engine {
+    fn engine(&self) -> &Engine<P> {
         &self.device.engine
     }
 
@@ -115,70 +173,61 @@ impl QueuePair {
         if next == Some(QpState::Error)
             || next == Some(QpState::Rtr) && self.has_received.swap(true, Relaxed)
         {
-            engine.receive_queued();
+            engine.after_arrivals(|_| ());
         }
-        let station = match &self.home {
-            Home::Roce(station) => station,
-            Home::Ru(station, key) => {
-                return station.active.lock().modify_qp(engine, *key, attr, mask);
+        let endpoint = match &self.driver {
+            Driver::Roce(endpoint) => endpoint,
+            Driver::Ru(endpoint, key) => {
+                return endpoint.lock().change(engine, |ru, _| ru.modify_qp(*key, attr, mask));
             }
         };
         // Sockets are opened without the QP's lock, since that can take a while.
-        let (_, peer) = with(station, |active| active.roce.qp.plan(attr, mask))?;
+        let (_, peer) = endpoint.lock().transport.qp.plan(attr, mask)?;
         if let Some(peer) = peer.filter(|_| mask.contains(AttrMask::AV)) {
             engine.links.listen(Protocol::Roce, peer.src, Some(peer.dst))?;
         }
-        let visit = engine.visit();
-        let turns = with(station, |active| -> Result<_> {
-            let plan = active.roce.qp.plan(attr, mask)?;
-            let settled = active.settle_debts(engine);
-            active.roce.modify(plan, mask);
-            Ok([settled, active.reconnect(engine), active.transmit(visit, false)])
-        })?;
-        turns.into_iter().for_each(|turns| Turns::give(turns, visit));
-        Ok(())
+        endpoint
+            .lock()
+            .change(engine, |roce, _| roce.qp.plan(attr, mask).map(|plan| roce.modify(plan, mask)))
     }
 
     pub fn inspect<T>(&self, look: impl FnOnce(&Qp) -> T) -> T {
-        match &self.home {
-            Home::Roce(station) => with(station, |active| {
-                active.roce.refresh_attr();
-                look(&active.roce.qp)
-            }),
-            Home::Ru(station, key) => look(&station.active.lock().endpoint.qp(*key).qp),
+        match &self.driver {
+            Driver::Roce(endpoint) => {
+                let roce = &mut endpoint.lock().transport;
+                roce.refresh_attr();
+                look(&roce.qp)
+            }
+            Driver::Ru(endpoint, key) => look(&endpoint.lock().transport.qp(*key).qp),
         }
     }
 
     /// Lets `post` add requests, and then transmits them.
     #[inline]
     pub fn post_send<T>(&self, post: impl FnOnce(&mut SendBatch<'_>) -> T) -> T {
-        let engine = self.engine();
-        let station = match self.home {
-            Home::Roce(ref station) => station,
-            Home::Ru(ref station, key) => {
-                let mut ru = station.active.lock();
-                let outcome = post(&mut SendBatch(Batch::Ru(ru.endpoint.qp(key))));
-                ru.after_post(engine, key);
-                return outcome;
+        match self.driver {
+            Driver::Roce(ref endpoint) => {
+                let mut endpoint = endpoint.lock();
+                let start = endpoint.transport.mark();
+                let outcome =
+                    post(&mut SendBatch(Batch::Roce { roce: &mut endpoint.transport, start }));
+                endpoint.post(self.engine(), |roce, _| roce.posted(start));
+                outcome
             }
-        };
-        let (outcome, turns) = with(station, |active| {
-            let start = active.roce.mark();
-            let outcome = post(&mut SendBatch(Batch::Roce { roce: &mut active.roce, start }));
-            let count = (active.roce.mark() - start) as u32;
-            (outcome, if count > 0 { active.after_post(engine, count) } else { None })
-        });
-        if turns.is_some() {
-            Turns::give(turns, engine.visit());
+            Driver::Ru(ref endpoint, key) => {
+                let mut endpoint = endpoint.lock();
+                let outcome = post(&mut SendBatch(Batch::Ru(endpoint.transport.qp(key))));
+                endpoint.post(self.engine(), |ru, now| ru.posted(key, now));
+                outcome
+            }
         }
-        outcome
     }
 
     #[inline]
     pub fn post_receive<T>(&self, post: impl FnOnce(&mut Qp) -> T) -> T {
-        match &self.home {
-            Home::Roce(station) => with(station, |active| post(&mut active.roce.qp)),
-            Home::Ru(station, key) => post(&mut station.active.lock().endpoint.qp(*key).qp),
+        match &self.driver {
+            Driver::Roce(endpoint) => post(&mut endpoint.lock().transport.qp),
+            Driver::Ru(endpoint, key) => post(&mut endpoint.lock().transport.qp(*key).qp),
         }
     }
 
@@ -190,11 +239,11 @@ impl QueuePair {
         self.with_ru(|ru| ru.detach(mr))
     }
 
-    fn with_ru(&self, action: impl FnOnce(&RuQp) -> Result<()>) -> Result<()> {
-        let Home::Ru(station, key) = &self.home else {
+    fn with_ru(&self, action: impl FnOnce(&mut RuQp) -> Result<()>) -> Result<()> {
+        let Driver::Ru(endpoint, key) = &self.driver else {
             bail!(EINVAL, "QP {:#x} is not RU", self.number)
         };
-        action(station.active.lock().endpoint.qp(*key))
+        action(endpoint.lock().transport.qp(*key))
     }
 
     pub fn attach_multicast(&self, gid: [u8; 16]) -> Result<()> {
@@ -214,38 +263,34 @@ impl QueuePair {
 
     /// EBUSY unless it may be destroyed now.
     pub fn ensure_unused(&self) -> Result<()> {
-        let Home::Roce(_) = self.home else { return Ok(()) };
         let (number, groups) = (self.number, self.engine().groups.of(self.number));
         ensure!(groups.is_empty(), EBUSY, "QP {number:#x} is still attached to {groups:?}");
         Ok(())
     }
 }
 
-#[inline]
-fn with<T>(station: &Station, action: impl FnOnce(&mut Active) -> T) -> T {
-    action(station.active.lock().as_mut().expect("only dropping its handle destroys a QP"))
-}
-
-impl Drop for QueuePair {
+impl<P: Platform> Drop for QueuePair<P> {
     fn drop(&mut self) {
-        let engine = self.engine();
-        let station = match &self.home {
-            Home::Roce(station) => station,
-            Home::Ru(station, key) => return engine.remove_ru_qp(station, *key),
-        };
-        for group in engine.groups.of(self.number) {
-            let _ = engine.detach(group, self.number);
+        let (engine, now) = (self.engine(), self.engine().platform.now());
+        match &self.driver {
+            Driver::Roce(endpoint) => {
+                for group in engine.groups.of(self.number) {
+                    let _ = engine.detach(group, self.number);
+                }
+                engine.worker.lock().remove(EndpointId::Qp(self.number));
+                endpoint.lock().transmit(engine, now);
+            }
+            Driver::Ru(endpoint, key) => {
+                let mut endpoint = endpoint.lock();
+                endpoint.transmit(engine, now);
+                let (ru, mut cx) = endpoint.context(engine, now, true);
+                let qp = ru.remove_qp(*key, now, &mut cx);
+                drop(cx);
+                endpoint.transmit(engine, now);
+                drop(endpoint);
+                // So that the worker lets go of the endpoint, if this was its last use.
+                engine.schedule(EndpointId::Ru(qp.number().pid_on_fep()), now + PDC_TRIM);
+            }
         }
-        let active = station.active.lock().take();
-        if let Some(mut active) = active {
-            drop(active.settle_debts(engine));
-            Turns::give(active.leave_budget(), engine.visit());
-        }
-        // Last, so that its number is not reused while its completions are being removed.
-        let mut stations = engine.stations.write();
-        stations.roce.remove(&self.number);
-        station.notice.withdraw(engine);
-        drop(stations);
-        engine.tidy();
     }
 }

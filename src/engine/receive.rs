@@ -1,179 +1,254 @@
-//! Handing each packet that arrives to its owner.
+//! Handing each packet that arrives, and each timer that fires, to its endpoint.
 
-use super::Visit;
-use super::backlog::Backlog;
-use super::dispatch::Dispatcher;
-use super::held::{self, Held};
-use super::notice::Owner;
-use super::ru::ActiveRu;
-use super::stations::Stations;
-use crate::host::sync::{Mutex, MutexGuard};
-use crate::link::Flow;
-use crate::transport::Packet;
-use crate::transport::uet::Finder;
+use super::backlog::Reason;
+use super::endpoint::{AnyEndpoint, EndpointId};
+use super::worker::{Endpoints, WorkerState};
+use super::{Engine, Platform};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::host::sync::MutexGuard;
+use crate::host::tuning::{self, DESCHEDULED};
+use crate::link::{self, Links};
+use crate::transport::{self, Handled, Packet, PacketSink, uet};
+use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::{self, Qpn, Service};
 
-/// One pass of the dispatcher. An owner stays locked while packets for it follow one another, and
-/// transmits when they end, so that one ACK covers them.
-pub struct Pass<'a> {
-    visit: Visit<'a>,
-    stations: &'a Stations,
-    vacant: &'a Mutex<ActiveRu>,
-    pdcs: &'a mut Finder,
-    backlog: &'a mut Backlog,
-    run: Option<Run<'a>>,
+/// One step of the worker. An endpoint stays locked while packets for it follow one another, and
+/// responds when they end, so that one ACK covers them.
+pub struct RxBatch<'a, P: Platform> {
+    engine: &'a Engine<P>,
+    now: Time,
+    endpoints: &'a Endpoints<P>,
+    state: &'a mut WorkerState<P>,
+    run: Option<Run<'a, P>>,
+    pub saw_one_sided: bool,
 }
 
-struct Run<'a> {
-    owner: Owner,
-    held: Held<'a>,
-    is_called_on: bool,
+struct Run<'a, P> {
+    id: EndpointId,
+    endpoint: MutexGuard<'a, dyn AnyEndpoint<P>>,
+    /// The worker's timer for it may differ from its own.
+    needs_timer: bool,
+    /// It has declined a packet, so later ones are kept too.
+    declines: bool,
 }
 
-impl<'a> Pass<'a> {
+impl<'a, P: Platform> RxBatch<'a, P> {
     #[inline]
-    pub fn make<T>(
-        dispatcher: &'a mut Dispatcher,
-        visit: Visit<'a>,
-        work: impl FnOnce(&mut Self) -> T,
-    ) -> T {
-        let Dispatcher { stations, vacant, pdcs, backlog, .. } = dispatcher;
-        let mut pass = Self { visit, stations, vacant, pdcs, backlog, run: None };
-        let outcome = work(&mut pass);
-        pass.finish_run();
-        outcome
+    pub fn new(
+        engine: &'a Engine<P>,
+        now: Time,
+        endpoints: &'a Endpoints<P>,
+        state: &'a mut WorkerState<P>,
+    ) -> Self {
+        Self { engine, now, endpoints, state, run: None, saw_one_sided: false }
     }
 
-    pub fn call_on(&mut self, owner: Owner) {
-        if let Some(run) = self.run_for(owner) {
-            run.is_called_on = true;
+    /// Lets an endpoint send, and takes its timer.
+    pub fn visit(&mut self, id: EndpointId) {
+        if let Some(run) = self.run_for(id) {
+            run.needs_timer = true;
         }
     }
 
-    #[inline]
-    pub fn deliver(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
-        let tap = &self.visit.engine.links.tap;
-        if tap.is_on() {
-            let is_for_us = !tap.is_capturing() || self.is_for_us(packet);
-            return tap.receive(packet, is_for_us, || self.sort(packet, was_relayed));
+    /// Call once all packets that had arrived have been delivered.
+    pub fn fire_timers(&mut self) {
+        self.finish();
+        let (engine, now) = (self.engine, self.now);
+        while let Some(id) = self.state.timers.pop_due(now) {
+            if let Some(run) = self.run_for(id) {
+                run.endpoint.expire(engine, now);
+                run.needs_timer = true;
+            }
+            self.finish();
         }
-        self.sort(packet, was_relayed)
+    }
+
+    pub fn retry_backlog(&mut self) {
+        self.state.backlog.ids().into_iter().for_each(|id| self.visit(id));
+    }
+
+    pub fn has_busy_endpoint(&self) -> bool {
+        self.state.backlog.busy().next().is_some()
+    }
+
+    #[inline]
+    pub fn deliver(&mut self, packet: &Packet<'_>) {
+        let (links, Envelope { protocol, dst, .. }) = (&self.engine.links, packet.envelope);
+        if !links.admit(packet, || self.is_for_us(packet)) {
+            return;
+        }
+        if dst.is_multicast() {
+            return self.multicast(packet);
+        }
+        let slot = link::slot_of(protocol, packet.head);
+        // The kernel has coalesced it with ours, or cannot steer, or it opens a PDC.
+        let owner =
+            if packet.was_relayed { None } else { slot.or_else(|| self.holder_of_pid(packet)) };
+        match owner.filter(|&owner| owner != links.slot()) {
+            Some(_) if slot.is_none() && links.reaches_all(packet) => {}
+            Some(owner) => links.relay(owner, packet),
+            None => {
+                let id = self.endpoint_for(packet);
+                self.offer(id, packet);
+            }
+        }
+    }
+
+    #[cold]
+    fn holder_of_pid(&self, packet: &Packet<'_>) -> Option<Slot> {
+        let is_uet = packet.envelope.protocol != Protocol::Roce;
+        self.engine.holder_of(packet.envelope.dst, is_uet.then(|| uet::addressee(packet))??)
+    }
+
+    #[inline]
+    fn endpoint_for(&mut self, packet: &Packet<'_>) -> EndpointId {
+        if packet.envelope.protocol != Protocol::Roce {
+            return self.state.pdcs.endpoint_for(packet).map_or(EndpointId::Stray, EndpointId::Ru);
+        }
+        match roce::dest_qp(packet.head) {
+            Some(Qpn::GSI) => EndpointId::Cm,
+            Some(number) if !roce::is_notification(packet.head) => EndpointId::Qp(number.get()),
+            _ => EndpointId::Stray,
+        }
     }
 
     /// False if the QP, PDC or PIDonFEP that it names is not of this process.
     #[cold]
     fn is_for_us(&mut self, packet: &Packet<'_>) -> bool {
-        let stations = &self.visit.engine.stations;
-        if packet.envelope.protocol != Protocol::Roce {
-            return self
-                .pdcs
-                .endpoint_for(packet)
-                .is_some_and(|pid| stations.read().ru.contains_key(&pid));
-        }
-        let named = roce::dest_qp(packet.head).filter(|number| number.slot().is_some());
-        named.is_none_or(|number| stations.read().roce.contains_key(&number.get()))
-    }
-
-    #[inline]
-    fn sort(&mut self, packet: &Packet<'_>, was_relayed: bool) -> Flow {
-        let (engine, Envelope { protocol, dst, .. }) = (self.visit.engine, packet.envelope);
-        // The kernel has coalesced it with ours, or cannot steer.
-        if let Some(slot) = crate::link::slot_of(protocol, packet.head)
-            && slot != engine.links.slot
-            && !was_relayed
-            && !dst.is_multicast()
-        {
-            engine.links.relay(slot, packet);
-            return Flow::Taken;
-        }
-        let owner = match (protocol, roce::dest_qp(packet.head)) {
-            (Protocol::UetUdp | Protocol::UetIp, _) => {
-                self.pdcs.endpoint_for(packet).map_or(Owner::Uet, Owner::Ru)
+        let id = match packet.envelope.protocol {
+            Protocol::Roce => {
+                match roce::dest_qp(packet.head).filter(|number| number.slot().is_some()) {
+                    Some(number) => EndpointId::Qp(number.get()),
+                    None => return true,
+                }
             }
-            _ if dst.is_multicast() => return self.multicast(packet),
-            (_, Some(number)) if number != Qpn::GSI => Owner::Qp(number.get()),
-            // It also counts those that are too short to name a QP.
-            _ => Owner::Cm,
+            Protocol::UetUdp | Protocol::UetIp => self.endpoint_for(packet),
         };
-        self.offer(owner, packet, was_relayed)
+        self.endpoints.contains_key(&id)
     }
 
     #[inline(never)]
-    fn multicast(&mut self, packet: &Packet<'_>) -> Flow {
-        held::with_arrival(packet, |arrival| {
-            let headers = arrival.headers;
-            if headers.dest_qp == Qpn::MULTICAST && headers.opcode.service == Service::Ud {
-                for &member in self.visit.engine.groups.members(packet.envelope.dst).iter() {
-                    self.offer(Owner::Qp(member), packet, false);
+    fn multicast(&mut self, packet: &Packet<'_>) {
+        let is_datagram = transport::roce::with_arrival(packet, |arrival| {
+            (arrival.headers.dest_qp, arrival.headers.opcode.service)
+                == (Qpn::MULTICAST, Service::Ud)
+        });
+        match is_datagram {
+            Some(true) => {
+                for &member in self.engine.groups.members(packet.envelope.dst).iter() {
+                    self.offer(EndpointId::Qp(member), packet);
                 }
             }
-            Flow::Taken
-        })
-    }
-
-    #[inline]
-    fn offer(&mut self, owner: Owner, packet: &Packet<'_>, was_relayed: bool) -> Flow {
-        let visit = self.visit;
-        match self.run_for(owner) {
-            Some(run) => run.held.receive(visit, packet, was_relayed),
-            None => self.backlog.keep(owner, packet, was_relayed, visit.now),
+            Some(false) => {}
+            None => self.engine.adapter.counters.increment(Counter::MalformedPackets),
         }
     }
 
-    /// Begins or continues the owner's run, or else puts it off.
     #[inline]
-    fn run_for(&mut self, owner: Owner) -> Option<&mut Run<'a>> {
-        if self.run.as_ref().is_none_or(|run| run.owner != owner) {
-            self.finish_run();
-            self.run = self.begin_run(owner);
+    fn offer(&mut self, id: EndpointId, packet: &Packet<'_>) {
+        let (engine, now) = (self.engine, self.now);
+        if let Some(run) = self.run_for(id) {
+            let handled = if run.declines {
+                Handled::Later
+            } else {
+                run.endpoint.receive(engine, now, packet)
+            };
+            if handled != Handled::Later {
+                self.saw_one_sided |= handled == Handled::OneSided;
+                return;
+            }
+            run.declines = true;
+            self.state.backlog.put_off(id, Reason::Declined, now);
+        } else if !self.endpoints.contains_key(&id) {
+            return self.refuse(packet);
+        }
+        let is_kept = self.state.backlog.keep(id, packet);
+        engine.adapter.counters.increment(if is_kept {
+            Counter::BusyQpPackets
+        } else {
+            Counter::BusyQpDrops
+        });
+    }
+
+    fn refuse(&mut self, packet: &Packet<'_>) {
+        let (engine, stray) = (self.engine, &mut self.state.stray);
+        if packet.envelope.protocol == Protocol::Roce {
+            transport::roce::handle_without_qp(
+                packet,
+                &engine.peers,
+                &mut stray.context(engine, self.now, false).1,
+            );
+        } else {
+            stray.receive(engine, self.now, packet);
+        }
+        // The sender's ring is not ours to keep.
+        stray.context(engine, self.now, false).1.forget_routes();
+    }
+
+    /// Begins or continues the endpoint's run. `None` if it does not exist, or is put off.
+    #[inline]
+    fn run_for(&mut self, id: EndpointId) -> Option<&mut Run<'a, P>> {
+        if self.run.as_ref().is_none_or(|run| run.id != id) {
+            let endpoint = self.endpoints.get(&id)?;
+            self.finish();
+            let reason = self.state.backlog.reason(id);
+            let guard = match reason {
+                _ if id == EndpointId::Cm && self.awaits_another(id) => None,
+                Some(Reason::Busy) => endpoint.try_lock(),
+                _ => endpoint.try_lock_briefly(),
+            };
+            let Some(endpoint) = guard else {
+                self.come_back(id, Reason::Busy, Time::NEVER);
+                return None;
+            };
+            let run = self.run.insert(Run {
+                id,
+                endpoint,
+                needs_timer: reason.is_some(),
+                declines: false,
+            });
+            if reason.is_some() {
+                let deliver =
+                    |packet: &Packet<'_>| run.endpoint.receive(self.engine, self.now, packet);
+                run.declines = !self.state.backlog.release(id, self.now, deliver);
+            }
         }
         self.run.as_mut()
     }
 
-    #[inline]
-    fn begin_run(&mut self, owner: Owner) -> Option<Run<'a>> {
-        let (visit, was_put_off) = (self.visit, self.backlog.has(owner));
-        let Some(mut held) = self.try_lock(owner, was_put_off) else {
-            self.backlog.put_off(owner, visit.now);
-            return None;
-        };
-        let deliver = |packet: &Packet<'_>, was_relayed| held.receive(visit, packet, was_relayed);
-        if was_put_off && !self.backlog.release(owner, deliver) {
-            held.finish(visit, true);
-            return None;
-        }
-        Some(Run { owner, held, is_called_on: was_put_off })
+    /// A disconnection must not overtake the connection's last packets.
+    fn awaits_another(&self, id: EndpointId) -> bool {
+        self.state
+            .backlog
+            .busy()
+            .any(|(other, since)| other != id && self.now - since < DESCHEDULED)
     }
 
-    /// `None` if the owner is busy, or is so new that we have yet to answer its doorbell.
-    #[inline]
-    fn try_lock(&self, owner: Owner, was_put_off: bool) -> Option<Held<'a>> {
-        fn try_lock<T>(lock: &Mutex<T>, was_put_off: bool) -> Option<MutexGuard<'_, T>> {
-            if was_put_off { lock.try_lock() } else { lock.try_lock_briefly() }
-        }
-        let Visit { engine, now, .. } = self.visit;
-        let is_absent = || !engine.doorbells.has_rung(owner.doorbell());
-        match owner {
-            Owner::Qp(number) => match self.stations.roce.get(&number) {
-                Some(station) => try_lock(&station.active, was_put_off).map(Held::Roce),
-                None => is_absent().then_some(Held::AbsentRoce),
-            },
-            Owner::Ru(pid) => match self.stations.ru.get(&pid).filter(|it| !it.notice.is_gone()) {
-                Some(station) => try_lock(&station.active, was_put_off).map(Held::Ru),
-                None => is_absent().then(|| Held::Vacant(self.vacant.lock())),
-            },
-            Owner::Uet => Some(Held::Vacant(self.vacant.lock())),
-            // A disconnection must not overtake the connection's last packets.
-            Owner::Cm if self.backlog.expects_another_soon(owner, now) => None,
-            Owner::Cm => try_lock(&engine.cm.desk, was_put_off).map(Held::Cm),
-        }
+    #[cold]
+    fn come_back(&mut self, id: EndpointId, reason: Reason, timer: Time) {
+        let waited = self.now - self.state.backlog.put_off(id, reason, self.now);
+        self.set_timer(id, timer.min(self.now + tuning::retry_delay(waited)));
     }
 
+    fn set_timer(&mut self, id: EndpointId, deadline: Time) {
+        self.state.timers.set(id, deadline);
+        self.engine.notice_deadline(deadline);
+    }
+
+    /// Ends the present run.
     #[inline]
-    fn finish_run(&mut self) {
-        if let Some(run) = self.run.take() {
-            run.held.finish(self.visit, run.is_called_on);
+    pub fn finish(&mut self) {
+        let Some(Run { id, mut endpoint, needs_timer, declines }) = self.run.take() else { return };
+        let is_earlier = endpoint.respond(self.engine, self.now);
+        if declines {
+            self.come_back(id, Reason::Declined, endpoint.timer());
+        } else if is_earlier || needs_timer {
+            self.set_timer(id, endpoint.timer());
+        }
+        if needs_timer && endpoint.retire_if_finished() {
+            self.state.retired.push(id);
         }
     }
 }

@@ -3,9 +3,12 @@
 //! Nothing here allocates or takes a lock, since an allocator may be calling through a hook.
 
 use super::fd::syscall;
+use rustix::fs::{self, Mode, OFlags};
 use std::ffi::CStr;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 pub fn page_size() -> usize {
     // SAFETY: the call takes no pointer.
@@ -102,25 +105,24 @@ pub fn for_each_empty_page(pages: Range<usize>, mut visit: impl FnMut(usize)) {
 }
 
 /// Not an `Fd`, which waits for a `fork` that may be waiting for the allocator that called us.
-struct ProcFile(usize);
+/// An `OwnedFd` that was dropped would close through libc.
+struct ProcFile(ManuallyDrop<OwnedFd>);
 
 impl ProcFile {
     fn open(path: &CStr) -> io::Result<Self> {
-        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
-        // SAFETY: the path is a C string.
-        unsafe { syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) }.map(Self)
+        let file = fs::openat(fs::CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self(ManuallyDrop::new(file)))
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> io::Result<usize> {
-        // SAFETY: the kernel writes no more than the buffer's length.
-        unsafe { syscall!(SYS_pread64, self.0, buffer.as_mut_ptr(), buffer.len(), offset) }
+        Ok(rustix::io::pread(&*self.0, buffer, offset as u64)?)
     }
 }
 
 impl Drop for ProcFile {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours.
-        let _ = unsafe { syscall!(SYS_close, self.0) };
+        let _ = unsafe { syscall!(SYS_close, self.0.as_raw_fd()) };
     }
 }
 

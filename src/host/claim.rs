@@ -5,7 +5,7 @@
 
 use super::local::LocalSocket;
 use crate::wire::Slot;
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::io;
 use std::net::IpAddr;
 
@@ -44,7 +44,7 @@ fn bind(socket: LocalSocket, name: &str) -> io::Result<Option<LocalSocket>> {
     }
 }
 
-/// Claims are real even in a simulation, so each has a device of its own.
+/// For a test that takes the kernel's claims.
 #[cfg(any(test, fuzzing))]
 pub fn unused_address() -> IpAddr {
     std::net::Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(super::random())).into()
@@ -61,32 +61,69 @@ impl Prober {
     pub fn is_held(&self, name: &str) -> bool {
         self.0.connect(name).is_ok()
     }
+}
 
-    /// The slot that holds a [`SignedClaim`]. `hint` is tried first.
-    pub fn holder(&self, name: &str, hint: Option<Slot>) -> Option<Slot> {
-        let signed = |&slot: &Slot| self.is_held(&signature(name, slot));
-        hint.filter(signed).or_else(|| self.is_held(name).then(|| Slot::all().find(signed))?)
+/// Where claims are kept: in the [`Kernel`], or in a simulation.
+pub trait Claims: Debug + Send + Sync {
+    /// Returns `None` if someone has it. Dropping the result ends the claim.
+    fn take(&self, name: &str) -> io::Result<Option<AnyClaim>>;
+
+    /// Gives a function that says whether a claim is held.
+    fn prober(&self) -> io::Result<IsHeld<'_>>;
+
+    /// The slot that holds a [`SignedClaim`]. The search begins at `likely`.
+    fn holder(&self, name: &str, likely: usize) -> Option<Slot> {
+        let is_held = self.prober().ok().filter(|is_held| is_held(name))?;
+        let digit = |place, first, count| {
+            let mut digits = (first..first + count).map(|digit| digit % count);
+            digits.find(|&digit| is_held(&signature(name, place, digit)))
+        };
+        Slot::new(digit(1, likely / BASE, Slot::COUNT / BASE)? * BASE + digit(0, likely, BASE)?)
     }
 }
 
-/// A claim whose holder can be found, so that packets can be relayed to it.
+pub type AnyClaim = Box<dyn Debug + Send + Sync>;
+pub type IsHeld<'a> = Box<dyn Fn(&str) -> bool + 'a>;
+
+#[derive(Debug)]
+pub struct Kernel;
+
+impl Claims for Kernel {
+    fn take(&self, name: &str) -> io::Result<Option<AnyClaim>> {
+        Ok(Claim::take(name)?.map(|claim| Box::new(claim) as AnyClaim))
+    }
+
+    fn prober(&self) -> io::Result<IsHeld<'_>> {
+        let prober = Prober::new()?;
+        Ok(Box::new(move |name| prober.is_held(name)))
+    }
+}
+
+/// A claim whose holder can be found, so that packets can be relayed to it. Two more claims spell
+/// its slot, a digit each, so that finding it takes at most 24 tries and not 128.
 #[derive(Debug)]
 pub struct SignedClaim {
     // Dropped in this order, so that no signature outlives its claim.
-    _signature: Claim,
-    _claim: Claim,
+    _signature: [AnyClaim; 2],
+    _claim: AnyClaim,
 }
 
+const BASE: usize = 16;
+
 impl SignedClaim {
-    pub fn take(name: &str, slot: Slot) -> io::Result<Option<Self>> {
-        let Some(claim) = Claim::take(name)? else { return Ok(None) };
-        let signature = Claim::take(&signature(name, slot))?;
-        Ok(signature.map(|signature| Self { _signature: signature, _claim: claim }))
+    pub fn take(claims: &dyn Claims, name: &str, slot: Slot) -> io::Result<Option<Self>> {
+        let Some(claim) = claims.take(name)? else { return Ok(None) };
+        let (sign, slot) = (
+            |place, digit| claims.take(&signature(name, place, digit)),
+            usize::from(slot.number()),
+        );
+        let digits = sign(0, slot % BASE)?.zip(sign(1, slot / BASE)?);
+        Ok(digits.map(|digits| Self { _signature: digits.into(), _claim: claim }))
     }
 }
 
-fn signature(name: &str, slot: Slot) -> String {
-    format!("{name}@{slot}")
+fn signature(name: &str, place: usize, digit: usize) -> String {
+    format!("{name}@{place}:{digit}")
 }
 
 #[cfg(test)]
@@ -96,14 +133,14 @@ mod tests {
     #[test]
     fn a_claim_excludes_others_names_its_holder_and_ends_with_it() {
         let name = name([127, 0, 0, 1].into(), format_args!("test/{}", crate::host::random()));
-        let (slot, prober) = (Slot::new(77).unwrap(), Prober::new().unwrap());
+        let slot = Slot::new(77).unwrap();
 
-        let claim = SignedClaim::take(&name, slot).unwrap().unwrap();
+        let claim = SignedClaim::take(&Kernel, &name, slot).unwrap().unwrap();
         assert!(Claim::take(&name).unwrap().is_none());
-        assert_eq!(prober.holder(&name, Slot::new(3)), Some(slot));
+        assert_eq!([0, 77, 127].map(|likely| Kernel.holder(&name, likely)), [Some(slot); 3]);
 
         drop(claim);
-        assert_eq!(prober.holder(&name, Some(slot)), None);
+        assert_eq!(Kernel.holder(&name, 77), None);
         assert!(Claim::take(&name).unwrap().is_some());
     }
 }

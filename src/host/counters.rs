@@ -1,9 +1,10 @@
-//! The process's counters. Their names are part of the interface.
+//! Counters. Their names are part of the interface.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// On a cache line of its own, since senders and receivers count on different threads.
+#[derive(Debug)]
 #[repr(align(64))]
 struct Cell(AtomicU64);
 
@@ -39,7 +40,7 @@ counters! {
     DuplicatePackets "duplicate_packets" "Requests that had arrived before",
     OutOfSequencePackets "out_of_sequence_packets" "Packets that arrived after a gap",
     NoReceiveDrops "no_receive_drops" "UC and UD messages that found no posted receive",
-    BusyQpPackets "busy_qp_packets" "Packets kept for later because a thread was inside their QP",
+    BusyQpPackets "busy_qp_packets" "Packets kept for later because a thread was inside their QP, or its program was behind",
     BusyQpDrops "busy_qp_drops" "Packets dropped because their QP stayed busy",
     RnrNaksSent "rnr_naks_sent" "Reliable messages put off for lack of a posted receive",
     RnrNaksReceived "rnr_naks_received" "Messages of ours that a peer put off",
@@ -62,21 +63,35 @@ counters! {
     InjectedCallFailures "injected_call_failures" "Calls failed by `--fail-call`",
 }
 
-static CELLS: [Cell; ALL.len()] = [const { Cell(AtomicU64::new(0)) }; ALL.len()];
+#[derive(Debug)]
+pub struct Counters([Cell; ALL.len()]);
 
-impl Counter {
-    #[inline]
-    pub fn add(self, count: u64) {
-        CELLS[self as usize].0.fetch_add(count, Relaxed);
+/// Those of all the devices that this process opens.
+pub static PROCESS: Counters = Counters::new();
+
+impl Counters {
+    #[expect(clippy::new_without_default, reason = "it is only ever a static")]
+    pub const fn new() -> Self {
+        Self([const { Cell(AtomicU64::new(0)) }; ALL.len()])
     }
 
     #[inline]
-    pub fn increment(self) {
-        self.add(1);
+    pub fn add(&self, counter: Counter, count: u64) {
+        self.0[counter as usize].0.fetch_add(count, Relaxed);
     }
 
-    pub fn get(self) -> u64 {
-        CELLS[self as usize].0.load(Relaxed)
+    #[inline]
+    pub fn increment(&self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize].0.load(Relaxed)
+    }
+
+    /// Async-signal-safe.
+    pub fn reset(&self) {
+        self.0.iter().for_each(|cell| cell.0.store(0, Relaxed));
     }
 }
 
@@ -91,7 +106,8 @@ pub const TOTALS: [(&str, &str, [Counter; 3]); 2] = {
 
 /// Every value by name, led by the totals.
 pub fn snapshot() -> impl Iterator<Item = (&'static str, u64)> {
-    let values: [_; ALL.len()] = std::array::from_fn(|index| (ALL[index].1, ALL[index].0.get()));
+    let values: [_; ALL.len()] =
+        std::array::from_fn(|index| (ALL[index].1, PROCESS.get(ALL[index].0)));
     let sum = |parts: [Counter; 3]| parts.iter().map(|&part| values[part as usize].1).sum();
     TOTALS.map(|(name, _, parts)| (name, sum(parts))).into_iter().chain(values)
 }
@@ -102,9 +118,4 @@ pub fn write_json(out: &mut impl io::Write) -> io::Result<()> {
         write!(out, "{}\"{name}\": {value}", if index == 0 { "{" } else { ", " })?;
     }
     writeln!(out, "}}")
-}
-
-/// For a forked child, whose parent's traffic is not its own. Touches only static memory.
-pub(super) fn reset() {
-    CELLS.iter().for_each(|cell| cell.0.store(0, Relaxed));
 }

@@ -5,12 +5,12 @@
 //! this is async-signal-safe.
 
 use super::fd::syscall;
+use super::tuning::CLOSE_WAIT;
 use super::{fork, thread};
 use std::hash::BuildHasher;
 use std::ops::{Deref, RangeInclusive};
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
 
 /// A word for each number, up to Linux's usual ceiling. Only the pages in use cost memory.
 static TABLE: [AtomicU64; 1 << 20] = [const { AtomicU64::new(0) }; 1 << 20];
@@ -26,16 +26,13 @@ const EPOCH: u64 = 0x3fff << 18;
 const FILE: u64 = !0 << 32;
 const STAMP: u64 = EPOCH | FILE;
 
-/// Ends a wait for a user that the closing thread has interrupted, or holds up.
-const DEADLOCK: Duration = Duration::from_secs(1);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
 pub enum Role {
     /// The program does not know of it. No open device outlives its loss.
     Private = 1 << 16,
     /// A private eventfd that wakes a progress thread, which holds it for as long as it runs.
-    Bell = 2 << 16,
+    WakeUp = 2 << 16,
     /// The program has been told of it, and may close it.
     Lent = 3 << 16,
 }
@@ -110,6 +107,18 @@ impl Deref for Held {
     }
 }
 
+impl AsFd for Held {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        if self.number < 0 {
+            // A `BorrowedFd` cannot be -1. This is another number on which calls give EBADF.
+            return rustix::fs::ABS;
+        }
+        // SAFETY: the number is not -1, and the hooks wait for this guard before they close it.
+        unsafe { BorrowedFd::borrow_raw(self.number) }
+    }
+}
+
 impl Drop for Held {
     #[inline]
     fn drop(&mut self) {
@@ -134,7 +143,7 @@ fn words() -> impl Iterator<Item = (RawFd, &'static AtomicU64)> {
 }
 
 fn is_private(word: u64) -> bool {
-    word & ROLE == Role::Private as u64 || word & ROLE == Role::Bell as u64
+    word & ROLE == Role::Private as u64 || word & ROLE == Role::WakeUp as u64
 }
 
 /// Rises whenever the program takes a private descriptor.
@@ -164,27 +173,25 @@ pub fn give_up(numbers: RangeInclusive<usize>) {
     }
 }
 
-/// Gives the words of their bells, as it rings each.
+/// Gives the words of their eventfds, as it signals each.
 fn stop_progress_threads() -> impl Iterator<Item = &'static AtomicU64> {
     LOSSES.fetch_add(1, SeqCst);
     words().filter_map(|(number, word)| {
         let demote = |word| {
-            (word & ROLE == Role::Bell as u64).then_some(word & !ROLE | Role::Private as u64)
+            (word & ROLE == Role::WakeUp as u64).then_some(word & !ROLE | Role::Private as u64)
         };
         let stamp = word.fetch_update(SeqCst, SeqCst, demote).ok()? & STAMP;
-        ring(&Entry { number, stamp });
+        signal(&Entry { number, stamp });
         Some(word)
     })
 }
 
-pub(super) fn ring(bell: &Entry) {
-    let one = 1u64;
-    // SAFETY: the kernel reads eight bytes.
-    let _ = unsafe { syscall!(SYS_write, *bell.hold_verified(), &raw const one, 8) };
+pub(super) fn signal(event: &Entry) {
+    let _ = rustix::io::write(event.hold_verified(), &1u64.to_ne_bytes());
 }
 
 fn await_users(word: &AtomicU64) {
-    thread::wait_until(DEADLOCK, || word.load(SeqCst) & USERS == 0);
+    thread::wait_until(CLOSE_WAIT, || word.load(SeqCst) & USERS == 0);
 }
 
 /// Finds the numbers that were closed where no hook saw it.
@@ -228,4 +235,15 @@ pub(super) fn has_stderr() -> bool {
     }
     // SAFETY: the stream is static. `fclose` passes no hook, and leaves -1 in it.
     !STDERR_IS_CLOSED.load(SeqCst) && unsafe { libc::fileno(&raw mut _IO_2_1_stderr_) } >= 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_on_a_lost_descriptor_gives_ebadf() {
+        let lost = Held { number: -1, word: None };
+        assert_eq!(rustix::io::write(lost, b"x"), Err(rustix::io::Errno::BADF));
+    }
 }

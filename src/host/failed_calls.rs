@@ -1,6 +1,6 @@
 //! Failing the calls that `--fail-call` names.
 
-use super::counters::Counter;
+use super::counters::{Counter, PROCESS};
 use super::fork::PerProcess;
 use super::sync::Mutex;
 use super::{Error, Result, settings};
@@ -23,7 +23,7 @@ fn count(verb: &str) -> Result<()> {
     let Some(rule) = rules.peek() else { return Ok(()) };
     let call = *CALLS.get().lock().entry(rule.verb).and_modify(|calls| *calls += 1).or_insert(1);
     let Some(rule) = rules.find(|rule| rule.calls.contains(&call)) else { return Ok(()) };
-    Counter::InjectedCallFailures.increment();
+    PROCESS.increment(Counter::InjectedCallFailures);
     let cause = std::io::Error::from_raw_os_error(rule.errno);
     Err(Error::system(&cause, format_args!("call {call} fails, as FERRULE_FAIL_CALL asks")))
 }

@@ -1,13 +1,19 @@
 //! Descriptors that we own, and raw system calls on them.
 //!
 //! libc's wrappers are cancellation points, and a thread cancelled under a Rust frame would leak
-//! its locks. So everything that a verb can reach goes through `syscall`.
+//! its locks. So everything that a verb can reach goes through `rustix`, or through `syscall!` where
+//! that lacks the call. An `OwnedFd` must never be dropped, since it closes through libc.
 
 use super::descriptors::{self, Entry, Held, Role};
 use super::fork::NoFork;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::FdFlags;
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SocketFlags, SocketType};
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::RawFd;
+use std::num::NonZero;
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 /// Makes a system call; evaluates to an `io::Result<usize>`. Needs an `unsafe` block.
@@ -21,6 +27,8 @@ pub(crate) use syscall;
 
 /// The first number after the standard streams.
 const FIRST_OWN: usize = 3;
+
+pub(super) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A close-on-exec descriptor. Using it gives EBADF in a forked child, and once the program has
 /// closed it.
@@ -53,6 +61,18 @@ impl Fd {
         Self(Entry::new(number as RawFd, role))
     }
 
+    /// Hold a [`NoFork`] from before the descriptor is made.
+    pub fn from_owned(fd: OwnedFd) -> Self {
+        // SAFETY: an `OwnedFd` is open, and gives up its number here.
+        unsafe { Self::adopt(fd.into_raw_fd() as usize) }
+    }
+
+    /// Adopts the descriptor that `make` returns, with no `fork` in between.
+    pub fn create(make: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
+        let _guard = NoFork::begin();
+        Ok(Self::from_owned(make()?))
+    }
+
     /// Our own copy of any descriptor, such as one that the application passed in.
     pub fn duplicate(number: RawFd) -> io::Result<Self> {
         let _guard = NoFork::begin();
@@ -61,19 +81,15 @@ impl Fd {
     }
 
     pub fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Self> {
-        let _guard = NoFork::begin();
-        let flags = flags | libc::O_CLOEXEC;
-        // SAFETY: the path is a C string, and the call returns a new descriptor.
-        unsafe {
-            Ok(Self::adopt(syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags, mode)?))
-        }
+        let flags = OFlags::from_bits_retain(flags as u32) | OFlags::CLOEXEC;
+        Self::create(|| fs::openat(fs::CWD, path, flags, Mode::from_bits_retain(mode)))
     }
 
     pub fn socket(family: i32, kind: i32, protocol: i32) -> io::Result<Self> {
-        let _guard = NoFork::begin();
-        let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        // SAFETY: the call takes no pointer and returns a new descriptor.
-        unsafe { Ok(Self::adopt(syscall!(SYS_socket, family, kind, protocol)?)) }
+        let (family, kind) =
+            (AddressFamily::from_raw(family as _), SocketType::from_raw(kind as _));
+        let protocol = NonZero::new(protocol as _).map(Protocol::from_raw);
+        Self::create(|| net::socket_with(family, kind, SOCKET_FLAGS, protocol))
     }
 
     /// The number, for one system call on a socket.
@@ -94,8 +110,7 @@ impl Fd {
 
     /// Like `into_raw`, for a program that this process is about to execute.
     pub fn into_inheritable(self) -> io::Result<RawFd> {
-        // SAFETY: the call takes no pointer.
-        unsafe { syscall!(SYS_fcntl, *self.raw(), libc::F_SETFD, 0) }?;
+        rustix::io::fcntl_setfd(self.raw(), FdFlags::empty())?;
         Ok(self.into_raw())
     }
 
@@ -121,20 +136,14 @@ impl Fd {
 
     /// How many bytes wait to be read.
     pub fn queued(&self) -> io::Result<usize> {
-        let mut count: libc::c_int = 0;
-        // SAFETY: FIONREAD writes one int.
-        unsafe { syscall!(SYS_ioctl, *self.raw(), libc::FIONREAD, &raw mut count) }?;
-        Ok(count as usize)
+        Ok(rustix::io::ioctl_fionread(self.raw())? as usize)
     }
 
     /// Throws away the messages that wait on a socket.
     pub fn discard_queued(&self) {
         // More than a full buffer holds, yet an end if someone keeps sending.
         for _ in 0..1 << 15 {
-            // SAFETY: the call is given no buffer.
-            if unsafe { syscall!(SYS_recvfrom, *self.raw(), 0, 0, libc::MSG_DONTWAIT, 0, 0) }
-                .is_err()
-            {
+            if net::recv(self.raw(), &mut [0u8; 0], RecvFlags::DONTWAIT).is_err() {
                 break;
             }
         }
@@ -193,31 +202,28 @@ pub fn sleep(time: Duration) {
 
 pub(super) fn write_stderr(text: &[u8]) {
     if descriptors::has_stderr() {
-        // SAFETY: the kernel reads `text`.
-        let _ = unsafe { syscall!(SYS_write, libc::STDERR_FILENO, text.as_ptr(), text.len()) };
+        let _ = rustix::io::write(rustix::stdio::stderr(), text);
     }
 }
 
-/// Wakes a progress thread. It also rings when the program takes a descriptor of ours.
+/// Wakes a progress thread. It is also signalled when the program takes a descriptor of ours.
 #[derive(Debug)]
-pub struct Bell(Fd);
+pub struct EventFd(Fd);
 
-impl Bell {
+impl EventFd {
     pub fn new() -> io::Result<Self> {
         let _guard = NoFork::begin();
-        let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
-        // SAFETY: the call takes no pointer and returns a new descriptor.
-        unsafe { Ok(Self(Fd::adopt_as(syscall!(SYS_eventfd2, 0, flags)?, Role::Bell))) }
+        let number = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into_raw_fd();
+        // SAFETY: the descriptor is new.
+        Ok(Self(unsafe { Fd::adopt_as(number as usize, Role::WakeUp) }))
     }
 
-    pub fn ring(&self) {
-        descriptors::ring(&self.0.0);
+    pub fn signal(&self) {
+        descriptors::signal(&self.0.0);
     }
 
-    pub fn silence(&self) {
-        let mut count = 0u64;
-        // SAFETY: the kernel writes eight bytes.
-        let _ = unsafe { syscall!(SYS_read, *self.0.verified(), &raw mut count, 8) };
+    pub fn clear(&self) {
+        let _ = rustix::io::read(self.0.verified(), &mut [0; size_of::<u64>()]);
     }
 
     pub fn fd(&self) -> &Fd {

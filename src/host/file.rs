@@ -1,13 +1,16 @@
 //! Files that we write, with raw system calls like our other descriptors.
 
-use super::fd::{Fd, syscall};
+use super::fd::Fd;
 use super::thread;
+use rustix::fs::{self, FlockOperation, MemfdFlags, SeekFrom};
+use rustix::io::{Errno, pread, pwrite};
+use rustix::process::{Resource, getrlimit};
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fmt, io};
 
-const MAX_ANONYMOUS: usize = 64 << 20;
+const MAX_ANONYMOUS: u64 = 64 << 20;
 const MAX_TAGS: u32 = 100_000;
 
 /// What tells a process's file from others': `<pid>`, and then `<pid>-2` and so on, since ids are
@@ -75,39 +78,28 @@ impl File {
 
     /// Fails too if the file has lost its name, or has another.
     fn lock_if_empty(&self) -> bool {
-        // SAFETY: the call takes no pointer.
-        let locked =
-            unsafe { syscall!(SYS_flock, *self.fd.verified(), libc::LOCK_EX | libc::LOCK_NB) };
-        !locked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        fs::flock(self.fd.verified(), FlockOperation::NonBlockingLockExclusive)
+            != Err(Errno::WOULDBLOCK)
             && self.fd.status().is_ok_and(|status| status.st_size == 0 && status.st_nlink == 1)
     }
 
     /// A file in memory, to pass to another process.
     pub fn anonymous(name: &CStr) -> io::Result<Self> {
-        // SAFETY: the name is a C string, and the call returns a new descriptor.
-        unsafe {
-            Ok(Self::new(Fd::adopt(syscall!(SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC)?)))
-        }
+        Fd::create(|| fs::memfd_create(name, MemfdFlags::CLOEXEC)).map(Self::new)
     }
 
     /// The text in a file that another process has made with `anonymous`.
     pub fn read_anonymous(fd: &Fd) -> io::Result<String> {
-        // SAFETY: the kernel writes no more than the vector's length.
-        unsafe {
-            // Only a file in memory has seals, and any other could keep us waiting.
-            syscall!(SYS_fcntl, *fd.verified(), libc::F_GET_SEALS)?;
-            let len = syscall!(SYS_lseek, *fd.verified(), 0, libc::SEEK_END)?.min(MAX_ANONYMOUS);
-            let mut bytes = vec![0; len];
-            let len = syscall!(SYS_pread64, *fd.verified(), bytes.as_mut_ptr(), len, 0)?;
-            Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
-        }
+        // Only a file in memory has seals, and any other could keep us waiting.
+        fs::fcntl_get_seals(fd.verified())?;
+        let len = fs::seek(fd.verified(), SeekFrom::End(0))?.min(MAX_ANONYMOUS);
+        let mut bytes = vec![0; len as usize];
+        let len = pread(fd.verified(), &mut bytes[..], 0)?;
+        Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
     }
 
     fn new(fd: Fd) -> Self {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: `limit` is a valid place for the result.
-        unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-        Self { fd, len: 0, limit: limit.rlim_cur }
+        Self { fd, len: 0, limit: getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX) }
     }
 
     /// Appends all of `bytes` or none. They outlive a crash of the process.
@@ -116,13 +108,8 @@ impl File {
         if end > self.limit {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
         }
-        // SAFETY: the kernel reads `bytes`.
-        let written = unsafe {
-            syscall!(SYS_pwrite64, *self.fd.verified(), bytes.as_ptr(), bytes.len(), self.len)
-        };
-        if written? < bytes.len() {
-            // SAFETY: the call takes no pointer.
-            unsafe { syscall!(SYS_ftruncate, *self.fd.verified(), self.len) }?;
+        if pwrite(self.fd.verified(), bytes, self.len)? < bytes.len() {
+            fs::ftruncate(self.fd.verified(), self.len)?;
             return Err(io::Error::from_raw_os_error(libc::ENOSPC));
         }
         self.len = end;

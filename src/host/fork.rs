@@ -1,8 +1,8 @@
 //! What a forked child keeps: none of our descriptors, counters or process-wide state.
 
 use super::thread;
+use super::tuning::FORK_WAIT;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use std::time::Duration;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// The id of the process that has this generation.
@@ -76,10 +76,8 @@ impl Drop for NoFork {
     }
 }
 
-/// Gives up in the end, since the other side may be waiting for this thread: in a signal handler,
-/// or in a fork handler of the program's.
 fn await_zero(count: &AtomicU32) -> bool {
-    thread::wait_until(Duration::from_secs(1), || count.load(Ordering::SeqCst) == 0)
+    thread::wait_until(FORK_WAIT, || count.load(Ordering::SeqCst) == 0)
 }
 
 extern "C" fn before_fork() {
@@ -98,7 +96,7 @@ extern "C" fn in_child() {
     FORKS.store(0, Ordering::Relaxed);
     GUARDS.store(0, Ordering::Relaxed);
     super::descriptors::close_private();
-    super::counters::reset();
+    super::counters::PROCESS.reset();
     super::log::reset();
 }
 
@@ -129,7 +127,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
                 self.value.store(Box::into_raw(Box::default()), Ordering::Relaxed);
                 self.stamp.store(ours, Ordering::Release); // pairs with `existing`
             } else {
-                std::thread::yield_now();
+                thread::yield_now();
             }
         }
     }

@@ -4,6 +4,7 @@ use super::fd::{Fd, syscall};
 use super::settings::{self, Netdev};
 use super::{Result, bail, error, log, thread::NoCancel};
 use crate::wire::ip::{self, Protocol};
+use rustix::net::netlink::SocketAddrNetlink;
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -161,14 +162,8 @@ pub struct Changes(Fd);
 impl Changes {
     pub fn subscribe() -> std::io::Result<Self> {
         let socket = Fd::socket(libc::AF_NETLINK, libc::SOCK_RAW, libc::NETLINK_ROUTE)?;
-        // SAFETY: zero is a valid netlink address, and the kernel only reads it.
-        unsafe {
-            let mut address: libc::sockaddr_nl = std::mem::zeroed();
-            address.nl_family = libc::AF_NETLINK as _;
-            address.nl_groups =
-                (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
-            syscall!(SYS_bind, *socket.raw(), &raw const address, size_of_val(&address))?;
-        }
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        rustix::net::bind(socket.raw(), &SocketAddrNetlink::new(0, groups as u32))?;
         Ok(Self(socket))
     }
 

@@ -1,20 +1,35 @@
 //! Unix sockets with abstract names, and messages that carry descriptors.
 
-use super::fd::{Fd, syscall};
+use super::fd::{Fd, SOCKET_FLAGS};
 use super::fork::NoFork;
 use super::thread::NoCancel;
 use arrayvec::ArrayVec;
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
+};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use std::fs;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::{fs, io};
 
 /// The most descriptors in one message.
 pub const MAX_FDS: usize = 2;
 
-/// Room for a control message of `MAX_FDS` descriptors.
-#[repr(C)]
-struct Rights {
-    header: libc::cmsghdr,
-    fds: [libc::c_int; MAX_FDS],
+const RIGHTS_LEN: usize = size_of::<libc::cmsghdr>() + size_of::<[libc::c_int; MAX_FDS]>();
+
+/// Room for a control message of exactly `MAX_FDS` descriptors, so that the kernel installs no
+/// more than we adopt. `cmsg_space!` would leave room for more.
+#[repr(align(8))]
+struct Rights([MaybeUninit<u8>; RIGHTS_LEN]);
+
+impl Rights {
+    fn new() -> Self {
+        Self([MaybeUninit::new(0); RIGHTS_LEN])
+    }
 }
 
 /// A non-blocking socket that keeps message boundaries.
@@ -38,13 +53,9 @@ impl LocalSocket {
 
     pub fn pair_of(kind: i32) -> io::Result<(Self, Self)> {
         let _guard = NoFork::begin();
-        let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        let mut fds: [libc::c_int; 2] = [0; 2];
-        // SAFETY: the kernel writes two new descriptors into `fds`.
-        unsafe {
-            syscall!(SYS_socketpair, libc::AF_UNIX, kind, 0, fds.as_mut_ptr())?;
-            Ok((Self(Fd::adopt(fds[0] as usize)), Self(Fd::adopt(fds[1] as usize))))
-        }
+        let kind = SocketType::from_raw(kind as _);
+        let (one, other) = net::socketpair(AddressFamily::UNIX, kind, SOCKET_FLAGS, None)?;
+        Ok((Self(Fd::from_owned(one)), Self(Fd::from_owned(other))))
     }
 
     /// A copy of the socket that is bound to `name`, from a process that cannot pass it to us.
@@ -60,46 +71,32 @@ impl LocalSocket {
         let mut theirs = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
         let number = theirs.find(|entry| is_it(entry.path()))?.file_name();
         let number: i32 = number.to_str()?.parse().ok()?;
-        // SAFETY: the calls take no pointer and return new descriptors.
-        let copy = unsafe {
-            let process = Fd::adopt(syscall!(SYS_pidfd_open, pid, 0).ok()?);
-            let _guard = NoFork::begin();
-            Fd::adopt(syscall!(SYS_pidfd_getfd, *process.raw(), number, 0).ok()?)
-        };
+        let pid = Pid::from_raw(pid.try_into().ok()?)?;
+        let process = Fd::create(|| pidfd_open(pid, PidfdFlags::empty())).ok()?;
+        let copy =
+            Fd::create(|| pidfd_getfd(process.raw(), number, PidfdGetfdFlags::empty())).ok()?;
         // The process may have gone on, and used the number for something else.
         is_it(format!("/proc/self/fd/{}", *copy.raw()).into()).then_some(Self(copy))
     }
 
     pub fn bind(&self, name: &str) -> io::Result<()> {
-        let (address, len) = abstract_address(name)?;
-        // SAFETY: the kernel reads `len` bytes of `address`.
-        unsafe { syscall!(SYS_bind, *self.0.raw(), &raw const address, len) }.map(drop)
+        Ok(net::bind(self.0.raw(), &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?)
     }
 
     pub fn connect(&self, name: &str) -> io::Result<()> {
-        let (address, len) = abstract_address(name)?;
-        // SAFETY: the kernel reads `len` bytes of `address`.
-        unsafe { syscall!(SYS_connect, *self.0.raw(), &raw const address, len) }.map(drop)
+        Ok(net::connect(self.0.raw(), &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?)
     }
 
     pub fn listen(&self) -> io::Result<()> {
-        // SAFETY: the call takes no pointer.
-        unsafe { syscall!(SYS_listen, *self.0.raw(), libc::SOMAXCONN) }.map(drop)
+        Ok(net::listen(self.0.raw(), libc::SOMAXCONN)?)
     }
 
     pub fn accept(&self) -> io::Result<Self> {
-        let _guard = NoFork::begin();
-        let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        // SAFETY: the call is given no pointer and returns a new descriptor.
-        unsafe { Ok(Self(Fd::adopt(syscall!(SYS_accept4, *self.0.raw(), 0, 0, flags)?))) }
+        Fd::create(|| net::accept_with(self.0.raw(), SOCKET_FLAGS)).map(Self)
     }
 
     pub fn is_disconnected(&self) -> bool {
-        let (mut family, mut len): (libc::sa_family_t, libc::socklen_t) = (0, 0);
-        // SAFETY: the kernel writes the length, and none of the address.
-        let asked =
-            unsafe { syscall!(SYS_getpeername, *self.0.verified(), &raw mut family, &raw mut len) };
-        asked.is_err_and(|error| error.kind() == io::ErrorKind::NotConnected)
+        matches!(net::getpeername(self.0.verified()), Err(Errno::NOTCONN))
     }
 
     /// The process id and effective user id of the other end.
@@ -109,55 +106,45 @@ impl LocalSocket {
     }
 
     pub fn send(&self, bytes: &[u8], fds: &[&Fd]) -> io::Result<()> {
-        let mut data =
-            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-        // SAFETY: both are C structures, for which zero is valid.
-        let (mut message, mut rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
-        let fds: ArrayVec<_, MAX_FDS> = fds.iter().map(|fd| fd.raw()).collect();
+        let held: ArrayVec<_, MAX_FDS> = fds.iter().map(|fd| fd.raw()).collect();
+        let fds: ArrayVec<_, MAX_FDS> = held.iter().map(AsFd::as_fd).collect();
+        let mut rights = Rights::new();
+        let mut control = SendAncillaryBuffer::new(&mut rights.0);
         if !fds.is_empty() {
-            for (place, fd) in rights.fds[..fds.len()].iter_mut().zip(&fds) {
-                *place = **fd;
-            }
-            rights.header.cmsg_level = libc::SOL_SOCKET;
-            rights.header.cmsg_type = libc::SCM_RIGHTS;
-            rights.header.cmsg_len = (size_of::<libc::cmsghdr>() + 4 * fds.len()) as _;
-            message.msg_control = (&raw mut rights).cast();
-            message.msg_controllen = size_of::<Rights>() as _;
+            let fits = control.push(SendAncillaryMessage::ScmRights(&fds));
+            debug_assert!(fits);
         }
-        let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
-        // SAFETY: everything that the message points to outlives the call and is only read.
-        unsafe { syscall!(SYS_sendmsg, *self.0.raw(), &raw const message, flags) }.map(drop)
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        net::sendmsg(self.0.raw(), &[IoSlice::new(bytes)], &mut control, flags)?;
+        Ok(())
     }
 
     /// Takes the next message. A length of zero means that the other end has closed.
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, ArrayVec<Fd, MAX_FDS>)> {
-        self.read(buffer, 0)
+        self.read(buffer, RecvFlags::empty())
     }
 
     /// Copies the next message and its descriptors, and leaves it queued.
     pub fn peek(&self, buffer: &mut [u8]) -> io::Result<(usize, ArrayVec<Fd, MAX_FDS>)> {
-        self.read(buffer, libc::MSG_PEEK)
+        self.read(buffer, RecvFlags::PEEK)
     }
 
-    fn read(&self, buffer: &mut [u8], flags: i32) -> io::Result<(usize, ArrayVec<Fd, MAX_FDS>)> {
-        let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        // SAFETY: both are C structures, for which zero is valid.
-        let (mut message, mut rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
-        message.msg_control = (&raw mut rights).cast();
-        message.msg_controllen = size_of::<Rights>() as _;
-        let flags = flags | libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT;
+    fn read(
+        &self,
+        buffer: &mut [u8],
+        flags: RecvFlags,
+    ) -> io::Result<(usize, ArrayVec<Fd, MAX_FDS>)> {
+        let mut rights = Rights::new();
+        let mut control = RecvAncillaryBuffer::new(&mut rights.0);
+        let flags = flags | RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
         let _guard = NoFork::begin();
-        // SAFETY: everything that the message points to is writable and outlives the call.
-        let len = unsafe { syscall!(SYS_recvmsg, *self.0.raw(), &raw mut message, flags) }?;
-        let count = match rights.header.cmsg_type {
-            libc::SCM_RIGHTS => (rights.header.cmsg_len - size_of::<libc::cmsghdr>()) / 4,
-            _ => 0,
+        let message =
+            net::recvmsg(self.0.raw(), &mut [IoSliceMut::new(buffer)], &mut control, flags)?;
+        let fds = match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(fds)) => fds.map(Fd::from_owned).collect(),
+            _ => ArrayVec::new(),
         };
-        // SAFETY: the kernel has just installed these descriptors for us.
-        let fds = rights.fds.iter().take(count).map(|&fd| unsafe { Fd::adopt(fd as usize) });
-        Ok((len, fds.collect()))
+        Ok((message.bytes, fds))
     }
 
     pub fn fd(&self) -> &Fd {
@@ -175,10 +162,31 @@ impl From<Fd> for LocalSocket {
     }
 }
 
-fn abstract_address(name: &str) -> io::Result<(libc::sockaddr_un, usize)> {
-    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
-    let path = address.sun_path.get_mut(1..=name.len());
-    let path = path.ok_or(io::Error::from_raw_os_error(libc::ENAMETOOLONG))?;
-    path.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte as _);
-    Ok((address, std::mem::offset_of!(libc::sockaddr_un, sun_path) + 1 + name.len()))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_carries_up_to_max_fds() {
+        let (one, other) = LocalSocket::pair().unwrap();
+        for count in 0..=MAX_FDS {
+            one.send(b"abc", &[one.fd(); MAX_FDS][..count]).unwrap();
+            for read in [LocalSocket::peek, LocalSocket::receive] {
+                let (len, fds) = read(&other, &mut [0; 8]).unwrap();
+                assert_eq!((len, fds.len()), (3, count));
+            }
+        }
+    }
+
+    #[test]
+    fn further_descriptors_are_not_received() {
+        let (one, other) = LocalSocket::pair().unwrap();
+        let held = one.fd().raw();
+        let fds = [held.as_fd(); MAX_FDS + 1];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS + 1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&fds)));
+        net::sendmsg(&held, &[IoSlice::new(b"x")], &mut control, SendFlags::empty()).unwrap();
+        assert_eq!(other.receive(&mut [0]).unwrap().1.len(), MAX_FDS);
+    }
 }

@@ -1,14 +1,16 @@
 //! Memory shared between processes through a sealed memfd.
 
-use super::fd::{Fd, syscall};
+use super::fd::Fd;
 use super::fork::{Generation, NoFork};
+use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::ffi::CStr;
 use std::io;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 /// A file that cannot shrink cannot make its readers fault.
-const SEALS: i32 = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 /// A shared mapping, zeroed at first. A forked child does not inherit it.
 #[derive(Debug)]
@@ -26,35 +28,30 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Returns the mapping and the descriptor from which another process can `open` it.
     pub fn create(name: &CStr, len: usize) -> io::Result<(Self, Fd)> {
-        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-        // SAFETY: the name is a C string; the other calls take no pointer.
-        let file = unsafe {
-            let guard = NoFork::begin();
-            let file = Fd::adopt(syscall!(SYS_memfd_create, name.as_ptr(), flags)?);
-            drop(guard);
-            syscall!(SYS_ftruncate, *file.raw(), len)?;
-            syscall!(SYS_fcntl, *file.raw(), libc::F_ADD_SEALS, SEALS)?;
-            file
-        };
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Fd::create(|| fs::memfd_create(name, flags))?;
+        fs::ftruncate(file.raw(), len as u64)?;
+        fs::fcntl_add_seals(file.raw(), SEALS)?;
         Ok((Self::open(&file)?, file))
     }
 
     /// Maps all of a file made by `create`; anything else gives EINVAL.
     pub fn open(file: &Fd) -> io::Result<Self> {
         let _guard = NoFork::begin();
-        // SAFETY: the calls take no pointer, and the new mapping replaces none.
-        unsafe {
-            if syscall!(SYS_fcntl, *file.raw(), libc::F_GET_SEALS)? as i32 & SEALS != SEALS {
-                return Err(io::Error::from_raw_os_error(libc::EINVAL));
-            }
-            let len = syscall!(SYS_lseek, *file.raw(), 0, libc::SEEK_END)?;
-            let protection = libc::PROT_READ | libc::PROT_WRITE;
-            // Not libc's `mmap`: UCX hooks it and takes locks of its own there.
-            let base = syscall!(SYS_mmap, 0, len, protection, libc::MAP_SHARED, *file.raw(), 0)?;
-            let _ = syscall!(SYS_madvise, base, len, libc::MADV_DONTFORK);
-            let base = NonNull::new(base as *mut u8).ok_or(io::ErrorKind::AddrNotAvailable)?;
-            Ok(Self { base, len, generation: Generation::current() })
+        if !fs::fcntl_get_seals(file.raw())?.contains(SEALS) {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
+        let len = fs::seek(file.raw(), SeekFrom::End(0))? as usize;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the new mapping replaces none, and the advice changes none of its bytes.
+        let base = unsafe {
+            // Not libc's `mmap`: UCX hooks it and takes locks of its own there.
+            let base = mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file.raw(), 0)?;
+            let _ = mm::madvise(base, len, Advice::LinuxDontFork);
+            base
+        };
+        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { base, len, generation: Generation::current() })
     }
 
     /// The memory as words; none in a forked child.
@@ -71,7 +68,7 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
             // SAFETY: the mapping is ours, and every borrow of it has ended.
-            let _ = unsafe { syscall!(SYS_munmap, self.base.as_ptr(), self.len) };
+            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
         }
     }
 }

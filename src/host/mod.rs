@@ -6,6 +6,7 @@ pub mod claim;
 pub mod clock;
 pub mod counters;
 pub mod descriptors;
+pub mod epoll;
 mod error;
 pub mod failed_calls;
 pub mod fd;
@@ -16,12 +17,15 @@ pub mod local;
 pub mod log;
 pub mod mapping;
 pub mod marks;
+#[cfg(test)]
+pub mod preemption;
 pub mod quota;
 pub mod settings;
 pub mod shared_job;
 pub mod sync;
 pub mod thread;
 pub mod trust;
+pub mod tuning;
 
 pub use error::{Error, Result};
 pub(crate) use error::{bail, ensure, error};

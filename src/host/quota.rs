@@ -4,29 +4,29 @@
 //! each bit that is set. The total is the sum over all accounts, so a killed process gives its
 //! share back.
 
-use super::claim::{Claim, Prober};
+use super::claim::{AnyClaim, Claims};
+use super::tuning::{FORCED_YIELD, QUOTA_LOCK_WAIT};
 use super::{clock, fd};
 use crate::wire::Slot;
 use std::io;
-use std::time::Duration;
+use std::sync::Arc;
 
 const BITS: usize = 11;
-/// A process that was stopped while it held the lock must not stop the others.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Quota {
+    claims: Arc<dyn Claims>,
     name: String,
     count: u32,
-    bits: [Option<Claim>; BITS],
-    account: Option<(usize, Claim)>,
+    bits: [Option<AnyClaim>; BITS],
+    account: Option<(usize, AnyClaim)>,
 }
 
 impl Quota {
     pub const HIGHEST_LIMIT: u32 = (1 << BITS) - 1;
 
-    pub fn new(name: String) -> Self {
-        Self { name, count: 0, bits: Default::default(), account: None }
+    pub fn new(claims: Arc<dyn Claims>, name: String) -> Self {
+        Self { claims, name, count: 0, bits: Default::default(), account: None }
     }
 
     /// Takes one unit, unless all processes together have `limit` already.
@@ -36,7 +36,7 @@ impl Quota {
             return Ok(false);
         }
         if self.account.is_none() {
-            let open = |number| Claim::take(&self.account_name(number)).transpose();
+            let open = |number| self.claims.take(&self.account_name(number)).transpose();
             let Some((number, claim)) = (0..Slot::COUNT).find_map(|n| Some((n, open(n)?))) else {
                 return Ok(false);
             };
@@ -65,25 +65,25 @@ impl Quota {
         format!("{}/{account}/{bit}", self.name)
     }
 
-    fn lock(&self) -> io::Result<Option<Claim>> {
-        let deadline = clock::now() + LOCK_PATIENCE;
+    fn lock(&self) -> io::Result<Option<AnyClaim>> {
+        let deadline = clock::now() + QUOTA_LOCK_WAIT;
         loop {
-            let lock = Claim::take(&format!("{}/lock", self.name))?;
+            let lock = self.claims.take(&format!("{}/lock", self.name))?;
             if lock.is_some() || clock::now() >= deadline {
                 return Ok(lock);
             }
-            fd::sleep(Duration::from_micros(200));
+            fd::sleep(FORCED_YIELD);
         }
     }
 
     fn held_by_others(&self) -> io::Result<u32> {
-        let prober = Prober::new()?;
+        let is_held = self.claims.prober()?;
         let ours = self.account.as_ref().map(|&(number, _)| number);
         let count = |account| -> u32 {
-            let set = (0..BITS).filter(|&bit| prober.is_held(&self.bit_name(account, bit)));
+            let set = (0..BITS).filter(|&bit| is_held(&self.bit_name(account, bit)));
             set.map(|bit| 1 << bit).sum()
         };
-        let is_another = |&n: &usize| Some(n) != ours && prober.is_held(&self.account_name(n));
+        let is_another = |&n: &usize| Some(n) != ours && is_held(&self.account_name(n));
         Ok((0..Slot::COUNT).filter(is_another).map(count).sum())
     }
 
@@ -91,7 +91,7 @@ impl Quota {
         let Some((account, _)) = self.account else { return Ok(()) };
         for bit in (0..BITS).filter(|bit| count >> bit & 1 == 1) {
             if self.bits[bit].is_none() {
-                self.bits[bit] = Claim::take(&self.bit_name(account, bit))?;
+                self.bits[bit] = self.claims.take(&self.bit_name(account, bit))?;
             }
         }
         for bit in (0..BITS).filter(|bit| count >> bit & 1 == 0) {
@@ -108,7 +108,8 @@ mod tests {
     #[test]
     fn holders_share_the_limit_and_a_vanished_one_frees_its_part() {
         let name = format!("ferrule/test/{}", crate::host::random());
-        let (mut first, mut second) = (Quota::new(name.clone()), Quota::new(name));
+        let new = || Quota::new(Arc::new(crate::host::claim::Kernel), name.clone());
+        let (mut first, mut second) = (new(), new());
         let fill = |quota: &mut Quota| (0..100).take_while(|_| quota.take(21).unwrap()).count();
 
         (0..16).for_each(|_| assert!(first.take(21).unwrap()));

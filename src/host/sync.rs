@@ -1,51 +1,107 @@
-//! Locks that outlive a panic.
+//! Locks that outlive a panic, and the atomics by which the engine's threads meet.
 //!
 //! A panic is caught at the C boundary and fails one call. Poisoning would turn it into the
 //! failure of every later call, those that clean up included.
+//!
+//! In a simulation, a thread may be preempted at each use of these.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{self, Condvar, PoisonError, TryLockError};
-use std::time::Duration;
-
+#[cfg(test)]
+pub use super::preemption::atomic;
+#[cfg(test)]
+use super::preemption::lock as acquire;
+#[cfg(test)]
+use super::preemption::try_lock as try_acquire;
+use super::thread;
+#[cfg(not(test))]
+pub use std::sync::atomic;
+use std::sync::{self, PoisonError, TryLockError, TryLockResult};
 pub use std::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
-/// For short sections that never block or make a system call. A waiter yields, because the
-/// holder may have been preempted.
-pub type SpinLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
-pub type SpinGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::relax::Yield>;
+#[cfg(not(test))]
+#[inline(always)]
+fn acquire<G>(lock: impl FnOnce() -> G, _try_lock: impl Fn() -> Option<G>) -> G {
+    lock()
+}
+
+#[cfg(not(test))]
+#[inline(always)]
+fn try_acquire<G>(try_lock: impl FnOnce() -> Option<G>) -> Option<G> {
+    try_lock()
+}
+
+#[inline]
+fn unless_busy<G>(result: TryLockResult<G>) -> Option<G> {
+    match result {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+/// For short sections that never block or make a system call.
+#[derive(Debug, Default)]
+pub struct SpinLock<T>(spin::mutex::SpinMutex<T, Yield>);
+pub type SpinGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, Yield>;
+
+/// A waiter yields, because the holder may have been preempted.
+pub struct Yield;
+
+impl spin::RelaxStrategy for Yield {
+    fn relax() {
+        thread::yield_now();
+    }
+}
+
+impl<T> SpinLock<T> {
+    pub const fn new(value: T) -> Self {
+        Self(spin::mutex::SpinMutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> SpinGuard<'_, T> {
+        acquire(|| self.0.lock(), || self.0.try_lock())
+    }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        try_acquire(|| self.0.try_lock())
+    }
+}
 
 #[derive(Debug, Default)]
-pub struct Mutex<T>(sync::Mutex<T>);
+pub struct Mutex<T: ?Sized>(sync::Mutex<T>);
 
 impl<T> Mutex<T> {
     pub const fn new(value: T) -> Self {
         Self(sync::Mutex::new(value))
     }
+}
 
+impl<T: ?Sized> Mutex<T> {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        acquire(
+            || self.0.lock().unwrap_or_else(PoisonError::into_inner),
+            || unless_busy(self.0.try_lock()),
+        )
     }
 
     #[inline]
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        match self.0.try_lock() {
-            Ok(guard) => Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        try_acquire(|| unless_busy(self.0.try_lock()))
     }
 
     /// Outwaits a holder that is running and has a few instructions to go, but no other.
     #[inline]
     pub fn try_lock_briefly(&self) -> Option<MutexGuard<'_, T>> {
         const TRIES: usize = 32;
-        (0..TRIES).find_map(|_| {
-            self.try_lock().or_else(|| {
+        let try_once = |_| {
+            unless_busy(self.0.try_lock()).or_else(|| {
                 std::hint::spin_loop();
                 None
             })
-        })
+        };
+        try_acquire(|| (0..TRIES).find_map(try_once))
     }
 }
 
@@ -59,43 +115,16 @@ impl<T> RwLock<T> {
 
     #[inline]
     pub fn read(&self) -> RwLockReadGuard<'_, T> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn try_read(&self) -> Option<RwLockReadGuard<'_, T>> {
-        self.0.try_read().ok()
+        acquire(
+            || self.0.read().unwrap_or_else(PoisonError::into_inner),
+            || unless_busy(self.0.try_read()),
+        )
     }
 
     pub fn write(&self) -> RwLockWriteGuard<'_, T> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// A short sleep that another thread can end. Ending it costs one load when nobody sleeps, and in
-/// return a wake-up may be missed: the time limit is what bounds the sleep.
-#[derive(Debug, Default)]
-pub struct Doze {
-    gate: Mutex<()>,
-    has_sleepers: AtomicBool,
-    woken: Condvar,
-}
-
-impl Doze {
-    /// Sleeps for `limit` at most, and not at all if `is_over` once a wake-up would be noticed.
-    pub fn sleep(&self, limit: Duration, is_over: impl FnOnce() -> bool) {
-        let guard = self.gate.lock();
-        self.has_sleepers.store(true, Ordering::SeqCst);
-        if !is_over() {
-            drop(self.woken.wait_timeout(guard, limit));
-        }
-    }
-
-    #[inline]
-    pub fn end(&self) {
-        if self.has_sleepers.load(Ordering::Relaxed) {
-            self.has_sleepers.store(false, Ordering::Relaxed);
-            drop(self.gate.lock());
-            self.woken.notify_all();
-        }
+        acquire(
+            || self.0.write().unwrap_or_else(PoisonError::into_inner),
+            || unless_busy(self.0.try_write()),
+        )
     }
 }

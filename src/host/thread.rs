@@ -1,7 +1,12 @@
 //! Our threads and the application's: signals, cancellation and scheduling.
 
 use super::fd::{self, syscall};
+use super::tuning::FORCED_YIELD;
+use std::cell::Cell;
 use std::io;
+use std::num::NonZero;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -58,6 +63,29 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     std::thread::Builder::new().name(name.into()).spawn(work)
 }
 
+/// Gives a panic's message and place as one line, which nothing has printed.
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    thread_local!(static CAUGHT: Cell<Option<String>> = const { Cell::new(None) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| match CAUGHT.try_with(Cell::take) {
+            Ok(Some(_)) => CAUGHT.set(Some(info.to_string().replace('\n', " "))),
+            _ => usual(info),
+        }));
+    });
+    let outer = CAUGHT.replace(Some(String::new()));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    let message = CAUGHT.replace(outer);
+    outcome.map_err(|_| message.unwrap_or_default())
+}
+
+/// Lets other threads have the CPU. A real-time thread has to sleep for that, since its yield
+/// passes over all of lower priority.
+pub fn yield_now() {
+    if is_real_time() { fd::sleep(super::tuning::FORCED_YIELD) } else { std::thread::yield_now() }
+}
+
 /// Waits for another thread to end a short step, and returns whether it has. Async-signal-safe.
 ///
 /// There is a limit because the caller may be a signal handler, above that very step. It counts
@@ -70,12 +98,11 @@ pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
 #[cold]
 fn keep_waiting(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     const SPINS: u128 = 200;
-    const SLEEP: Duration = Duration::from_micros(100);
-    (0..SPINS + limit.as_nanos() / SLEEP.as_nanos()).any(|round| {
+    (0..SPINS + limit.as_nanos() / FORCED_YIELD.as_nanos()).any(|round| {
         if round < SPINS {
             std::hint::spin_loop()
         } else {
-            fd::sleep(SLEEP)
+            fd::sleep(FORCED_YIELD)
         }
         is_done()
     })
@@ -94,8 +121,17 @@ pub fn prefer_latency() {
             attributes.sched_runtime = SLICE_NS;
             let _ = syscall!(SYS_sched_setattr, 0, &raw const attributes, 0);
         }
-        let _ = syscall!(SYS_prctl, libc::PR_SET_TIMERSLACK, TIMER_SLACK_NS, 0, 0, 0);
     }
+    let _ = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NS));
+}
+
+/// Whether the calling thread's policy is `SCHED_FIFO`, `SCHED_RR` or `SCHED_DEADLINE`.
+pub fn is_real_time() -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(SYS_sched_getscheduler, 0) }.is_ok_and(|policy| {
+        let policy = policy as libc::c_int & !libc::SCHED_RESET_ON_FORK;
+        matches!(policy, libc::SCHED_FIFO | libc::SCHED_RR | libc::SCHED_DEADLINE)
+    })
 }
 
 /// Calls `handler` when the process calls `exit`.

@@ -4,16 +4,14 @@
 //! it has one.
 
 use crate::host::clock::Time;
+use crate::host::tuning::STOPPED;
 use crate::wire::cm::{CommId, Mad};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::{self, Opcode, Operation, Qpn};
 use crate::wire::uet::pds;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::net::IpAddr;
-use std::time::Duration;
 
-/// How long packets wait for a process that answers nothing, and how long a "no" holds.
-const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 /// So few that neither they nor their answers fill a socket.
 pub(super) const MAX_QUESTIONS: usize = 64;
 /// Beyond this many answers, all are forgotten.
@@ -87,7 +85,7 @@ impl Answers {
             self.waiting_since.take_if(|_| self.questions.is_empty());
             self.questions.insert(addressee);
         }
-        let is_silent = now >= *self.waiting_since.get_or_insert(now) + ANSWER_TIMEOUT;
+        let is_silent = now >= *self.waiting_since.get_or_insert(now) + STOPPED;
         if is_silent { Presence::Absent } else { Presence::Unknown }
     }
 
@@ -101,7 +99,7 @@ impl Answers {
         let answer = if is_present {
             (Presence::Present, Time::NEVER)
         } else {
-            (Presence::Absent, now + ANSWER_TIMEOUT)
+            (Presence::Absent, now + STOPPED)
         };
         self.known.insert(addressee, answer);
         self.waiting_since = None;
@@ -114,7 +112,7 @@ mod tests {
 
     #[test]
     fn a_yes_lasts_a_no_expires_and_silence_counts_as_no() {
-        let (mut answers, later) = (Answers::default(), Time(0) + ANSWER_TIMEOUT);
+        let (mut answers, later) = (Answers::default(), Time(0) + STOPPED);
         let [yes, no, silent] = [2, 3, 4].map(Addressee::Qp);
         for addressee in [yes, no, silent] {
             assert_eq!(answers.look_up(addressee, Time(0), || true), Unknown);

@@ -3,9 +3,9 @@
 //! A request is one message. Its answer may be long, so it comes as a file in memory, and the
 //! process never waits for whoever asked.
 
-use super::Links;
+use super::HostLinks;
+use super::local_peer;
 use super::message::Message;
-use super::neighbour;
 use crate::host::fd::{self, Fd};
 use crate::host::file::File;
 use crate::host::local::LocalSocket;
@@ -43,13 +43,13 @@ impl Status {
     pub(super) const ALL: [Self; 3] = [Self::Done, Self::Forbidden, Self::Elsewhere];
 }
 
-impl Links {
+impl HostLinks {
     /// Queues a request that came to our socket on `address`, or turns it down.
     pub(super) fn admit_request(&self, socket: &LocalSocket, address: IpAddr, text: &[u8]) {
         let Ok((pid, _)) = socket.peer() else { return };
         let status = if address != self.addresses[0] {
             Status::Elsewhere
-        } else if !neighbour::is_trusted(socket) {
+        } else if !local_peer::is_trusted(socket) {
             Status::Forbidden
         } else {
             // One who gave up while we were stopped has told the user that nothing was done.
@@ -105,9 +105,9 @@ impl Call {
         Message::Request(request.as_bytes()).send(&self.socket, &[])
     }
 
-    /// Fails with `WouldBlock` if no answer has come within `patience`.
-    pub fn answer(&self, patience: Duration) -> io::Result<(Status, String)> {
-        fd::poll(&mut [self.socket.fd().readable()], Some(patience));
+    /// Fails with `WouldBlock` if no answer has come within `timeout`.
+    pub fn answer(&self, timeout: Duration) -> io::Result<(Status, String)> {
+        fd::poll(&mut [self.socket.fd().readable()], Some(timeout));
         let mut buffer = [0; 8];
         let (len, files) = self.socket.receive(&mut buffer)?;
         let Ok(Message::Answer(status)) = Message::parse(&buffer[..len], [0; 4].into()) else {

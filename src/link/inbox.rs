@@ -1,8 +1,9 @@
 //! Everything that packets for this process arrive on.
 
+use super::Sleep;
 use super::ring::{self, Corrupt};
 use super::socket::{Port, SocketReader};
-use crate::host::counters::Counter;
+use crate::host::counters::{Counter, PROCESS};
 use crate::host::log::warning;
 use crate::host::mapping::Mapping;
 use crate::transport::Packet;
@@ -10,29 +11,16 @@ use crate::wire::{self, ip::Envelope};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-/// The most packets that one ring gives in one pass. A lone writer should get its ACKs early, so
-/// that it keeps copying. Each of many may have to be woken, which should be worth a whole window.
-const LONE_TURN: u64 = 32;
-const SHARED_TURN: u64 = 128;
-/// More packets than a ring or a socket holds, yet an end if a peer keeps sending.
-const MOST_QUEUED: u64 = 1 << 15;
-/// A socket that has been silent for this many passes is read only now and then, so that its
-/// system call does not slow down a program that uses shared memory. The interval counts passes and
-/// packets, since a pass over many busy rings is long.
-const WARM_PASSES: u32 = 1 << 14;
-const COLD_INTERVAL: u64 = 512;
+/// The most bytes that one ring gives in one turn. A lone writer should get its ACKs early, so that
+/// it keeps copying. Each of many may have to be woken, which should be worth a whole window.
+const LONE_TURN: u64 = ring::CAPACITY as u64 / 4;
+const WHOLE_RING: u64 = ring::CAPACITY as u64;
+/// In a turn a packet counts for at least this, since a short one takes time too.
+const LEAST_BYTES: u64 = 2048;
 
-/// What the receiver of a packet wants next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    Taken,
-    /// Offer this packet again later, and none behind it until then.
-    Wait,
-}
-
-pub(super) struct Ring {
-    /// The switchboard's name for the connection that it came on.
-    pub caller: u64,
+pub struct Ring {
+    /// The control plane's name for the connection that it came on.
+    pub caller: usize,
     pub reader: ring::Reader<Mapping>,
     pub src: IpAddr,
     pub dst: IpAddr,
@@ -40,114 +28,137 @@ pub(super) struct Ring {
     pub closed: bool,
 }
 
+/// Polls read only the sockets that are active, so that those which are not in use cost them no
+/// system calls. The progress thread always waits for the others.
+struct Socket {
+    reader: SocketReader,
+    is_active: bool,
+    /// Since the last nap began.
+    had_packets: bool,
+}
+
 #[derive(Default)]
 pub struct Inbox {
     rings: Vec<Ring>,
-    /// Each with the pass in which it last gave a packet.
-    sockets: Vec<(SocketReader, u32)>,
-    pass: u32,
-    /// How much of `COLD_INTERVAL` has gone by.
-    neglect: u64,
+    sockets: Vec<Socket>,
 }
 
 impl Inbox {
-    /// Fetches from the sockets; returns whether there is anything to `drain`. `thorough` reads
-    /// even those that have long been silent.
+    /// Gives `deliver` a turn's packets from each ring and active socket, and returns whether there
+    /// were any. `reads_all` includes the other sockets.
     #[inline]
-    pub fn collect(&mut self, thorough: bool) -> bool {
-        let mut found = self.rings.iter().any(|ring| ring.reader.watch());
-        self.pass = self.pass.wrapping_add(1);
-        let all =
-            thorough || self.neglect >= COLD_INTERVAL || self.rings.is_empty() && self.is_cold();
-        self.neglect = if all { 0 } else { self.neglect + 1 };
-        for (socket, last_packet) in &mut self.sockets {
-            if (all || self.pass.wrapping_sub(*last_packet) < WARM_PASSES) && socket.collect() {
-                (found, *last_packet) = (true, self.pass);
+    pub fn drain(&mut self, reads_all: bool, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        let mut found = false;
+        if let Some(first) = self.rings.iter().position(|ring| ring.reader.has_packet()) {
+            let is_shared = self.rings[first + 1..].iter().any(|ring| ring.reader.has_packet());
+            let turn = if is_shared { WHOLE_RING } else { LONE_TURN };
+            for ring in &mut self.rings[first..] {
+                found |= ring.drain(turn, LEAST_BYTES, deliver);
+            }
+        }
+        let reads_all = reads_all
+            || self.rings.is_empty() && !self.sockets.iter().any(|socket| socket.is_active);
+        for socket in self.sockets.iter_mut().filter(|socket| reads_all || socket.is_active) {
+            found |= socket.read(deliver) > 0;
+        }
+        found
+    }
+
+    /// Gives `deliver` every packet that has arrived. It ends even if peers keep sending.
+    pub fn drain_all(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        let mut found = false;
+        for ring in &mut self.rings {
+            found |= ring.drain(WHOLE_RING, 0, deliver);
+        }
+        for socket in &mut self.sockets {
+            let mut bytes = 0;
+            while bytes <= socket.reader.port.receive_buffer as usize
+                && let read @ 1.. = socket.read(deliver)
+            {
+                (found, bytes) = (true, bytes + read);
             }
         }
         found
     }
 
-    fn is_cold(&self) -> bool {
-        self.sockets
-            .iter()
-            .all(|(_, last_packet)| self.pass.wrapping_sub(*last_packet) >= WARM_PASSES)
-    }
-
-    /// Offers `deliver` some of the packets that have arrived; returns how many are dealt with.
-    #[inline]
-    pub fn drain(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
-        let is_shared = self.rings.iter().filter(|ring| ring.reader.has_packet()).nth(1).is_some();
-        let turn = if is_shared { SHARED_TURN } else { LONE_TURN };
-        let rings = self.rings.iter_mut().filter(|ring| ring.reader.has_packet());
-        let taken: u64 = rings.map(|ring| ring.drain(turn, deliver)).sum();
-        self.neglect += taken;
-        let sockets = self.sockets.iter_mut().filter(|(socket, _)| socket.has_packet());
-        taken + sockets.map(|(socket, _)| socket.drain(deliver)).sum::<u64>()
-    }
-
-    /// Offers `deliver` every packet that has arrived, and perhaps some that come meanwhile.
-    pub fn drain_all(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) {
-        self.rings.iter_mut().for_each(|ring| _ = ring.drain(MOST_QUEUED, deliver));
-        for (socket, _) in &mut self.sockets {
-            let mut taken = 0;
-            while taken < MOST_QUEUED
-                && socket.collect()
-                && let count @ 1.. = socket.drain(deliver)
-            {
-                taken += count;
-            }
-        }
-    }
-
-    /// Asks the writers of all rings to ring for their next packet. Returns false if a packet is
-    /// already waiting here.
-    pub fn announce_sleep(&mut self) -> bool {
+    /// Tells the writers of all rings, and lists the sockets to wait for. Returns false if the
+    /// thread should not sleep, because a packet that would wake it is here already.
+    pub fn announce_sleep(&mut self, sleep: Sleep, ports: &mut Vec<Arc<Port>>) -> bool {
         self.rings
             .retain(|ring| !ring.closed || ring.reader.peek().is_ok_and(|next| next.is_some()));
-        self.rings.iter().all(|ring| ring.reader.announce_sleep())
-            && !self.sockets.iter().any(|(socket, _)| socket.has_packet())
+        let flag = match sleep {
+            Sleep::Awake => 0,
+            Sleep::Nap => ring::NAPPING,
+            Sleep::Watch => ring::WATCHING,
+        };
+        self.rings.iter().for_each(|ring| ring.reader.announce_sleep(flag));
+        for socket in &mut self.sockets {
+            if sleep == Sleep::Nap {
+                socket.is_active = std::mem::take(&mut socket.had_packets);
+            }
+            if sleep == Sleep::Watch || sleep == Sleep::Nap && !socket.is_active {
+                ports.push(socket.reader.port.clone());
+            }
+        }
+        sleep != Sleep::Watch || !self.rings.iter().any(|ring| ring.reader.has_packet())
     }
 
-    pub fn cancel_sleep(&self) {
-        self.rings.iter().for_each(|ring| ring.reader.cancel_sleep());
-    }
-
-    pub(super) fn add_ring(&mut self, ring: Ring) {
+    pub fn add_ring(&mut self, ring: Ring) {
         self.rings.push(ring);
     }
 
-    pub(super) fn close_ring(&mut self, caller: u64) {
+    pub fn close_ring(&mut self, caller: usize) {
         self.rings.iter_mut().for_each(|ring| ring.closed |= ring.caller == caller);
         self.rings.retain(|ring| !ring.closed || ring.reader.has_packet());
     }
 
-    pub(super) fn add_port(&mut self, port: Arc<Port>) {
-        self.sockets.push((SocketReader::own(port), self.pass.wrapping_sub(WARM_PASSES)));
+    pub fn add_port(&mut self, port: Arc<Port>) {
+        self.sockets.push(Socket {
+            reader: SocketReader::own(port),
+            is_active: false,
+            had_packets: false,
+        });
     }
 
-    pub(super) fn remove_port(&mut self, address: IpAddr) {
-        self.sockets.retain(|(socket, _)| socket.port.address != address);
+    pub fn remove_port(&mut self, address: IpAddr) {
+        self.sockets.retain(|socket| socket.reader.port.address != address);
+    }
+}
+
+impl Socket {
+    #[inline]
+    fn read(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> usize {
+        let bytes = self.reader.read(deliver);
+        if bytes > 0 {
+            (self.is_active, self.had_packets) = (true, true);
+        }
+        bytes
     }
 }
 
 impl Ring {
     #[inline]
-    fn drain(&mut self, turn: u64, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
-        let (mut taken, mut head) = (0, [0; wire::MAX_HEADER]);
+    fn drain(
+        &mut self,
+        turn: u64,
+        least_bytes: u64,
+        deliver: &mut impl FnMut(&Packet<'_>),
+    ) -> bool {
+        let (mut packets, mut taken, mut head) = (0, 0, [0; wire::MAX_HEADER]);
         while taken < turn {
             let (label, bytes) = match self.reader.peek() {
                 Ok(Some(packet)) => packet,
                 Ok(None) => break,
                 Err(Corrupt) => {
                     if !std::mem::replace(&mut self.closed, true) {
-                        Counter::MalformedPackets.increment();
+                        PROCESS.increment(Counter::MalformedPackets);
                         warning!("a process on {} has damaged its ring; ignoring it", self.src);
                     }
                     break;
                 }
             };
-            let ring::Label { protocol, src_port, traffic_class, hop_limit } = label;
+            let (ring::Label { protocol, src_port, traffic_class, hop_limit }, len) =
+                (label, bytes.len());
             let envelope = Envelope {
                 protocol,
                 src: self.src,
@@ -156,14 +167,19 @@ impl Ring {
                 traffic_class,
                 hop_limit,
             };
-            if deliver(&Packet { envelope, head: bytes.read_start(&mut head), bytes }) == Flow::Wait
-            {
-                break;
-            }
-            self.reader.pop(bytes.len());
-            taken += 1;
+            deliver(&Packet {
+                envelope,
+                head: bytes.read_start(&mut head),
+                bytes,
+                was_relayed: false,
+            });
+            self.reader.pop(len);
+            (packets, taken) = (packets + 1, taken + ring::record_size(len).max(least_bytes));
         }
-        Counter::ShmRxPackets.add(taken);
-        taken
+        if packets > 0 {
+            self.reader.release();
+            PROCESS.add(Counter::ShmRxPackets, packets);
+        }
+        packets > 0
     }
 }

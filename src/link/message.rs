@@ -13,7 +13,7 @@ use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 
 /// Of these messages and of the ring's layout.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -23,7 +23,7 @@ pub enum Message<'a> {
         salt: u64,
     },
     /// There are packets in the ring.
-    Doorbell,
+    Wake,
     /// A packet that reached the wrong process.
     Relay {
         envelope: Envelope,
@@ -40,8 +40,8 @@ pub enum Message<'a> {
         envelope: Envelope,
         bytes: &'a [u8],
     },
-    /// The sender injects faults.
-    Lossy,
+    /// Hang up once all packets that have arrived are handled.
+    Probe,
     /// From the `ferrule` command.
     Request(&'a [u8]),
     /// To the `ferrule` command; it comes with a file if there is more to say.
@@ -63,7 +63,7 @@ pub enum Unreadable {
 impl<'a> Message<'a> {
     pub fn send(&self, socket: &LocalSocket, fds: &[&Fd]) -> io::Result<()> {
         let bytes = match *self {
-            Self::Doorbell => return socket.send(&[VERSION, 1], fds),
+            Self::Wake => return socket.send(&[VERSION, 1], fds),
             Self::Ring { src, salt } => {
                 [&[VERSION, 0], &ip::gid_of(src)[..], &salt.to_be_bytes()].concat()
             }
@@ -80,7 +80,7 @@ impl<'a> Message<'a> {
             }
             Self::WantGroup(protocol) => vec![VERSION, 3, protocol as u8],
             Self::Group { other_user } => vec![VERSION, 4, other_user.into()],
-            Self::Lossy => vec![VERSION, 6],
+            Self::Probe => vec![VERSION, 6],
             Self::Request(text) => [&[VERSION, 7], text].concat(),
             Self::Answer(status) => vec![VERSION, 8, status as u8],
             Self::WantPresence(addressee) => [vec![VERSION, 9], encode(addressee)].concat(),
@@ -121,7 +121,7 @@ impl<'a> Message<'a> {
                 let (src, salt) = source(rest)?;
                 Self::Ring { src, salt: u64::from_be_bytes(salt.try_into().ok()?) }
             }
-            [1] => Self::Doorbell,
+            [1] => Self::Wake,
             [kind @ (2 | 5), code, traffic_class, hop_limit, high, low, ref rest @ ..] => {
                 let ((src, bytes), src_port) = (source(rest)?, u16::from_be_bytes([high, low]));
                 let protocol = protocol(code)?;
@@ -135,7 +135,7 @@ impl<'a> Message<'a> {
             }
             [3, code] => Self::WantGroup(protocol(code)?),
             [4, other_user] => Self::Group { other_user: other_user != 0 },
-            [6] => Self::Lossy,
+            [6] => Self::Probe,
             [7, ref text @ ..] => Self::Request(text),
             [8, status] => Self::Answer(*Status::ALL.get(usize::from(status))?),
             [9, ref rest @ ..] => Self::WantPresence(decode(rest)?),

@@ -1,64 +1,172 @@
 //! How packets travel: shared memory, raw sockets or UDP sockets.
 //!
-//! [`Links`] is one process's attachment to a device. Packets leave through a [`Transmitter`]
-//! and arrive through the [`Inbox`]; the progress thread runs the [`Switchboard`].
+//! [`HostLinks`] is one process's attachment to a device, and the engine knows it as [`Links`].
+//! Links move bytes: they change no header, and know nothing of a QP's state.
 
 mod addressee;
 pub mod control;
+mod control_plane;
 mod inbox;
+mod local_peer;
 mod message;
-mod neighbour;
-mod pacer;
+mod probe;
 mod ring;
 mod route;
+pub mod selftest;
+mod slot;
 mod socket;
 mod steering;
-mod switchboard;
 mod tap;
 mod transmitter;
-pub mod trial;
 
 pub use addressee::Addressee;
-pub use inbox::{Flow, Inbox};
-pub use route::{Capacity, RouteCache};
-pub use socket::{Kind, Knocker, Port};
+pub use control_plane::ControlPlane;
+pub use route::RouteCache;
+pub use socket::{IcmpSocket, Kind, Port};
 pub use steering::slot_of;
-pub use switchboard::{Receiver, Switchboard};
 pub use transmitter::Transmitter;
 
 #[cfg(fuzzing)]
 pub mod fuzz {
     pub use super::ring::fuzz::run as ring;
-    pub use super::socket::cutter::fuzz::run as burst;
+    pub use super::socket::splitter::fuzz::run as burst;
 }
 
-use crate::host::claim;
-use crate::host::counters::Counter;
-use crate::host::fd::Bell;
+use crate::host::clock::Time;
+use crate::host::counters::{Counter, PROCESS};
+use crate::host::epoll::Epoll;
+use crate::host::fd::EventFd;
 use crate::host::interfaces::DeviceInfo;
-use crate::host::local::LocalSocket;
 use crate::host::log::debug;
 use crate::host::settings::{Link, Settings};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
-use crate::host::{Result, bail, interfaces};
-use crate::transport::Packet;
+use crate::host::{Result, interfaces};
+use crate::transport::{Packet, PacketSink, Path};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-pub struct Links {
-    pub slot: Slot,
+/// What the engine needs of its links.
+pub trait Links: Send + Sync + 'static {
+    /// What one sender remembers between its turns.
+    type Routes: Default + Send;
+    /// What the progress thread keeps between its waits.
+    type Control: Default;
+
+    fn slot(&self) -> Slot;
+
+    /// Dropping the result sends what it has gathered. Unless it `may_wait`, it takes a link that
+    /// another thread is using for a full one.
+    fn transmitter<'a>(
+        &'a self,
+        routes: &'a mut Self::Routes,
+        now: Time,
+        may_wait: bool,
+    ) -> impl PacketSink + 'a;
+
+    /// Passes packets that have arrived to `deliver`, and returns whether there were any.
+    fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool;
+
+    /// Whether a packet that has arrived counts. A capture asks whether it `is_for_us`.
+    fn admit(&self, packet: &Packet<'_>, is_for_us: impl FnOnce() -> bool) -> bool;
+
+    /// Passes a packet to the process that owns it. Like any packet, it may be lost.
+    fn relay(&self, slot: Slot, packet: &Packet<'_>);
+
+    /// Whether packets to `address` go on a ring for each process there.
+    fn has_rings_to(&self, address: IpAddr) -> bool;
+
+    /// Whether every process on its address has received this packet, which names none.
+    fn reaches_all(&self, packet: &Packet<'_>) -> bool;
+
+    /// What the process at the end of `path` is taken to hold, as `packet_cost` counts.
+    fn capacity(&self, path: &Path) -> u32;
+
+    /// Starts to receive a protocol on one of our addresses, for traffic with `peer` or, given
+    /// `None`, with anyone. This can wait for other processes, so the progress thread must not.
+    fn listen(&self, protocol: Protocol, address: IpAddr, peer: Option<IpAddr>) -> Result<()>;
+
+    /// Receives a multicast group's packets until `leave_group`.
+    fn join_group(&self, group: IpAddr) -> Result<()>;
+
+    fn leave_group(&self, group: IpAddr);
+
+    /// Stops all packets in both directions, or lets them pass again.
+    fn set_down(&self, is_down: bool);
+
+    /// See [`crate::transport::Context::stalled_since`].
+    fn stalled_since(&self, address: IpAddr, slot: Slot, now: Time) -> Option<Time>;
+
+    /// Wakes the peers that nap while our packets wait for them.
+    fn wake_napping_peers(&self);
+
+    /// Ends the progress thread's `wait`, or its next one.
+    fn wake(&self);
+
+    /// The progress thread's sleep. Whatever `serve` has to do ends it too. Returns how far the
+    /// next `receive` has to go.
+    fn wait(&self, control: &mut Self::Control, sleep: Sleep, timeout: Option<Duration>) -> Scope;
+
+    /// Answers other processes, after a `wait`.
+    fn serve(&self, control: &mut Self::Control, receiver: &impl Receiver);
+
+    /// Sends the packets that a fault is delaying: those on a real wire outlive their sender too.
+    /// Returns `None` if another thread is sending them just now.
+    fn try_send_delayed(&self) -> Option<()>;
+}
+
+/// How far a call of [`Links::receive`] goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// A turn from each ring, and from each socket that has lately had packets.
+    Active,
+    /// A turn from every ring and socket.
+    Each,
+    /// All that had arrived when the call began.
+    All,
+}
+
+/// How the progress thread sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// It only looks for other work than packets.
+    Awake,
+    /// The program polls, so the packets that it would find wake nobody.
+    Nap,
+    /// Any packet wakes it.
+    Watch,
+}
+
+/// What [`Links::serve`] needs of the engine.
+pub trait Receiver {
+    /// Takes a packet that named no slot, or that a local peer has relayed.
+    fn receive(&self, packet: &Packet<'_>);
+
+    fn has(&self, addressee: Addressee) -> bool;
+
+    /// Handles all that has arrived. Returns false if some of it has to wait for a thread.
+    fn catch_up(&self) -> bool;
+}
+
+pub struct HostLinks {
     /// Wakes the progress thread, which then looks again at what it should wait for.
-    pub bell: Bell,
-    pub inbox: Mutex<Inbox>,
-    pub tap: tap::Tap,
+    pub wake_up: EventFd,
+    slot: Slot,
+    inbox: Mutex<inbox::Inbox>,
+    tap: tap::Tap,
+    /// All connections to and from other processes.
+    epoll: Epoll,
+    probes: probe::Probes,
+    changes: Option<interfaces::Changes>,
+    has_changes: AtomicBool,
     requests: SpinLock<Vec<control::Request>>,
     config: socket::Config,
     use_shm: bool,
     addresses: Vec<IpAddr>,
-    /// The slot's claim on each address, where neighbours connect.
-    listeners: Vec<LocalSocket>,
+    claims: slot::SlotClaims,
     ports: RwLock<Vec<Arc<Port>>>,
     /// Held while a port is opened. It lists the ports that failed when nobody needed them.
     opening: Mutex<Vec<(Protocol, IpAddr)>>,
@@ -66,16 +174,24 @@ pub struct Links {
     spare_batches: socket::SpareBatches,
 }
 
-impl Links {
+impl HostLinks {
     /// Claims the lowest slot that is free on every address of the device.
     pub fn new(device: &DeviceInfo, settings: &Settings) -> Result<Self> {
         let addresses = device.interface.addresses.clone();
-        let (slot, listeners) = claim_slot(&addresses)?;
+        let (slot, claims) = slot::claim(&addresses)?;
+        let (epoll, changes) = (Epoll::new()?, interfaces::Changes::subscribe().ok());
+        if let Some(changes) = &changes {
+            epoll.add(changes.fd(), control_plane::Token::Changes.into())?;
+        }
         debug!("{} has slot {slot}", device.name);
         let interface = device.interface.index;
         Ok(Self {
             slot,
-            bell: Bell::new()?,
+            wake_up: EventFd::new()?,
+            epoll,
+            changes,
+            has_changes: false.into(),
+            probes: Default::default(),
             inbox: Mutex::default(),
             tap: tap::Tap::new(settings),
             requests: SpinLock::default(),
@@ -89,7 +205,7 @@ impl Links {
             },
             use_shm: settings.link == Link::Auto,
             addresses,
-            listeners,
+            claims,
             ports: RwLock::default(),
             opening: Mutex::default(),
             routes: route::Routes::default(),
@@ -111,12 +227,14 @@ impl Links {
         }
     }
 
-    /// Starts to receive a protocol on one of our addresses, for traffic with `peer` or, given
-    /// `None`, with anyone. Where shared memory may be all that is needed, a failure to get the
-    /// sockets is put off until a packet needs them.
-    ///
-    /// This can wait for other processes, so the progress thread must not call it.
-    pub fn listen(&self, protocol: Protocol, address: IpAddr, peer: Option<IpAddr>) -> Result<()> {
+    /// Whether an interface or an address of the host has changed since the last call.
+    pub fn take_changes(&self) -> bool {
+        self.has_changes.swap(false, Relaxed)
+    }
+
+    /// Where shared memory may be all that is needed, a failure to get the sockets is put off until a
+    /// packet needs them.
+    fn open_port(&self, protocol: Protocol, address: IpAddr, peer: Option<IpAddr>) -> Result<()> {
         let optional = peer.map_or(self.use_shm, |peer| self.is_shared_memory(peer));
         let mut failed = self.opening.lock();
         if self.port(protocol, address).is_some()
@@ -134,62 +252,123 @@ impl Links {
         }
     }
 
-    /// Like `listen` for anyone, on each of our addresses. It is enough that one works: the
-    /// kernel refuses an IPv6 address while it is tentative.
-    pub fn listen_everywhere(&self, protocol: Protocol) -> Result<()> {
-        let outcomes = self.addresses.iter().map(|&address| self.listen(protocol, address, None));
-        outcomes.reduce(Result::or).unwrap_or(Ok(()))
-    }
-
-    /// Receives a multicast group's packets until `leave_group`.
-    pub fn join_group(&self, group: IpAddr) -> Result<()> {
-        self.add_port(Port::multicast(group, &self.config)?);
-        Ok(())
-    }
-
-    pub fn leave_group(&self, group: IpAddr) {
-        self.ports.write().retain(|port| port.address != group);
-        self.inbox.lock().remove_port(group);
-        self.bell.ring();
-    }
-
     fn add_port(&self, port: Port) {
         let port = Arc::new(port);
         self.ports.write().push(port.clone());
         self.inbox.lock().add_port(port);
-        self.bell.ring();
+        self.wake_up.signal();
     }
 
     fn port(&self, protocol: Protocol, address: IpAddr) -> Option<Arc<Port>> {
         let ports = self.ports.read();
         ports.iter().find(|port| (port.protocol, port.address) == (protocol, address)).cloned()
     }
+}
 
-    /// Passes a packet to the process that owns it. Like any packet, it may be lost.
-    pub fn relay(&self, slot: Slot, packet: &Packet<'_>) {
-        let address = packet.envelope.dst;
-        let neighbour = self.neighbour(address, address, slot);
-        let relayed = neighbour.is_ok_and(|neighbour| neighbour.relay(packet));
-        if relayed { Counter::RelayedPackets } else { Counter::UnknownQpPackets }.increment();
+impl Links for HostLinks {
+    type Routes = RouteCache;
+    type Control = ControlPlane;
+
+    #[inline]
+    fn slot(&self) -> Slot {
+        self.slot
     }
-}
 
-fn slot_claim(address: IpAddr, slot: Slot) -> String {
-    claim::name(address, format_args!("slot/{slot}"))
-}
+    #[inline]
+    fn transmitter<'a>(
+        &'a self,
+        routes: &'a mut RouteCache,
+        now: Time,
+        may_wait: bool,
+    ) -> impl PacketSink + 'a {
+        Transmitter::new(self, routes, now).may_wait(may_wait)
+    }
 
-fn claim_slot(addresses: &[IpAddr]) -> Result<(Slot, Vec<LocalSocket>)> {
-    for slot in Slot::all() {
-        let claims =
-            addresses.iter().map(|&address| claim::listen(&slot_claim(address, slot)).transpose());
-        if let Some(listeners) = claims.collect::<Option<std::io::Result<Vec<_>>>>() {
-            return Ok((slot, listeners?));
+    #[inline]
+    fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        match scope {
+            Scope::All => self.inbox.lock().drain_all(deliver),
+            Scope::Each => self.inbox.lock().drain(true, deliver),
+            Scope::Active => {
+                self.inbox.try_lock().is_some_and(|mut inbox| inbox.drain(false, deliver))
+            }
         }
     }
-    bail!(
-        EBUSY,
-        "{} processes already share {}; give further ones another address, such as --netdev 127.0.0.2",
-        Slot::COUNT,
-        addresses[0]
-    )
+
+    #[inline]
+    fn admit(&self, packet: &Packet<'_>, is_for_us: impl FnOnce() -> bool) -> bool {
+        !self.tap.is_on() || self.tap.admit(packet, is_for_us)
+    }
+
+    fn relay(&self, slot: Slot, packet: &Packet<'_>) {
+        let address = packet.envelope.dst;
+        let relayed = self.local_peer(address, address, slot).is_ok_and(|peer| peer.relay(packet));
+        PROCESS.increment(if relayed {
+            Counter::RelayedPackets
+        } else {
+            Counter::UnknownQpPackets
+        });
+    }
+
+    /// Native UET has no common socket.
+    fn reaches_all(&self, Packet { envelope, .. }: &Packet<'_>) -> bool {
+        envelope.protocol == Protocol::UetIp && !self.is_shared_memory(envelope.src)
+    }
+
+    /// Takes the peer's buffer to be like our own. Where it is smaller, loss will tell.
+    fn capacity(&self, Path { envelope, .. }: &Path) -> u32 {
+        const RING: u32 = 768 << 10;
+        const MOST: u32 = 1 << 20;
+        let port = self
+            .port(envelope.protocol, envelope.src)
+            .filter(|_| !self.is_shared_memory(envelope.dst));
+        port.map_or(RING, |port| (port.receive_buffer / 4 * 3).min(MOST))
+    }
+
+    fn listen(&self, protocol: Protocol, address: IpAddr, peer: Option<IpAddr>) -> Result<()> {
+        self.open_port(protocol, address, peer)
+    }
+
+    fn join_group(&self, group: IpAddr) -> Result<()> {
+        self.add_port(Port::multicast(group, &self.config)?);
+        Ok(())
+    }
+
+    fn leave_group(&self, group: IpAddr) {
+        self.ports.write().retain(|port| port.address != group);
+        self.inbox.lock().remove_port(group);
+        self.wake();
+    }
+
+    fn set_down(&self, is_down: bool) {
+        self.tap.cut(is_down);
+    }
+
+    fn has_rings_to(&self, address: IpAddr) -> bool {
+        self.is_shared_memory(address)
+    }
+
+    fn stalled_since(&self, address: IpAddr, slot: Slot, now: Time) -> Option<Time> {
+        self.probes.stalled_since(&self.epoll, address, slot, now)
+    }
+
+    fn wake_napping_peers(&self) {
+        self.routes.wake_napping_peers();
+    }
+
+    fn wake(&self) {
+        self.wake_up.signal();
+    }
+
+    fn wait(&self, control: &mut ControlPlane, sleep: Sleep, timeout: Option<Duration>) -> Scope {
+        control.wait(self, sleep, timeout)
+    }
+
+    fn serve(&self, control: &mut ControlPlane, receiver: &impl Receiver) {
+        control.serve(self, receiver);
+    }
+
+    fn try_send_delayed(&self) -> Option<()> {
+        self.try_release_all_delayed()
+    }
 }

@@ -17,7 +17,7 @@ use crate::wire::{self, ip::Protocol};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 const LINE: usize = 64;
-const CAPACITY: usize = 128 * wire::MAX_PAYLOAD;
+pub const CAPACITY: usize = 128 * wire::MAX_PAYLOAD;
 /// The stamp and a word of [`Label`].
 const RECORD_HEADER: usize = 16;
 const MAX_PACKET: usize = wire::MAX_HEADER + wire::MAX_PAYLOAD;
@@ -35,6 +35,10 @@ const GROUP: u64 = 32 * LINE as u64;
 const READ_POSITION: usize = 0;
 const READER_SLEEPS: usize = 16;
 const DATA: usize = 32;
+/// The values of `READER_SLEEPS` besides 0. A napping reader is woken only for records that it has
+/// left unread, and a watching one for each.
+pub const NAPPING: u64 = 1;
+pub const WATCHING: u64 = 2;
 
 /// The size of the shared mapping.
 pub const BYTES: usize = DATA * 8 + CAPACITY + OVERHANG;
@@ -94,7 +98,7 @@ fn record(words: &[AtomicU64], position: u64, len: usize) -> &[AtomicU64] {
 }
 
 #[inline]
-fn record_size(len: usize) -> u64 {
+pub fn record_size(len: usize) -> u64 {
     (RECORD_HEADER + len).next_multiple_of(LINE) as u64
 }
 
@@ -168,7 +172,7 @@ impl<M: Memory> Writer<M> {
 
     /// Lets a reader that is awake see all that was pushed.
     #[inline]
-    pub fn show(&mut self) {
+    fn show(&mut self) {
         if self.shown != self.position {
             let stamp = &record(self.memory.words(), self.shown, 0)[0];
             stamp.store(self.shown ^ self.salt, Ordering::Release); // pairs with `has_packet`
@@ -193,7 +197,19 @@ impl<M: Memory> Writer<M> {
         // Pairs with the fence in `announce_sleep`: we see its flag, or it sees our record.
         fence(Ordering::SeqCst);
         let flag = &self.memory.words()[READER_SLEEPS];
-        flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
+        flag.load(Ordering::Relaxed) == WATCHING && flag.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// Returns whether the reader naps although records wait, and is ours to wake.
+    pub fn finds_reader_napping(&mut self) -> bool {
+        let words = self.memory.words();
+        if self.read != self.position {
+            self.read = words[READ_POSITION].load(Ordering::Acquire);
+        }
+        let flag = &words[READER_SLEEPS];
+        self.read != self.position
+            && flag.load(Ordering::Relaxed) == NAPPING
+            && flag.swap(0, Ordering::Relaxed) != 0
     }
 }
 
@@ -225,15 +241,6 @@ impl<M: Memory> Reader<M> {
         stamp == self.position ^ self.salt
     }
 
-    /// Like `has_packet`, for a reader that waits. It also looks at the following line, where an
-    /// answer lies behind its ACK, so that both are fetched at once.
-    #[inline]
-    pub fn watch(&self) -> bool {
-        let following = &record(self.memory.words(), self.position + LINE as u64, 0)[0];
-        std::hint::black_box(following.load(Ordering::Relaxed));
-        self.has_packet()
-    }
-
     /// The next packet, which stays until `pop`.
     #[inline]
     pub fn peek(&self) -> Result<Option<(Label, Source<'_>)>, Corrupt> {
@@ -257,20 +264,19 @@ impl<M: Memory> Reader<M> {
         }
     }
 
-    fn release(&mut self) {
+    /// Shows the writer how far we have read.
+    #[inline]
+    pub fn release(&mut self) {
         self.released = self.position;
         self.memory.words()[READ_POSITION].store(self.position, Ordering::Release);
     }
 
-    /// Asks to be woken for the next packet. Returns false if one is there already.
-    pub fn announce_sleep(&self) -> bool {
-        self.memory.words()[READER_SLEEPS].store(1, Ordering::Relaxed);
-        fence(Ordering::SeqCst); // pairs with `publish`
-        !self.has_packet()
-    }
-
-    pub fn cancel_sleep(&self) {
-        self.memory.words()[READER_SLEEPS].store(0, Ordering::Relaxed);
+    /// `sleep` is `NAPPING`, `WATCHING` or 0. A watching reader then looks for a packet once more.
+    pub fn announce_sleep(&self, sleep: u64) {
+        self.memory.words()[READER_SLEEPS].store(sleep, Ordering::Relaxed);
+        if sleep == WATCHING {
+            fence(Ordering::SeqCst); // pairs with `publish`
+        }
     }
 }
 

@@ -1,15 +1,16 @@
 //! Which link leads to a process, remembered for each that we send to.
 
-use super::neighbour::{Neighbour, is_absent};
-use super::pacer::Pacer;
-use super::{Links, Port};
+use super::control_plane::Token;
+use super::local_peer::{LocalPeer, is_absent};
+use super::{HostLinks, Port};
+use crate::host::clock;
 use crate::host::log::{debug, warning};
-use crate::host::sync::{Mutex, RwLock, SpinLock};
+use crate::host::sync::{Mutex, RwLock};
 use crate::transport::Path;
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
-use crate::wire::roce::Psn;
 use rustc_hash::FxHashMap;
+use slab::Slab;
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
@@ -32,12 +33,11 @@ impl Key {
 }
 
 pub(super) enum Via {
-    Shm(Arc<Neighbour>),
+    Shm(Arc<LocalPeer>),
     /// `is_local`: the peer is on this host.
     Socket {
         port: Arc<Port>,
         is_local: bool,
-        pacer: SpinLock<Pacer>,
     },
 }
 
@@ -52,7 +52,7 @@ impl Route {
         let Key { protocol, src, dst, slot: ours } = &self.key;
         (protocol, ours) == (&envelope.protocol, slot)
             && (src, dst) == (&envelope.src, &envelope.dst)
-            && !matches!(&self.via, Via::Shm(neighbour) if neighbour.is_gone())
+            && !matches!(&self.via, Via::Shm(peer) if peer.is_gone())
     }
 }
 
@@ -70,7 +70,7 @@ impl RouteCache {
         self.last.as_ref().is_some_and(|route| matches!(route.via, Via::Shm(_)))
     }
 
-    pub(super) fn switch(&mut self, links: &Links, path: &Path) {
+    pub(super) fn switch(&mut self, links: &HostLinks, path: &Path) {
         if self.earlier.len() == MAX_ROUTES {
             self.earlier.clear();
         }
@@ -83,54 +83,31 @@ impl RouteCache {
 #[derive(Default)]
 pub(super) struct Routes {
     table: RwLock<FxHashMap<Key, Arc<Route>>>,
-    neighbours: Mutex<FxHashMap<(IpAddr, IpAddr, Slot), Arc<Neighbour>>>,
+    local_peers: Mutex<LocalPeers>,
 }
 
-/// How much may be on its way to one process.
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    /// In bytes of socket buffer; see [`Capacity::cost`].
-    pub bytes: u32,
-    pub is_shared_memory: bool,
+#[derive(Default)]
+struct LocalPeers {
+    /// By the number in their token, until they hang up.
+    all: Slab<Arc<LocalPeer>>,
+    by_slot: FxHashMap<(IpAddr, IpAddr, Slot), Arc<LocalPeer>>,
 }
 
-impl Capacity {
-    /// What a packet takes of a socket's buffer, which the kernel allocates in powers of two.
-    pub const fn cost(payload: u32) -> u32 {
-        2 * payload + 512
+impl Routes {
+    pub fn wake_napping_peers(&self) {
+        self.local_peers
+            .try_lock()
+            .inspect(|peers| peers.all.iter().for_each(|(_, peer)| peer.wake_if_napping()));
+    }
+
+    pub fn lack_a_ring(&self) -> bool {
+        let now = clock::now();
+        self.local_peers.lock().all.iter().any(|(_, peer)| peer.lacks_ring(now))
     }
 }
 
-impl Links {
-    /// Takes the peer's buffer to be like our own. Where it is smaller, loss will tell.
-    pub fn capacity(&self, path: &Path) -> Capacity {
-        const RING: u32 = 768 << 10;
-        const MOST: u32 = 1 << 20;
-        let is_shared_memory = self.is_shared_memory(path.envelope.dst);
-        let port =
-            self.port(path.envelope.protocol, path.envelope.src).filter(|_| !is_shared_memory);
-        let bytes = port.map_or(RING, |port| (port.receive_buffer / 4 * 3).min(MOST));
-        Capacity { bytes, is_shared_memory }
-    }
-
-    /// A peer has read our unreliable packets up to the marked one with this PSN. `sender` has
-    /// the routes of the QP that sent it, if that still exists.
-    pub fn confirm(&self, sender: Option<&RouteCache>, peer: IpAddr, psn: Psn) {
-        let confirm = |route: &Arc<Route>| match &route.via {
-            Via::Socket { pacer, .. } if route.key.dst == peer => pacer.lock().confirm(psn),
-            _ => false,
-        };
-        let is_confirmed = sender.is_some_and(|RouteCache { last, earlier }| {
-            let earlier = earlier.iter().filter(|(key, _)| key.dst == peer);
-            let mut earlier = earlier.filter_map(|(_, route)| route.upgrade());
-            last.iter().any(confirm) || earlier.any(|route| confirm(&route))
-        });
-        if !is_confirmed {
-            self.routes.table.read().values().for_each(|route| _ = confirm(route));
-        }
-    }
-
-    /// `None` if the packet can only be dropped. A neighbour that exists but cannot be given a
+impl HostLinks {
+    /// `None` if the packet can only be dropped. A peer that exists but cannot be given a
     /// ring, for want of descriptors or memory, is reached by socket.
     fn route(&self, path: &Path) -> Option<Arc<Route>> {
         let key @ Key { protocol, src, dst, slot } = Key::of(path);
@@ -138,15 +115,16 @@ impl Links {
             return Some(route.clone());
         }
         // A packet that names no slot comes to us, and we relay it like one from a socket.
-        let neighbour =
-            self.is_shared_memory(dst).then(|| self.neighbour(src, dst, slot.unwrap_or(self.slot)));
-        let via = if let Some(Ok(neighbour)) = neighbour {
-            Via::Shm(neighbour)
-        } else if matches!(neighbour, Some(Err(error)) if is_absent(&error)) {
+        let peer = self
+            .is_shared_memory(dst)
+            .then(|| self.local_peer(src, dst, slot.unwrap_or(self.slot)));
+        let via = if let Some(Ok(peer)) = peer {
+            Via::Shm(peer)
+        } else if matches!(peer, Some(Err(error)) if is_absent(&error)) {
             return None;
         } else if let Some(port) = self.port(protocol, src) {
             let is_local = dst.is_loopback() || self.addresses.contains(&dst);
-            Via::Socket { port, is_local, pacer: SpinLock::new(Pacer::new(!dst.is_multicast())) }
+            Via::Socket { port, is_local }
         } else {
             warning!(
                 "cannot reach {dst}: the sockets on {src} could not be had, most likely because \
@@ -162,40 +140,44 @@ impl Links {
         Some(route)
     }
 
-    pub(super) fn neighbour(
+    pub(super) fn local_peer(
         &self,
         src: IpAddr,
         dst: IpAddr,
         slot: Slot,
-    ) -> io::Result<Arc<Neighbour>> {
-        let mut neighbours = self.routes.neighbours.lock();
-        if let Some(known) = neighbours.get(&(src, dst, slot)).filter(|known| !known.is_gone()) {
+    ) -> io::Result<Arc<LocalPeer>> {
+        let mut local_peers = self.routes.local_peers.lock();
+        if let Some(known) =
+            local_peers.by_slot.get(&(src, dst, slot)).filter(|known| !known.is_gone())
+        {
             return Ok(known.clone());
         }
-        let connected = Neighbour::connect(src, dst, slot).inspect_err(|error| {
+        let connected = LocalPeer::connect(src, dst, slot).inspect_err(|error| {
             if is_absent(error) {
                 debug!("no process has slot {slot} of {dst}");
             } else {
                 warning!("cannot share memory with slot {slot} of {dst}: {error}");
             }
         });
-        let neighbour = Arc::new(connected?);
-        self.tap.introduce(&neighbour);
-        neighbours.insert((src, dst, slot), neighbour.clone());
-        self.bell.ring();
-        Ok(neighbour)
+        let peer = Arc::new(connected?);
+        self.epoll.add(peer.socket.fd(), Token::LocalPeer(local_peers.all.vacant_key()).into())?;
+        local_peers.all.insert(peer.clone());
+        local_peers.by_slot.insert((src, dst, slot), peer.clone());
+        Ok(peer)
     }
 
-    /// The neighbours to watch for a hang-up. Forgets those that are gone, with their rings.
-    pub(super) fn live_neighbours(&self, into: &mut Vec<Arc<Neighbour>>) {
-        let mut neighbours = self.routes.neighbours.lock();
-        let before = neighbours.len();
-        neighbours.retain(|_, neighbour| !neighbour.is_gone());
-        if neighbours.len() < before {
-            let is_gone = |route: &Route| matches!(&route.via, Via::Shm(n) if n.is_gone());
+    /// A local peer has answered, or hung up. One that is gone is forgotten, with its ring.
+    pub(super) fn read_local_peer(&self, number: usize) {
+        let Some(peer) = self.routes.local_peers.lock().all.get(number).cloned() else { return };
+        peer.read_answers();
+        if peer.is_gone() {
+            self.epoll.remove(peer.socket.fd());
+            let mut peers = self.routes.local_peers.lock();
+            peers.all.remove(number);
+            peers.by_slot.retain(|_, peer| !peer.is_gone());
+            drop(peers);
+            let is_gone = |route: &Route| matches!(&route.via, Via::Shm(peer) if peer.is_gone());
             self.routes.table.write().retain(|_, route| !is_gone(route));
         }
-        into.clear();
-        into.extend(neighbours.values().cloned());
     }
 }

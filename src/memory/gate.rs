@@ -1,19 +1,13 @@
 //! Keeping our copies apart from the program's calls that may take their pages away.
 
 use crate::host::thread;
+use crate::host::tuning::{COPIES_TURN, GATE_WAIT};
 use std::sync::atomic::{AtomicU64, Ordering::*};
-use std::time::Duration;
 
 /// The three counts in a gate's word.
 const COPY: u64 = 1;
 const WAITING_COPY: u64 = 1 << 21;
 const CALL: u64 = 1 << 42;
-
-/// Either side takes microseconds. This ends a wait for a thread that is itself waiting for us: in
-/// a signal handler, or in another library's hook.
-const DEADLOCK: Duration = Duration::from_secs(5);
-/// How long a call holds back for the copies that earlier calls have kept waiting.
-const COPIES_TURN: Duration = Duration::from_millis(10);
 
 /// Admits any number of copies or any number of calls, and never both.
 #[derive(Debug, Default)]
@@ -39,7 +33,7 @@ impl Gate {
         self.0.fetch_add(WAITING_COPY - COPY, Relaxed);
         let enter = |word| (word < CALL).then_some(word + COPY);
         let has_entered =
-            thread::wait_until(DEADLOCK, || self.0.fetch_update(Acquire, Relaxed, enter).is_ok());
+            thread::wait_until(GATE_WAIT, || self.0.fetch_update(Acquire, Relaxed, enter).is_ok());
         self.0.fetch_sub(WAITING_COPY, Relaxed);
         has_entered
     }
@@ -55,7 +49,7 @@ impl Gate {
     pub fn begin_call(&self) {
         // Both pair with the drop of `Copying`.
         if !self.0.fetch_add(CALL, Acquire).is_multiple_of(WAITING_COPY) {
-            thread::wait_until(DEADLOCK, || self.0.load(Acquire).is_multiple_of(WAITING_COPY));
+            thread::wait_until(GATE_WAIT, || self.0.load(Acquire).is_multiple_of(WAITING_COPY));
         }
     }
 

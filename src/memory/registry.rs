@@ -3,13 +3,13 @@
 use super::gate::Gate;
 use super::intervals::{self, Tree};
 use super::pages::Pages;
-use crate::host::fd::syscall;
 use crate::host::fork::{self, Generation};
 use crate::host::thread::{self, NoSignals};
+use crate::host::tuning::SIGNALS_BLOCKED;
 use crate::host::{Result, error};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, Ordering::*, fence};
-use std::time::Duration;
 
 /// Where a registration stands with `malloc`. See [`super::heap`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl Registry {
     pub fn lock() -> Self {
         loop {
             let signals = NoSignals::begin();
-            if thread::wait_until(Duration::from_millis(10), || !IS_LOCKED.swap(true, Acquire)) {
+            if thread::wait_until(SIGNALS_BLOCKED, || !IS_LOCKED.swap(true, Acquire)) {
                 return Self { _signals: signals };
             }
         }
@@ -142,12 +142,11 @@ impl Registry {
     fn take_node(&self) -> std::io::Result<&'static Node> {
         const BATCH: usize = 512;
         if SPARE.root().is_none() {
-            let (len, rights) = (BATCH * size_of::<Node>(), libc::PROT_READ | libc::PROT_WRITE);
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            let (len, rights) = (BATCH * size_of::<Node>(), ProtFlags::READ | ProtFlags::WRITE);
             // SAFETY: the mapping is new and is never unmapped, and zero is a valid node.
             let nodes = unsafe {
-                let start = syscall!(SYS_mmap, 0, len, rights, flags, -1, 0)?;
-                std::slice::from_raw_parts(start as *const Node, BATCH)
+                let start = mmap_anonymous(std::ptr::null_mut(), len, rights, MapFlags::PRIVATE)?;
+                std::slice::from_raw_parts(start.cast::<Node>(), BATCH)
             };
             nodes.iter().for_each(|node| self.put_aside(node));
         }

@@ -13,6 +13,8 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
+    pub const EMPTY: Self = Self { start: std::ptr::dangling(), len: 0, borrow: PhantomData };
+
     /// # Safety
     /// `len` bytes from `start` stay mapped and readable for `'a`.
     #[inline]

@@ -43,12 +43,13 @@ extern "C" fn thread_ends(round: *mut c_void) {
 
 /// `None` for the main thread, whose stack stays.
 fn own_stack() -> Option<Range<usize>> {
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        return None;
+    }
     // SAFETY: the attributes are read only once they are filled, and are destroyed after that.
     unsafe {
         let (mut attributes, mut start, mut len) = (std::mem::zeroed(), std::ptr::null_mut(), 0);
-        if libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid())
-            || libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0
-        {
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
             return None;
         }
         libc::pthread_attr_getstack(&attributes, &mut start, &mut len);

@@ -62,7 +62,7 @@ pub fn meddle<P: Peers>(peers: &mut P, script: &mut Script<'_>) {
     const MOST_HELD: usize = 64;
     const MOST_ROUNDS: usize = 100_000;
     let mut network = Network::new(0, Faults::default());
-    network.latency = Duration::ZERO;
+    (network.latency, network.capacity) = (Duration::ZERO, 0);
     let mut held = VecDeque::<Datagram>::new();
     while !script.is_over() {
         let (choice, mut arrivals) = (script.below(16), Vec::new());

@@ -4,27 +4,123 @@
 //! deadline. None has a socket, a clock or a thread.
 #![forbid(unsafe_code)]
 
-mod ack_delay;
 pub mod cm;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod pacer;
+mod peer;
+mod retry;
 pub mod roce;
 #[cfg(any(test, fuzzing))]
 pub mod sim;
+mod timers;
 pub mod uet;
+mod window;
 
-pub use ack_delay::AckDelay;
+pub use peer::{Peer, Peers};
+pub use timers::TimerQueue;
+pub use window::packet_cost;
 
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
 use crate::memory::{Dest, Source};
-use crate::verbs::Denial;
 use crate::wire::Slot;
 use crate::wire::ip::Envelope;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+/// How many requests, or responses, a transport sends before others have their turn.
+const TURN: u32 = 256;
+
+/// What the engine drives: a RoCE QP, the RU QPs of a PD, or the connection manager.
+///
+/// [`Transport::poll_transmit`] follows every other call that changes it, and every post, but one
+/// may serve a run of packets.
+pub trait Transport: Send + 'static {
+    fn handle_packet(&mut self, packet: &Packet<'_>, now: Time, cx: &mut impl Context) -> Handled;
+
+    /// Does what is due. All packets that had arrived by `now` have been handled.
+    fn handle_timeout(&mut self, now: Time, cx: &mut impl Context);
+
+    /// Sends what may leave, for one turn.
+    fn poll_transmit(&mut self, now: Time, cx: &mut impl Context) -> Transmit;
+
+    /// When `handle_timeout` should next be called.
+    fn poll_timeout(&self) -> Time;
+
+    /// Tells the peers that the process or its device is going away.
+    fn shut_down(&mut self, _now: Time, _cx: &mut impl Context) {}
+
+    /// The device has failed: every QP that is in use goes to the error state.
+    fn fail(&mut self) {}
+
+    /// Whether it has no more use, and the engine can let go of it.
+    fn is_finished(&self) -> bool {
+        false
+    }
+}
+
+/// What became of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handled {
+    Done,
+    /// It was of a request that gives no completion here, so the program need not be polling for it.
+    OneSided,
+    /// Offer it again later, and none for this transport until then.
+    Later,
+}
+
+/// How a turn at sending ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Transmit {
+    /// All that is left waits for a packet, a time-out or the waker.
+    Done,
+    /// A link had no room.
+    Blocked,
+    /// It needs another turn.
+    More,
+}
+
+/// Names a process at an address.
+#[derive(Clone, Copy, Debug)]
+pub enum Process {
+    InSlot(Slot),
+    WithPid(u16),
+}
+
+/// What a transport can ask of the engine.
+pub trait Context: PacketSink {
+    fn count(&self, counter: Counter);
+
+    /// What all that send along `path` have in common.
+    fn peer(&self, path: &Path) -> Arc<Peer>;
+
+    /// Brings about a call of [`Transport::poll_transmit`].
+    fn waker(&self) -> &Waker;
+
+    /// The process that has a PIDonFEP, if a packet that names no slot can be sent straight to it.
+    fn slot_with_pid(&self, address: IpAddr, pid_on_fep: u16) -> Option<Slot>;
+
+    /// Asks a process on this host to read its packets. Returns since when it has not, which is now
+    /// if it has answered every earlier call; `None` if there is no such process.
+    fn stalled_since(&self, address: IpAddr, process: Process) -> Option<Time>;
+
+    /// How long a stalled process is waited for; zero is for ever.
+    fn peer_timeout(&self) -> Duration;
+
+    /// Passes a packet to another process on its address.
+    fn relay(&mut self, slot: Slot, packet: &Packet<'_>);
+}
 
 /// Where a packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
     pub envelope: Envelope,
-    /// The process at the destination, if the packet's own numbers name it.
+    /// The process at the destination, if the packet's own numbers or [`Context::slot_with_pid`]
+    /// name it.
     pub slot: Option<Slot>,
 }
 
@@ -37,6 +133,8 @@ pub struct Packet<'a> {
     pub head: &'a [u8],
     /// From the first transport header up to the trailer.
     pub bytes: Source<'a>,
+    /// Another process has passed it on, so it goes no further.
+    pub was_relayed: bool,
 }
 
 impl<'a> Packet<'a> {
@@ -47,38 +145,40 @@ impl<'a> Packet<'a> {
             envelope,
             head: &bytes[..bytes.len().min(crate::wire::MAX_HEADER)],
             bytes: bytes.into(),
+            was_relayed: false,
         }
     }
 }
 
 /// Why a packet was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NotSent {
+pub enum NotSent<E = Infallible> {
     /// The link to that peer has no room now. Others may have.
     Blocked,
-    /// Its payload could not be read.
-    Denied(Denial),
+    /// It could not be made.
+    Failed(E),
 }
 
 /// Takes the packets that a transport sends. Success promises no delivery.
-pub trait Outlet {
+pub trait PacketSink {
     /// Sends `header` and `payload_len` bytes that `fill` copies straight into the link's
     /// buffer. The link adds RoCE's padding and the trailer.
     ///
     /// The link may take a lock that other senders hold while they lock a PD's keys. So keys are
     /// locked inside `fill`, and never around this call.
-    fn send(
+    fn send<E>(
         &mut self,
         path: &Path,
         header: &[u8],
         payload_len: usize,
-        fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
-    ) -> Result<(), NotSent>;
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>>;
 
-    /// Whether the peer sees each packet as it is sent, rather than an ACK together with its answer.
-    fn is_piecemeal(&self) -> bool {
-        true
-    }
+    /// Makes the packets leave that were gathered to share a system call.
+    fn flush(&mut self) {}
+
+    /// Lets go of the rings of the peers that it has sent to.
+    fn forget_routes(&mut self) {}
 
     /// Sends a packet whose payload is at hand.
     #[inline]

@@ -1,16 +1,22 @@
 //! A simulated network in virtual time, and the verbs objects of a simulated host.
 
-use super::{NotSent, Outlet, Packet, Path};
+use super::{
+    Context, NotSent, Packet, PacketSink, Path, Peer, Peers, Process, Transmit, Transport,
+};
 use crate::host::clock::Time;
+use crate::host::counters::Counter;
 use crate::host::interfaces::{DeviceInfo, Interface};
 use crate::host::settings::Limits;
 use crate::host::sync::Mutex;
 use crate::memory::{Dest, Region};
 use crate::verbs::*;
+use crate::wire::Slot;
 use crate::wire::{self, ip::Envelope, ip::Protocol};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 /// Probabilities for each packet.
@@ -42,12 +48,33 @@ pub struct Network {
     /// How many packets were ever sent.
     pub sent: u64,
     pub random: fastrand::Rng,
+    /// Of each peer's window.
+    pub capacity: u32,
+    pub before_send: Box<dyn Fn()>,
+    pub peers: Arc<Peers>,
     in_flight: BTreeMap<(Time, u64), Datagram>,
+    woken: Arc<Woken>,
+    waker: Waker,
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
 }
 
 impl Network {
     pub fn new(seed: u64, faults: Faults) -> Self {
+        let woken = Arc::<Woken>::default();
         Self {
+            capacity: 1 << 20,
+            before_send: Box::new(|| ()),
+            peers: Arc::default(),
+            waker: woken.clone().into(),
+            woken,
             now: Time(1_000_000_000),
             faults,
             latency: Duration::from_micros(5),
@@ -68,24 +95,73 @@ impl Network {
         (next.key().0 <= self.now).then(|| next.remove())
     }
 
+    /// Runs a transport until it rests, and returns when it next wants to run.
+    pub fn drive(&mut self, transport: &mut impl Transport) -> Time {
+        let now = self.now;
+        if transport.poll_timeout() <= now {
+            transport.handle_timeout(now, self);
+        }
+        loop {
+            let outcome = transport.poll_transmit(now, self);
+            if outcome != Transmit::More && !self.woken.0.swap(false, Relaxed) {
+                let retry = if outcome == Transmit::Blocked {
+                    now + Duration::from_micros(20)
+                } else {
+                    Time::NEVER
+                };
+                return retry.min(transport.poll_timeout());
+            }
+        }
+    }
+
     fn happens(&mut self, probability: f64) -> bool {
         self.random.f64() < probability
     }
 }
 
-impl Outlet for Network {
-    fn send(
+impl Context for Network {
+    fn count(&self, _: Counter) {}
+
+    fn peer(&self, path: &Path) -> Arc<Peer> {
+        self.peers.get(path, || self.capacity)
+    }
+
+    fn waker(&self) -> &Waker {
+        &self.waker
+    }
+
+    /// Every peer is on another host.
+    fn slot_with_pid(&self, _: IpAddr, _: u16) -> Option<Slot> {
+        None
+    }
+
+    fn stalled_since(&self, _: IpAddr, _: Process) -> Option<Time> {
+        None
+    }
+
+    fn peer_timeout(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    fn relay(&mut self, _: Slot, _: &Packet<'_>) {
+        unreachable!("each address has one process")
+    }
+}
+
+impl PacketSink for Network {
+    fn send<E>(
         &mut self,
         path: &Path,
         header: &[u8],
         payload_len: usize,
-        fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
-    ) -> Result<(), NotSent> {
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        (self.before_send)();
         if self.happens(self.faults.blocking) {
             return Err(NotSent::Blocked);
         }
         let mut bytes = [header, &vec![0; payload_len]].concat();
-        fill(bytes[header.len()..].as_mut().into()).map_err(NotSent::Denied)?;
+        fill(bytes[header.len()..].as_mut().into()).map_err(NotSent::Failed)?;
         if path.envelope.protocol == Protocol::Roce {
             bytes.resize(bytes.len() + wire::roce::padding(payload_len), 0);
         }
@@ -114,18 +190,25 @@ pub struct Host {
 
 impl Host {
     pub fn new(address: IpAddr, memory_len: usize) -> Self {
+        Self::on(&Adapter::new(Self::device(address), Limits::default()), memory_len)
+    }
+
+    pub fn device(address: IpAddr) -> DeviceInfo {
         let interface = Interface {
             mtu: 9000,
             running: true,
             addresses: vec![address],
             ..Interface::default()
         };
-        let adapter = Adapter::new(DeviceInfo::new(0, interface, true), Limits::default());
-        let (pd, memory) = (Pd::new(&adapter).unwrap(), Region::allocate(memory_len));
+        DeviceInfo::new(0, interface, true)
+    }
+
+    pub fn on(adapter: &Arc<Adapter>, memory_len: usize) -> Self {
+        let (pd, memory) = (Pd::new(adapter).unwrap(), Region::allocate(memory_len));
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_CHANGE;
         Self {
-            address,
-            cq: Cq::new(&adapter, 1 << 14, CqOptions::default(), Box::new(drop)).unwrap(),
+            address: adapter.info.primary(),
+            cq: Cq::new(adapter, 1 << 14, CqOptions::default(), Box::new(drop)).unwrap(),
             mr: Mr::new(&pd, MrSpec { memory: memory.clone(), iova: 0, access }).unwrap(),
             pd,
             memory,

@@ -2,11 +2,13 @@
 
 use super::keys::Keys;
 use super::ru::PidHold;
+use crate::host::claim::{self, Claims, Kernel};
+use crate::host::counters::{self, Counters};
 use crate::host::interfaces::{DeviceInfo, GidEntry, Interface};
 use crate::host::quota::Quota;
 use crate::host::settings::Limits;
-use crate::host::sync::{Doze, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use crate::host::{self, Result, claim, ensure, error};
+use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use crate::host::{self, Result, ensure, error};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -32,25 +34,39 @@ pub(super) enum Resource {
 pub struct Adapter {
     pub info: DeviceInfo,
     pub limits: Limits,
-    /// Where a thread that has polled in vain may wait. Any completion ends it.
-    pub doze: Doze,
+    pub claims: Arc<dyn Claims>,
+    pub counters: &'static Counters,
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
     /// A bit for each GID whose address the interface has lost.
     lost_gids: AtomicU64,
     key_indices: Mutex<FxHashSet<u32>>,
+    qp_numbers: Mutex<FxHashSet<u32>>,
     pub(super) job_keys: Mutex<Quota>,
 }
 
 impl Adapter {
+    /// One with the kernel's claims and the process's counters.
     pub fn new(info: DeviceInfo, limits: Limits) -> Arc<Self> {
-        let job_keys = Mutex::new(Quota::new(claim::name(info.primary(), "job-keys")));
+        Self::with(info, limits, Arc::new(Kernel), &counters::PROCESS)
+    }
+
+    pub fn with(
+        info: DeviceInfo,
+        limits: Limits,
+        claims: Arc<dyn Claims>,
+        counters: &'static Counters,
+    ) -> Arc<Self> {
+        let job_keys =
+            Mutex::new(Quota::new(claims.clone(), claim::name(info.primary(), "job-keys")));
         Arc::new(Self {
             info,
             limits,
-            doze: Doze::default(),
+            claims,
+            counters,
             used: Default::default(),
             lost_gids: AtomicU64::new(0),
             key_indices: Mutex::default(),
+            qp_numbers: Mutex::default(),
             job_keys,
         })
     }
@@ -106,6 +122,10 @@ impl Adapter {
         }
     }
 
+    pub(super) fn lease_qp_number(self: &Arc<Self>, number: u32) -> Option<NumberLease> {
+        self.qp_numbers.lock().insert(number).then(|| NumberLease { adapter: self.clone(), number })
+    }
+
     /// An unpredictable key whose upper 24 bits no live key of this adapter has. It leaves the
     /// small numbers to programs that choose their own.
     pub(super) fn new_key(self: &Arc<Self>) -> KeyLease {
@@ -143,6 +163,18 @@ pub(super) struct KeyLease {
 impl Drop for KeyLease {
     fn drop(&mut self) {
         self.adapter.key_indices.lock().remove(&(self.key >> 8));
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct NumberLease {
+    adapter: Arc<Adapter>,
+    number: u32,
+}
+
+impl Drop for NumberLease {
+    fn drop(&mut self) {
+        self.adapter.qp_numbers.lock().remove(&self.number);
     }
 }
 

@@ -3,11 +3,15 @@
 use super::adapter::{Adapter, Resource, Ticket};
 use super::types::{Event, Notify};
 use crate::host::log::warning;
+use crate::host::sync::atomic::{
+    AtomicBool, AtomicU32, AtomicU64,
+    Ordering::{Acquire, Relaxed},
+};
 use crate::host::sync::{SpinGuard, SpinLock};
 use crate::host::{Result, clock, ensure, error};
+use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// `enum ibv_wc_status`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,8 +92,6 @@ pub struct Completion {
     pub timestamp: u64,
     pub byte_len: u32,
     pub qp_num: u32,
-    /// An RU QP may have the same number as one of another type.
-    pub is_ru: bool,
     /// The sender's QP number, or on RU its source id.
     pub src_qp: u32,
     pub job_id: u32,
@@ -120,6 +122,17 @@ struct Queue {
     /// How many entries had been added when the latest solicited or failed one was.
     urgent_until: u64,
     overrun: bool,
+    /// For each QP that was reset or destroyed, how many entries had been added by then. Its
+    /// earlier entries are skipped when they come up, so that destroying a QP needs no search.
+    forgotten: FxHashMap<u32, u64>,
+}
+
+impl Queue {
+    #[inline]
+    fn is_forgotten(&self, completion: &Completion, number: u64) -> bool {
+        !self.forgotten.is_empty()
+            && self.forgotten.get(&completion.qp_num).is_some_and(|&end| number < end)
+    }
 }
 
 pub struct Cq {
@@ -130,6 +143,8 @@ pub struct Cq {
     removed: AtomicU64,
     /// The last that the program learnt, by a poll or an event, was that the queue is empty.
     seems_empty: AtomicBool,
+    /// How many QPs hold completions for it; see `Qp::hold_reports`.
+    pub(super) holders: AtomicU32,
     options: CqOptions,
     notify: Notify,
     adapter: Arc<Adapter>,
@@ -151,10 +166,12 @@ impl Cq {
                 armed: Armed::No,
                 urgent_until: 0,
                 overrun: false,
+                forgotten: FxHashMap::default(),
             }),
             added: AtomicU64::new(0),
             removed: AtomicU64::new(0),
             seems_empty: AtomicBool::new(false),
+            holders: AtomicU32::new(0),
             options,
             notify,
             adapter: adapter.clone(),
@@ -173,6 +190,7 @@ impl Cq {
     pub fn resize(&self, size: i64) -> Result<()> {
         let (mut entries, capacity) = allocate(&self.adapter, size)?;
         let mut queue = self.queue.lock();
+        self.purge(&mut queue);
         let waiting = queue.entries.len();
         ensure!(waiting as i64 <= size, EINVAL, "{waiting} unpolled completions do not fit {size}");
         entries.append(&mut queue.entries);
@@ -188,7 +206,7 @@ impl Cq {
     pub fn arm(&self, solicited_only: bool) {
         let mut queue = self.queue.lock();
         queue.armed = queue.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });
-        if self.seems_empty.load(Relaxed) && !queue.entries.is_empty() {
+        if self.seems_empty.load(Relaxed) && self.purge(&mut queue) > 0 {
             let urgent = queue.urgent_until > self.removed.load(Relaxed);
             self.announce(queue, urgent);
         }
@@ -211,6 +229,12 @@ impl Cq {
         self.added.load(Relaxed).saturating_sub(self.removed.load(Relaxed))
     }
 
+    /// Whether a completion is about to come, whose ACK the peer may have already.
+    #[inline]
+    pub fn expects_completion(&self) -> bool {
+        self.holders.load(Acquire) > 0
+    }
+
     /// Whether the completion for which `push` returned this number has been polled.
     #[inline]
     pub fn was_polled(&self, number: u64) -> bool {
@@ -228,11 +252,21 @@ impl Cq {
             return 0;
         }
         let mut queue = self.queue.lock();
-        let count = limit.min(queue.entries.len());
-        for _ in 0..count {
-            queue.entries.pop_front().inspect(&mut take);
+        let (mut count, mut number) = (0, self.removed.load(Relaxed));
+        while count < limit
+            && let Some(completion) = queue.entries.pop_front()
+        {
+            if !queue.is_forgotten(&completion, number) {
+                take(&completion);
+                count += 1;
+            }
+            number += 1;
         }
-        self.removed.store(self.removed.load(Relaxed) + count as u64, Relaxed);
+        self.removed.store(number, Relaxed);
+        if !queue.forgotten.is_empty() && queue.entries.is_empty() {
+            queue.forgotten.clear();
+            self.seems_empty.store(count == 0, Relaxed);
+        }
         count
     }
 
@@ -243,7 +277,7 @@ impl Cq {
             completion.timestamp = clock::now().0;
         }
         let mut queue = self.queue.lock();
-        if queue.overrun || queue.entries.len() == queue.capacity {
+        if queue.overrun || !self.fits(&mut queue, 1) {
             if !self.options.ignore_overrun {
                 let (first, capacity) =
                     (!std::mem::replace(&mut queue.overrun, true), queue.capacity);
@@ -268,18 +302,46 @@ impl Cq {
             queue.urgent_until = number + 1;
         }
         self.announce(queue, urgent);
-        self.adapter.doze.end();
+
         Some(number)
     }
 
     /// Removes the completions of a QP that is reset or destroyed, as NICs do: their `wr_id`s
     /// may be dangling by the time they would be polled.
-    pub(super) fn forget(&self, qp_num: u32, is_ru: bool) {
+    pub(super) fn forget(&self, qp_num: u32) {
         let mut queue = self.queue.lock();
-        let before = queue.entries.len();
-        queue.entries.retain(|completion| (completion.qp_num, completion.is_ru) != (qp_num, is_ru));
-        let forgotten = (before - queue.entries.len()) as u64;
-        self.removed.store(self.removed.load(Relaxed) + forgotten, Relaxed);
+        if !queue.entries.is_empty() {
+            queue.forgotten.insert(qp_num, self.added.load(Relaxed));
+        }
+        if queue.forgotten.len() > queue.entries.len() {
+            self.purge(&mut queue);
+        }
+    }
+
+    /// Whether `count` more completions would fit.
+    pub fn has_room(&self, count: usize) -> bool {
+        self.fits(&mut self.queue.lock(), count)
+    }
+
+    #[inline]
+    fn fits(&self, queue: &mut Queue, count: usize) -> bool {
+        queue.entries.len() + count <= queue.capacity || self.purge(queue) + count <= queue.capacity
+    }
+
+    /// Removes the forgotten entries now, and returns how many others there are.
+    fn purge(&self, queue: &mut Queue) -> usize {
+        if !queue.forgotten.is_empty() {
+            let (mut entries, mut number) =
+                (std::mem::take(&mut queue.entries), self.removed.load(Relaxed));
+            entries.retain(|completion| {
+                number += 1;
+                !queue.is_forgotten(completion, number - 1)
+            });
+            self.removed.store(number - entries.len() as u64, Relaxed);
+            queue.entries = entries;
+            queue.forgotten.clear();
+        }
+        queue.entries.len()
     }
 }
 

@@ -30,9 +30,12 @@ pub struct PeerAttr {
 
 /// A checked [`PeerAttr`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// In this order the compiler tests the number apart from the unused bytes of an IPv4 address, which
+// Valgrind would report to users as undefined.
+#[repr(C)]
 pub struct Peer {
-    pub vector: AddressVector,
     pub qpn: RuNumber,
+    pub vector: AddressVector,
 }
 
 impl PeerAttr {

@@ -1,7 +1,7 @@
 //! A protection domain's keys, and the checks that stand before every access to memory.
 
+use super::access_error::AccessError;
 use super::adapter::{Adapter, KeyLease};
-use super::denial::Denial;
 use super::job::Job;
 use super::mw::MwKind;
 use super::types::{Access, Sge};
@@ -22,7 +22,7 @@ pub(super) fn narrow(key: u64) -> Option<u32> {
 
 /// What a key opens.
 #[derive(Clone, Debug)]
-pub(super) struct Grant {
+pub(super) struct MrEntry {
     pub memory: Region,
     /// The address by which requests name the first byte.
     pub iova: u64,
@@ -46,7 +46,7 @@ pub(super) struct Entry {
     pub key: u32,
     pub holder: Holder,
     /// Absent for the null region and for a window that is not bound.
-    pub grant: Option<Grant>,
+    pub mr_entry: Option<MrEntry>,
     /// The key of the region that this one is bound to or derived from.
     pub parent: Option<u32>,
     /// How many entries have this one as their parent.
@@ -55,7 +55,7 @@ pub(super) struct Entry {
 
 /// The QP on which a peer's request arrived, and on RU the job that it carries.
 #[derive(Clone, Copy, Debug)]
-pub struct Accessor {
+pub(super) struct Accessor {
     pub qp: u32,
     pub job: Option<u32>,
 }
@@ -106,11 +106,10 @@ impl Keys {
         Some(entry)
     }
 
-    pub(super) fn detach_regions(&mut self, qp: u32) {
-        let regions = self.entries.values_mut().filter(|entry| entry.holder == Holder::Region);
-        for grant in regions.filter_map(|entry| entry.grant.as_mut()) {
-            grant.qp.take_if(|attached| *attached == qp);
-        }
+    /// Returns whether the region was attached to `qp`.
+    pub(super) fn detach(&mut self, key: u32, qp: u32) -> bool {
+        let mr_entry = self.by_index(key).and_then(|entry| entry.mr_entry.as_mut());
+        mr_entry.and_then(|mr_entry| mr_entry.qp.take_if(|attached| *attached == qp)).is_some()
     }
 
     /// Makes `chosen` another remote key of the region whose own key is `key`.
@@ -149,95 +148,97 @@ impl Keys {
         (address, len): (u64, u64),
         needed: Access,
         by: Accessor,
-    ) -> Result<(&Region, u64), Denial> {
-        let Some(Entry { holder, grant: Some(grant), .. }) = self.find_remote(key) else {
-            return Err(Denial::UnknownKey { key });
+    ) -> Result<(&Region, u64), AccessError> {
+        let Some(Entry { mr_entry: Some(mr_entry), .. }) = self.find_remote(key) else {
+            return Err(AccessError::UnknownKey { key });
         };
-        // Regions are attached to RU QPs and windows bound to others, which may have the same
-        // number.
-        let is_of_its_kind = (*holder == Holder::Region) == by.job.is_some();
-        if let Some(allowed) = grant.qp.filter(|&qp| qp != by.qp || !is_of_its_kind) {
-            return Err(Denial::Qp { key, allowed });
+        if let Some(allowed) = mr_entry.qp.filter(|&qp| qp != by.qp) {
+            return Err(AccessError::Qp { key, allowed });
         }
-        if let Some(allowed) = grant.job.filter(|&job| Some(job) != by.job) {
-            return Err(Denial::Job { key, allowed });
+        if let Some(allowed) = mr_entry.job.filter(|&job| Some(job) != by.job) {
+            return Err(AccessError::Job { key, allowed });
         }
-        Ok((&grant.memory, grant.admit(key, grant.iova, address, len, needed)?))
+        Ok((&mr_entry.memory, mr_entry.admit(key, mr_entry.iova, address, len, needed)?))
     }
 
     /// Lends `read` the bytes that a peer wants to read or flush. See [`Region::read`].
     #[inline(always)]
-    pub fn read_remote<T>(
+    pub(super) fn read_remote<T>(
         &self,
         key: u64,
         range: (u64, u64),
         needed: Access,
         by: Accessor,
         read: impl FnOnce(Source<'_>) -> T,
-    ) -> Result<T, Denial> {
+    ) -> Result<T, AccessError> {
         let (memory, offset) = self.remote(key, range, needed, by)?;
-        memory.read(offset, range.1, read).map_err(|why| Denial::of(key, memory, why))
+        memory.read(offset, range.1, read).map_err(|why| AccessError::of(key, memory, why))
     }
 
     /// Lends `write` the bytes that a peer wants to change. See [`Region::write`].
     #[inline(always)]
-    pub fn write_remote<T>(
+    pub(super) fn write_remote<T>(
         &self,
         key: u64,
         range: (u64, u64),
         needed: Access,
         by: Accessor,
         write: impl FnOnce(Dest<'_>) -> T,
-    ) -> Result<T, Denial> {
+    ) -> Result<T, AccessError> {
         let (memory, offset) = self.remote(key, range, needed, by)?;
-        memory.write(offset, range.1, write).map_err(|why| Denial::of(key, memory, why))
+        memory.write(offset, range.1, write).map_err(|why| AccessError::of(key, memory, why))
     }
 
     /// The size of the region behind a key that a peer may use, from its first address.
-    pub fn remote_extent(&self, key: u64) -> Option<(u64, u64)> {
-        let grant = self.find_remote(key)?.grant.as_ref()?;
-        Some((grant.iova, grant.memory.len()))
+    pub(super) fn remote_extent(&self, key: u64) -> Option<(u64, u64)> {
+        let mr_entry = self.find_remote(key)?.mr_entry.as_ref()?;
+        Some((mr_entry.iova, mr_entry.memory.len()))
     }
 
     /// Checks a whole local entry. `None` stands for the null region.
     #[inline(always)]
-    fn local(&self, sge: &Sge, needed: Access) -> Result<Option<(&Region, u64)>, Denial> {
+    fn local(&self, sge: &Sge, needed: Access) -> Result<Option<(&Region, u64)>, AccessError> {
         let Sge { address, len, key } = *sge;
-        let grant = match self.find(key) {
-            Some(Entry { holder: Holder::Region, grant: Some(grant), .. }) => grant,
+        let mr_entry = match self.find(key) {
+            Some(Entry { holder: Holder::Region, mr_entry: Some(mr_entry), .. }) => mr_entry,
             Some(Entry { holder: Holder::Null, .. }) => return Ok(None),
-            _ => return Err(Denial::UnknownKey { key }),
+            _ => return Err(AccessError::UnknownKey { key }),
         };
-        let start = if grant.access.contains(Access::ZERO_BASED) {
-            grant.local_start(key, address)?
+        let start = if mr_entry.access.contains(Access::ZERO_BASED) {
+            mr_entry.local_start(key, address)?
         } else {
-            grant.iova
+            mr_entry.iova
         };
-        Ok(Some((&grant.memory, grant.admit(key, start, address, len.into(), needed)?)))
+        Ok(Some((&mr_entry.memory, mr_entry.admit(key, start, address, len.into(), needed)?)))
     }
 
     /// Checks every entry that is not empty, and touches no memory.
     #[inline]
-    pub fn check_local(&self, list: &[Sge], needed: Access) -> Result<(), Denial> {
+    pub(super) fn check_local(&self, list: &[Sge], needed: Access) -> Result<(), AccessError> {
         list.iter().filter(|sge| sge.len > 0).try_for_each(|sge| {
             let Some((memory, start)) = self.local(sge, needed)? else { return Ok(()) };
             let checked = match needed.contains(Access::LOCAL_WRITE) {
                 true => memory.write(start, sge.len.into(), |_| ()),
                 false => memory.read(start, sge.len.into(), |_| ()),
             };
-            checked.map_err(|why| Denial::of(sge.key, memory, why))
+            checked.map_err(|why| AccessError::of(sge.key, memory, why))
         })
     }
 
     /// Fills `dest` from `offset` bytes into the list, which must be long enough.
     #[inline]
-    pub fn gather(&self, list: &[Sge], offset: u64, mut dest: Dest<'_>) -> Result<(), Denial> {
+    pub(super) fn gather(
+        &self,
+        list: &[Sge],
+        offset: u64,
+        mut dest: Dest<'_>,
+    ) -> Result<(), AccessError> {
         for (sge, skip, len) in pieces(list, offset, dest.len()) {
             let piece = dest.take(len);
             match self.local(sge, Access::empty())? {
                 Some((memory, start)) => memory
                     .read(start + skip, len as u64, |source| piece.copy_from(source))
-                    .map_err(|why| Denial::of(sge.key, memory, why))?,
+                    .map_err(|why| AccessError::of(sge.key, memory, why))?,
                 None => piece.zero(),
             }
         }
@@ -246,14 +247,19 @@ impl Keys {
 
     /// Stores `source` at `offset` bytes into the list, which must be long enough.
     #[inline]
-    pub fn scatter(&self, list: &[Sge], offset: u64, source: Source<'_>) -> Result<(), Denial> {
+    pub(super) fn scatter(
+        &self,
+        list: &[Sge],
+        offset: u64,
+        source: Source<'_>,
+    ) -> Result<(), AccessError> {
         let mut done = 0;
         for (sge, skip, len) in pieces(list, offset, source.len()) {
             if let Some((memory, start)) = self.local(sge, Access::LOCAL_WRITE)? {
                 let deliver = |dest: Dest<'_>| dest.deliver(source.slice(done..done + len));
                 memory
                     .write(start + skip, len as u64, deliver)
-                    .map_err(|why| Denial::of(sge.key, memory, why))?;
+                    .map_err(|why| AccessError::of(sge.key, memory, why))?;
             }
             done += len;
         }
@@ -261,13 +267,13 @@ impl Keys {
     }
 }
 
-impl Grant {
+impl MrEntry {
     /// The address by which an SGE names the first byte of a zero-based region. The man page wants
     /// offsets there, and Ultra Ethernet programs give virtual addresses.
-    fn local_start(&self, key: u64, address: u64) -> Result<u64, Denial> {
+    fn local_start(&self, key: u64, address: u64) -> Result<u64, AccessError> {
         let start = self.memory.address();
         match address < self.memory.len() {
-            true if address >= start && start != 0 => Err(Denial::Ambiguous { key, address }),
+            true if address >= start && start != 0 => Err(AccessError::Ambiguous { key, address }),
             true => Ok(0),
             false => Ok(start),
         }
@@ -282,14 +288,14 @@ impl Grant {
         address: u64,
         len: u64,
         needed: Access,
-    ) -> Result<u64, Denial> {
+    ) -> Result<u64, AccessError> {
         if !self.access.contains(needed) {
-            return Err(Denial::Rights { key, needed, granted: self.access });
+            return Err(AccessError::Rights { key, needed, granted: self.access });
         }
         let size = self.memory.len();
         let offset =
             address.checked_sub(start).filter(|&offset| offset <= size && len <= size - offset);
-        offset.ok_or(Denial::Range { key, address, len, start, size })
+        offset.ok_or(AccessError::Range { key, address, len, start, size })
     }
 }
 

@@ -4,11 +4,12 @@
 //! of each object that it depends on, so the reference count is also the "busy" count.
 #![forbid(unsafe_code)]
 
+mod access_error;
 mod adapter;
 mod address;
 mod cq;
-mod denial;
 mod dm;
+pub mod exec;
 mod job;
 mod keys;
 mod mr;
@@ -21,18 +22,18 @@ mod send;
 mod send_queue;
 mod types;
 
+pub use access_error::AccessError;
 pub use adapter::{Adapter, PORT, Pd};
 pub use address::{AddressVector, Ah, AhAttr};
 pub use cq::{Completion, CompletionFlags, CompletionOpcode, Cq, CqOptions, Status};
-pub use denial::Denial;
 pub use dm::DeviceMemory;
 pub use job::{Job, JobAttr, JobKey, Peer, PeerAttr};
-pub use keys::{Accessor, Keys};
+pub use keys::Keys;
 pub use mr::{Mr, MrChange, MrOptions, MrSpec};
 pub use mw::{Bind, Mw, MwKind};
 pub use qp::{Qp, QpCaps, QpInit};
 pub use qp_attr::{AttrMask, QpAttr};
-pub use recv::{RecvWqe, Srq, SrqAttr};
+pub use recv::{Srq, SrqAttr};
 pub use ru::{Order, Route, RuAddress, RuInit, RuNumber, RuQp, Semantics, SemanticsMask, Usage};
 pub use ru::{SendPool, pid_claim};
 pub use send::{Data, Operation, Payload, Remote, SendFlags, SendSlots, SendWqe, SendWr, Target};

@@ -2,7 +2,7 @@
 
 use super::adapter::{KeyLease, Pd, Resource, Ticket};
 use super::job::JobKey;
-use super::keys::{Entry, Grant, Holder, WIDE};
+use super::keys::{Entry, Holder, MrEntry, WIDE};
 use super::types::Access;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::Region;
@@ -36,7 +36,7 @@ impl MrSpec {
         Ok(())
     }
 
-    fn into_grant(self) -> Result<Grant> {
+    fn into_mr_entry(self) -> Result<MrEntry> {
         let Self { memory, iova, access } = self;
         Self::check_access(access)?;
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
@@ -48,7 +48,7 @@ impl MrSpec {
         );
         let memory =
             if access.contains(Access::LOCAL_WRITE) { memory.to_writable()? } else { memory };
-        Ok(Grant { memory, iova, access, qp: None, job: None })
+        Ok(MrEntry { memory, iova, access, qp: None, job: None })
     }
 }
 
@@ -63,7 +63,7 @@ pub struct MrOptions<'a> {
     pub parent: Option<&'a Mr>,
 }
 
-impl Grant {
+impl MrEntry {
     /// Checks that a derived region gives no more than this one, its parent.
     fn check_derived(&self, derived: &Self) -> Result<()> {
         let (hints, len) =
@@ -116,18 +116,19 @@ impl Mr {
         let MrOptions { job_key, rkey, parent } = options;
         ensure!(rkey != Some(0), EINVAL, "a chosen rkey cannot be 0");
         let job = job_key.as_ref().map(|key| key.job_id_in(pd)).transpose()?;
-        let grant = Grant { job, ..spec.into_grant()? };
+        let mr_entry = MrEntry { job, ..spec.into_mr_entry()? };
         let locked = match parent {
-            None => Some(pd.adapter().take(Resource::LockedMemory, grant.memory.len())?),
+            None => Some(pd.adapter().take(Resource::LockedMemory, mr_entry.memory.len())?),
             Some(parent) => {
                 let keys = pd.keys();
-                let outer = keys.find(parent.key().into()).and_then(|entry| entry.grant.as_ref());
+                let outer =
+                    keys.find(parent.key().into()).and_then(|entry| entry.mr_entry.as_ref());
                 let foreign = || error!(EINVAL, "cur_mr is of another PD, or has no memory");
-                outer.ok_or_else(foreign)?.check_derived(&grant)?;
+                outer.ok_or_else(foreign)?.check_derived(&mr_entry)?;
                 None
             }
         };
-        let mut mr = Self::enter(pd, Holder::Region, Some(grant), locked, parent)?;
+        let mut mr = Self::enter(pd, Holder::Region, Some(mr_entry), locked, parent)?;
         if let Some(rkey) = rkey {
             pd.keys_mut().choose(rkey, mr.key())?;
         }
@@ -142,15 +143,16 @@ impl Mr {
     fn enter(
         pd: &Arc<Pd>,
         holder: Holder,
-        grant: Option<Grant>,
+        mr_entry: Option<MrEntry>,
         locked: Option<Ticket>,
         parent: Option<&Self>,
     ) -> Result<Self> {
         let ticket = pd.adapter().take(Resource::Mr, 1)?;
         let family = parent.map_or_else(Arc::default, |parent| parent.family.clone());
         let parent = parent.map(Self::key);
-        let lease =
-            pd.keys_mut().add(pd.adapter(), Entry { key: 0, holder, grant, parent, children: 0 });
+        let lease = pd
+            .keys_mut()
+            .add(pd.adapter(), Entry { key: 0, holder, mr_entry, parent, children: 0 });
         Ok(Self {
             pd: pd.clone(),
             lease,
@@ -180,7 +182,7 @@ impl Mr {
     }
 
     fn attached_qp(&self) -> Option<u32> {
-        self.pd.keys().find(self.key().into())?.grant.as_ref()?.qp
+        self.pd.keys().find(self.key().into())?.mr_entry.as_ref()?.qp
     }
 
     /// EBUSY unless it may be deregistered now.
@@ -210,7 +212,7 @@ impl Mr {
         }
         self.ensure_unused()?;
         let entry = self.pd.keys().find(key.into()).cloned();
-        let Some(Entry { grant: Some(old), .. }) = &entry else {
+        let Some(Entry { mr_entry: Some(old), .. }) = &entry else {
             bail!(EINVAL, "MR {key:#x} has no memory to re-register");
         };
         let adapter = self.pd.adapter();
@@ -224,7 +226,7 @@ impl Mr {
             memory: change.memory.unwrap_or_else(|| old.memory.clone()),
             access: change.access.unwrap_or(old.access),
         };
-        let grant = Some(spec.into_grant()?);
+        let mr_entry = Some(spec.into_mr_entry()?);
 
         let is_moving = !Arc::ptr_eq(&pd, &self.pd);
         let mut keys = pd.keys_mut();
@@ -232,7 +234,7 @@ impl Mr {
         if let Some(rkey) = self.chosen_rkey.filter(|_| is_moving) {
             keys.choose(rkey, key)?;
         }
-        keys.insert(Entry { key, holder: Holder::Region, grant, parent: None, children: 0 });
+        keys.insert(Entry { key, holder: Holder::Region, mr_entry, parent: None, children: 0 });
         drop(keys);
         if is_moving {
             self.leave_pd();

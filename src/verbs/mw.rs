@@ -1,7 +1,7 @@
 //! Memory windows: binding and invalidation (IBTA 10.6.7).
 
 use super::adapter::{KeyLease, Pd, Resource, Ticket};
-use super::keys::{Entry, Grant, Holder, Keys};
+use super::keys::{Entry, Holder, Keys, MrEntry};
 use super::types::Access;
 use crate::host::{Result, bail, ensure, error};
 use std::sync::Arc;
@@ -42,7 +42,7 @@ impl Drop for Mw {
 }
 
 fn unbound(key: u32, kind: MwKind) -> Entry {
-    Entry { key, holder: Holder::Window(kind), grant: None, parent: None, children: 0 }
+    Entry { key, holder: Holder::Window(kind), mr_entry: None, parent: None, children: 0 }
 }
 
 /// A request to bind a window. It names objects by key, so it may outlive them.
@@ -58,7 +58,7 @@ pub struct Bind {
 }
 
 impl Keys {
-    pub fn bind(&mut self, bind: &Bind, qp: u32) -> Result<()> {
+    pub(super) fn bind(&mut self, bind: &Bind, qp: u32) -> Result<()> {
         let Bind { key, region_key, address, len, access } = *bind;
         let Some(&mut Entry { holder: Holder::Window(kind), parent, .. }) = self.by_index(key)
         else {
@@ -72,7 +72,7 @@ impl Keys {
 
         let mut entry = unbound(key, kind);
         if len > 0 {
-            let Some(Entry { holder: Holder::Region, grant: Some(region), .. }) =
+            let Some(Entry { holder: Holder::Region, mr_entry: Some(region), .. }) =
                 self.find(region_key.into())
             else {
                 bail!(EINVAL, "key {region_key:#x} is not of a region in the QP's PD");
@@ -82,9 +82,9 @@ impl Keys {
             let mut needed = Access::MW_BIND;
             needed.set(Access::LOCAL_WRITE, access.intersects(Access::REMOTE_CHANGE));
             let offset = region.admit(region_key.into(), region.iova, address, len, needed);
-            let offset = offset.map_err(|denial| error!(EINVAL, "{denial}"))?;
+            let offset = offset.map_err(|error| error!(EINVAL, "{error}"))?;
             entry.parent = Some(region_key);
-            entry.grant = region.memory.part(offset, len).map(|memory| Grant {
+            entry.mr_entry = region.memory.part(offset, len).map(|memory| MrEntry {
                 memory,
                 iova: if zero_based { 0 } else { address },
                 access,
@@ -98,14 +98,18 @@ impl Keys {
     }
 
     /// Ends a type 2 window's binding. A peer can do so only through the QP that bound it.
-    pub fn invalidate(&mut self, key: u32, remotely_through: Option<u32>) -> Result<()> {
-        let Some(Entry { holder: Holder::Window(MwKind::Type2), grant, .. }) =
+    pub(super) fn invalidate(&mut self, key: u32, remotely_through: Option<u32>) -> Result<()> {
+        let Some(Entry { holder: Holder::Window(MwKind::Type2), mr_entry, .. }) =
             self.find(key.into())
         else {
             bail!(EINVAL, "key {key:#x} is not of a type 2 window in the QP's PD");
         };
-        if let (Some(qp), Some(grant)) = (remotely_through, grant) {
-            ensure!(grant.qp == Some(qp), EINVAL, "window {key:#x} was bound through another QP");
+        if let (Some(qp), Some(mr_entry)) = (remotely_through, mr_entry) {
+            ensure!(
+                mr_entry.qp == Some(qp),
+                EINVAL,
+                "window {key:#x} was bound through another QP"
+            );
         }
         self.remove(key);
         self.insert(unbound(key, MwKind::Type2));

@@ -1,6 +1,6 @@
 //! What queue pairs of every type have: attributes, a state, receives and completions.
 
-use super::adapter::{PORT, Pd, Resource, Ticket};
+use super::adapter::{NumberLease, PORT, Pd, Resource, Ticket};
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode, Cq, Status};
 use super::qp_attr::{self, AttrMask, QpAttr};
@@ -15,6 +15,7 @@ use crate::host::{Result, bail, ensure, error};
 use crate::wire::ip::Protocol;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 /// `struct ibv_qp_cap`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,6 +65,12 @@ pub struct QpInit {
     pub notify: Notify,
 }
 
+/// What the program is told of a peer's request.
+enum Report {
+    Receive { completion: Completion, solicited: bool },
+    Event(Event),
+}
+
 /// The send queue belongs to the transport, which flushes it when it finds the state changed.
 pub struct Qp {
     pub number: u32,
@@ -78,14 +85,21 @@ pub struct Qp {
     /// The peer of a connected QP, from RTR on.
     pub peer: Option<AddressVector>,
     receives: RecvQueue,
+    /// Receives that have ended, whose storage serves the next.
+    spare_receives: Vec<RecvWqe>,
     /// Whether the error state still has to be followed by `finish_flush`.
     flushing: bool,
+    /// See `hold_reports`.
+    is_holding: bool,
+    held: Vec<Report>,
     notify: Notify,
+    lease: Option<NumberLease>,
     _ticket: Ticket,
 }
 
 impl Qp {
-    pub fn new(number: u32, init: QpInit) -> Result<Self> {
+    /// It has no number until `take_number`.
+    pub fn new(init: QpInit) -> Result<Self> {
         let QpInit { kind, pd, send_cq, recv_cq, srq, caps, signal_all, notify } = init;
         let adapter = pd.adapter();
         let mut others = [&send_cq, &recv_cq].map(|cq| cq.adapter()).to_vec();
@@ -99,7 +113,11 @@ impl Qp {
             _ticket: adapter.take(Resource::Qp, 1)?,
             peer: None,
             flushing: false,
-            number,
+            is_holding: false,
+            held: Vec::new(),
+            spare_receives: Vec::new(),
+            lease: None,
+            number: 0,
             kind,
             pd,
             send_cq,
@@ -109,6 +127,12 @@ impl Qp {
             signal_all,
             notify,
         })
+    }
+
+    /// Returns false if a QP of any type has that number in this process.
+    pub fn take_number(&mut self, number: u32) -> bool {
+        (self.number, self.lease) = (number, self.pd.adapter().lease_qp_number(number));
+        self.lease.is_some()
     }
 
     fn initial_attr(kind: QpType, pd: &Pd) -> QpAttr {
@@ -128,12 +152,53 @@ impl Qp {
     }
 
     #[inline]
-    fn is_ru(&self) -> bool {
-        self.kind == QpType::Ru
+    pub fn count(&self, counter: Counter) {
+        self.pd.adapter().counters.increment(counter);
     }
 
-    pub fn raise(&self, event: Event) {
-        (self.notify)(event);
+    pub fn raise(&mut self, event: Event) {
+        self.report(Report::Event(event));
+    }
+
+    /// Keeps receive completions and events from the program until `release_reports`. It may end at
+    /// once when it sees one, so the peer's ACK or NAK has to leave first. Returns whether this is new.
+    #[inline]
+    pub fn hold_reports(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_holding, true)
+    }
+
+    #[inline]
+    pub fn held_reports(&self) -> usize {
+        self.held.len()
+    }
+
+    /// This can overrun the CQ, and so lead to the error state.
+    #[inline]
+    pub fn release_reports(&mut self) {
+        self.is_holding = false;
+        if !self.held.is_empty() {
+            let mut held = std::mem::take(&mut self.held);
+            held.drain(..).for_each(|report| self.report(report));
+            self.held = held;
+            self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
+        }
+    }
+
+    #[inline]
+    fn report(&mut self, report: Report) {
+        match report {
+            _ if self.is_holding => {
+                if self.held.is_empty() {
+                    self.recv_cq.holders.fetch_add(1, Release);
+                }
+                self.held.push(report);
+            }
+            Report::Event(event) => (self.notify)(event),
+            Report::Receive { completion, solicited } => {
+                let number = self.recv_cq.push(completion, solicited);
+                self.after_push(completion.status, number);
+            }
+        }
     }
 
     /// Checks an `ibv_modify_qp` and returns what `apply` needs. Nothing changes yet.
@@ -182,8 +247,13 @@ impl Qp {
         (self.attr, self.peer, self.flushing) =
             (Self::initial_attr(self.kind, &self.pd), None, false);
         self.receives.clear();
-        self.send_cq.forget(self.number, self.is_ru());
-        self.recv_cq.forget(self.number, self.is_ru());
+        if !std::mem::take(&mut self.held).is_empty() {
+            self.recv_cq.holders.fetch_sub(1, Release);
+        }
+        if self.lease.is_some() {
+            self.send_cq.forget(self.number);
+            self.recv_cq.forget(self.number);
+        }
     }
 
     /// Moves to the error state. The transport then ends what it has begun, flushes its sends
@@ -253,11 +323,33 @@ impl Qp {
 
     /// Takes the next posted receive, if there is one.
     #[inline]
-    pub fn take_receive(&mut self, into: &mut RecvWqe) -> bool {
-        match &self.srq {
-            Some(srq) => srq.take(into),
-            None => self.receives.take(into),
+    pub(super) fn take_receive(&mut self) -> Option<RecvWqe> {
+        let mut wqe = self.spare_receives.pop().unwrap_or_default();
+        let is_taken = match &self.srq {
+            Some(srq) => srq.take(&mut wqe),
+            None => self.receives.take(&mut wqe),
+        };
+        if !is_taken {
+            self.spare_receives.push(wqe);
+            return None;
         }
+        Some(wqe)
+    }
+
+    /// Returns its `wr_id`.
+    #[inline]
+    pub(super) fn end_receive(&mut self, wqe: RecvWqe) -> u64 {
+        let wr_id = wqe.wr_id;
+        self.spare_receives.push(wqe);
+        wr_id
+    }
+
+    pub(super) fn put_back_receive(&mut self, wqe: RecvWqe) {
+        match &self.srq {
+            Some(srq) => srq.put_back(&wqe),
+            None => self.receives.put_back(&wqe),
+        }
+        self.spare_receives.push(wqe);
     }
 
     pub fn has_receive(&self) -> bool {
@@ -271,7 +363,7 @@ impl Qp {
 
     /// The domain of the keys in its receives.
     #[inline]
-    pub fn receive_pd(&self) -> &Arc<Pd> {
+    pub(super) fn receive_pd(&self) -> &Arc<Pd> {
         self.srq.as_ref().map_or(&self.pd, |srq| srq.pd())
     }
 
@@ -282,30 +374,27 @@ impl Qp {
 
     /// Reports a send if it is signaled or failed; returns the completion's number in the CQ.
     #[inline]
-    pub fn complete_send(&mut self, wqe: &SendWqe, status: Status, job_id: u32) -> Option<u64> {
+    pub(super) fn complete_send(
+        &mut self,
+        wqe: &SendWqe,
+        status: Status,
+        job_id: u32,
+    ) -> Option<u64> {
         if status == Status::Success && !self.is_signaled(wqe) {
             return None;
         }
-        let completion = Completion {
-            status,
-            job_id,
-            qp_num: self.number,
-            is_ru: self.is_ru(),
-            ..wqe.completion()
-        };
+        let completion = Completion { status, job_id, qp_num: self.number, ..wqe.completion() };
         let number = self.send_cq.push(completion, false);
         self.after_push(status, number)
     }
 
     #[inline]
-    pub fn complete_receive(&mut self, completion: Completion, solicited: bool) {
-        let number = self
-            .recv_cq
-            .push(Completion { qp_num: self.number, is_ru: self.is_ru(), ..completion }, solicited);
-        self.after_push(completion.status, number);
+    pub(super) fn complete_receive(&mut self, completion: Completion, solicited: bool) {
+        let completion = Completion { qp_num: self.number, ..completion };
+        self.report(Report::Receive { completion, solicited });
     }
 
-    pub fn fail_receive(&mut self, wr_id: u64, status: Status) {
+    pub(super) fn fail_receive(&mut self, wr_id: u64, status: Status) {
         let opcode = CompletionOpcode::Receive;
         self.complete_receive(Completion { wr_id, status, opcode, ..Completion::default() }, false);
     }
@@ -313,7 +402,7 @@ impl Qp {
     #[inline]
     fn after_push(&mut self, status: Status, number: Option<u64>) -> Option<u64> {
         if !matches!(status, Status::Success | Status::Flushed) {
-            Counter::ErrorCompletions.increment();
+            self.count(Counter::ErrorCompletions);
         }
         if number.is_none() && self.state() != QpState::Error {
             self.raise(Event::QpFatal);

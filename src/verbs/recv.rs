@@ -42,7 +42,11 @@ impl RecvQueue {
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let (count, max_sge, max_wr) = (sges.len(), self.max_sge, self.max_wr);
         ensure!(count <= max_sge as usize, EINVAL, "num_sge is {count}; the queue takes {max_sge}");
-        ensure!(self.len() < max_wr as usize, ENOMEM, "all {max_wr} places for receives are taken");
+        ensure!(
+            self.len() < max_wr as usize,
+            ENOMEM,
+            "the receive queue is full (max_wr is {max_wr})"
+        );
         self.requests.push_back((wr_id, count as u8));
         sges.iter().for_each(|&sge| self.sges.push_back(sge));
         Ok(())
@@ -57,6 +61,12 @@ impl RecvQueue {
         }
         (into.wr_id, into.capacity) = (wr_id, Sge::total(&into.sges));
         true
+    }
+
+    /// Undoes a `take`.
+    pub fn put_back(&mut self, wqe: &RecvWqe) {
+        self.requests.push_front((wqe.wr_id, wqe.sges.len() as u8));
+        wqe.sges.iter().rev().for_each(|&sge| self.sges.push_front(sge));
     }
 
     pub fn clear(&mut self) {
@@ -134,11 +144,8 @@ impl Srq {
         self.shared.lock().queue.post(wr_id, sges)
     }
 
-    /// Undoes a `take`.
     pub(super) fn put_back(&self, wqe: &RecvWqe) {
-        let queue = &mut self.shared.lock().queue;
-        queue.requests.push_front((wqe.wr_id, wqe.sges.len() as u8));
-        wqe.sges.iter().rev().for_each(|&sge| queue.sges.push_front(sge));
+        self.shared.lock().queue.put_back(wqe);
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -1,9 +1,9 @@
 //! Send work requests, and the storage for those that are posted.
 
+use super::access_error::AccessError;
 use super::adapter::Pd;
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode};
-use super::denial::Denial;
 use super::mw::Bind;
 use super::qp::QpCaps;
 use super::ru::RuAddress;
@@ -180,7 +180,7 @@ pub enum Payload<'a> {
 impl<'a> Payload<'a> {
     /// Fills `dest` from `offset` on.
     #[inline]
-    pub fn read(self, pd: &Pd, offset: u32, dest: Dest<'_>) -> Result<(), Denial> {
+    pub fn read(self, pd: &Pd, offset: u32, dest: Dest<'_>) -> Result<(), AccessError> {
         match self {
             Self::Sges(list) => pd.keys().gather(list, offset.into(), dest),
             Self::Inline(bytes) => {
@@ -191,9 +191,15 @@ impl<'a> Payload<'a> {
         }
     }
 
+    /// Stores the answer to a read or an atomic, from `offset` on.
+    #[inline]
+    pub fn write(self, pd: &Pd, offset: u32, data: Source<'_>) -> Result<(), AccessError> {
+        pd.keys().scatter(self.sges(), offset.into(), data)
+    }
+
     /// None if it is inline.
     #[inline]
-    pub fn sges(self) -> &'a [Sge] {
+    pub(super) fn sges(self) -> &'a [Sge] {
         if let Self::Sges(list) = self { list } else { &[] }
     }
 }

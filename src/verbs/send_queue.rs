@@ -69,10 +69,10 @@ impl SendQueue {
         if self.freed == before {
             bail!(
                 ENOMEM,
-                "all {} places in the send queue of QP {:#x} are taken; a place is freed by \
-                 polling the completion of its request or of a later, signaled one",
-                qp.caps.max_send_wr,
-                qp.number
+                "the send queue of QP {:#x} is full (max_send_wr is {}); an entry is freed by \
+                 polling its completion, or that of a later, signaled request",
+                qp.number,
+                qp.caps.max_send_wr
             );
         }
         Ok(())

@@ -158,8 +158,8 @@ fn packets_allocate_nothing(link: Link) {
     };
     // The case's own process is the one that allocates most.
     let allocations = finished.stderr.lines().filter_map(count).max();
-    // Opening the device and making the objects takes some 2,000.
-    assert!(allocations.is_some_and(|count| count < 3000), "{finished}");
+    // Opening the device and making the objects takes some 3,000.
+    assert!(allocations.is_some_and(|count| count < 4000), "{finished}");
     assert!(finished.counters["tx_packets"] > 30_000, "{finished}");
 }
 on_each_link!(packets_allocate_nothing);

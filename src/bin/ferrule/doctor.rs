@@ -7,7 +7,7 @@ use crate::options::Options;
 use crate::run;
 use ferrule::host::interfaces;
 use ferrule::host::settings::{self, Link, Settings};
-use ferrule::link::trial::{self, Abilities};
+use ferrule::link::selftest::{self, Abilities};
 use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv6Addr};
@@ -54,7 +54,7 @@ impl Doctor {
             return open_device().map(|library| println!("{library}"));
         }
         let settings = self.options.apply()?;
-        // An address of our own keeps the trials away from programs that are running.
+        // An address of our own keeps the checks away from programs that are running.
         let [_, high, middle, low] = std::process::id().to_be_bytes();
         let address = IpAddr::from([127, 128 | high, middle, low]);
 
@@ -88,7 +88,7 @@ fn devices(settings: &Settings) -> Result<String, Ailment> {
 /// Reports on each link and on the offloads; returns the links that work.
 fn links(address: IpAddr) -> Vec<Link> {
     let attempt = |link, address, cure| {
-        let abilities = trial::try_link(link, address, false);
+        let abilities = selftest::try_link(link, address, false);
         abilities.map_err(|error| match error.errno() {
             libc::EPERM | libc::EACCES if link == Link::Raw => ailment(
                 "raw sockets need CAP_NET_RAW",
@@ -130,13 +130,13 @@ fn ipv6() -> Result<String, Ailment> {
         let cure = "sysctl net.ipv6.conf.lo.disable_ipv6=0, or keep to IPv4 GIDs";
         return Err(ailment("loopback has no ::1", cure));
     }
-    let tried = trial::try_link(Link::Udp, address, false);
+    let tried = selftest::try_link(Link::Udp, address, false);
     tried.map(|_| "on ::1".into()).map_err(|error| ailment(error, FIREWALL))
 }
 
 fn offloads(address: IpAddr) {
     let Abilities { sends_bursts, receives_bursts, steers, receive_buffer } =
-        match trial::try_link(Link::Udp, address, true) {
+        match selftest::try_link(Link::Udp, address, true) {
             Ok(abilities) => abilities,
             Err(error) => {
                 report("bursts", Err(ailment(error, "use --offload off")));

@@ -5,7 +5,7 @@ use crate::processes::{self, Survey};
 use serde_json::json;
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const FAULT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
 pub enum Fault {
@@ -49,7 +49,7 @@ impl Fault {
         }
         let request = json!({ "command": command, "device": device, "qp": qp });
         let mut refusals = Vec::new();
-        for reply in Survey::new(&request, &[pid]).run(PATIENCE)? {
+        for reply in Survey::new(&request, &[pid]).run(FAULT_TIMEOUT)? {
             let answer = reply.answer.map_err(|why| format!("process {pid} {}", why.explanation()));
             match answer?["error"].as_str() {
                 Some(refusal) => refusals.push(refusal.replace(char::is_control, "?")),

@@ -43,8 +43,8 @@ impl Survey {
         Self { request: request.to_string(), pids: pids.into(), unanswered: BTreeMap::new() }
     }
 
-    /// Asks them all at once, so that those that are stopped cost `patience` only once.
-    pub fn run(&mut self, patience: Duration) -> Result<Vec<Reply>, Failure> {
+    /// Asks them all at once, so that those that are stopped cost `timeout` only once.
+    pub fn run(&mut self, timeout: Duration) -> Result<Vec<Reply>, Failure> {
         let sockets =
             control::sockets().map_err(|error| format!("cannot read /proc/net/unix: {error}"))?;
         let mut earlier = std::mem::take(&mut self.unanswered);
@@ -55,7 +55,7 @@ impl Survey {
                 None => calls.extend(self.call(&name)?.map(|call| (name, call))),
             }
         }
-        let (deadline, mut replies) = (Instant::now() + patience, Vec::new());
+        let (deadline, mut replies) = (Instant::now() + timeout, Vec::new());
         for (name, call) in calls {
             let Call { pid, uid, .. } = call;
             let answer = match call.answer(deadline.saturating_duration_since(Instant::now())) {

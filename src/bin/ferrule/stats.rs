@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const STATS_TIMEOUT: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
@@ -41,7 +41,8 @@ impl Stats {
         let mut survey = Survey::new(&json!({ "command": "stats" }), &self.pids);
         let mut previous = None;
         loop {
-            let round = Round { time: Instant::now(), processes: gather(survey.run(PATIENCE)?) };
+            let round =
+                Round { time: Instant::now(), processes: gather(survey.run(STATS_TIMEOUT)?) };
             match io::stdout().write_all(self.render(&round, previous.as_ref()).as_bytes()) {
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
                 written => written?,

@@ -86,8 +86,10 @@ pub const ALL: &[Setting] = &[
     Setting {
         option: "peer-timeout",
         value_name: "SECONDS",
-        help: "Disconnect rdma_cm connections to a Ferrule process on another host once it has \
-               been silent for this long. 0 is never, for a peer in a debugger. Default: 10",
+        help: "How long a Ferrule peer may stay silent: one in this network namespace that is \
+               stopped or starved, before its peers' retries count, and one on another host, \
+               before its rdma_cm connections end. 0 is for ever, for a peer in a debugger. \
+               Default: 10",
         apply: |all, text| number(text, 0..=86_400).map(|time| all.peer_timeout = Some(time)),
     },
     Setting {

@@ -40,6 +40,7 @@ pub fn run(input: &[u8]) {
                 });
                 if script.below(2) == 0 {
                     writer.publish();
+                    writer.finds_reader_napping();
                 }
             }
             2..5 => {
@@ -48,8 +49,8 @@ pub fn run(input: &[u8]) {
                     assert!(len <= MAX_PACKET && bytes.to_vec().len() == len);
                     assert!(at.addr() + RECORD_HEADER + len <= guard.as_ptr().addr());
                     reader.pop(len);
-                } else if !reader.announce_sleep() {
-                    reader.cancel_sleep();
+                } else {
+                    reader.announce_sleep(WATCHING);
                 }
             }
             5 => {

@@ -1,6 +1,5 @@
 //! The trailer of either protocol, and finding the packets in a burst that arrived unsplit.
 
-use super::pair;
 use super::send::MAX_PACKETS;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::{self, TRAILER, icrc, roce, uet};
@@ -118,7 +117,6 @@ pub fn first_of_burst(envelope: &Envelope, id: u16, bytes: &[u8], hint: usize) -
         Protocol::Roce => roce::pkey(&bytes[len..]) == roce::pkey(bytes),
         Protocol::UetUdp | Protocol::UetIp => {
             flow(protocol, &bytes[len..]) == flow(protocol, bytes)
-                || pair::is_turned(protocol, bytes, len)
         }
     };
     let is_boundary = |&len: &usize| {

@@ -10,24 +10,19 @@ use super::{Config, sys};
 use crate::host::claim;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
+use crate::host::tuning::{SETUP_RETRY, SETUP_SILENCE, SETUP_TIMEOUT};
 use crate::host::{Error, Result, bail, clock, thread};
+use crate::link::local_peer;
 use crate::link::message::Message;
-use crate::link::neighbour;
 use crate::link::steering;
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use std::io;
 use std::net::IpAddr;
-use std::time::Duration;
 
-/// How long other processes may keep us waiting, for the lock or for an answer.
-const TIMEOUT: Duration = Duration::from_secs(5);
 /// How often the port may be found taken with no member in sight: the last one may be exiting.
 /// A count stretches on a crowded machine, as that exit does.
 const ORPHAN_TRIES: u32 = 250;
-/// After this long without an answer, we try to help ourselves.
-const SILENCE: Duration = Duration::from_millis(50);
-const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 pub struct Membership {
     /// The writing and the reading end.
@@ -62,7 +57,7 @@ pub fn join(
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             Err(error) => return Err(failed(error)),
         }
-        if tries == ORPHAN_TRIES || clock::now() - started > TIMEOUT {
+        if tries == ORPHAN_TRIES || clock::now() - started > SETUP_TIMEOUT {
             bail!(
                 EADDRINUSE,
                 "{address} port {port} is taken by another program, by the kernel's Soft-RoCE or by \
@@ -73,7 +68,7 @@ pub fn join(
             break parking;
         }
         tries += 1;
-        fd::sleep(RETRY_INTERVAL);
+        fd::sleep(SETUP_RETRY);
     };
 
     let take =
@@ -98,7 +93,7 @@ fn new_parking(address: IpAddr, port: u16) -> io::Result<[LocalSocket; 2]> {
     Ok(parking)
 }
 
-/// Takes the parking from the neighbour that `call` leads to, which may be stopped in a debugger.
+/// Takes the parking from the peer that `call` leads to, which may be stopped in a debugger.
 fn copy_parking(call: &LocalSocket, address: IpAddr, port: u16) -> Option<[LocalSocket; 2]> {
     let (pid, _) = call.peer().ok().filter(|&(_, uid)| uid == thread::effective_uid())?;
     let [writer, reader] = parking_names(address, port);
@@ -109,22 +104,22 @@ fn copy_parking(call: &LocalSocket, address: IpAddr, port: u16) -> Option<[Local
 /// time limit is for one holder, however many come first.
 fn lock(address: IpAddr, port: u16) -> Result<LocalSocket> {
     let name = claim::name(address, format_args!("udp/{port}"));
-    let mut deadline = clock::now() + 2 * TIMEOUT;
+    let mut deadline = clock::now() + 2 * SETUP_TIMEOUT;
     while clock::now() < deadline {
         if let Some(lock) = claim::listen(&name)? {
             return Ok(lock);
         }
         let call = LocalSocket::sequenced()?;
         if call.connect(&name).is_err() {
-            fd::sleep(RETRY_INTERVAL);
+            fd::sleep(SETUP_RETRY);
         } else if fd::poll(&mut [call.fd().readable()], Some(deadline - clock::now())) > 0 {
-            deadline = clock::now() + 2 * TIMEOUT;
+            deadline = clock::now() + 2 * SETUP_TIMEOUT;
         }
     }
     bail!(ETIMEDOUT, "a process has stopped while it set up {address} port {port}")
 }
 
-/// Asks ever more neighbours at once, since some may be stopped, until one is a member.
+/// Asks ever more local peers at once, since some may be stopped, until one is a member.
 fn ask_members(
     protocol: Protocol,
     address: IpAddr,
@@ -132,18 +127,18 @@ fn ask_members(
     ours: Slot,
 ) -> Result<Option<[LocalSocket; 2]>> {
     let ask = |slot| {
-        let socket = neighbour::call(address, slot).ok()?;
+        let socket = local_peer::call(address, slot).ok()?;
         Message::WantGroup(protocol).send(&socket, &[]).ok().map(|()| socket)
     };
     let mut calls = Slot::all().filter(|&slot| slot != ours).filter_map(ask);
-    let (mut asked, deadline) = (Vec::new(), clock::now() + TIMEOUT);
+    let (mut asked, deadline) = (Vec::new(), clock::now() + SETUP_TIMEOUT);
     for round in 0.. {
         asked.extend(calls.by_ref().take(1 << round.min(7)));
         if asked.is_empty() || clock::now() > deadline {
             break;
         }
         let mut fds: Vec<_> = asked.iter().map(|socket| socket.fd().readable()).collect();
-        fd::poll(&mut fds, Some(SILENCE));
+        fd::poll(&mut fds, Some(SETUP_SILENCE));
         let Some(ready) = fds.iter().position(|fd| fd.revents != 0) else {
             match asked.iter().find_map(|call| copy_parking(call, address, port)) {
                 None => continue,

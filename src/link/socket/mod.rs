@@ -1,33 +1,33 @@
 //! The `raw` and `udp` links: the sockets for one protocol on one address.
 
 pub(super) mod checksum;
-pub(super) mod cutter;
 mod group;
-mod knock;
-mod pair;
+mod icmp;
+pub(super) mod splitter;
+
 mod receive;
 mod send;
 mod sys;
 
-pub use knock::Knocker;
+pub use icmp::IcmpSocket;
 pub use receive::SocketReader;
 pub use send::{SendBatch, SpareBatches};
 pub use sys::is_local;
 
+use super::selftest::Abilities;
 use super::steering;
-use super::trial::Abilities;
 use crate::host::clock::Time;
 use crate::host::fd::Fd;
 use crate::host::settings::Link;
+use crate::host::tuning::BURST_PAUSE;
 use crate::host::{Error, Result, ensure};
 use crate::wire::Slot;
-use crate::wire::ip::Protocol;
+use crate::wire::ip::{Envelope, Protocol};
 use group::Membership;
 use std::io;
 use std::net::IpAddr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 /// The most source ports that the `udp` link opens for UET's entropy values.
 const MAX_ENTROPY_SOCKETS: usize = 32;
@@ -74,10 +74,12 @@ pub struct Port {
     socket: Fd,
     /// Sends, if `socket` is not of the kind for that.
     sender: Option<Fd>,
+    /// What the sending socket gives its packets; see `sending_socket`.
+    defaults: OnceLock<(u8, u8)>,
     membership: Option<Membership>,
     /// Cleared when the kernel refuses a burst.
     bursts: AtomicBool,
-    /// Whether bursts arrive whole, here and so at the other processes of this host.
+    /// Whether bursts arrive whole.
     receives_bursts: bool,
     /// The packets sent since the last pause, and when the latest was.
     run: AtomicUsize,
@@ -126,7 +128,7 @@ impl Port {
                 let _ = own.set_option(libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
                 if membership.is_steered {
                     own.discard_queued();
-                    // Whatever our own setting, since a pair that the kernel split would stay turned.
+
                     sys::coalesce(&own);
                 }
                 Self::new(protocol, address, config, own, Some(membership))
@@ -172,6 +174,7 @@ impl Port {
             interface: config.interface,
             socket,
             sender: None,
+            defaults: OnceLock::new(),
             membership,
             bursts: AtomicBool::new(config.offload),
             run: AtomicUsize::new(0),
@@ -197,10 +200,9 @@ impl Port {
     /// Counts packets that are about to be sent; returns whether to send bursts. Light traffic
     /// has none, so that it reads as it should in tcpdump, which sees them unsplit.
     pub(super) fn wants_bursts(&self, packets: usize, now: Time) -> bool {
-        const PAUSE: Duration = Duration::from_millis(200);
         const LIGHT: usize = 256;
         // Senders may race here; either answer is correct.
-        let paused = now - Time(self.last_sent.load(Relaxed)) > PAUSE;
+        let paused = now - Time(self.last_sent.load(Relaxed)) > BURST_PAUSE;
         let run = if paused { packets } else { self.run.load(Relaxed).saturating_add(packets) };
         self.last_sent.store(now.0, Relaxed);
         self.run.store(run, Relaxed);
@@ -210,6 +212,26 @@ impl Port {
     /// What a process needs to join this port's group.
     pub(super) fn parking(&self) -> Option<[&Fd; 2]> {
         self.membership.as_ref().map(Membership::parking)
+    }
+
+    /// The socket that sends, with its traffic class and hop limit. It takes those of the first
+    /// packet, which most later ones share, since control messages make a send a sixth slower.
+    fn sending_socket(&self, envelope: &Envelope) -> (&Fd, (u8, u8)) {
+        let socket = self.sender.as_ref().unwrap_or(&self.socket);
+        let &(traffic_class, hop_limit) = self.defaults.get_or_init(|| {
+            let is_shared =
+                self.membership.as_ref().is_some_and(|membership| !membership.is_steered);
+            let wanted = (envelope.traffic_class, envelope.hop_limit.max(1));
+            if !is_shared && sys::set_defaults(socket, self.address, wanted).is_ok() {
+                wanted
+            } else {
+                sys::DEFAULTS
+            }
+        });
+        (
+            socket,
+            (traffic_class, if envelope.dst.is_multicast() { sys::DEFAULTS.1 } else { hop_limit }),
+        )
     }
 
     /// A UDP socket that sends from `src_port`, if one can be had. Processes share these ports,

@@ -1,14 +1,14 @@
 //! Receiving datagrams in batches.
 
 use super::checksum::IpId;
-use super::cutter::{Cutter, Pending};
+use super::splitter::{Datagram, GroSplitter};
 use super::sys::{self, Address, Control};
 use super::{Kind, Port};
-use crate::host::counters::Counter;
-use crate::host::fd::{Fd, syscall};
-use crate::link::Flow;
+use crate::host::counters::{Counter, PROCESS};
+use crate::host::fd::Fd;
 use crate::transport::Packet;
 use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header};
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Datagrams per system call, and the room for each. Pages are used only as far as they fill.
@@ -56,16 +56,14 @@ impl Details {
 pub struct SocketReader {
     pub port: Arc<Port>,
     is_common: bool,
-    /// Whether the last read found nothing.
-    was_empty: bool,
     buffers: Buffers,
-    cutter: Cutter,
+    splitter: GroSplitter,
 }
 
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
-        let (buffers, cutter) = (Buffers::new(), Cutter::new(BATCH));
-        Self { port, is_common: false, was_empty: false, buffers, cutter }
+        let (buffers, splitter) = (Buffers::new(), GroSplitter::default());
+        Self { port, is_common: false, buffers, splitter }
     }
 
     /// For the socket of the port's group that gets the packets which name no slot.
@@ -75,54 +73,46 @@ impl SocketReader {
     }
 
     pub fn fd(&self) -> &Fd {
-        match &self.port.membership {
-            Some(membership) if self.is_common => &membership.common,
-            _ => &self.port.socket,
-        }
+        socket_of(&self.port, self.is_common)
     }
 
     fn kind(&self) -> Kind {
         if self.is_common { Kind::Udp } else { self.port.receives_on }
     }
 
-    /// Whether a packet has left the socket and has not been taken.
-    pub fn has_packet(&self) -> bool {
-        self.cutter.has_packet()
-    }
+    /// Delivers the packets of one system call. Returns the least that they took of the socket's buffer.
+    pub fn read(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> usize {
+        const OVERHEAD: usize = 256;
 
-    /// Returns how many packets were taken or dropped.
-    pub fn drain(&mut self, deliver: &mut impl FnMut(&Packet<'_>) -> Flow) -> u64 {
-        let (taken, dropped) = self.cutter.drain(&self.buffers.bytes, deliver);
-        if taken > 0 {
-            if self.kind() == Kind::Raw { Counter::RawRxPackets } else { Counter::UdpRxPackets }
-                .add(taken);
-        }
-        taken + dropped
-    }
+        let socket = socket_of(&self.port, self.is_common);
+        // SAFETY: the messages point into `buffers`, of which nothing else is borrowed now.
+        let count = unsafe { sys::receive_messages(socket, &mut self.buffers.messages[..]) };
 
-    /// Reads the socket, unless packets are left from last time. Returns `has_packet`.
-    pub fn collect(&mut self) -> bool {
-        if self.has_packet() {
-            return true;
-        }
-        let (fd, messages) = (self.fd().raw(), self.buffers.messages.as_mut_ptr());
-        // A datagram that we have been waiting for comes alone, and should not wait for a second try.
-        let wanted = if self.was_empty { 1 } else { BATCH };
-        // SAFETY: the messages point into `buffers`, of which nothing is borrowed now.
-        let count = unsafe { syscall!(SYS_recvmmsg, *fd, messages, wanted, libc::MSG_DONTWAIT, 0) };
-        drop(fd);
-        self.was_empty = count.is_err();
+        let (mut packets, mut taken) = (0, 0);
         for index in 0..count.unwrap_or(0) {
             match self.describe(index) {
-                Some(pending) => self.cutter.add(pending),
-                None => Counter::MalformedPackets.increment(),
+                Some((datagram, bytes)) => {
+                    packets += self.splitter.split(datagram, &self.buffers.bytes[bytes], deliver)
+                }
+                None => PROCESS.increment(Counter::MalformedPackets),
             }
+            taken += self.buffers.messages[index].msg_len as usize + OVERHEAD;
             self.buffers.messages[index] = self.buffers.details[index].message();
         }
-        self.has_packet()
+        if packets > 0 {
+            PROCESS.add(
+                if self.kind() == Kind::Raw {
+                    Counter::RawRxPackets
+                } else {
+                    Counter::UdpRxPackets
+                },
+                packets,
+            );
+        }
+        taken
     }
 
-    fn describe(&self, index: usize) -> Option<Pending> {
+    fn describe(&self, index: usize) -> Option<(Datagram, Range<usize>)> {
         let (message, details) = (&self.buffers.messages[index], &self.buffers.details[index]);
         let (Port { protocol, address: dst, .. }, (src, src_port)) =
             (&*self.port, details.from.get()?);
@@ -134,34 +124,39 @@ impl SocketReader {
             traffic_class: 0,
             hop_limit: 0,
         };
-        let mut pending = Pending {
-            envelope,
-            bytes: index * DATAGRAM..index * DATAGRAM + message.msg_len as usize,
-            id: IpId::hidden(&envelope),
-            segment: None,
-        };
+        let mut range = index * DATAGRAM..index * DATAGRAM + message.msg_len as usize;
+        let mut datagram = Datagram { envelope, id: IpId::hidden(&envelope), segment: None };
         let names = sys::names(*dst);
         let controls = message.msg_hdr.msg_controllen.div_ceil(size_of::<Control>());
         for (level, name, value) in details.control.iter().take(controls).map(Control::get) {
             match (level == names.level, name) {
                 (true, name) if name == names.traffic_class => {
-                    pending.envelope.traffic_class = value as u8
+                    datagram.envelope.traffic_class = value as u8
                 }
-                (true, name) if name == names.hop_limit => pending.envelope.hop_limit = value as u8,
-                (false, libc::UDP_GRO) if value > 0 => pending.segment = Some(value as usize),
+                (true, name) if name == names.hop_limit => {
+                    datagram.envelope.hop_limit = value as u8
+                }
+                (false, libc::UDP_GRO) if value > 0 => datagram.segment = Some(value as usize),
                 _ => {}
             }
         }
         if self.kind() == Kind::Raw {
-            let mut bytes = &self.buffers.bytes[pending.bytes.clone()];
+            let mut bytes = &self.buffers.bytes[range.clone()];
             if dst.is_ipv4() {
-                pending.id = IpId::exactly(Ipv4Header::parse(bytes)?.id);
+                datagram.id = IpId::exactly(Ipv4Header::parse(bytes)?.id);
                 bytes = &bytes[IPV4_HEADER..];
             }
             let (framing, packets) = bytes.split_at_checked(protocol.framing_len())?;
-            pending.envelope.src_port = u16::from_be_bytes([framing[0], framing[1]]);
-            pending.bytes.start = pending.bytes.end - packets.len();
+            datagram.envelope.src_port = u16::from_be_bytes([framing[0], framing[1]]);
+            range.start = range.end - packets.len();
         }
-        Some(pending)
+        Some((datagram, range))
+    }
+}
+
+fn socket_of(port: &Port, is_common: bool) -> &Fd {
+    match &port.membership {
+        Some(membership) if is_common => &membership.common,
+        _ => &port.socket,
     }
 }

@@ -1,15 +1,15 @@
 //! Sending the packets of one flow with one system call.
 
 use super::sys::{self, Address, Control};
-use super::{Kind, Port, checksum, pair};
+use super::{Kind, Port, checksum};
 use crate::host::clock::Time;
-use crate::host::counters::Counter;
-use crate::host::fd::{Fd, syscall};
+use crate::host::counters::{Counter, PROCESS};
+use crate::host::fd::Fd;
 use crate::host::log::{debug, warning};
 use crate::host::sync::SpinLock;
 use crate::memory::Dest;
 use crate::wire::TRAILER;
-use crate::wire::ip::{DEFAULT_HOP_LIMIT, ECN_CAPABLE, Envelope, Protocol, UDP_HEADER};
+use crate::wire::ip::{Envelope, Protocol, UDP_HEADER};
 use arrayvec::ArrayVec;
 use std::io;
 use std::ops::Range;
@@ -60,6 +60,8 @@ struct Way<'a> {
     port: &'a Port,
     socket: &'a Fd,
     envelope: Envelope,
+    /// The traffic class and hop limit that the socket gives a datagram without control messages.
+    defaults: (u8, u8),
     bursts: bool,
 }
 
@@ -93,27 +95,17 @@ impl SendBatch {
                 == checksum::flow(envelope.protocol, &self.bytes[self.start(self.ends.len() - 1)..])
     }
 
-    /// Whether a packet of another PDC can join all the same, as the answer behind our one ACK.
-    /// The ACK then takes that packet's envelope.
-    pub fn can_pair(&self, envelope: &Envelope, header: &[u8]) -> bool {
-        let (&[end], Some(ours)) = (&self.ends[..], &self.envelope) else { return false };
-        ours.traffic_class | ECN_CAPABLE == envelope.traffic_class
-            && envelope.protocol != Protocol::Roce
-            && pair::is_pair(envelope.protocol, &self.bytes[..end], header)
-    }
-
     pub fn push<E>(
         &mut self,
         envelope: &Envelope,
         len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
-    ) -> Result<&mut [u8], E> {
+    ) -> Result<(), E> {
         let start = self.start(self.ends.len());
-        let packet = &mut self.bytes[start..start + len];
-        fill(Dest::from(&mut *packet))?;
+        fill(Dest::from(&mut self.bytes[start..start + len]))?;
         self.envelope = Some(*envelope);
         self.ends.push(start + len + TRAILER);
-        Ok(packet)
+        Ok(())
     }
 
     /// Sends and empties the batch. What the kernel refuses is lost, like any packet. `is_local`:
@@ -134,16 +126,14 @@ impl SendBatch {
                 envelope.src_port = port.protocol.udp_port().unwrap_or_default();
             }
         }
-        let socket = entropy_socket.or(port.sender.as_ref()).unwrap_or(&port.socket);
+        let (socket, defaults) = entropy_socket
+            .map_or_else(|| port.sending_socket(&envelope), |socket| (socket, sys::DEFAULTS));
         let is_busy = port.wants_bursts(self.ends.len(), now);
-        if is_busy && is_local && port.receives_bursts {
-            self.turn_pair(port.protocol);
-        }
+
         // The kernel segments only for UDP sockets. On its way through loopback a burst is one long
         // packet anyway, and that a raw socket can send too.
         let bursts = is_busy && (port.sends_on == Kind::Udp || is_local);
-        let mut way = Way { port, socket, envelope, bursts };
-
+        let mut way = Way { port, socket, envelope, defaults, bursts };
         let mut left = 0..self.ends.len();
         while !left.is_empty() {
             let Err((packets, error)) = self.send_datagrams(left.clone(), &way, finish) else {
@@ -163,15 +153,6 @@ impl SendBatch {
         self.ends.clear();
     }
 
-    fn turn_pair(&mut self, protocol: Protocol) {
-        if let [cut, end] = self.ends[..]
-            && pair::is_pair(protocol, &self.bytes[..cut], &self.bytes[cut..end])
-        {
-            self.bytes[..end].rotate_left(cut);
-            self.ends[0] = end - cut;
-        }
-    }
-
     /// The longest burst that `packets` start with.
     fn burst(&self, packets: Range<usize>) -> Range<usize> {
         let size = self.len(packets.start);
@@ -189,7 +170,7 @@ impl SendBatch {
         way: &Way<'_>,
         finish: &mut impl Finish,
     ) -> Sent {
-        let Way { port, socket, envelope, bursts } = way;
+        let Way { port, socket, envelope, bursts, .. } = way;
         let mut datagrams = ArrayVec::<Datagram, MAX_PACKETS>::new();
         while !packets.is_empty() {
             let next = if *bursts {
@@ -199,7 +180,7 @@ impl SendBatch {
             };
             packets.start = next.end;
             self.seal(next.clone(), envelope, finish);
-            datagrams.push(self.datagram(next, port.sends_on, envelope));
+            datagrams.push(self.datagram(next, way));
         }
 
         let number = if port.sends_on == Kind::Udp { port.protocol.udp_port() } else { None };
@@ -217,17 +198,10 @@ impl SendBatch {
         while done < messages.len() {
             let rest = &mut messages[done..];
             // SAFETY: the messages point to `address`, `datagrams` and `self.bytes`, all alive.
-            let sent = unsafe {
-                syscall!(
-                    SYS_sendmmsg,
-                    *socket.raw(),
-                    rest.as_mut_ptr(),
-                    rest.len(),
-                    libc::MSG_DONTWAIT
-                )
-            };
+            let sent = unsafe { sys::send_messages(socket, rest) };
             let sent = sent.map_err(|error| (datagrams[done].packets.clone(), error))?;
-            counter.add(
+            PROCESS.add(
+                counter,
                 datagrams[done..done + sent].iter().map(|sent| sent.packets.len() as u64).sum(),
             );
             done += sent;
@@ -245,11 +219,12 @@ impl SendBatch {
         }
     }
 
-    fn datagram(&self, packets: Range<usize>, kind: Kind, envelope: &Envelope) -> Datagram {
+    fn datagram(&self, packets: Range<usize>, way: &Way<'_>) -> Datagram {
+        let (kind, envelope) = (way.port.sends_on, &way.envelope);
         let (names, mut control) = (sys::names(envelope.dst), ArrayVec::new());
         for (name, value, default) in [
-            (names.traffic_class, envelope.traffic_class, 0),
-            (names.hop_limit, envelope.hop_limit.max(1), DEFAULT_HOP_LIMIT),
+            (names.traffic_class, envelope.traffic_class, way.defaults.0),
+            (names.hop_limit, envelope.hop_limit.max(1), way.defaults.1),
         ] {
             if value != default {
                 control.push(Control::new(
@@ -281,7 +256,7 @@ impl SendBatch {
 
 #[cold]
 fn report(envelope: &Envelope, packets: usize, error: &io::Error) {
-    Counter::TxErrors.add(packets as u64);
+    PROCESS.add(Counter::TxErrors, packets as u64);
     let Envelope { src, dst, .. } = envelope;
     // A full queue or the firewall is loss on the way, which the transports deal with.
     if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOBUFS | libc::EPERM)) {

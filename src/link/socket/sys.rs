@@ -4,10 +4,13 @@ use crate::host::fd::{Fd, syscall};
 use crate::wire::ip::DEFAULT_HOP_LIMIT;
 use libc::{c_int, sock_filter};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 /// The kernel grants no more than `rmem_max` or `wmem_max`.
 pub const BUFFER_BYTES: c_int = 4 << 20;
+
+/// The traffic class and hop limit of a new socket.
+pub const DEFAULTS: (u8, u8) = (0, DEFAULT_HOP_LIMIT);
 
 /// A `sockaddr_in` or a `sockaddr_in6`.
 #[derive(Clone, Copy)]
@@ -111,16 +114,32 @@ fn configure(socket: &Fd, address: IpAddr, interface: u32) {
     let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_FREEBIND, 1);
 }
 
+/// The interface matters only to link-local addresses.
+pub fn socket_address(address: IpAddr, port: u16, interface: u32) -> SocketAddr {
+    match address {
+        IpAddr::V4(v4) => (v4, port).into(),
+        IpAddr::V6(v6) => SocketAddrV6::new(v6, port, 0, interface).into(),
+    }
+}
+
+/// For unicast packets.
+pub fn set_defaults(
+    socket: &Fd,
+    address: IpAddr,
+    (traffic_class, hop_limit): (u8, u8),
+) -> io::Result<()> {
+    let (names, hops) =
+        (names(address), if address.is_ipv4() { libc::IP_TTL } else { libc::IPV6_UNICAST_HOPS });
+    socket.set_option(names.level, names.traffic_class, c_int::from(traffic_class))?;
+    socket.set_option(names.level, hops, c_int::from(hop_limit))
+}
+
 fn bind(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
-    let address = Address::new(address, port, interface);
-    // SAFETY: the kernel reads the address.
-    unsafe { syscall!(SYS_bind, *socket.raw(), &raw const address, Address::LEN) }.map(drop)
+    Ok(rustix::net::bind(socket.raw(), &socket_address(address, port, interface))?)
 }
 
 pub fn connect(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
-    let address = Address::new(address, port, interface);
-    // SAFETY: the kernel reads the address.
-    unsafe { syscall!(SYS_connect, *socket.raw(), &raw const address, Address::LEN) }.map(drop)
+    Ok(rustix::net::connect(socket.raw(), &socket_address(address, port, interface))?)
 }
 
 /// Whether `address` is one of this host's.
@@ -246,4 +265,35 @@ pub fn message(
     (header.msg_control, header.msg_controllen) =
         (control.as_mut_ptr().cast(), size_of_val(control));
     message
+}
+
+/// Returns how many were sent. A lone message takes the cheapest call that can carry it.
+///
+/// # Safety
+/// All that the messages point to is alive.
+pub unsafe fn send_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::Result<usize> {
+    let (fd, flags) = (socket.raw(), libc::MSG_DONTWAIT);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match messages {
+            [libc::mmsghdr { msg_hdr: lone, .. }]
+                if (lone.msg_iovlen, lone.msg_controllen) == (1, 0) =>
+            {
+                let libc::iovec { iov_base, iov_len } = *lone.msg_iov;
+                syscall!(SYS_sendto, *fd, iov_base, iov_len, flags, lone.msg_name, lone.msg_namelen)
+                    .map(|_| 1)
+            }
+            _ => syscall!(SYS_sendmmsg, *fd, messages.as_mut_ptr(), messages.len(), flags),
+        }
+    }
+}
+
+/// Returns how many have come.
+///
+/// # Safety
+/// All that the messages point to is alive, and not borrowed.
+pub unsafe fn receive_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::Result<usize> {
+    let (fd, flags) = (socket.raw(), libc::MSG_DONTWAIT);
+    // SAFETY: the caller's promise.
+    unsafe { syscall!(SYS_recvmmsg, *fd, messages.as_mut_ptr(), messages.len(), flags, 0) }
 }

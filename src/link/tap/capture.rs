@@ -20,8 +20,6 @@ const SNAP_LEN: u32 = 1 << 16;
 const LINKTYPE_LINUX_SLL: u32 = 113;
 /// A packet for someone else may be another user's, so only its BTH or PDS header is kept.
 const STRAY_LEN: usize = 12;
-/// More than the rings and sockets that can each have a packet waiting.
-const MAX_WAITING: usize = 2048;
 
 #[derive(Clone, Copy)]
 enum Direction {
@@ -35,8 +33,6 @@ pub struct Capture {
     /// Opened for the first packet, so that a process with no traffic leaves the name to others.
     file: Option<File>,
     has_failed: bool,
-    /// Packets that are in the file, and that their link will offer again.
-    waiting: Vec<(Envelope, Vec<u8>)>,
 }
 
 impl Capture {
@@ -53,22 +49,10 @@ impl Capture {
     }
 
     /// The link has checked and removed the trailer, so it is made again, for an IPv4 id of 0.
-    pub fn received(&mut self, Packet { envelope, head, bytes }: &Packet<'_>, is_for_us: bool) {
-        match self.waiting.iter().position(|known| (&known.0, &known.1[..]) == (envelope, head)) {
-            Some(index) => drop(self.waiting.remove(index)),
-            None => {
-                let sealed = checksum::sealed(envelope, bytes.to_vec());
-                let kept = if is_for_us { sealed.len() } else { STRAY_LEN.min(sealed.len()) };
-                self.record(Direction::Received, envelope, 0, &sealed, kept);
-            }
-        }
-    }
-
-    pub fn expect_again(&mut self, packet: &Packet<'_>) {
-        if self.waiting.len() == MAX_WAITING {
-            self.waiting.remove(0);
-        }
-        self.waiting.push((packet.envelope, packet.head.to_vec()));
+    pub fn received(&mut self, Packet { envelope, bytes, .. }: &Packet<'_>, is_for_us: bool) {
+        let sealed = checksum::sealed(envelope, bytes.to_vec());
+        let kept = if is_for_us { sealed.len() } else { STRAY_LEN.min(sealed.len()) };
+        self.record(Direction::Received, envelope, 0, &sealed, kept);
     }
 
     /// Only the first `kept` bytes of `sealed` go into the file.

@@ -3,19 +3,17 @@
 //! The fate of a device's Nth packet depends on the seed and on N alone.
 
 use crate::host::clock::Time;
-use crate::host::counters::Counter;
+use crate::host::counters::{Counter, PROCESS};
 use crate::host::fork::PerProcess;
 use crate::host::log::warning;
 use crate::host::settings::{Faults, Settings};
+use crate::host::tuning::REORDER_WAIT;
 use crate::link::socket::checksum::{self, IpId, Leeway};
 use crate::transport::Path;
 use crate::wire::ip::{ECN_CE, Envelope};
 use std::collections::VecDeque;
 use std::sync::OnceLock;
-use std::time::Duration;
 
-/// How long a reordered packet waits for another to overtake it.
-const REORDER_WAIT: Duration = Duration::from_millis(1);
 /// With this many packets on their way, senders wait.
 const MAX_QUEUED: usize = 1 << 14;
 /// Damage spares a packet's first bytes, which steer it to the process that is to count it.
@@ -23,7 +21,7 @@ const SPARED_BYTES: usize = 12;
 
 /// A packet with its own copy of its bytes.
 #[derive(Clone)]
-pub struct Parcel {
+pub struct DelayedPacket {
     pub path: Path,
     /// The headers and the payload, without padding or trailer.
     pub bytes: Vec<u8>,
@@ -52,16 +50,16 @@ impl Damage {
     }
 }
 
-pub struct Saboteur {
+pub struct FaultInjector {
     faults: Faults,
     random: fastrand::Rng,
     /// The packets in the order in which they leave, each with its earliest time.
-    queue: VecDeque<(Time, Parcel)>,
+    queue: VecDeque<(Time, DelayedPacket)>,
     /// Whether the last of them waits to be overtaken.
     last_is_late: bool,
 }
 
-impl Saboteur {
+impl FaultInjector {
     /// Tells the user the process's seed, the first time.
     pub fn announced(settings: &Settings) -> Self {
         static SEED: PerProcess<OnceLock<u64>> = PerProcess::new();
@@ -83,38 +81,38 @@ impl Saboteur {
     }
 
     /// Decides a packet's fate, and queues what is left of it.
-    pub fn accept(&mut self, mut parcel: Parcel, now: Time) {
+    pub fn accept(&mut self, mut packet: DelayedPacket, now: Time) {
         let Faults { drop, duplicate, reorder, corrupt, ecn, .. } = self.faults;
         // Every number is drawn for every packet, so that one fault does not shift another.
         let [drop, duplicate, reorder, corrupt, ecn] =
             [drop, duplicate, reorder, corrupt, ecn].map(|rate| self.random.f64() < rate);
         let (damage, spread) = (Damage(self.random.u32(..)), self.random.f64());
         if drop {
-            return Counter::InjectedDrops.increment();
+            return PROCESS.increment(Counter::InjectedDrops);
         }
         let mut due = now;
         if let Some(delay) = &self.faults.delay {
             due = now + *delay.start() + (*delay.end() - *delay.start()).mul_f64(spread);
-            Counter::InjectedDelays.increment();
+            PROCESS.increment(Counter::InjectedDelays);
         }
         if ecn {
-            parcel.path.envelope.traffic_class |= ECN_CE;
-            Counter::InjectedEcnMarks.increment();
+            packet.path.envelope.traffic_class |= ECN_CE;
+            PROCESS.increment(Counter::InjectedEcnMarks);
         }
         let overtaken = std::mem::take(&mut self.last_is_late).then(|| self.queue.pop_back());
         if duplicate {
-            self.queue.push_back((due, parcel.clone()));
-            Counter::InjectedDuplicates.increment();
+            self.queue.push_back((due, packet.clone()));
+            PROCESS.increment(Counter::InjectedDuplicates);
         }
         if corrupt {
-            parcel.damage = Some(damage);
-            Counter::InjectedCorruptions.increment();
+            packet.damage = Some(damage);
+            PROCESS.increment(Counter::InjectedCorruptions);
         }
         if let Some((_, overtaken)) = overtaken.flatten() {
-            self.queue.extend([(due, parcel), (due, overtaken)]);
-            Counter::InjectedReorders.increment();
+            self.queue.extend([(due, packet), (due, overtaken)]);
+            PROCESS.increment(Counter::InjectedReorders);
         } else {
-            self.queue.push_back((if reorder { due + REORDER_WAIT } else { due }, parcel));
+            self.queue.push_back((if reorder { due + REORDER_WAIT } else { due }, packet));
             self.last_is_late = reorder;
         }
     }
@@ -125,8 +123,8 @@ impl Saboteur {
     }
 
     /// Offers `send` the packets that are due at `time`, until it returns false for one.
-    pub fn release(&mut self, time: Time, mut send: impl FnMut(&Parcel) -> bool) {
-        while self.queue.front().is_some_and(|(due, parcel)| *due <= time && send(parcel)) {
+    pub fn release(&mut self, time: Time, mut send: impl FnMut(&DelayedPacket) -> bool) {
+        while self.queue.front().is_some_and(|(due, packet)| *due <= time && send(packet)) {
             self.queue.pop_front();
         }
         self.last_is_late &= !self.queue.is_empty();
@@ -137,17 +135,19 @@ impl Saboteur {
 mod tests {
     use super::*;
     use crate::wire::captures;
+    use std::time::Duration;
 
     /// The numbers of the packets that leave when 0 to `count` are sent at one instant.
     fn outcome(faults: &Faults, seed: u64, count: usize, until: Time) -> Vec<usize> {
         let path = Path { envelope: captures::read("rc-send")[0].envelope, slot: None };
-        let (mut saboteur, mut numbers) = (Saboteur::new(faults.clone(), seed), Vec::new());
+        let (mut injector, mut numbers) = (FaultInjector::new(faults.clone(), seed), Vec::new());
         for number in 0..count {
-            let parcel = Parcel { path, bytes: Vec::new(), header_len: number, damage: None };
-            saboteur.accept(parcel, Time(0));
+            let packet =
+                DelayedPacket { path, bytes: Vec::new(), header_len: number, damage: None };
+            injector.accept(packet, Time(0));
         }
-        saboteur.release(until, |parcel| {
-            numbers.push(parcel.header_len);
+        injector.release(until, |packet| {
+            numbers.push(packet.header_len);
             true
         });
         numbers

@@ -14,12 +14,12 @@ static OPEN: PerProcess<Mutex<FxHashMap<usize, Arc<Device>>>> = PerProcess::new(
 
 /// One address of one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct DeviceAddr {
     pub device: usize,
     pub address: IpAddr,
 }
 
-impl Place {
+impl DeviceAddr {
     pub fn info(&self) -> &'static DeviceInfo {
         &interfaces::devices()[self.device]
     }
@@ -50,18 +50,19 @@ impl Place {
     }
 
     pub fn exactly(address: IpAddr) -> Option<Self> {
-        Self::all().find(|place| place.address == address)
+        Self::all().find(|device_addr| device_addr.address == address)
     }
 
     /// What stands for this host in the family of `like`: the first address of the first device.
     pub fn first(like: IpAddr) -> Option<Self> {
-        Self::all().find(|place| place.is_like(like)).or_else(|| Self::all().next())
+        Self::all().find(|device_addr| device_addr.is_like(like)).or_else(|| Self::all().next())
     }
 
     /// As in Linux, a loopback address that no device has stands for the first device. With a
     /// device on loopback it does not, since each 127.x.y.z is then a host of its own.
     pub fn behind_loopback(address: IpAddr) -> Option<Self> {
-        let is_taken = |place: Self| place.address.is_loopback() && place.is_like(address);
+        let is_taken =
+            |device_addr: Self| device_addr.address.is_loopback() && device_addr.is_like(address);
         Self::first(address).filter(|_| address.is_loopback() && !Self::all().any(is_taken))
     }
 
@@ -72,8 +73,8 @@ impl Place {
     /// Where packets to `peer` leave from, by the kernel's routes.
     pub fn toward(peer: SocketAddr) -> Result<Self> {
         let address = peer.ip().to_canonical();
-        if let Some(place) = Self::exactly(address) {
-            return Ok(place);
+        if let Some(device_addr) = Self::exactly(address) {
+            return Ok(device_addr);
         }
         let source = route_source(peer);
         let routed = source.as_ref().ok().and_then(|&source| Self::on_interface_of(source));
@@ -88,7 +89,7 @@ impl Place {
     /// A device can be narrowed to another address of the interface than the route prefers.
     fn on_interface_of(source: IpAddr) -> Option<Self> {
         let find = |has: &dyn Fn(&DeviceInfo) -> bool| {
-            Self::all().find(|place| place.is_like(source) && has(place.info()))
+            Self::all().find(|device_addr| device_addr.is_like(source) && has(device_addr.info()))
         };
         Self::exactly(source).or_else(|| find(&|info| info.interface.has(source))).or_else(|| {
             let interface = interfaces::scan().ok()?.into_iter().find(|it| it.has(source))?;

@@ -1,6 +1,6 @@
 //! What an id tells the program about its route, and about how to set up its QP.
 
-use super::address::Place;
+use super::address::DeviceAddr;
 use super::id::{Id, Stage};
 use super::request::write_address;
 use crate::abi::sys::*;
@@ -14,11 +14,11 @@ use crate::wire::roce::DEFAULT_PKEY;
 pub const QKEY: u32 = 0x0123_4567;
 const PORT: u8 = 1;
 
-pub fn vector(place: Place, route: &Route) -> ib_uverbs_ah_attr {
+pub fn vector(device_addr: DeviceAddr, route: &Route) -> ib_uverbs_ah_attr {
     let grh = ib_uverbs_global_route {
         dgid: gid_of(route.dst),
         flow_label: route.flow_label,
-        sgid_index: place.gid_index(),
+        sgid_index: device_addr.gid_index(),
         hop_limit: route.hop_limit,
         traffic_class: route.traffic_class,
         reserved: 0,
@@ -33,10 +33,10 @@ pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
         dst_addr: id.remote.map(write_address).unwrap_or_default(),
         ..Default::default()
     };
-    let Some(place) = id.place else { return out };
-    (out.node_guid, out.port_num) = (place.info().guid().to_be(), PORT);
+    let Some(device_addr) = id.device_addr else { return out };
+    (out.node_guid, out.port_num) = (device_addr.info().guid().to_be(), PORT);
     let path = &mut out.ib_route[0];
-    (path.sgid, path.pkey) = (gid_of(place.address), DEFAULT_PKEY.to_be());
+    (path.sgid, path.pkey) = (gid_of(device_addr.address), DEFAULT_PKEY.to_be());
     let Some(route) = id.route else { return out };
     path.dgid = gid_of(route.dst);
     if id.stage != Stage::AddressResolved && route.mtu != 0 {
@@ -61,7 +61,7 @@ pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
 
 /// `rdma_init_qp_attr`
 pub fn qp(id: &Id, state: u32) -> Result<ib_uverbs_qp_attr> {
-    let place = id.place()?;
+    let device_addr = id.device_addr()?;
     let mut attr = ib_uverbs_qp_attr { qp_state: state, port_num: PORT, ..Default::default() };
     let port = AttrMask::PKEY_INDEX | AttrMask::PORT;
     let mask = if id.kind == QpType::Ud {
@@ -76,7 +76,7 @@ pub fn qp(id: &Id, state: u32) -> Result<ib_uverbs_qp_attr> {
                 attr.qp_access_flags = access(&terms).bits();
                 port | AttrMask::ACCESS_FLAGS
             }
-            _ => connected(&mut attr, place, &terms, id.options.ack_timeout)?,
+            _ => connected(&mut attr, device_addr, &terms, id.options.ack_timeout)?,
         }
     } else {
         port | AttrMask::ACCESS_FLAGS
@@ -95,7 +95,7 @@ fn access(terms: &Terms) -> Access {
 
 fn connected(
     attr: &mut ib_uverbs_qp_attr,
-    place: Place,
+    device_addr: DeviceAddr,
     terms: &Terms,
     ack_timeout: Option<u8>,
 ) -> Result<AttrMask> {
@@ -103,7 +103,8 @@ fn connected(
     let Some((peer, send_psn)) = terms.peer else { bail!(EINVAL, "the peer has not answered yet") };
     let (always, if_reliable) = match attr.qp_state {
         IBV_QPS_RTR => {
-            (attr.ah_attr, attr.path_mtu) = (vector(place, &terms.route), terms.route.mtu.into());
+            (attr.ah_attr, attr.path_mtu) =
+                (vector(device_addr, &terms.route), terms.route.mtu.into());
             (attr.dest_qp_num, attr.rq_psn) = (peer.get(), terms.receive_psn.get());
             attr.max_dest_rd_atomic = terms.responder_resources;
             (

@@ -257,7 +257,7 @@ impl Call<'_> {
     fn join(&mut self, input: rdma_ucm_join_ip_mcast) -> Result<()> {
         let (output, id) = (self.request.output(input.response)?, self.id(input.id)?);
         let group = address(&input.addr)?.ip().to_canonical();
-        id.place()?;
+        id.device_addr()?;
         ensure!(id.kind == QpType::Ud, EINVAL, "only a UD id can join a group");
         let stage = id.stage;
         ensure!(matches!(stage, Stage::Bound | Stage::AddressResolved), EINVAL, "it is {stage:?}");

@@ -45,9 +45,9 @@ impl Pending {
                 (event, status)
             }
             &Self::Joined { group, .. } => {
-                let route = id.place.map(|place| Route {
+                let route = id.device_addr.map(|device_addr| Route {
                     traffic_class: id.options.traffic_class,
-                    ..Route::new(place.address, group, place.mtu())
+                    ..Route::new(device_addr.address, group, device_addr.mtu())
                 });
                 out.param.ud = datagram(id, route, (Qpn::MULTICAST, QKEY), &[]);
                 (MULTICAST_JOIN, 0)
@@ -119,7 +119,10 @@ fn datagram(
     data: &[u8],
 ) -> rdma_ucm_ud_param {
     let (private_data, private_data_len) = padded(data);
-    let vector = id.place.zip(route).map(|(place, route)| attributes::vector(place, &route));
+    let vector = id
+        .device_addr
+        .zip(route)
+        .map(|(device_addr, route)| attributes::vector(device_addr, &route));
     rdma_ucm_ud_param {
         qp_num: qpn.get(),
         qkey,

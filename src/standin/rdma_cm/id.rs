@@ -1,9 +1,9 @@
 //! An `rdma_cm_id`: its way from an address to a listener or a connection.
 
-use super::address::{Place, wildcard};
+use super::address::{DeviceAddr, wildcard};
 use super::channel::Mailbox;
 use super::event::{self, Pending};
-use super::ports::{Binding, Door, Sharing};
+use super::ports::{BindAddr, Binding, Sharing};
 use crate::host::clock::Time;
 use crate::host::{Result, ensure, error, log};
 use crate::transport::cm::{Event, Listener, Manager, Offer, Owner, Route};
@@ -45,7 +45,7 @@ pub struct Id {
     pub local: Option<SocketAddr>,
     pub remote: Option<SocketAddr>,
     /// Absent while it is bound to an address that no device has, such as a wildcard.
-    pub place: Option<Place>,
+    pub device_addr: Option<DeviceAddr>,
     /// From when the address is resolved.
     pub route: Option<Route>,
     /// An unanswered request shares its listener's, so that copies of it still come here.
@@ -64,7 +64,7 @@ impl Id {
             events_reported: 0,
             local: None,
             remote: None,
-            place: None,
+            device_addr: None,
             route: None,
             binding: None,
         }
@@ -81,7 +81,7 @@ impl Id {
         let port = self.local.map_or(0, |local| local.port());
         let mut child = Self::new(mailbox, 0, self.port_space, self.kind);
         (child.stage, child.binding) = (Stage::Connecting(id), self.binding.clone());
-        (child.place, child.route) = (Place::exactly(route.src), Some(route));
+        (child.device_addr, child.route) = (DeviceAddr::exactly(route.src), Some(route));
         child.local = Some(child.scoped(SocketAddr::new(header.dst, port)));
         child.remote = Some(child.scoped(header.src));
         child
@@ -89,10 +89,10 @@ impl Id {
 
     /// A link-local address is of no use without its interface.
     fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
-        if let (SocketAddr::V6(v6), Some(place)) = (&mut address, self.place)
+        if let (SocketAddr::V6(v6), Some(device_addr)) = (&mut address, self.device_addr)
             && v6.ip().is_unicast_link_local()
         {
-            v6.set_scope_id(place.info().interface.index);
+            v6.set_scope_id(device_addr.info().interface.index);
         }
         address
     }
@@ -102,8 +102,8 @@ impl Id {
         Ok(())
     }
 
-    pub fn place(&self) -> Result<Place> {
-        self.place.ok_or_else(|| error!(EINVAL, "the id is not bound to a device"))
+    pub fn device_addr(&self) -> Result<DeviceAddr> {
+        self.device_addr.ok_or_else(|| error!(EINVAL, "the id is not bound to a device"))
     }
 
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
@@ -116,11 +116,11 @@ impl Id {
     fn bind_as(&mut self, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
         let ip = address.ip().to_canonical();
         let by_default = || ip == Ipv6Addr::UNSPECIFIED && binds_ipv6_only();
-        let doors = Door::all(ip, self.options.one_family_only.unwrap_or_else(by_default))?;
-        let binding = Binding::new(&doors, self.port_space, address.port(), sharing)?;
+        let addrs = BindAddr::all(ip, self.options.one_family_only.unwrap_or_else(by_default))?;
+        let binding = Binding::new(&addrs, self.port_space, address.port(), sharing)?;
         address.set_port(binding.port());
         // As in Linux, loopback names no device. Libfabric would otherwise tell peers to use it.
-        self.place = Place::exactly(ip);
+        self.device_addr = DeviceAddr::exactly(ip);
         (self.stage, self.local, self.binding) =
             (Stage::Bound, Some(address), Some(Arc::new(binding)));
         Ok(())
@@ -135,11 +135,11 @@ impl Id {
         }
         let binding = self.binding.clone().expect("a bound id has a port");
         binding.monopolise()?;
-        let outcomes = binding.services().map(|(door, service)| -> Result<()> {
-            let device = door.place.open()?;
+        let outcomes = binding.services().map(|(addr, service)| -> Result<()> {
+            let device = addr.device_addr.open()?;
             device.prepare_cm(service.address, None)?;
             let listener =
-                Listener { owner: self.owner(), kind: self.kind, is_private: door.is_private };
+                Listener { owner: self.owner(), kind: self.kind, is_private: addr.is_private };
             device.manage(|manager, _| manager.listen(service, listener));
             Ok(())
         });
@@ -176,34 +176,36 @@ impl Id {
     fn find_way(&mut self, dst: SocketAddr) -> Result<()> {
         let wanted = dst.ip().to_canonical();
         let this_host = if wanted.is_unspecified() {
-            Place::first(wanted)
+            DeviceAddr::first(wanted)
         } else {
-            Place::behind_loopback(wanted)
+            DeviceAddr::behind_loopback(wanted)
         };
-        let place = self.place.or(this_host).map_or_else(|| Place::toward(dst), Ok)?;
-        let peer = this_host.map_or(wanted, |_| place.address);
-        let src = place.address;
+        let device_addr =
+            self.device_addr.or(this_host).map_or_else(|| DeviceAddr::toward(dst), Ok)?;
+        let peer = this_host.map_or(wanted, |_| device_addr.address);
+        let src = device_addr.address;
         ensure!(
-            place.is_like(peer) || peer.is_multicast(),
+            device_addr.is_like(peer) || peer.is_multicast(),
             ENETUNREACH,
             "{src} cannot reach {peer}"
         );
 
         let mut local = self.local.unwrap_or((wildcard(dst.ip()), 0).into());
-        if self.place.is_none() {
+        if self.device_addr.is_none() {
             local.set_ip(match (src, dst) {
-                _ if this_host.is_some() || !place.is_like(wanted) => dst.ip(),
+                _ if this_host.is_some() || !device_addr.is_like(wanted) => dst.ip(),
                 (IpAddr::V4(v4), SocketAddr::V6(_)) => v4.to_ipv6_mapped().into(),
                 _ => src,
             });
         }
         if self.binding.is_none() {
-            let door = Door::new(place, local.ip().to_canonical());
-            let binding = Binding::new(&[door], self.port_space, 0, Sharing::Source)?;
+            let addr = BindAddr::new(device_addr, local.ip().to_canonical());
+            let binding = Binding::new(&[addr], self.port_space, 0, Sharing::Source)?;
             local.set_port(binding.port());
             self.binding = Some(Arc::new(binding));
         }
-        (self.place, self.route) = (Some(place), Some(Route::new(src, peer, place.mtu())));
+        (self.device_addr, self.route) =
+            (Some(device_addr), Some(Route::new(src, peer, device_addr.mtu())));
         (self.local, self.remote) = (Some(self.scoped(local)), Some(dst));
         self.stage = Stage::AddressResolved;
         Ok(())
@@ -234,7 +236,7 @@ impl Id {
         let header = IpHeader { src, dst: remote.ip().to_canonical() };
         let service = (ServiceId::new(self.port_space, remote.port()), header);
 
-        let (device, owner) = (self.place()?.open()?, self.owner());
+        let (device, owner) = (self.device_addr()?.open()?, self.owner());
         device.prepare_cm(route.src, Some(route.dst))?;
         let id =
             device.manage(|manager, now| manager.connect(route, service, offer, owner, now))?;
@@ -263,7 +265,7 @@ impl Id {
             // Programs disconnect on their way out, whether they have connected or not.
             return Err(error!(EINVAL, "the id has no connection").expected());
         };
-        self.place()?.open()?.manage(|manager, now| action(manager, id, now))
+        self.device_addr()?.open()?.manage(|manager, now| action(manager, id, now))
     }
 
     fn owner(&self) -> Owner {
@@ -275,10 +277,10 @@ impl Id {
 impl Drop for Id {
     fn drop(&mut self) {
         match (self.stage, &self.binding) {
-            (Stage::Connecting(id), _) => release(self.place, id),
+            (Stage::Connecting(id), _) => release(self.device_addr, id),
             (Stage::Listening, Some(binding)) => {
-                for (door, service) in binding.services() {
-                    if let Ok(device) = door.place.open() {
+                for (addr, service) in binding.services() {
+                    if let Ok(device) = addr.device_addr.open() {
                         device.manage(|manager, _| manager.stop_listening(&service));
                     }
                 }
@@ -287,14 +289,14 @@ impl Drop for Id {
         }
         for unread in self.mailbox.withdraw(|_| true) {
             if let Pending::Connection(Event::Request { id, route, .. }) = unread {
-                release(Place::exactly(route.src), id);
+                release(DeviceAddr::exactly(route.src), id);
             }
         }
     }
 }
 
-fn release(place: Option<Place>, id: CommId) {
-    if let Some(Ok(device)) = place.map(|place| place.open()) {
+fn release(device_addr: Option<DeviceAddr>, id: CommId) {
+    if let Some(Ok(device)) = device_addr.map(|device_addr| device_addr.open()) {
         device.manage(|manager, now| manager.release(id, now));
     }
 }

@@ -17,6 +17,7 @@ pub use request::Request;
 use crate::host::fd::{self, Fd};
 use crate::host::fork::PerProcess;
 use crate::host::sync::Mutex;
+use crate::host::tuning::{CM_DESTROY_WAIT, FORCED_YIELD};
 use crate::host::{Result, bail, clock, error};
 use channel::Channel;
 use id::Id;
@@ -24,9 +25,6 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// How long the destruction of an id waits for another thread to read its events.
-const PATIENCE: Duration = Duration::from_millis(200);
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
 
@@ -63,7 +61,7 @@ pub fn open(inode: Inode, our_end: Fd) {
 }
 
 pub fn execute(inode: Inode, request: &Request) -> Result<Outcome> {
-    let deadline = clock::now() + PATIENCE;
+    let deadline = clock::now() + CM_DESTROY_WAIT;
     loop {
         let mut table = TABLE.get().lock();
         let Some(channel) = table.channels.get(&inode).cloned() else {
@@ -73,7 +71,7 @@ pub fn execute(inode: Inode, request: &Request) -> Result<Outcome> {
             return table.execute(&channel, request);
         }
         drop(table);
-        fd::sleep(Duration::from_micros(200));
+        fd::sleep(FORCED_YIELD);
     }
 }
 

@@ -1,9 +1,9 @@
 //! The port spaces, which every process on an address shares.
 //!
-//! A port is held across processes by a claim, which costs two descriptors on each address. So
+//! A port is held across processes by a claim, which costs three descriptors on each address. So
 //! only an id that may come to listen has one. The others set a mark.
 
-use super::address::Place;
+use super::address::DeviceAddr;
 use crate::host::claim::SignedClaim;
 use crate::host::fork::PerProcess;
 use crate::host::marks::Marks;
@@ -97,54 +97,56 @@ impl Ports {
 
 /// One way in to a bound address.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Door {
-    pub place: Place,
+pub struct BindAddr {
+    pub device_addr: DeviceAddr,
     /// The family that programs on both sides see.
     pub is_ipv6: bool,
-    /// It is loopback that stands for `place`.
+    /// It is loopback that stands for `device_addr`.
     pub is_private: bool,
 }
 
-impl Door {
-    pub fn new(place: Place, seen_as: IpAddr) -> Self {
-        let is_private = seen_as.is_loopback() && !place.address.is_loopback();
-        Self { place, is_ipv6: seen_as.is_ipv6(), is_private }
+impl BindAddr {
+    pub fn new(device_addr: DeviceAddr, seen_as: IpAddr) -> Self {
+        let is_private = seen_as.is_loopback() && !device_addr.address.is_loopback();
+        Self { device_addr, is_ipv6: seen_as.is_ipv6(), is_private }
     }
 
-    /// The doors of an address that a program binds to.
+    /// What a program binds to when it names an address.
     pub fn all(address: IpAddr, one_family_only: bool) -> Result<Vec<Self>> {
         if !address.is_unspecified() {
-            let place = Place::exactly(address).or_else(|| Place::behind_loopback(address));
-            return Ok(vec![Self::new(place.ok_or_else(|| unavailable(address))?, address)]);
+            let device_addr =
+                DeviceAddr::exactly(address).or_else(|| DeviceAddr::behind_loopback(address));
+            return Ok(vec![Self::new(device_addr.ok_or_else(|| unavailable(address))?, address)]);
         }
-        let mut doors: Vec<_> = Place::all().map(|it| Self::new(it, it.address)).collect();
+        let mut addrs: Vec<_> = DeviceAddr::all().map(|it| Self::new(it, it.address)).collect();
         for loopback in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
-            let place = Place::behind_loopback(loopback).filter(|it| !it.is_like(loopback));
-            doors.extend(place.map(|place| Self::new(place, loopback)));
+            let device_addr =
+                DeviceAddr::behind_loopback(loopback).filter(|it| !it.is_like(loopback));
+            addrs.extend(device_addr.map(|device_addr| Self::new(device_addr, loopback)));
         }
         let takes_both = address.is_ipv6() && !one_family_only;
-        doors.retain(|door| takes_both || door.is_ipv6 == address.is_ipv6());
-        ensure!(!doors.is_empty(), ENODEV, "no device has an address of that family");
-        Ok(doors)
+        addrs.retain(|addr| takes_both || addr.is_ipv6 == address.is_ipv6());
+        ensure!(!addrs.is_empty(), ENODEV, "no device has an address of that family");
+        Ok(addrs)
     }
 
     fn service(&self, id: ServiceId) -> Service {
-        Service { address: self.place.address, id, is_ipv6: self.is_ipv6 }
+        Service { address: self.device_addr.address, id, is_ipv6: self.is_ipv6 }
     }
 }
 
 /// A port on one address or on all. Dropping it frees the port.
 pub struct Binding {
     id: ServiceId,
-    doors: Vec<Door>,
+    addrs: Vec<BindAddr>,
     claims: Mutex<Vec<SignedClaim>>,
 }
 
 impl Binding {
     /// Port 0 asks for any that is free.
-    pub fn new(doors: &[Door], port_space: u16, port: u16, sharing: Sharing) -> Result<Self> {
+    pub fn new(addrs: &[BindAddr], port_space: u16, port: u16, sharing: Sharing) -> Result<Self> {
         let take =
-            |port, shares| Self::take(doors, ServiceId::new(port_space, port), sharing, shares);
+            |port, shares| Self::take(addrs, ServiceId::new(port_space, port), sharing, shares);
         if port != 0 {
             return take(port, sharing == Sharing::Reusable)?.ok_or_else(|| in_use(port));
         }
@@ -158,16 +160,21 @@ impl Binding {
     }
 
     /// With `shares`, reusable ids may have the port already.
-    fn take(doors: &[Door], id: ServiceId, sharing: Sharing, shares: bool) -> Result<Option<Self>> {
+    fn take(
+        addrs: &[BindAddr],
+        id: ServiceId,
+        sharing: Sharing,
+        shares: bool,
+    ) -> Result<Option<Self>> {
         let mut ports = PORTS.get().lock();
         let is_shared = |known: &Use| shares && known.sharing == Sharing::Reusable;
-        if !doors.iter().all(|door| ports.uses.get(&door.service(id)).is_none_or(is_shared)) {
+        if !addrs.iter().all(|addr| ports.uses.get(&addr.service(id)).is_none_or(is_shared)) {
             return Ok(None);
         }
         // Each process shows its own use before it looks for others'.
-        let unmarked = doors.iter().filter(|door| !ports.add(door.service(id), sharing)).count();
+        let unmarked = addrs.iter().filter(|addr| !ports.add(addr.service(id), sharing)).count();
         drop(ports);
-        let binding = Self { id, doors: doors.to_vec(), claims: Mutex::default() };
+        let binding = Self { id, addrs: addrs.to_vec(), claims: Mutex::default() };
         let needs_claim = unmarked > 0 && !shares;
         let is_free = if needs_claim { binding.claim()? } else { !binding.is_claimed()? };
         Ok((is_free && !binding.is_used_elsewhere(shares)).then_some(binding))
@@ -192,15 +199,15 @@ impl Binding {
     }
 
     fn is_claimed(&self) -> Result<bool> {
-        self.services().try_fold(false, |found, (door, service)| {
-            Ok(found || door.place.open()?.is_service_claimed(&service)?)
+        self.services().try_fold(false, |found, (addr, service)| {
+            Ok(found || addr.device_addr.open()?.is_service_claimed(&service)?)
         })
     }
 
     fn claim(&self) -> Result<bool> {
         let mut claims = self.claims.lock();
         if claims.is_empty() {
-            let all = self.services().map(|(door, it)| door.place.open()?.claim_service(&it));
+            let all = self.services().map(|(addr, it)| addr.device_addr.open()?.claim_service(&it));
             *claims = all.collect::<Result<Option<_>>>()?.unwrap_or_default();
         }
         Ok(!claims.is_empty())
@@ -210,8 +217,8 @@ impl Binding {
         self.id.port()
     }
 
-    pub fn services(&self) -> impl Iterator<Item = (Door, Service)> {
-        self.doors.iter().map(|door| (*door, door.service(self.id)))
+    pub fn services(&self) -> impl Iterator<Item = (BindAddr, Service)> {
+        self.addrs.iter().map(|addr| (*addr, addr.service(self.id)))
     }
 }
 
@@ -229,7 +236,7 @@ fn in_use(port: u16) -> Error {
 
 /// Libfabric finds devices by binding to every address of the host, so only others are a surprise.
 fn unavailable(address: IpAddr) -> Error {
-    let ours: Vec<_> = Place::all().map(|place| place.address).collect();
+    let ours: Vec<_> = DeviceAddr::all().map(|device_addr| device_addr.address).collect();
     let reason = format!("no device has {address}; they have {ours:?}");
     if interfaces::scan().is_ok_and(|all| all.iter().any(|it| !it.loopback && it.has(address))) {
         error!(ENODEV, "{reason}").expected()

@@ -5,7 +5,6 @@ use super::outbox::Outbox;
 use super::terms::starting_psn;
 use super::{Absence, Event, Offer, Origin, Owner, Route, Service, Surroundings, Terms};
 use crate::host::clock::Time;
-use crate::host::counters::Counter;
 use crate::host::{Result, bail, ensure, error};
 use crate::verbs::QpType;
 use crate::wire::cm::*;
@@ -418,8 +417,7 @@ impl Connection {
 
     fn repeat(&self, context: &mut Context<'_>) {
         if let Some(last) = &self.last {
-            Counter::CmRetransmits.increment();
-            context.outbox.push(self.terms.route.path(self.remote_id), last);
+            context.outbox.push_again(self.terms.route.path(self.remote_id), last);
         }
     }
 

@@ -38,7 +38,13 @@ fn address(side: usize) -> IpAddr {
 pub fn run(input: &[u8]) {
     let managers = [CLIENT, SERVER].map(|side| {
         let (slot, seed) = (Slot::new(side).unwrap(), side as u64);
-        Manager::new(Config { slot, guid: seed, peer_timeout: Duration::from_secs(10), seed })
+        Manager::new(Config {
+            slot,
+            guid: seed,
+            peer_timeout: Duration::from_secs(10),
+            seed,
+            counters: &crate::host::counters::PROCESS,
+        })
     });
     let mut pair = Pair { managers, known: Arc::default() };
     for (id, kind) in SERVICES {
@@ -54,7 +60,7 @@ pub fn run(input: &[u8]) {
     meddle(&mut pair, &mut Script(input));
     for manager in &pair.managers {
         assert!(manager.connections.is_empty() && manager.origins.is_empty());
-        assert!(manager.backlogs.is_empty() && manager.deadlines.is_empty());
+        assert!(manager.backlogs.is_empty() && manager.deadlines.earliest() == Time::NEVER);
     }
 }
 
@@ -99,8 +105,11 @@ impl Peers for Pair {
     fn run(&mut self, network: &mut Network) -> Time {
         let turns = self.managers.iter_mut().map(|manager| {
             manager.expire(network.now, &mut Unknown);
-            manager.transmit(network.now, network);
-            manager.deadline()
+            if manager.transmit(network) == Transmit::Blocked {
+                network.now
+            } else {
+                manager.deadline()
+            }
         });
         turns.fold(Time::NEVER, Time::min)
     }

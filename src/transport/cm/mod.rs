@@ -16,8 +16,9 @@ mod watch;
 
 pub use terms::{Offer, Route, Terms};
 
-use super::Outlet;
+use super::{PacketSink, TimerQueue, Transmit};
 use crate::host::clock::Time;
+use crate::host::counters::Counters;
 use crate::host::{Result, error};
 use crate::verbs::QpType;
 use crate::wire::Slot;
@@ -27,7 +28,7 @@ use crate::wire::roce::Qpn;
 use connection::{Connection, Context, State};
 use outbox::Outbox;
 use rustc_hash::FxHashMap;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -123,6 +124,7 @@ pub struct Config {
     /// How long a peer on another host may be silent before it counts as dead; zero is for ever.
     pub peer_timeout: Duration,
     pub seed: u64,
+    pub counters: &'static Counters,
 }
 
 /// A request as its sender names it. The id alone would not do: among thousands of connections,
@@ -158,7 +160,7 @@ pub struct Manager {
     /// The connections that peers asked for.
     origins: FxHashMap<Origin, CommId>,
     ended: VecDeque<Ended>,
-    deadlines: BTreeSet<(Time, CommId)>,
+    deadlines: TimerQueue<CommId>,
     watch: Watch,
     outbox: Outbox,
 }
@@ -173,9 +175,9 @@ impl Manager {
             connections: FxHashMap::default(),
             origins: FxHashMap::default(),
             ended: VecDeque::new(),
-            deadlines: BTreeSet::new(),
+            deadlines: TimerQueue::default(),
             watch: Watch::default(),
-            outbox: Outbox::default(),
+            outbox: Outbox::new(config.counters),
         }
     }
 
@@ -262,7 +264,7 @@ impl Manager {
 
     /// Does what is due.
     pub fn expire(&mut self, now: Time, surroundings: &mut impl Surroundings) {
-        while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
+        while let Some(id) = self.deadlines.pop_due(now) {
             self.update(id, now, |connection, context| connection.expire(context, surroundings));
         }
         if self.watch.deadline() <= now {
@@ -270,13 +272,12 @@ impl Manager {
         }
     }
 
-    pub fn transmit(&mut self, now: Time, out: &mut impl Outlet) {
-        self.outbox.transmit(now, out);
+    pub fn transmit(&mut self, out: &mut impl PacketSink) -> Transmit {
+        self.outbox.transmit(out)
     }
 
     pub fn deadline(&self) -> Time {
-        let retry = self.deadlines.first().map_or(Time::NEVER, |&(due, _)| due);
-        retry.min(self.watch.deadline()).min(self.outbox.deadline())
+        self.deadlines.earliest().min(self.watch.deadline())
     }
 
     /// At random, so that messages for an earlier connection, or process, find nothing.
@@ -307,7 +308,7 @@ impl Manager {
     ) -> Option<T> {
         let connection = self.connections.get_mut(&id)?;
         let was_waiting = connection.state == State::Requested;
-        self.deadlines.remove(&(connection.deadline, id));
+        self.deadlines.set(id, Time::NEVER);
         let (outbox, random, guid) = (&mut self.outbox, &mut self.random, self.config.guid);
         let outcome = action(connection, &mut Context { now, guid, outbox, random });
 
@@ -326,8 +327,8 @@ impl Manager {
         }
         if connection.is_finished() {
             self.forget(id, now);
-        } else if connection.deadline != Time::NEVER {
-            self.deadlines.insert((connection.deadline, id));
+        } else {
+            self.deadlines.set(id, connection.deadline);
         }
         Some(outcome)
     }

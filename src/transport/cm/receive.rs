@@ -13,7 +13,7 @@ use crate::wire::ip::Envelope;
 impl Manager {
     /// Takes a message that is for this process, or for none that exists.
     pub fn receive(&mut self, envelope: &Envelope, mad: &Mad, now: Time) {
-        Counter::CmRxPackets.increment();
+        self.config.counters.increment(Counter::CmRxPackets);
         let id = self.find(envelope, mad);
         let answer = match (&mad.message, id) {
             (Message::Probe, _) => {
@@ -67,7 +67,7 @@ impl Manager {
         };
         let backlog = self.backlogs.entry(service).or_default();
         if *backlog == MAX_BACKLOG {
-            Counter::CmBacklogDrops.increment();
+            self.config.counters.increment(Counter::CmBacklogDrops);
             return None;
         }
         *backlog += 1;

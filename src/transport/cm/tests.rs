@@ -66,7 +66,13 @@ struct World {
 
 fn manager(seed: u64) -> Manager {
     let slot = Slot::new(seed as usize % Slot::COUNT).unwrap();
-    Manager::new(Config { slot, guid: seed, peer_timeout: Duration::from_secs(10), seed })
+    Manager::new(Config {
+        slot,
+        guid: seed,
+        peer_timeout: Duration::from_secs(10),
+        seed,
+        counters: &crate::host::counters::PROCESS,
+    })
 }
 
 fn offer(kind: QpType, qpn: u32) -> Offer {
@@ -141,8 +147,8 @@ impl World {
             }
             for (host, _) in self.hosts.iter_mut().zip(self.is_up).filter(|(_, is_up)| *is_up) {
                 host.expire(now, &mut self.hearsay);
-                host.transmit(now, &mut self.network);
-                next = next.min(host.deadline());
+                let is_blocked = host.transmit(&mut self.network) == Transmit::Blocked;
+                next = next.min(if is_blocked { now } else { host.deadline() });
             }
             self.network.now = next.min(self.network.next_arrival());
         }

@@ -11,15 +11,11 @@ use super::{Absence, Manager, Surroundings};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::debug;
+use crate::host::tuning::{CM_PROBE, CM_PROBE_AGAIN};
 use crate::wire::Slot;
 use crate::wire::cm::{CommId, Mad};
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
-use std::time::Duration;
-
-const INTERVAL: Duration = Duration::from_secs(1);
-/// The interval while a probe is unanswered, so that loss alone does not condemn a peer.
-const DOUBTFUL_INTERVAL: Duration = Duration::from_millis(250);
 
 type Process = (IpAddr, Slot);
 
@@ -38,7 +34,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn start(&mut self, now: Time) {
-        self.next.get_or_insert(now + INTERVAL);
+        self.next.get_or_insert(now + CM_PROBE);
     }
 
     pub fn deadline(&self) -> Time {
@@ -72,7 +68,7 @@ impl Manager {
                 (true, _) => !is_here,
                 (false, 0) => false,
                 (false, count) => {
-                    (!timeout.is_zero() && DOUBTFUL_INTERVAL * count >= timeout)
+                    (!timeout.is_zero() && CM_PROBE_AGAIN * count >= timeout)
                         || surroundings.why_silent(&route) == Some(Absence::NoProcess)
                 }
             };
@@ -83,8 +79,8 @@ impl Manager {
                 continue;
             }
             let is_doubtful = peer.unanswered > 0 && !peer.was_here && !timeout.is_zero();
-            let wanted = if is_doubtful { DOUBTFUL_INTERVAL } else { INTERVAL };
-            interval = Some(wanted.min(interval.unwrap_or(INTERVAL)));
+            let wanted = if is_doubtful { CM_PROBE_AGAIN } else { CM_PROBE };
+            interval = Some(wanted.min(interval.unwrap_or(CM_PROBE)));
             peer.unanswered = peer.unanswered.saturating_add(1);
             self.probe(oldest);
         }
@@ -110,7 +106,7 @@ impl Manager {
     }
 
     fn bury(&mut self, id: CommId, now: Time) {
-        Counter::CmLostPeers.increment();
+        self.config.counters.increment(Counter::CmLostPeers);
         self.update(id, now, |connection, _| connection.lose_peer(false, now));
     }
 }

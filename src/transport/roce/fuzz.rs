@@ -1,19 +1,19 @@
 //! The RoCE fuzz target: the parser, with a pair of RC, UC or UD queue pairs behind it.
 
-use super::{Arrival, RoceQp, Window};
+use super::RoceQp;
 use crate::host::clock::Time;
+use crate::transport::Transport;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
 use crate::verbs::{Access, AddressVector, AttrMask, Data, Qp, QpAttr, QpState, QpType};
 use crate::verbs::{SendFlags, SendWr, Target};
-use crate::wire::roce::{self, Headers};
+use crate::wire::roce;
 
 const FIRST_QP: u32 = 10;
 
 struct Pair {
     qps: [RoceQp; 2],
     vector: AddressVector,
-    window: u32,
     memory: Guarded,
 }
 
@@ -24,8 +24,8 @@ pub fn run(input: &[u8]) {
     let vector = host.ah_attr(host.address).resolve(host.pd.adapter()).unwrap();
     let psn = 0xff_ffff - u32::from(script.byte());
     let qps = [0, 1].map(|side| {
-        let qp = Qp::new(FIRST_QP + side, host.qp_init(kind, 16)).unwrap();
-        let mut qp = RoceQp::new(qp).unwrap();
+        let mut qp = RoceQp::new(Qp::new(host.qp_init(kind, 16)).unwrap()).unwrap();
+        assert!(qp.qp.take_number(FIRST_QP + side));
         let attr = QpAttr {
             state: QpState::Rts,
             path_mtu: QpAttr::mtu_code(if script.below(16) == 1 { 512 } else { 256 }),
@@ -45,7 +45,7 @@ pub fn run(input: &[u8]) {
         qp.modify((attr, peer), AttrMask::RQ_PSN | AttrMask::SQ_PSN);
         qp
     });
-    let mut pair = Pair { qps, vector, window: 1 + script.below(32) as u32, memory };
+    let mut pair = Pair { qps, vector, memory };
     meddle(&mut pair, script);
     pair.memory.check();
 }
@@ -53,7 +53,7 @@ pub fn run(input: &[u8]) {
 impl Peers for Pair {
     const HEADERS: usize = roce::MAX_HEADERS_LEN;
 
-    fn act(&mut self, script: &mut Script<'_>, now: Time) {
+    fn act(&mut self, script: &mut Script<'_>, _: Time) {
         let qp = &mut self.qps[script.below(2)];
         if script.below(3) == 0 {
             let (wr_id, sges) = self.memory.receive(script);
@@ -71,31 +71,21 @@ impl Peers for Pair {
         let (wr_id, operation, sge) = self.memory.send(script);
         if qp.post(&SendWr { wr_id, flags, operation, target }, Data::Sges(&[sge])).is_ok() {
             self.memory.note_posted();
-            qp.posted();
-            qp.answer_at(now);
+            qp.posted(0);
         }
     }
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
         let packet = datagram.packet();
-        let len = packet.bytes.len();
-        let Some((headers, payload)) = Headers::parse(packet.head, len) else { return };
-        let (envelope, payload) = (&packet.envelope, packet.bytes.slice(payload));
-        let qp = &mut self.qps[headers.dest_qp.get() as usize % 2];
-        qp.receive(&Arrival { envelope, headers: &headers, payload, len }, network.now, network);
+        if roce::is_notification(packet.head) {
+            return super::handle_without_qp(&packet, &network.peers.clone(), network);
+        }
+        let Some(number) = roce::dest_qp(packet.head) else { return };
+        self.qps[number.get() as usize % 2].handle_packet(&packet, network.now, network);
     }
 
     fn run(&mut self, network: &mut Network) -> Time {
-        let now = network.now;
-        let turns = self.qps.iter_mut().map(|qp| {
-            qp.expire(now);
-            let packets = self.window.saturating_sub(qp.in_flight());
-            let window = Window { packets, ack_every: self.window / 4, lossless: false };
-            let has_more = (qp.send_requests(now, window, network) && packets > 0)
-                | qp.send_responses(now, network);
-            if has_more { now } else { qp.deadline() }
-        });
-        turns.fold(Time::NEVER, Time::min)
+        self.qps.iter_mut().map(|qp| network.drive(qp)).fold(Time::NEVER, Time::min)
     }
 }
 

@@ -6,39 +6,32 @@ mod inbound;
 mod outbound;
 mod requester;
 mod responder;
-mod retry;
+
 #[cfg(test)]
 mod tests;
+mod timeouts;
 mod unreliable;
 
-pub use retry::Loss;
-
-use super::{Outlet, Path};
+use super::{Context, Handled, Packet, Path, Peers, Transmit, Transport};
 use crate::host::Result;
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::{debug, warning};
+use crate::host::tuning::DESCHEDULED;
 use crate::memory::Source;
 use crate::verbs::{
-    AddressVector, AttrMask, Data, Event, Operation, Qp, QpAttr, QpState, QpType, SendQueue, SendWr,
+    AddressVector, AttrMask, Data, Event, Qp, QpAttr, QpState, QpType, SendQueue, SendWr,
 };
+use crate::wire::TRAILER;
 use crate::wire::ip::{Envelope, Protocol};
-use crate::wire::roce::{self, Headers, Psn, Qpn, Service};
+use crate::wire::roce::{self, Extra, Headers, Operation, Psn, Qpn, Service};
 use inbound::Inbound;
 use requester::Requester;
 use responder::Responder;
-use unreliable::Sender;
+use unreliable::{MarkAnswers, Sender};
 
-/// What a QP may send in one call.
-#[derive(Clone, Copy, Debug)]
-pub struct Window {
-    /// How many more request packets may leave.
-    pub packets: u32,
-    /// An ACK is requested at least once in this many.
-    pub ack_every: u32,
-    /// Whether the link never loses a packet, so that resending early is of no use.
-    pub lossless: bool,
-}
+/// A NIC's interrupt would have woken a program long before this many completions waited.
+const BEHIND: u64 = 16;
 
 /// A parsed packet.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +41,32 @@ pub struct Arrival<'a> {
     pub payload: Source<'a>,
     /// From the BTH to the end of the ICRC.
     pub len: usize,
+}
+
+/// Parses a packet for `receive`; `None` if it is malformed.
+#[inline]
+pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -> T) -> Option<T> {
+    let Packet { envelope, head, bytes, .. } = packet;
+    let Some((headers, payload)) = Headers::parse(head, bytes.len()) else {
+        debug!("a RoCE packet from {} is malformed: {head:02x?}", envelope.src);
+        return None;
+    };
+    let (payload, len) = (bytes.slice(payload), bytes.len() + TRAILER);
+    Some(receive(&Arrival { envelope, headers: &headers, payload, len }))
+}
+
+/// Takes a congestion notification, or a packet for a QP that does not exist.
+pub fn handle_without_qp(packet: &Packet<'_>, peers: &Peers, cx: &mut impl Context) {
+    let parsed = with_arrival(packet, |arrival @ &Arrival { envelope, headers, .. }| {
+        let (src, number) = (envelope.src, headers.dest_qp.get());
+        if headers.opcode.service == Service::Cnp {
+            return peers.confirm(src, (number, headers.psn));
+        }
+        debug!("a packet from {src} is for QP {number:#x}, which does not exist");
+        cx.count(Counter::UnknownQpPackets);
+        MarkAnswers::default().answer(arrival, headers.src_qp, cx);
+    });
+    parsed.unwrap_or_else(|| cx.count(Counter::MalformedPackets));
 }
 
 /// The peer of a connected QP.
@@ -83,6 +102,9 @@ pub struct RoceQp {
     responder: Responder,
     /// UC and UD only.
     sender: Sender,
+    marks: MarkAnswers,
+    /// Since when a UC or UD message has waited for the program to post a receive.
+    starved_since: Option<Time>,
     /// Whether a packet has arrived since RTR.
     established: bool,
 }
@@ -97,14 +119,10 @@ impl RoceQp {
             requester: Requester::default(),
             responder: Responder::default(),
             sender: Sender::default(),
+            marks: MarkAnswers::default(),
+            starved_since: None,
             established: false,
         })
-    }
-
-    /// Where a connected QP's packets go, from RTR on.
-    #[inline]
-    pub fn path(&self) -> Option<&Path> {
-        self.connection.as_ref().map(|connection| &connection.path)
     }
 
     /// Carries out what [`Qp::plan`] returned for `mask`.
@@ -116,6 +134,9 @@ impl RoceQp {
             self.sq.clear();
             (self.inbound, self.requester, self.responder, self.sender, self.established) =
                 Default::default();
+        }
+        if mask.contains(AttrMask::AV) {
+            self.requester.leave_window();
         }
         if mask.contains(AttrMask::RQ_PSN) {
             self.inbound.expected = Psn::new(attr.rq_psn);
@@ -155,88 +176,59 @@ impl RoceQp {
         self.sq.truncate(mark);
     }
 
+    /// Returns how many requests there are since `mark`.
     #[inline]
-    pub fn posted(&mut self) {
+    pub fn posted(&mut self, mark: u64) -> u32 {
         self.settle();
+        (self.sq.tail() - mark) as u32
     }
 
-    /// What was posted is about to leave, and an ACK that waits for an answer should join it.
     #[inline]
-    pub fn answer_at(&mut self, now: Time) {
-        self.responder.ack.answered(now);
-    }
-
-    /// Whether there is certainly nothing to send.
-    #[inline]
-    pub fn is_quiet(&self, now: Time) -> bool {
-        self.sq.head() == self.sq.tail() && !self.responder.has_due(now)
-    }
-
-    /// Whether responses should be sent before requests.
-    ///
-    /// With a NIC, a send completes before the answer to it is received, and programs rely on
-    /// that. A plain write completes nothing at the peer. It goes first, so that a peer that polls
-    /// for its ACK, and will then watch its memory, has the data by then.
-    #[inline]
-    pub fn responses_lead(&self) -> bool {
-        let Self { sq, .. } = self;
-        sq.head() == sq.tail()
-            || !matches!(
-                sq.wqe(sq.tail() - 1).wr.operation,
-                Operation::Write { immediate: None, .. }
-            )
-    }
-
-    /// Sends requests, as far as the window and the link allow. Returns whether more are ready.
-    #[inline]
-    pub fn send_requests(&mut self, now: Time, window: Window, out: &mut impl Outlet) -> bool {
-        let Self { qp, sq, connection, .. } = self;
-        if sq.head() == sq.tail() {
-            return false;
+    fn receive(&mut self, arrival: &Arrival<'_>, now: Time, cx: &mut impl Context) -> Handled {
+        let Headers { opcode, src_qp, .. } = *arrival.headers;
+        if opcode.service != Service::Rc && self.waits_for_program(arrival, now) {
+            return Handled::Later;
         }
-        let more = match (qp.kind, connection) {
-            (QpType::Rc, Some(to)) => self.requester.transmit(qp, sq, to, now, window, out),
-            (_, to) => self.sender.transmit(qp, sq, to.as_ref(), window.packets, out),
-        };
-        self.settle();
-        more
-    }
-
-    /// Sends the responses that are due. Returns whether the link held some back.
-    #[inline]
-    pub fn send_responses(&mut self, now: Time, out: &mut impl Outlet) -> bool {
-        let Some(to) = &self.connection else { return false };
-        if !self.responder.has_due(now) {
-            return false;
-        }
-        let blocked = self.responder.transmit(&mut self.qp, &self.inbound, to, now, out).is_err();
-        self.settle();
-        blocked
-    }
-
-    /// Makes an ACK that is owed due at once, because the QP is about to stop.
-    pub fn hurry_ack(&mut self) {
-        if self.responder.ack.deadline() != Time::NEVER {
-            self.responder.ack.owe_now();
-        }
-    }
-
-    #[inline]
-    pub fn receive(&mut self, arrival: &Arrival<'_>, now: Time, out: &mut impl Outlet) {
         if let Err(counter) = self.admit(arrival) {
             self.explain_drop(arrival, counter);
-            return counter.increment();
-        }
-        let Self { qp, sq, inbound, .. } = self;
-        match (qp.kind, &self.connection) {
-            (QpType::Rc, Some(to)) if arrival.headers.opcode.is_response() => {
-                self.requester.receive(qp, sq, to, arrival, now);
+            self.qp.count(counter);
+        } else {
+            let Self { qp, sq, inbound, .. } = self;
+            match (qp.kind, &self.connection) {
+                (QpType::Rc, Some(to)) if opcode.is_response() => {
+                    self.requester.receive(qp, sq, to, arrival, now)
+                }
+                (QpType::Rc, Some(to)) => self.responder.receive(qp, inbound, to, arrival, cx),
+                (QpType::Uc, _) => unreliable::receive_connected(qp, inbound, arrival),
+                _ => unreliable::receive_datagram(qp, inbound, arrival),
             }
-            (QpType::Rc, Some(to)) => self.responder.receive(qp, inbound, to, arrival, now, out),
-            (QpType::Uc, _) => unreliable::receive_connected(qp, inbound, arrival),
-            _ => unreliable::receive_datagram(qp, inbound, arrival),
+            self.settle();
         }
-        self.settle();
+        match opcode.service {
+            Service::Uc => self.marks.answer(arrival, Qpn::new(self.qp.attr.dest_qp_num), cx),
+            Service::Ud => self.marks.answer(arrival, src_qp, cx),
+            _ => {}
+        }
+        let completes = opcode.operation == Operation::Send || opcode.extra == Extra::Immediate;
+        if completes || opcode.is_response() { Handled::Done } else { Handled::OneSided }
+    }
+
+    /// When a UC or UD message finds no receive and the program is far behind, it has merely not had
+    /// the CPU. So the message waits a while for it.
+    fn waits_for_program(&mut self, arrival: &Arrival<'_>, now: Time) -> bool {
+        let (qp, opcode) = (&self.qp, arrival.headers.opcode);
+        if qp.recv_cq.backlog() < BEHIND {
+            self.starved_since = None;
+            return false;
+        }
+        let takes_receive = match opcode.operation {
+            Operation::Send => opcode.position.is_first(),
+            _ => opcode.extra == Extra::Immediate,
+        };
+        takes_receive
+            && !qp.has_receive()
+            && !arrival.envelope.dst.is_multicast()
+            && now - *self.starved_since.get_or_insert(now) < DESCHEDULED
     }
 
     #[cold]
@@ -290,32 +282,6 @@ impl RoceQp {
         Ok(())
     }
 
-    /// Handles the requester's timer if it has run out.
-    pub fn expire(&mut self, now: Time) {
-        if let Some(to) = &self.connection {
-            self.requester.expire(&mut self.qp, &mut self.sq, to, now);
-            self.settle();
-        }
-    }
-
-    /// When `expire` and `send_responses` should next be called.
-    #[inline]
-    pub fn deadline(&self) -> Time {
-        self.requester.deadline().min(self.responder.ack.deadline())
-    }
-
-    /// How many packets count against the budget for the peer.
-    #[inline]
-    pub fn in_flight(&self) -> u32 {
-        self.requester.in_flight()
-    }
-
-    /// Whether a loss was found since the last call.
-    #[inline]
-    pub fn take_loss(&mut self) -> Option<Loss> {
-        self.requester.take_loss()
-    }
-
     /// Does what the QP's state demands of the queues.
     #[inline]
     fn settle(&mut self) {
@@ -337,10 +303,60 @@ impl RoceQp {
             QpState::Error => {
                 self.requester = Requester::starting_at(self.requester.next_new_psn());
                 sq.flush(qp);
-                self.inbound.flush(qp);
+                self.inbound.receive.flush(qp);
                 qp.finish_flush();
             }
             _ => {}
+        }
+    }
+}
+
+impl Transport for RoceQp {
+    #[inline]
+    fn handle_packet(&mut self, packet: &Packet<'_>, now: Time, cx: &mut impl Context) -> Handled {
+        with_arrival(packet, |arrival| self.receive(arrival, now, cx)).unwrap_or_else(|| {
+            self.qp.count(Counter::MalformedPackets);
+            Handled::Done
+        })
+    }
+
+    fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
+        if let Some(to) = &self.connection {
+            self.requester.expire(&mut self.qp, &mut self.sq, to, now, cx);
+            self.settle();
+        }
+    }
+
+    /// Responses go first: with a NIC a send completes before the answer to it is received, and
+    /// programs rely on that.
+    #[inline]
+    fn poll_transmit(&mut self, now: Time, cx: &mut impl Context) -> Transmit {
+        let Self { qp, sq, inbound, responder, .. } = self;
+        let outcome = match (qp.kind, &self.connection) {
+            (QpType::Rc, Some(to)) => {
+                let responses = responder.transmit(qp, inbound, to, cx);
+                responses.max(self.requester.transmit(qp, sq, to, now, cx))
+            }
+            (_, to) => {
+                let answers = self.marks.transmit(cx);
+                answers.max(self.sender.transmit(qp, sq, to.as_ref(), now, cx))
+            }
+        };
+        responder.release_reports(qp, cx);
+        self.settle();
+        outcome
+    }
+
+    #[inline]
+    fn poll_timeout(&self) -> Time {
+        self.requester.deadline()
+    }
+
+    fn fail(&mut self) {
+        self.qp.release_reports();
+        if self.qp.state() != QpState::Reset {
+            self.qp.enter_error();
+            self.settle();
         }
     }
 }

@@ -1,31 +1,10 @@
 //! Turning a send request into packets, for all three services.
 
 use super::Connection;
-use crate::transport::{NotSent, Outlet, Path};
-use crate::verbs::{Access, Operation, Payload, Qp, SendFlags, SendWqe, Status};
+use crate::transport::{Context, NotSent, Path};
+use crate::verbs::exec::WrError;
+use crate::verbs::{Operation, Payload, Qp, SendFlags, SendWqe};
 use crate::wire::roce::{self, Extra, Headers, Opcode, Position, Psn, Service};
-
-/// Why a request cannot be carried out.
-#[derive(Debug)]
-pub struct Failure {
-    pub status: Status,
-    pub reason: String,
-}
-
-impl Failure {
-    #[cold]
-    pub fn new(status: Status, reason: impl std::fmt::Display) -> Self {
-        Self { status, reason: reason.to_string() }
-    }
-
-    /// A full link is no failure.
-    pub fn of(not_sent: NotSent) -> Option<Self> {
-        match not_sent {
-            NotSent::Blocked => None,
-            NotSent::Denied(denial) => Some(Self::new(Status::LocalProtection, denial)),
-        }
-    }
-}
 
 /// How many PSNs a request takes.
 #[inline]
@@ -41,39 +20,6 @@ pub fn psn_count(wqe: &SendWqe, mtu: u32) -> u32 {
 #[inline]
 pub fn packet_count(len: u32, mtu: u32) -> u32 {
     (len.saturating_sub(1) >> mtu.trailing_zeros()) + 1
-}
-
-/// What happens once, before a request's first packet: its checks, or all of a local operation.
-#[inline]
-pub fn begin(qp: &Qp, wqe: &SendWqe, payload: Payload<'_>) -> Result<(), Failure> {
-    let (len, limit) = (wqe.len, qp.pd.adapter().limits.max_msg_size);
-    let wrong_length =
-        |rule| Failure::new(Status::LocalLength, format_args!("{len} bytes; {rule}"));
-    match &wqe.wr.operation {
-        Operation::Bind(bind) => {
-            let bound = qp.pd.keys_mut().bind(bind, qp.number);
-            bound.map_err(|error| Failure::new(Status::MwBind, error))
-        }
-        &Operation::LocalInvalidate { key } => {
-            let invalidated = qp.pd.keys_mut().invalidate(key, None);
-            invalidated.map_err(|error| Failure::new(Status::LocalQpOperation, error))
-        }
-        Operation::CompareSwap { .. }
-        | Operation::FetchAdd { .. }
-        | Operation::AtomicWrite { .. }
-            if len != 8 =>
-        {
-            Err(wrong_length(format_args!("an atomic has 8")))
-        }
-        _ if len > limit => Err(wrong_length(format_args!("max_msg_sz is {limit}"))),
-        // A single packet's keys are checked as it is filled.
-        operation if operation.fetches() || len > qp.attr.mtu() => {
-            let needed = if operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-            let checked = qp.pd.keys().check_local(payload.sges(), needed);
-            checked.map_err(|denial| Failure::new(Status::LocalProtection, denial))
-        }
-        _ => Ok(()),
-    }
 }
 
 /// One packet of a request.
@@ -148,11 +94,26 @@ impl Segment {
         qp: &Qp,
         path: &Path,
         payload: Payload<'_>,
-        out: &mut impl Outlet,
-    ) -> Result<(), NotSent> {
+        cx: &mut impl Context,
+    ) -> Result<(), NotSent<WrError>> {
+        self.send_after(qp, path, payload, cx, || ())
+    }
+
+    /// Calls `last_step` once it is certain that the packet leaves, and before it does.
+    #[inline]
+    pub fn send_after(
+        &self,
+        qp: &Qp,
+        path: &Path,
+        payload: Payload<'_>,
+        cx: &mut impl Context,
+        last_step: impl FnOnce(),
+    ) -> Result<(), NotSent<WrError>> {
         let (len, mut buffer) = (self.len as usize, [0; roce::MAX_HEADERS_LEN]);
-        out.send(path, self.headers.emit(len, &mut buffer), len, |dest| {
-            payload.read(&qp.pd, self.offset, dest)
+        cx.send(path, self.headers.emit(len, &mut buffer), len, |dest| {
+            payload.read(&qp.pd, self.offset, dest)?;
+            last_step();
+            Ok(())
         })
     }
 }

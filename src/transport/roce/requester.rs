@@ -1,22 +1,25 @@
 //! The RC requester (IBTA 9.7.6 to 9.7.8): sends requests in order, matches responses to them,
 //! and goes back to the oldest unacknowledged packet after a loss.
 
-use super::outbound::{self, Failure, Segment, packet_count, psn_count};
-use super::retry::{Expiry, Loss, Retry};
-use super::{Arrival, Connection, Window};
+use super::outbound::{Segment, packet_count, psn_count};
+use super::{Arrival, Connection, timeouts};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::transport::Outlet;
+use crate::transport::NotSent;
+use crate::transport::retry::{Expiry, RetryTimer};
+use crate::transport::window::{WindowShare, packet_cost};
+use crate::transport::{Context, Process, TURN, Transmit};
+use crate::verbs::exec::{self, WrError};
 use crate::verbs::{Operation, Qp, QpState, SendFlags, SendQueue, SendWqe, Status};
 use crate::wire::roce::{self, Nak, Psn, Service, Syndrome};
+use arrayvec::ArrayVec;
 use std::collections::VecDeque;
 
 /// Nothing slows a responder down, so a long read is asked for in pieces that a small socket
 /// buffer holds. The cuts depend on the request alone, so that a resend never spans two pieces.
 const READ_PIECE_BYTES: u32 = 64 << 10;
 const READ_PIECE_PACKETS: u32 = 64;
-/// Well inside the half of the PSN space that can be ordered.
-const MAX_IN_FLIGHT: u32 = 1 << 20;
+const RNR_RETRY_FOREVER: u8 = 7;
 
 /// PSNs: `head_psn <= unacked <= next <= next_new`.
 #[derive(Debug, Default)]
@@ -34,16 +37,51 @@ pub struct Requester {
     /// For each read or atomic on the wire, the PSN after its last response.
     awaited: VecDeque<Psn>,
     /// A request that cannot go on. It fails when those before it have completed.
-    doomed: Option<(u64, Failure)>,
+    doomed: Option<(u64, WrError)>,
+    /// What the packets from `unacked` to `next` cost the peer's window, and those since the last AckReq.
+    in_flight: u32,
     since_ack_request: u32,
-    /// After silence or an RNR NAK, only one packet is out until it is acknowledged.
-    probing: bool,
+    /// From the first request on.
+    window: Option<WindowShare>,
+    timer: RetryTimer,
+    /// The packet whose round trip is being measured, and when it left.
+    timed: Option<(Psn, Time)>,
+    /// A time-out has come since then.
+    is_ambiguous: bool,
+    /// The latest packet that left.
+    newest: Position,
+    /// The packets to send again after a time-out, the last first.
+    probes: ArrayVec<Position, 2>,
     /// We went back for a missing response, and later ones may still arrive.
     gap_handled: bool,
-    /// The peer may be one that, like Soft-RoCE, acknowledges only on request.
-    always_ask: bool,
-    loss: Option<Loss>,
-    retry: Retry,
+    /// RNR NAKs since the last progress. After one, a single packet is out until it is acknowledged.
+    rnr_naks: u8,
+    rnr_until: Option<Time>,
+}
+
+/// Names a packet: its request's number and first PSN, and its own PSN.
+#[derive(Clone, Copy, Debug, Default)]
+struct Position {
+    request: u64,
+    first: Psn,
+    psn: Psn,
+}
+
+/// What `count` PSNs of a request cost the window, from its `index`th on.
+#[inline]
+fn cost(wqe: &SendWqe, mtu: u32, index: u32, count: u32) -> u32 {
+    let last = wqe.len.saturating_sub((index + count - 1) * mtu).min(mtu);
+    (count - 1) * packet_cost(mtu) + packet_cost(last)
+}
+
+/// How many PSNs the packet at `index` of a request takes.
+#[inline]
+fn span(wqe: &SendWqe, mtu: u32, index: u32) -> u32 {
+    if !matches!(wqe.wr.operation, Operation::Read { .. }) {
+        return 1;
+    }
+    let piece = packet_count(READ_PIECE_BYTES, mtu).min(READ_PIECE_PACKETS);
+    (piece - index % piece).min(psn_count(wqe, mtu) - index)
 }
 
 /// Whether the request needs a response of its own, for which no later ACK can stand in.
@@ -62,6 +100,7 @@ impl Requester {
             next: psn,
             next_new: psn,
             cursor_psn: psn,
+            timer: RetryTimer::new(psn.get()),
             ..Self::default()
         }
     }
@@ -72,25 +111,19 @@ impl Requester {
 
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.retry.deadline()
+        let lease = self.window.as_ref().map_or(Time::NEVER, WindowShare::deadline);
+        self.rnr_until.unwrap_or(self.timer.deadline()).min(lease)
     }
 
-    /// A probe is not counted, so that a dead QP holds up no other.
-    #[inline]
-    pub fn in_flight(&self) -> u32 {
-        if self.probing { 0 } else { self.next.since(self.unacked) }
-    }
-
-    #[inline]
-    pub fn take_loss(&mut self) -> Option<Loss> {
-        self.loss.take()
+    /// The QP's peer has changed, in SQD.
+    pub fn leave_window(&mut self) {
+        self.window = None;
     }
 
     pub fn is_drained(&self, sq: &SendQueue) -> bool {
         sq.head() >= self.begun
     }
 
-    /// Returns whether the window or the link held back packets that are ready.
     #[inline]
     pub fn transmit(
         &mut self,
@@ -98,39 +131,78 @@ impl Requester {
         sq: &mut SendQueue,
         to: &Connection,
         now: Time,
-        mut window: Window,
-        out: &mut impl Outlet,
-    ) -> bool {
-        self.retry.lossless = window.lossless;
-        while self.may_send(qp, sq) {
-            if self.probing {
-                window.packets = 1;
-            } else if window.packets == 0 {
-                return true;
-            }
-            match self.step(qp, sq, to, &mut window, out) {
-                Ok(true) => self.retry.start(now, &qp.attr),
-                Ok(false) => _ = self.acknowledge(qp, sq, self.unacked, now),
-                Err(None) => return true,
-                Err(Some(failure)) => {
-                    self.doomed = Some((self.cursor, failure));
+        cx: &mut impl Context,
+    ) -> Transmit {
+        if sq.head() == sq.tail() && self.window.as_ref().is_none_or(WindowShare::is_idle) {
+            return Transmit::Done;
+        }
+        let next_cost = self.next_cost(qp, sq);
+        let window = self.window.get_or_insert_with(|| WindowShare::new(&to.path, cx));
+        let mut allowance = window.allowance(self.in_flight, next_cost, &mut self.timer);
+        if self.since_ack_request > 0 && self.in_flight > 0 {
+            // Only a packet that asks for an ACK frees the window again.
+            allowance = allowance.max(next_cost);
+        }
+        let (ack_every, mut refused) = (window.size() / 4, None);
+        let mut outcome = Transmit::More;
+        for _ in 0..TURN {
+            let (request, sent) = if let Some(&probe) = self.probes.last() {
+                (probe.request, self.send_probe(qp, sq, to, probe, cx))
+            } else if !self.may_send(qp, sq) {
+                outcome = Transmit::Done;
+                break;
+            } else if let cost = self.next_cost(qp, sq)
+                && cost > allowance
+            {
+                (outcome, refused) = (Transmit::Done, Some(cost));
+                break;
+            } else {
+                (self.cursor, self.step(qp, sq, to, (&mut allowance, ack_every), now, cx))
+            };
+            match sent {
+                Ok(()) => {}
+                Err(NotSent::Blocked) => {
+                    outcome = Transmit::Blocked;
+                    break;
+                }
+                Err(NotSent::Failed(error)) => {
+                    self.doomed = Some((request, error));
+                    self.probes.clear();
                     self.acknowledge(qp, sq, self.unacked, now);
                 }
             }
         }
-        false
+        if self.in_flight == 0 && refused.is_some() {
+            // It has gone back, and waits for the window rather than for the peer.
+            self.timer.pause();
+        } else if self.unacked != self.next_new && self.rnr_until.is_none() {
+            self.timer.start(now, timeouts::limit(&qp.attr));
+        }
+        if let Some(window) = &mut self.window {
+            window.update(self.in_flight, refused, &self.timer, now);
+        }
+        outcome
+    }
+
+    /// Of the next packet, or of the first response to it.
+    #[inline]
+    fn next_cost(&self, qp: &Qp, sq: &SendQueue) -> u32 {
+        if self.cursor == sq.tail() {
+            return 0;
+        }
+        cost(sq.wqe(self.cursor), qp.attr.mtu(), self.next.since(self.cursor_psn), 1)
     }
 
     /// Whether the protocol allows the next step.
     #[inline]
     fn may_send(&self, qp: &Qp, sq: &SendQueue) -> bool {
         let is_new = self.cursor == self.begun;
-        let outstanding = self.next.since(self.unacked);
+
         if self.cursor == sq.tail()
             || !(qp.state() == QpState::Rts || (qp.state() == QpState::Sqd && !is_new))
             || self.doomed.as_ref().is_some_and(|&(number, _)| number == self.cursor)
-            || self.retry.is_waiting_for_receiver()
-            || outstanding >= if self.probing { 1 } else { MAX_IN_FLIGHT }
+            || self.rnr_until.is_some()
+            || (self.rnr_naks > 0 && self.next != self.unacked)
         {
             return false;
         }
@@ -144,57 +216,78 @@ impl Requester {
         !awaits_response(wqe) || self.awaited.len() < qp.attr.max_rd_atomic.max(1).into()
     }
 
-    /// Sends a packet (true) or passes a local operation (false). `Err(None)`: the link is full.
+    /// Sends the next packet, or passes a local operation.
     #[inline]
     fn step(
         &mut self,
-        qp: &Qp,
-        sq: &SendQueue,
+        qp: &mut Qp,
+        sq: &mut SendQueue,
         to: &Connection,
-        window: &mut Window,
-        out: &mut impl Outlet,
-    ) -> Result<bool, Option<Failure>> {
+        (allowance, ack_every): (&mut u32, u32),
+        now: Time,
+        cx: &mut impl Context,
+    ) -> Result<(), NotSent<WrError>> {
         let (wqe, payload, mtu) = (sq.wqe(self.cursor), sq.payload(self.cursor), qp.attr.mtu());
         if self.cursor == self.begun {
-            outbound::begin(qp, wqe, payload)?;
+            exec::begin_request(qp, wqe, payload, mtu).map_err(NotSent::Failed)?;
             self.begun += 1;
         }
         let (index, total) = (self.next.since(self.cursor_psn), psn_count(wqe, mtu));
         if total == 0 {
             self.cursor += 1;
-            return Ok(false);
+            self.acknowledge(qp, sq, self.unacked, now);
+            return Ok(());
         }
-        let mut count = 1;
-        if matches!(wqe.wr.operation, Operation::Read { .. }) {
-            let piece = packet_count(READ_PIECE_BYTES, mtu).min(READ_PIECE_PACKETS);
-            count = (piece - index % piece).min(total - index);
-        }
-        let (is_last, is_awaited) = (index + count == total, awaits_response(wqe));
-        let is_resend = self.next != self.next_new;
-
+        let count = span(wqe, mtu, index);
+        let (is_last, is_awaited, cost) =
+            (index + count == total, awaits_response(wqe), cost(wqe, mtu, index, count));
+        let asks = is_last
+            || is_awaited
+            || self.rnr_naks > 0
+            || *allowance < cost + packet_cost(mtu)
+            || self.since_ack_request + cost >= ack_every;
         let mut segment = Segment::new(Service::Rc, to, wqe, self.next, index * mtu, count * mtu);
-        segment.headers.ack_request = is_awaited
-            || window.packets <= count
-            || self.since_ack_request + 1 >= window.ack_every
-            || (is_last && (qp.is_signaled(wqe) || is_resend || self.always_ask));
-        segment.send(qp, &to.path, payload, out).map_err(Failure::of)?;
+        segment.headers.ack_request = asks;
+        segment.send(qp, &to.path, payload, cx)?;
 
-        self.since_ack_request =
-            if segment.headers.ack_request { 0 } else { self.since_ack_request + 1 };
-        window.packets = window.packets.saturating_sub(count);
-        self.next = self.next + count;
-        if is_resend {
-            Counter::Retransmits.increment();
+        self.since_ack_request = if asks { 0 } else { self.since_ack_request + cost };
+        (*allowance, self.in_flight) = (allowance.saturating_sub(cost), self.in_flight + cost);
+        self.newest = Position { request: self.cursor, first: self.cursor_psn, psn: self.next };
+        if self.next != self.next_new {
+            qp.count(Counter::Retransmits);
         } else {
-            self.next_new = self.next;
+            self.next_new = self.next + count;
+            if asks && self.timed.is_none() {
+                (self.timed, self.is_ambiguous) = (Some((self.next, now)), false);
+            }
         }
+        self.next = self.next + count;
         if is_awaited {
             self.awaited.push_back(self.next);
         }
         if is_last {
             (self.cursor, self.cursor_psn) = (self.cursor + 1, self.next);
         }
-        Ok(true)
+        Ok(())
+    }
+
+    #[cold]
+    fn send_probe(
+        &mut self,
+        qp: &Qp,
+        sq: &SendQueue,
+        to: &Connection,
+        Position { request, first, psn }: Position,
+        cx: &mut impl Context,
+    ) -> Result<(), NotSent<WrError>> {
+        let (wqe, mtu, index) = (sq.wqe(request), qp.attr.mtu(), psn.since(first));
+        let mut segment =
+            Segment::new(Service::Rc, to, wqe, psn, index * mtu, span(wqe, mtu, index) * mtu);
+        segment.headers.ack_request = true;
+        segment.send(qp, &to.path, sq.payload(request), cx)?;
+        qp.count(Counter::Retransmits);
+        self.probes.pop();
+        Ok(())
     }
 
     #[inline]
@@ -215,7 +308,7 @@ impl Requester {
         if !self.acknowledge(qp, sq, through, now) {
             // It passes over a response that is missing: an implied NAK (IBTA 9.7.5.2.5).
             if !std::mem::replace(&mut self.gap_handled, true) {
-                self.go_back_for_gap(qp, sq, now);
+                self.go_back_for_gap(sq, now);
             }
             return;
         }
@@ -225,13 +318,13 @@ impl Requester {
         let (peer, peer_qp) = (to.path.envelope.dst, to.dest_qp.get());
         let refused = |status, what| {
             let reason = format_args!("QP {peer_qp:#x} at {peer} {what}; its own log says more");
-            Err(Failure::new(status, reason))
+            Err(WrError::new(status, reason))
         };
         let outcome = match syndrome {
             _ if !is_ack => self.take_response(qp, sq, arrival, now),
             Syndrome::Ack => Ok(()),
             Syndrome::Rnr(code) => self.wait_for_receiver(qp, sq, to, code, now),
-            Syndrome::Nak(Nak::Sequence) => return self.go_back_for_gap(qp, sq, now),
+            Syndrome::Nak(Nak::Sequence) => return self.go_back_for_gap(sq, now),
             Syndrome::Nak(Nak::InvalidRequest) => refused(
                 Status::RemoteInvalidRequest,
                 format_args!(
@@ -260,7 +353,7 @@ impl Requester {
         sq: &mut SendQueue,
         arrival: &Arrival<'_>,
         now: Time,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), WrError> {
         let (wqe, mtu) = (sq.wqe(sq.head()), qp.attr.mtu());
         let offset = self.unacked.since(self.head_psn) * mtu;
         let original = arrival.headers.operand.to_ne_bytes();
@@ -277,7 +370,7 @@ impl Requester {
                 roce::Operation::AtomicAck,
             ) => (original[..].into(), 8),
             (_, other) => {
-                return Err(Failure::new(
+                return Err(WrError::new(
                     Status::BadResponse,
                     format_args!("the answer is a {other:?}"),
                 ));
@@ -288,11 +381,10 @@ impl Requester {
             let reason = format_args!(
                 "a response has {len} bytes instead of {expected}; our path MTU is {mtu}, is the peer's?"
             );
-            return Err(Failure::new(Status::BadResponse, reason));
+            return Err(WrError::new(Status::BadResponse, reason));
         }
-        let placed = qp.pd.keys().scatter(sq.payload(sq.head()).sges(), offset.into(), data);
-        placed.map_err(|denial| Failure::new(Status::LocalProtection, denial))?;
-        self.advance(self.unacked + 1, now);
+        sq.payload(sq.head()).write(&qp.pd, offset, data)?;
+        self.advance(wqe, mtu, 1, now);
         self.acknowledge(qp, sq, self.unacked, now);
         Ok(())
     }
@@ -309,7 +401,7 @@ impl Requester {
                 let end = self.head_psn + psn_count(wqe, qp.attr.mtu());
                 let step = through.since(self.unacked).min(end.since(self.unacked));
                 if step > 0 && !awaits_response(wqe) {
-                    self.advance(self.unacked + step, now);
+                    self.advance(wqe, qp.attr.mtu(), step, now);
                 }
                 if self.unacked == end {
                     self.head_psn = end;
@@ -323,29 +415,41 @@ impl Requester {
         if self.cursor < sq.head() || self.next.precedes(self.unacked) {
             self.go_back(sq);
         }
-        if self.unacked != self.next_new {
-            self.retry.start(now, &qp.attr);
-        }
+
         self.unacked == through
     }
 
+    /// The next `count` PSNs, which are of `wqe`, have been answered.
     #[inline]
-    fn advance(&mut self, unacked: Psn, now: Time) {
-        (self.unacked, self.probing, self.gap_handled) = (unacked, false, false);
-        if self.awaited.front().is_some_and(|&end| !unacked.precedes(end)) {
+    fn advance(&mut self, wqe: &SendWqe, mtu: u32, count: u32, now: Time) {
+        let cost = cost(wqe, mtu, self.unacked.since(self.head_psn), count);
+        (self.unacked, self.in_flight) =
+            (self.unacked + count, self.in_flight.saturating_sub(cost));
+        if self.awaited.front().is_some_and(|&end| !self.unacked.precedes(end)) {
             self.awaited.pop_front();
         }
-        self.retry.progress(now);
+        if let Some((_, sent_at)) = self.timed.take_if(|(psn, _)| psn.precedes(self.unacked)) {
+            if self.is_ambiguous {
+                self.timer.guess(now - sent_at)
+            } else {
+                self.timer.measure(now - sent_at)
+            }
+        }
+        (self.gap_handled, self.rnr_naks, self.rnr_until) = (false, 0, None);
+        self.probes.clear();
+        self.timer.progress();
     }
 
     fn go_back(&mut self, sq: &SendQueue) {
         (self.next, self.cursor, self.cursor_psn) = (self.unacked, sq.head(), self.head_psn);
+        (self.in_flight, self.timed) = (0, None);
         self.awaited.clear();
+        self.probes.clear();
     }
 
-    fn go_back_for_gap(&mut self, qp: &Qp, sq: &SendQueue, now: Time) {
-        self.loss = Some(Loss::Gap);
-        self.retry.hasten(now, &qp.attr);
+    fn go_back_for_gap(&mut self, sq: &SendQueue, now: Time) {
+        self.timer.on_loss();
+        self.window.as_ref().inspect(|window| window.on_loss(&self.timer, now));
         self.go_back(sq);
     }
 
@@ -356,33 +460,47 @@ impl Requester {
         to: &Connection,
         code: u8,
         now: Time,
-    ) -> Result<(), Failure> {
-        Counter::RnrNaksReceived.increment();
-        if self.retry.is_waiting_for_receiver() {
+    ) -> Result<(), WrError> {
+        qp.count(Counter::RnrNaksReceived);
+        if self.rnr_until.is_some() {
             return Ok(());
         }
-        self.probing = true;
         self.go_back(sq);
-        if self.retry.receiver_not_ready(now, code, &qp.attr) {
+        self.timer.progress();
+        (self.rnr_naks, self.rnr_until) =
+            (self.rnr_naks.saturating_add(1), Some(now + timeouts::rnr_wait(code)));
+        if qp.attr.rnr_retry == RNR_RETRY_FOREVER || self.rnr_naks <= qp.attr.rnr_retry {
             return Ok(());
         }
         let (peer, peer_qp, tries) = (to.path.envelope.dst, to.dest_qp.get(), qp.attr.rnr_retry);
         let reason =
             format_args!("QP {peer_qp:#x} at {peer} has no receive posted; rnr_retry is {tries}");
-        Err(Failure::new(Status::RnrRetryExceeded, reason))
+        Err(WrError::new(Status::RnrRetryExceeded, reason))
     }
 
-    pub fn expire(&mut self, qp: &mut Qp, sq: &mut SendQueue, to: &Connection, now: Time) {
-        match self.retry.expire(now, &qp.attr) {
+    /// Silence proves no loss, so a time-out does not go back. It sends the oldest and the newest
+    /// packet again, and the responder's NAK tells whether more are missing.
+    pub fn expire(
+        &mut self,
+        qp: &mut Qp,
+        sq: &mut SendQueue,
+        to: &Connection,
+        now: Time,
+        cx: &impl Context,
+    ) {
+        self.rnr_until.take_if(|until| *until <= now);
+        let process = (to.path.envelope.dst, to.path.slot.map(Process::InSlot));
+        match self.timer.expire(now, timeouts::limit(&qp.attr), process, cx) {
             None => {}
-            Some(Expiry::RnrOver) => self.retry.start(now, &qp.attr),
             Some(Expiry::Resend) => {
-                Counter::Timeouts.increment();
-                if !self.probing {
-                    self.loss = Some(Loss::Silence);
+                qp.count(Counter::Timeouts);
+                let oldest =
+                    Position { request: sq.head(), first: self.head_psn, psn: self.unacked };
+                let newest = Some(self.newest).filter(|newest| oldest.psn.precedes(newest.psn));
+                if self.next != self.unacked {
+                    self.probes = newest.into_iter().chain([oldest]).collect();
                 }
-                (self.probing, self.always_ask, self.gap_handled) = (true, true, false);
-                self.go_back(sq);
+                (self.is_ambiguous, self.gap_handled) = (true, false);
             }
             Some(Expiry::GiveUp { after }) => {
                 let (peer, peer_qp) = (to.path.envelope.dst, to.dest_qp.get());
@@ -391,7 +509,7 @@ impl Requester {
                      in RTR or RTS, connected to us and expecting that PSN?",
                     self.unacked.get()
                 );
-                fail(qp, sq, &Failure::new(Status::RetryExceeded, reason));
+                fail(qp, sq, &WrError::new(Status::RetryExceeded, reason));
             }
         }
     }
@@ -399,8 +517,8 @@ impl Requester {
 
 /// Ends the oldest request with an error, which takes the QP to the error state.
 #[cold]
-fn fail(qp: &mut Qp, sq: &mut SendQueue, failure: &Failure) {
-    let Failure { status, reason } = failure;
+fn fail(qp: &mut Qp, sq: &mut SendQueue, failure: &WrError) {
+    let WrError { status, reason } = failure;
     qp.explain(sq.wqe(sq.head()).wr.wr_id, *status, format_args!("{reason}"));
     qp.enter_error();
     sq.complete(qp, *status);

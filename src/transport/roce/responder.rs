@@ -1,18 +1,17 @@
 //! The RC responder (IBTA 9.7.4 and 9.7.5): executes requests in PSN order, each once, and
 //! answers them.
 
-use super::inbound::{Inbound, Refusal, check_qp_access};
+use super::inbound::{Inbound, Refusal, range_of};
 use super::outbound::packet_count;
 use super::{Arrival, Connection};
-use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::settings::Limits;
 use crate::memory::Source;
-use crate::transport::{AckDelay, NotSent, Outlet};
-use crate::verbs::{Access, Accessor, Qp};
+use crate::transport::{Context, NotSent, TURN, Transmit};
+use crate::verbs::exec::{self, Atomic, Range};
+use crate::verbs::{Access, Qp, Remote};
 use crate::wire::roce::{self, Headers, Nak, Opcode, Operation, Position, Psn, Service, Syndrome};
 use std::collections::VecDeque;
-use std::sync::atomic::{self, Ordering::SeqCst};
 
 /// The most reads and atomics that a requester can have outstanding.
 const DEPTH: usize = Limits::HIGHEST.max_rd_atomic as usize;
@@ -25,9 +24,7 @@ const FLUSH_WHOLE_REGION: u32 = 0x10;
 enum Reply {
     /// What is left of a read. A flush and an atomic write are answered as empty reads.
     Read {
-        address: u64,
-        key: u32,
-        len: u32,
+        rest: Range,
         first: bool,
     },
     Atomic {
@@ -38,7 +35,7 @@ enum Reply {
     Refused(Nak),
 }
 
-const EMPTY_READ: Reply = Reply::Read { address: 0, key: 0, len: 0, first: true };
+const EMPTY_READ: Reply = Reply::Read { rest: Range { key: 0, address: 0, len: 0 }, first: true };
 
 /// A reply that has yet to leave.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +58,10 @@ enum Told {
 
 #[derive(Debug, Default)]
 pub struct Responder {
-    pub ack: AckDelay,
+    /// An ACK leaves when the packets at hand end.
+    owes_ack: bool,
+    /// The packets at hand have made it send a whole turn of replies.
+    has_had_turn: bool,
     /// How many messages were executed.
     msn: u32,
     /// In PSN order. An ACK or a NAK waits behind them.
@@ -80,39 +80,58 @@ impl Responder {
         inbound: &mut Inbound,
         to: &Connection,
         arrival: &Arrival<'_>,
-        now: Time,
-        out: &mut impl Outlet,
+        cx: &mut impl Context,
     ) {
         let psn = arrival.headers.psn;
-        if self.must_reply_before(arrival.headers, inbound.expected) {
-            let _ = self.transmit(qp, inbound, to, now, out);
+        qp.hold_reports();
+        if self.must_reply_before(qp, arrival.headers, inbound.expected) {
+            self.reply_early(qp, inbound, to, cx);
             if !qp.state().receives() {
                 return;
             }
         }
         if psn == inbound.expected {
-            match self.execute(qp, inbound, arrival, now) {
+            match self.execute(qp, inbound, arrival) {
                 Ok(()) => (self.told, self.nak) = (Told::Nothing, None),
                 Err(refusal) => self.refuse(qp, inbound, to, psn, &refusal),
             }
         } else if psn.precedes(inbound.expected) {
             self.repeat(qp, inbound.expected, arrival.headers);
         } else {
+            qp.count(Counter::OutOfSequencePackets);
             self.report_gap(inbound.expected, psn);
         }
         if self.nak.is_some() || self.replies.len() >= DEPTH {
-            let _ = self.transmit(qp, inbound, to, now, out);
+            self.reply_early(qp, inbound, to, cx);
+        }
+    }
+
+    fn reply_early(
+        &mut self,
+        qp: &mut Qp,
+        inbound: &Inbound,
+        to: &Connection,
+        cx: &mut impl Context,
+    ) {
+        if !self.has_had_turn {
+            self.has_had_turn = self.transmit(qp, inbound, to, cx) == Transmit::More;
+            // A later ACK that finds no room must not hold up what this one has acknowledged.
+            self.release_reports(qp, cx);
+            qp.hold_reports();
         }
     }
 
     /// Replies leave together when the packets at hand end. But a read's data is fetched as it
-    /// leaves and must not show later writes, and a duplicate would cancel them.
+    /// leaves and must not show later writes, and a duplicate would cancel them. And a completion
+    /// should not wait for a later read.
     #[inline]
-    fn must_reply_before(&self, next: &Headers, expected: Psn) -> bool {
+    fn must_reply_before(&self, qp: &Qp, next: &Headers, expected: Psn) -> bool {
         let is_read = |queued: &Queued| matches!(queued.reply, Reply::Read { .. });
-        !self.replies.is_empty()
-            && (next.psn != expected
-                || next.opcode.operation != Operation::Read && self.replies.iter().any(is_read))
+        match next.opcode.operation {
+            _ if next.psn != expected => !self.replies.is_empty(),
+            Operation::Read => self.owes_ack && qp.held_reports() > 0,
+            _ => self.replies.iter().any(is_read),
+        }
     }
 
     #[inline]
@@ -121,13 +140,12 @@ impl Responder {
         qp: &mut Qp,
         inbound: &mut Inbound,
         arrival: &Arrival<'_>,
-        now: Time,
     ) -> Result<(), Refusal> {
         let headers = arrival.headers;
         let mut psns = 1;
         if matches!(headers.opcode.operation, Operation::Send | Operation::Write) {
             inbound.accept(qp, arrival)?;
-            self.ack.owe(now, headers.ack_request, headers.opcode.position.is_last());
+            self.owes_ack |= headers.ack_request || headers.opcode.position.is_last();
         } else {
             if !inbound.is_between_messages() {
                 return Err(Refusal::invalid("a read or an atomic interrupts a message"));
@@ -140,7 +158,7 @@ impl Responder {
             }
             let reply = one_sided(qp, headers, arrival.payload)?;
             match reply {
-                Reply::Read { len, .. } => psns = packet_count(len, qp.attr.mtu()),
+                Reply::Read { rest, .. } => psns = packet_count(rest.len, qp.attr.mtu()),
                 Reply::Refused(_) => {}
                 Reply::Atomic { original } => {
                     if self.atomics.len() == DEPTH {
@@ -155,7 +173,7 @@ impl Responder {
                 reply,
             });
             // The reply acknowledges all before it.
-            self.ack.sent(now);
+            self.owes_ack &= qp.held_reports() > 0;
         }
         inbound.expected = headers.psn + psns;
         self.msn = self.msn.wrapping_add(headers.opcode.position.is_last().into());
@@ -173,7 +191,7 @@ impl Responder {
     ) {
         let syndrome = match refusal {
             Refusal::NoReceive => {
-                Counter::RnrNaksSent.increment();
+                qp.count(Counter::RnrNaksSent);
                 self.told = Told::NotReady;
                 Syndrome::Rnr(qp.attr.min_rnr_timer)
             }
@@ -187,13 +205,11 @@ impl Responder {
 
     /// Answers a duplicate without changing anything (IBTA 9.7.5.1.4).
     fn repeat(&mut self, qp: &Qp, expected: Psn, headers: &Headers) {
-        Counter::DuplicatePackets.increment();
+        qp.count(Counter::DuplicatePackets);
         let psn = headers.psn;
         let reply = match headers.opcode.operation {
             Operation::Send | Operation::Write => {
-                if headers.ack_request {
-                    self.ack.owe_now();
-                }
+                self.owes_ack |= headers.ack_request;
                 None
             }
             Operation::Read => {
@@ -212,7 +228,7 @@ impl Responder {
             _ => Some(EMPTY_READ),
         };
         if let Some(reply) = reply {
-            // The requester has gone back, and will ask again for all that follows.
+            // The requester asks again for all that follows, if it lacks that too.
             self.replies.retain(|queued| queued.psn.precedes(psn));
             if self.replies.len() < DEPTH {
                 self.replies.push_back(Queued { psn, msn: self.msn, reply });
@@ -222,7 +238,6 @@ impl Responder {
 
     /// One NAK for a gap, and another if the requester has gone back and left the same gap.
     fn report_gap(&mut self, expected: Psn, arrived: Psn) {
-        Counter::OutOfSequencePackets.increment();
         match self.told {
             Told::NotReady => return,
             Told::Missing(latest) if latest.precedes(arrived) => {}
@@ -231,40 +246,51 @@ impl Responder {
         self.told = Told::Missing(arrived);
     }
 
+    /// Lets the program see its completions and events, if their ACK or NAK has been sent.
     #[inline]
-    pub fn has_due(&self, now: Time) -> bool {
-        self.ack.deadline() <= now || self.nak.is_some() || !self.replies.is_empty()
+    pub fn release_reports(&self, qp: &mut Qp, cx: &mut impl Context) {
+        if !self.owes_ack && self.nak.is_none() {
+            if qp.held_reports() > 0 {
+                cx.flush();
+            }
+            qp.release_reports();
+        }
     }
 
-    /// Sends what is due, until the link is full.
+    #[inline]
     pub fn transmit(
         &mut self,
         qp: &mut Qp,
         inbound: &Inbound,
         to: &Connection,
-        now: Time,
-        out: &mut impl Outlet,
-    ) -> Result<(), NotSent> {
+        cx: &mut impl Context,
+    ) -> Transmit {
+        self.has_had_turn = false;
+        let mut turn = 0..TURN;
         while let Some(&queued @ Queued { psn, msn, .. }) = self.replies.front() {
-            match queued.send(qp, to, out) {
+            if turn.next().is_none() {
+                return Transmit::More;
+            }
+            match queued.send(qp, to, cx) {
                 Ok(Some(reply)) => self.replies[0] = Queued { psn: psn + 1, msn, reply },
                 Ok(None) => _ = self.replies.pop_front(),
-                Err(NotSent::Denied(denial)) => {
+                Err(NotSent::Failed(error)) => {
                     // The region went away in the middle of the read.
                     self.replies.clear();
-                    self.refuse(qp, &mut Inbound::default(), to, psn, &Refusal::access(denial));
+                    qp.hold_reports();
+                    self.refuse(qp, &mut Inbound::default(), to, psn, &error.into());
                 }
-                Err(blocked) => return Err(blocked),
+                Err(NotSent::Blocked) => return Transmit::Blocked,
             }
         }
-        let ack =
-            (self.ack.deadline() <= now).then_some((inbound.expected.previous(), Syndrome::Ack));
+        let ack = self.owes_ack.then_some((inbound.expected.previous(), Syndrome::Ack));
         if let Some((psn, syndrome)) = self.nak.or(ack) {
-            send_ack(syndrome, psn, self.msn, to, out)?;
-            self.nak = None;
-            self.ack.sent(now);
+            if send_ack::<()>(syndrome, psn, self.msn, to, cx).is_err() {
+                return Transmit::Blocked;
+            }
+            (self.nak, self.owes_ack) = (None, false);
         }
-        Ok(())
+        Transmit::Done
     }
 }
 
@@ -274,20 +300,24 @@ fn response(operation: Operation, to: &Connection, psn: Psn, msn: u32) -> Header
 
 /// Sends a response that has no payload.
 #[inline]
-fn send_bare(headers: &Headers, to: &Connection, out: &mut impl Outlet) -> Result<(), NotSent> {
-    out.send(&to.path, headers.emit(0, &mut [0; roce::MAX_HEADERS_LEN]), 0, |_| Ok(()))
+fn send_bare<E>(
+    headers: &Headers,
+    to: &Connection,
+    cx: &mut impl Context,
+) -> Result<(), NotSent<E>> {
+    cx.send(&to.path, headers.emit(0, &mut [0; roce::MAX_HEADERS_LEN]), 0, |_| Ok(()))
 }
 
 /// Sends an ACK or a NAK.
 #[inline]
-fn send_ack(
+fn send_ack<E>(
     syndrome: Syndrome,
     psn: Psn,
     msn: u32,
     to: &Connection,
-    out: &mut impl Outlet,
-) -> Result<(), NotSent> {
-    send_bare(&Headers { syndrome, ..response(Operation::Ack, to, psn, msn) }, to, out)
+    cx: &mut impl Context,
+) -> Result<(), NotSent<E>> {
+    send_bare(&Headers { syndrome, ..response(Operation::Ack, to, psn, msn) }, to, cx)
 }
 
 impl Queued {
@@ -296,42 +326,30 @@ impl Queued {
         self,
         qp: &Qp,
         to: &Connection,
-        out: &mut impl Outlet,
-    ) -> Result<Option<Reply>, NotSent> {
+        cx: &mut impl Context,
+    ) -> Result<Option<Reply>, NotSent<exec::Error>> {
         let Self { psn, msn, reply } = self;
         let mut buffer = [0; roce::MAX_HEADERS_LEN];
         match reply {
             Reply::Atomic { original } => {
                 let headers =
                     Headers { operand: original, ..response(Operation::AtomicAck, to, psn, msn) };
-                send_bare(&headers, to, out).map(|()| None)
+                send_bare(&headers, to, cx).map(|()| None)
             }
-            Reply::Refused(nak) => send_ack(Syndrome::Nak(nak), psn, msn, to, out).map(|()| None),
-            Reply::Read { address, key, len, first } => {
-                let part = len.min(qp.attr.mtu());
+            Reply::Refused(nak) => send_ack(Syndrome::Nak(nak), psn, msn, to, cx).map(|()| None),
+
+            Reply::Read { rest, first } => {
+                let part = Range { len: rest.len.min(qp.attr.mtu()), ..rest };
                 let mut headers = response(Operation::ReadResponse, to, psn, msn);
-                headers.opcode.position = Position::new(first, part == len);
-                let by = Accessor { qp: qp.number, job: None };
-                out.send(
-                    &to.path,
-                    headers.emit(part as usize, &mut buffer),
-                    part as usize,
-                    |dest| {
-                        if part == 0 {
-                            return Ok(());
-                        }
-                        let (range, copy) =
-                            ((address, part.into()), |data: Source<'_>| dest.copy_from(data));
-                        qp.pd.keys().read_remote(key.into(), range, Access::REMOTE_READ, by, copy)
-                    },
-                )?;
-                let address = address.wrapping_add(part.into());
-                Ok((part < len).then(|| Reply::Read {
-                    address,
-                    key,
-                    len: len - part,
-                    first: false,
-                }))
+                headers.opcode.position = Position::new(first, part.len == rest.len);
+                let len = part.len as usize;
+                cx.send(&to.path, headers.emit(len, &mut buffer), len, |dest| match len {
+                    0 => Ok(()),
+                    _ => exec::read(qp, None, part, |data| dest.copy_from(data)),
+                })?;
+                let address = rest.address.wrapping_add(part.len.into());
+                let rest = Range { address, len: rest.len - part.len, ..rest };
+                Ok((rest.len > 0).then_some(Reply::Read { rest, first: false }))
             }
         }
     }
@@ -339,68 +357,34 @@ impl Queued {
 
 /// Checks and carries out a request that has a reply of its own.
 fn one_sided(qp: &Qp, headers: &Headers, payload: Source<'_>) -> Result<Reply, Refusal> {
-    let Headers { address, rkey, operand, compare, .. } = *headers;
-    let on_word = |needed: Access, action: &dyn Fn(&atomic::AtomicU64) -> u64| {
-        let by = check_qp_access(qp, needed)?;
-        let misaligned =
-            || Refusal::invalid(format_args!("{address:#x} is not aligned for an atomic"));
-        if !address.is_multiple_of(8) {
-            return Err(misaligned());
+    let Headers { address, rkey, operand, compare, word, .. } = *headers;
+    let execute = |atomic| exec::atomic(qp, None, Remote { address, key: rkey.into() }, atomic);
+    Ok(match headers.opcode.operation {
+        Operation::Read => read(qp, headers)?,
+        Operation::FetchAdd => Reply::Atomic { original: execute(Atomic::FetchAdd(operand))? },
+        Operation::CompareSwap => {
+            Reply::Atomic { original: execute(Atomic::CompareSwap { compare, swap: operand })? }
         }
-        let original = qp.pd.keys().write_remote(rkey.into(), (address, 8), needed, by, |dest| {
-            dest.into_atomic().map(action)
-        });
-        original.map_err(Refusal::access)?.ok_or_else(misaligned)
-    };
-    let atomic = |original| Reply::Atomic { original };
-    match headers.opcode.operation {
-        Operation::Read => read(qp, headers),
-        Operation::FetchAdd => {
-            on_word(Access::REMOTE_ATOMIC, &|word| word.fetch_add(operand, SeqCst)).map(atomic)
-        }
-        Operation::CompareSwap => on_word(Access::REMOTE_ATOMIC, &|word| {
-            let (Ok(original) | Err(original)) =
-                word.compare_exchange(compare, operand, SeqCst, SeqCst);
-            original
-        })
-        .map(atomic),
         Operation::AtomicWrite if (headers.length, payload.len()) == (8, 8) => {
             let mut value = [0; 8];
             payload.read_start(&mut value);
-            on_word(Access::REMOTE_WRITE, &|word| word.swap(u64::from_ne_bytes(value), SeqCst))
-                .map(|_| EMPTY_READ)
+            execute(Atomic::Write(u64::from_ne_bytes(value)))?;
+            EMPTY_READ
         }
-        Operation::Flush => flush(qp, headers),
-        other => Err(Refusal::invalid(format_args!("a {other:?} with {} bytes", payload.len()))),
-    }
+        Operation::Flush => {
+            let is_global = word & 0xf == FLUSH_GLOBAL;
+            let needed = if is_global { Access::FLUSH_GLOBAL } else { Access::FLUSH_PERSISTENT };
+            exec::flush(qp, range_of(headers), needed, word & FLUSH_WHOLE_REGION != 0)?;
+            EMPTY_READ
+        }
+        other => {
+            return Err(Refusal::invalid(format_args!("a {other:?} with {} bytes", payload.len())));
+        }
+    })
 }
 
 fn read(qp: &Qp, headers: &Headers) -> Result<Reply, Refusal> {
-    let Headers { address, rkey: key, length: len, .. } = *headers;
-    let by = check_qp_access(qp, Access::REMOTE_READ)?;
-    if len > qp.pd.adapter().limits.max_msg_size {
-        return Err(Refusal::invalid(format_args!("a read of {len} bytes exceeds max_msg_sz")));
-    }
-    if len > 0 {
-        let keys = qp.pd.keys();
-        keys.read_remote(key.into(), (address, len.into()), Access::REMOTE_READ, by, |_| ())
-            .map_err(Refusal::access)?;
-    }
-    Ok(Reply::Read { address, key, len, first: true })
-}
-
-/// Earlier writes are already in memory, so a flush to global visibility is a fence.
-fn flush(qp: &Qp, headers: &Headers) -> Result<Reply, Refusal> {
-    let needed = if headers.word & 0xf == FLUSH_GLOBAL {
-        Access::FLUSH_GLOBAL
-    } else {
-        Access::FLUSH_PERSISTENT
-    };
-    let by = check_qp_access(qp, needed)?;
-    let (keys, key) = (qp.pd.keys(), headers.rkey.into());
-    let whole = keys.remote_extent(key).filter(|_| headers.word & FLUSH_WHOLE_REGION != 0);
-    let range = whole.unwrap_or((headers.address, headers.length.into()));
-    keys.read_remote(key, range, needed, by, |_| ()).map_err(Refusal::access)?;
-    atomic::fence(SeqCst);
-    Ok(EMPTY_READ)
+    let rest = range_of(headers);
+    exec::read(qp, None, rest, |_| ())?;
+    Ok(Reply::Read { rest, first: true })
 }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::transport::sim::{Datagram, Faults, Host, Network};
 use crate::verbs::{Access, Completion, CompletionOpcode, Mr, MrSpec, Remote};
-use crate::verbs::{SendFlags, Status, Target};
+use crate::verbs::{Operation, SendFlags, Status, Target};
 use proptest::prelude::*;
 use std::time::Duration;
 
@@ -17,7 +17,6 @@ struct Pair {
     network: Network,
     hosts: [Host; 2],
     qps: [RoceQp; 2],
-    window: u32,
 }
 
 impl Pair {
@@ -28,7 +27,8 @@ impl Pair {
         let psn = 0xff_ffff - network.random.u32(..200);
         let qps = [0, 1].map(|side| {
             let init = hosts[side].qp_init(kind, REQUESTS as u32);
-            let mut qp = RoceQp::new(Qp::new(10 + side as u32, init).unwrap()).unwrap();
+            let mut qp = RoceQp::new(Qp::new(init).unwrap()).unwrap();
+            assert!(qp.qp.take_number(10 + side as u32));
             let mut attr = QpAttr {
                 state: QpState::Rts,
                 path_mtu: QpAttr::mtu_code(MTU as u32),
@@ -49,7 +49,8 @@ impl Pair {
             qp.modify((attr, Some(peer.unwrap())), AttrMask::RQ_PSN | AttrMask::SQ_PSN);
             qp
         });
-        Self { window: network.random.u32(1..100), network, hosts, qps }
+        network.capacity = network.random.u32(..200_000);
+        Self { network, hosts, qps }
     }
 
     fn post(&mut self, side: usize, wr_id: usize, operation: Operation, len: usize) {
@@ -62,7 +63,7 @@ impl Pair {
             target: Target::Connected,
         };
         self.qps[side].post(&wr, Data::Sges(&sges)).unwrap();
-        self.qps[side].posted();
+        self.qps[side].posted(0);
     }
 
     fn post_receive(&mut self, side: usize, cell: usize) {
@@ -70,11 +71,13 @@ impl Pair {
         self.qps[side].qp.post_receive(cell as u64, &[sge]).unwrap();
     }
 
-    fn deliver(&mut self, Datagram { envelope, bytes }: &Datagram) {
-        let (headers, range) = Headers::parse(bytes, bytes.len()).unwrap();
-        let arrival = Arrival { envelope, headers: &headers, payload: bytes[range].into(), len: 0 };
-        let qp = &mut self.qps[headers.dest_qp.get() as usize - 10];
-        qp.receive(&arrival, self.network.now, &mut self.network);
+    fn deliver(&mut self, datagram: &Datagram) {
+        let number = roce::dest_qp(&datagram.bytes).unwrap().get();
+        self.qps[number as usize - 10].handle_packet(
+            &datagram.packet(),
+            self.network.now,
+            &mut self.network,
+        );
     }
 
     /// Runs until nothing is left to happen, or `limit` has passed.
@@ -85,20 +88,8 @@ impl Pair {
             while let Some(datagram) = self.network.receive() {
                 self.deliver(&datagram);
             }
-            let mut next = Time::NEVER;
-            for qp in &mut self.qps {
-                qp.expire(now);
-                let packets = self.window.saturating_sub(qp.in_flight());
-                let window = Window { packets, ack_every: self.window / 4, lossless: false };
-                let held_back = (qp.send_requests(now, window, &mut self.network) && packets > 0)
-                    | qp.send_responses(now, &mut self.network);
-                next = next.min(if held_back {
-                    now + Duration::from_micros(1)
-                } else {
-                    qp.deadline()
-                });
-            }
-            next = next.min(self.network.next_arrival());
+            let next = self.qps.each_mut().map(|qp| self.network.drive(qp));
+            let next = next[0].min(next[1]).min(self.network.next_arrival());
             if next > end {
                 return;
             }
@@ -168,7 +159,7 @@ fn reliable_run(seed: u64, faults: Faults) {
     for (host, at, data) in contents {
         assert!(pair.hosts[host].read(at, data.len()) == data, "host {host} differs at {at}");
     }
-    assert_eq!(pair.qps.each_ref().map(RoceQp::deadline), [Time::NEVER; 2]);
+    assert_eq!(pair.qps.each_ref().map(RoceQp::poll_timeout), [Time::NEVER; 2]);
 }
 
 proptest! {
@@ -249,7 +240,7 @@ fn a_write_past_the_region_changes_nothing_and_fails_both_ends() {
 fn a_read_does_not_see_the_write_that_arrives_with_it() {
     let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
     let remote = pair.hosts[1].remote(0);
-    pair.window = 8;
+
     pair.hosts[1].write(0, &[1; 8]);
     pair.hosts[0].write(2 * CELL, &[2; 8]);
     pair.post(0, 0, Operation::Read { remote }, 8);
@@ -265,7 +256,7 @@ fn a_read_does_not_see_the_write_that_arrives_with_it() {
 fn replies_that_leave_together_each_count_their_own_message() {
     let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
     let remote = pair.hosts[1].remote(0);
-    pair.window = 8;
+
     pair.post(0, 0, Operation::FetchAdd { remote, add: 1 }, 8);
     pair.post(0, 1, Operation::Read { remote }, 8);
     pair.post(0, 2, Operation::Read { remote }, 8);
@@ -314,7 +305,7 @@ fn a_repeated_read_whose_region_has_gone_fails_only_if_its_answer_was_lost() {
 fn nothing_is_executed_behind_a_read_whose_region_has_gone() {
     let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
     let (region, remote) = readable_region(&pair.hosts[1]);
-    pair.window = 8;
+
     pair.hosts[0].write(CELL, &[2; 8]);
     pair.post(0, 0, Operation::Read { remote }, 8);
     pair.post(0, 1, Operation::Write { remote: pair.hosts[1].remote(0), immediate: None }, 8);

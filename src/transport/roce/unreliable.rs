@@ -1,29 +1,37 @@
-//! UC and UD (IBTA 9.8): a send completes when it has left, and what cannot be received is
+//! UC and UD (IBTA 9.8): a send completes when its link has it, and what cannot be received is
 //! dropped without a word to the sender.
 
-use super::inbound::{Inbound, Refusal};
-use super::outbound::{self, Failure, Segment, psn_count};
+use super::inbound::{self, Inbound, Refusal};
+use super::outbound::{Segment, psn_count};
 use super::{Arrival, Connection};
+use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::{debug, warning};
-use crate::transport::Outlet;
-use crate::verbs::{Completion, CompletionFlags, Qp, QpState, SendQueue, Status, Target};
+use crate::memory::Source;
+use crate::transport::NotSent;
+use crate::transport::pacer::Verdict;
+use crate::transport::{Context, Path, Peer, TURN, Transmit, packet_cost};
+use crate::verbs::exec::{self, Delivery, WrError};
+use crate::verbs::{Qp, QpState, SendQueue, Status, Target};
 use crate::wire::ip::Protocol;
-use crate::wire::roce::{Psn, Qpn, Service};
+use crate::wire::roce::{self, Headers, Opcode, Operation, Psn, Qpn, Service};
+use std::sync::Arc;
 
 /// In a request's Q_Key: use the QP's own instead (IBTA 10.2.5).
 const OWN_QKEY: u32 = 1 << 31;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Sender {
     psn: Psn,
     /// How many packets of the oldest request have left.
     sent: u32,
+    /// Where the last packet went.
+    peer: Option<Arc<Peer>>,
 }
 
 impl Sender {
     pub fn starting_at(psn: Psn) -> Self {
-        Self { psn, sent: 0 }
+        Self { psn, sent: 0, peer: None }
     }
 
     pub fn next_psn(&self) -> Psn {
@@ -34,27 +42,26 @@ impl Sender {
         self.sent == 0
     }
 
-    /// Sends up to `limit` packets; returns whether more are ready.
     pub fn transmit(
         &mut self,
         qp: &mut Qp,
         sq: &mut SendQueue,
         to: Option<&Connection>,
-        mut limit: u32,
-        out: &mut impl Outlet,
-    ) -> bool {
+        now: Time,
+        cx: &mut impl Context,
+    ) -> Transmit {
+        let mut turn = 0..TURN;
         while sq.head() != sq.tail()
             && (qp.state() == QpState::Rts || (qp.state() == QpState::Sqd && self.sent > 0))
         {
-            if limit == 0 {
-                return true;
+            if turn.next().is_none() {
+                return Transmit::More;
             }
-            limit -= 1;
-            let status = match self.step(qp, sq, to, out) {
+            let status = match self.step(qp, sq, to, now, cx) {
                 Ok(false) => continue,
                 Ok(true) => Status::Success,
-                Err(None) => return true,
-                Err(Some(Failure { status, reason })) => {
+                Err(NotSent::Blocked) => return Transmit::Blocked,
+                Err(NotSent::Failed(WrError { status, reason })) => {
                     qp.explain(sq.wqe(sq.head()).wr.wr_id, status, format_args!("{reason}"));
                     // Only the send queue stops (IBTA 10.3.1.6).
                     qp.attr.state = QpState::Sqe;
@@ -64,37 +71,38 @@ impl Sender {
             self.sent = 0;
             sq.complete(qp, status);
         }
-        false
+        Transmit::Done
     }
 
-    /// Sends a packet; returns whether that ends the request. `Err(None)`: the link is full.
+    /// Sends a packet; returns whether that ends the request.
     fn step(
         &mut self,
         qp: &Qp,
         sq: &SendQueue,
         to: Option<&Connection>,
-        out: &mut impl Outlet,
-    ) -> Result<bool, Option<Failure>> {
+        now: Time,
+        cx: &mut impl Context,
+    ) -> Result<bool, NotSent<WrError>> {
         let (wqe, payload, mtu) = (sq.wqe(sq.head()), sq.payload(sq.head()), qp.attr.mtu());
         if self.sent == 0 {
-            outbound::begin(qp, wqe, payload)?;
+            exec::begin_request(qp, wqe, payload, mtu).map_err(NotSent::Failed)?;
         }
         let total = psn_count(wqe, mtu);
         if total == 0 {
             return Ok(true);
         }
-        let (segment, path) = match (wqe.wr.target, to) {
+        let (mut segment, path) = match (wqe.wr.target, to) {
             (_, Some(to)) => {
                 (Segment::new(Service::Uc, to, wqe, self.psn, self.sent * mtu, mtu), to.path)
             }
             (Target::Datagram { .. }, _) if total > 1 => {
                 let reason =
                     format_args!("{} bytes; a datagram has at most the MTU, {mtu}", wqe.len);
-                return Err(Some(Failure::new(Status::LocalLength, reason)));
+                return Err(NotSent::Failed(WrError::new(Status::LocalLength, reason)));
             }
             (Target::Datagram { pd, .. }, _) if pd != qp.pd.id() => {
                 let reason = "its AH is of another PD than the QP";
-                return Err(Some(Failure::new(Status::LocalQpOperation, reason)));
+                return Err(NotSent::Failed(WrError::new(Status::LocalQpOperation, reason)));
             }
             (Target::Datagram { vector, qpn, qkey, .. }, _)
                 if vector.protocol == Protocol::Roce =>
@@ -106,12 +114,58 @@ impl Sender {
                 (segment, to.path)
             }
             _ => {
-                return Err(Some(Failure::new(Status::LocalQpOperation, "its AH has no RoCE GID")));
+                return Err(NotSent::Failed(WrError::new(
+                    Status::LocalQpOperation,
+                    "its AH has no RoCE GID",
+                )));
             }
         };
-        segment.send(qp, &path, payload, out).map_err(Failure::of)?;
+        let peer =
+            self.peer.take().filter(|peer| peer.is_at(&path)).unwrap_or_else(|| cx.peer(&path));
+        let (pacer, cost) = (&self.peer.insert(peer).pacer, packet_cost(wqe.len.min(mtu)));
+        let verdict = pacer.lock().admit(qp.number, cost, now);
+        if verdict == Verdict::Wait {
+            return Err(NotSent::Blocked);
+        }
+        segment.headers.set_marked(verdict == Verdict::SendMarked);
+        segment.send_after(qp, &path, payload, cx, || {
+            pacer.lock().sent((qp.number, self.psn), cost, verdict, now)
+        })?;
         (self.psn, self.sent) = (self.psn + 1, self.sent + 1);
         Ok(self.sent == total)
+    }
+}
+
+/// The marks that have arrived and whose answers have not left. See [`crate::transport::pacer`].
+#[derive(Default)]
+pub struct MarkAnswers(Vec<(Path, Qpn, Psn)>);
+
+impl MarkAnswers {
+    const MAX: usize = 256;
+
+    /// Tells a sender how far we have read, if it asks.
+    #[inline]
+    pub fn answer(&mut self, arrival: &Arrival<'_>, sender: Qpn, cx: &mut impl Context) {
+        if arrival.headers.is_marked() && sender.slot().is_some() {
+            let path = Path { envelope: arrival.envelope.answer(), slot: sender.slot() };
+            let answer = (path, sender, arrival.headers.psn);
+            if !Self::send(answer, cx) && self.0.len() < Self::MAX {
+                self.0.push(answer);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn transmit(&mut self, cx: &mut impl Context) -> Transmit {
+        self.0.retain(|&answer| !Self::send(answer, cx));
+        if self.0.is_empty() { Transmit::Done } else { Transmit::Blocked }
+    }
+
+    fn send((path, sender, psn): (Path, Qpn, Psn), cx: &mut impl Context) -> bool {
+        let headers =
+            Headers::new(Opcode::only(Service::Cnp, Operation::Notification), sender, psn);
+        cx.send_bytes(&path, headers.emit(0, &mut [0; roce::MAX_HEADERS_LEN]), Source::EMPTY)
+            .is_ok()
     }
 }
 
@@ -120,7 +174,7 @@ pub fn receive_connected(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'
     let (psn, is_first) = (arrival.headers.psn, arrival.headers.opcode.position.is_first());
     let in_order = std::mem::replace(&mut inbound.expected, psn + 1) == psn;
     if !in_order {
-        Counter::OutOfSequencePackets.increment();
+        qp.count(Counter::OutOfSequencePackets);
     }
     if is_first || !in_order {
         inbound.abandon_message();
@@ -136,30 +190,21 @@ pub fn receive_connected(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'
 pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_>) {
     let Arrival { envelope, headers, payload, len } = *arrival;
     if headers.qkey != qp.attr.qkey {
-        Counter::QkeyViolations.increment();
+        qp.count(Counter::QkeyViolations);
         let (number, from, theirs, ours) = (qp.number, envelope.src, headers.qkey, qp.attr.qkey);
         return warning!(
             "QP {number:#x} drops a datagram from {from}: its Q_Key is {theirs:#x}, ours {ours:#x}"
         );
     }
-    let grh = envelope.grh(len);
-    // The payload goes first, since its length check covers both.
-    let placed = inbound
-        .claim_receive(qp)
-        .and_then(|()| inbound.fill_receive(qp, grh.len() as u32, payload))
-        .and_then(|()| inbound.fill_receive(qp, 0, grh[..].into()));
-    if let Err(refusal) = placed {
-        return refuse(qp, inbound, arrival, &refusal);
+    let (grh, receive) = (envelope.grh(len), &mut inbound.receive);
+    let total = (grh.len() + payload.len()) as u32;
+    let placed = (receive.store(qp, grh.len() as u32, payload, total.into()))
+        .and_then(|()| receive.store(qp, 0, grh[..].into(), total.into()));
+    if let Err(error) = placed {
+        return refuse(qp, inbound, arrival, &error.into());
     }
-    let completion = Completion {
-        byte_len: (grh.len() + payload.len()) as u32,
-        src_qp: headers.src_qp.get(),
-        flags: CompletionFlags::GRH,
-        // Mellanox NICs give the packet's type here on RoCE, and UCX relies on it.
-        sl: if envelope.src.is_ipv4() { 2 } else { 1 },
-        ..Completion::default()
-    };
-    inbound.complete(qp, headers, completion);
+    let delivery = inbound::delivery(headers, total, headers.src_qp.get());
+    receive.complete(qp, Delivery { grh_is_ipv4: Some(envelope.src.is_ipv4()), ..delivery });
 }
 
 /// Only a fault of our own receive harms the QP.
@@ -168,14 +213,14 @@ fn refuse(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_>, refusal: &R
     let (number, from) = (qp.number, arrival.envelope.src);
     match refusal {
         Refusal::NoReceive => {
-            Counter::NoReceiveDrops.increment();
+            qp.count(Counter::NoReceiveDrops);
             debug!("QP {number:#x} drops a message from {from}: no receive is posted");
         }
         Refusal::Error(violation) if violation.status.is_some() => {
             inbound.fail(qp, from, violation)
         }
         Refusal::Error(violation) => {
-            Counter::RefusedRequests.increment();
+            qp.count(Counter::RefusedRequests);
             warning!("QP {number:#x} drops a message from {from}: {}", violation.reason);
         }
     }

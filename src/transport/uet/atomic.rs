@@ -3,14 +3,13 @@
 
 use super::channel::Reply;
 use super::message::number_of;
-use super::placement::{Refusal, accessor, response};
+use super::placement::{Refusal, response};
 use super::qps::Qps;
 use crate::memory::Source;
-use crate::verbs::Access;
+use crate::verbs::{Remote, exec};
 use crate::wire::uet::Ses;
 use crate::wire::uet::atomic::{self, Atomic};
 use crate::wire::uet::ses::{self, Opcode, ReturnCode};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub fn execute(
     request: &ses::Request,
@@ -22,23 +21,13 @@ pub fn execute(
         return Err(ReturnCode::INITIATOR_ERROR.into());
     }
     let ses::Request { message_id, job_id, key, buffer_offset: address, length, .. } = *request;
-    let (ru, access) = (&qps[qps.addressed(number_of(request), job_id)?], Access::REMOTE_ATOMIC);
-    let by = accessor(ru, access, job_id)?;
+    let qp = &qps[qps.addressed(number_of(request), job_id)?].qp;
     // One byte more, so that a payload that is too long stays so.
-    let atomic = Atomic::parse(payload.read_start(&mut [0; atomic::MAX_LEN + 1]), length)?;
-
-    let apply = |word: &AtomicU64| match atomic {
-        Atomic::Sum(add) => Ok(word.fetch_add(add, SeqCst)),
-        Atomic::SwapIfEqual { compare, swap } => {
-            word.compare_exchange(compare, swap, SeqCst, SeqCst)
-        }
+    let atomic = match Atomic::parse(payload.read_start(&mut [0; atomic::MAX_LEN + 1]), length)? {
+        Atomic::Sum(add) => exec::Atomic::FetchAdd(add),
+        Atomic::SwapIfEqual { compare, swap } => exec::Atomic::CompareSwap { compare, swap },
     };
-    let outcome = ru
-        .qp
-        .pd
-        .keys()
-        .write_remote(key, (address, 8), access, by, |dest| dest.into_atomic().map(apply))?;
-    let (Ok(original) | Err(original)) = outcome.ok_or(ReturnCode::ATOMIC_UNALIGNED)?;
+    let original = exec::atomic(qp, Some(job_id), Remote { address, key }, atomic)?;
     if request.opcode == Opcode::ATOMIC {
         return Ok(Reply::Plain(response(request, ReturnCode::OK, generation)));
     }

@@ -6,7 +6,7 @@ use super::{Blocked, Io, MAX_ACK_DATA, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::memory::Source;
-use crate::transport::{AckDelay, Outlet, Path};
+use crate::transport::{Context, Path};
 use crate::wire::ip::{ECN_CAPABLE, ECN_CE, Envelope};
 use crate::wire::uet::pds::{self, ControlKind, Destination, Mode, NackCode, Subject};
 use crate::wire::uet::ses::{self, ResponseOpcode, ReturnCode};
@@ -54,8 +54,8 @@ pub fn nominal_size(envelope: &Envelope, len: usize) -> u32 {
 }
 
 /// Sends headers alone. If the link has no room, that is one more loss.
-pub fn send_bare(out: &mut impl Outlet, path: &Path, pds: &Pds, ses: &Ses) {
-    let _ = out.send_bytes(path, &uet::headers(pds, ses), Source::from(&[][..]));
+pub fn send_bare(cx: &mut impl Context, path: &Path, pds: &Pds, ses: &Ses) {
+    let _ = cx.send_bytes(path, &uet::headers(pds, ses), Source::EMPTY);
 }
 
 /// `ids` are ours, or 0 if we have no PDC, and the peer's.
@@ -99,9 +99,12 @@ pub struct Channel {
     pub local_id: u16,
     pub remote_id: Option<u16>,
     pub inbound: Inbound,
-    pub ack: AckDelay,
+    /// An ACK leaves when the packets at hand end.
+    pub owes_ack: bool,
     /// What the next ACK names.
     owed: Option<(Cause, Ses)>,
+    /// ACKs that no later one can stand in for, and that the link had no room for.
+    unsent: Vec<(Cause, Ses)>,
     /// Whether ACKs ask the initiator to close the PDC.
     pub wants_close: bool,
     /// When the peer was last heard, or the silence began to matter.
@@ -117,11 +120,18 @@ impl Channel {
             local_id: 0,
             remote_id: None,
             inbound: Inbound::new(start),
-            ack: AckDelay::default(),
+            owes_ack: false,
             owed: None,
+            unsent: Vec::new(),
             wants_close: false,
             heard_at: now,
         }
+    }
+
+    /// Where its packets go, once it is known which process that is.
+    #[inline]
+    pub fn known_path(&self) -> Option<&Path> {
+        self.remote_id.map(|_| &self.path)
     }
 
     pub fn establish(&mut self, remote_id: u16) {
@@ -164,7 +174,7 @@ impl Channel {
         (path, Pds::Request(request))
     }
 
-    pub fn send_control(&self, kind: ControlKind, psn: Psn, payload: u32, out: &mut impl Outlet) {
+    pub fn send_control(&self, kind: ControlKind, psn: Psn, payload: u32, cx: &mut impl Context) {
         let Some(remote_id) = self.remote_id else { return };
         let control = pds::Control {
             kind,
@@ -178,7 +188,7 @@ impl Channel {
             destination: Destination::Pdc(remote_id),
             payload,
         };
-        send_bare(out, &self.path, &Pds::Control(control), &Ses::None);
+        send_bare(cx, &self.path, &Pds::Control(control), &Ses::None);
     }
 
     /// After a time-out: asks again for results whose ACKs were lost.
@@ -186,32 +196,34 @@ impl Channel {
         &self,
         outbound: &Outbound<T>,
         message_id: impl Fn(T) -> u16,
-        out: &mut impl Outlet,
+        cx: &mut impl Context,
     ) {
         const AT_ONCE: usize = 16;
         let mut awaiting = outbound.awaiting_results().take(AT_ONCE).peekable();
         if awaiting.peek().is_some() {
-            self.send_control(ControlKind::CLEAR, Psn(0), outbound.clear_psn().0, out);
+            self.send_control(ControlKind::CLEAR, Psn(0), outbound.clear_psn().0, cx);
         }
         for (psn, content) in awaiting {
-            self.send_control(ControlKind::ACK_REQUEST, psn, message_id(content).into(), out);
+            self.send_control(ControlKind::ACK_REQUEST, psn, message_id(content).into(), cx);
         }
     }
 
-    pub fn send_nack(&self, cause: &Cause, code: NackCode, out: &mut impl Outlet) {
+    pub fn send_nack(&self, cause: &Cause, code: NackCode, cx: &mut impl Context) {
         let payload = if self.mode == Mode::Rod { self.inbound.expected().0 } else { 0 };
         let nack = nack(cause, code, self.ids(), payload);
-        send_bare(out, &self.path_with(cause.entropy), &nack, &Ses::None);
+        send_bare(cx, &self.path_with(cause.entropy), &nack, &Ses::None);
     }
 
     /// Whether a packet is new and may be executed. A duplicate is answered here.
     #[inline]
-    pub fn admit(&mut self, cause: &Cause, message_id: u16, io: &mut Io<impl Outlet>) -> bool {
+    pub fn admit(&mut self, cause: &Cause, message_id: u16, io: &mut Io<impl Context>) -> bool {
         match self.inbound.novelty(cause.psn) {
             Novelty::BeyondWindow => false,
             Novelty::Duplicate => {
-                Counter::DuplicatePackets.increment();
+                io.cx.count(Counter::DuplicatePackets);
                 if cause.retransmitted {
+                    // The original's ACK goes first, or the sender would take it for lost.
+                    let _ = self.send_owed_ack(io);
                     self.repeat_response(cause, message_id, io);
                 }
                 false
@@ -219,7 +231,7 @@ impl Channel {
             Novelty::New => {
                 self.heard_at = io.now;
                 if cause.psn != self.inbound.expected() {
-                    Counter::OutOfSequencePackets.increment();
+                    io.cx.count(Counter::OutOfSequencePackets);
                 }
                 if self.inbound.must_report_before(cause.psn) {
                     let _ = self.send_owed_ack(io);
@@ -229,8 +241,8 @@ impl Channel {
         }
     }
 
-    /// Records a packet that was admitted and executed. `asked` and `ends_message` are as for
-    /// [`AckDelay::owe`].
+    /// Records a packet that was admitted and executed. It is acknowledged if it has `asked`
+    /// for that, ends a message or fills a gap.
     #[inline]
     pub fn accept(
         &mut self,
@@ -238,16 +250,22 @@ impl Channel {
         len: usize,
         reply: Reply,
         (asked, ends_message): (bool, bool),
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) {
+        let fills_gap = self.inbound.has_gap() && cause.psn == self.inbound.expected();
         self.inbound.arrive(cause.psn, nominal_size(&self.path.envelope, len));
         match reply {
+            // The sender learns from the flags of a packet's own ACK. And behind a guaranteed
+            // response, nothing else tells its result.
+            Reply::Plain(response)
+                if cause.retransmitted || cause.ecn_marked || self.inbound.has_guaranteed() =>
+            {
+                self.send_own_ack(cause, response, io)
+            }
             Reply::Plain(response) => {
                 self.owed = Some((cause, response));
-                self.ack.owe(io.now, asked, ends_message);
-                // The sender learns from the flags of a packet's own ACK.
-                let is_flagged = cause.retransmitted || cause.ecn_marked;
-                if is_flagged || self.inbound.has_coalesced_enough(asked) {
+                self.owes_ack |= asked || ends_message || fills_gap;
+                if self.inbound.has_coalesced_enough(asked) {
                     let _ = self.send_owed_ack(io);
                 }
             }
@@ -259,7 +277,7 @@ impl Channel {
     }
 
     /// Handles the control packets that mean the same at both ends.
-    pub fn on_control(&mut self, control: &pds::Control, cause: Cause, io: &mut Io<impl Outlet>) {
+    pub fn on_control(&mut self, control: &pds::Control, cause: Cause, io: &mut Io<impl Context>) {
         match control.kind {
             ControlKind::NOOP | ControlKind::NEGOTIATION | ControlKind::CLOSE_REQUEST => {
                 if self.admit(&cause, 0, io) {
@@ -268,7 +286,7 @@ impl Channel {
             }
             ControlKind::ACK_REQUEST => match self.inbound.novelty(cause.psn) {
                 Novelty::Duplicate => self.repeat_response(&cause, control.payload as u16, io),
-                _ => self.send_nack(&cause, NackCode::NOT_RECEIVED, io.out),
+                _ => self.send_nack(&cause, NackCode::NOT_RECEIVED, io.cx),
             },
             ControlKind::CLEAR => {
                 let (clear_psn, before) = (Psn(control.payload), self.inbound.cack());
@@ -283,20 +301,20 @@ impl Channel {
                 let state = Some(self.inbound.state_from(Psn(control.payload), &cause, io.now));
                 let ack = plain_ack(&cause, self.inbound.cack(), self.ids());
                 let ack = Pds::Ack(pds::Ack { subject, state, ..ack });
-                send_bare(io.out, &self.path_with(cause.entropy), &ack, &Ses::None);
+                send_bare(io.cx, &self.path_with(cause.entropy), &ack, &Ses::None);
             }
-            _ => Counter::MalformedPackets.increment(),
+            _ => io.cx.count(Counter::MalformedPackets),
         }
     }
 
     /// Answers the Close that ends the PDC.
-    pub fn confirm_close(&self, cause: &Cause, out: &mut impl Outlet) {
+    pub fn confirm_close(&self, cause: &Cause, cx: &mut impl Context) {
         let ack = Pds::Ack(plain_ack(cause, cause.psn, self.ids()));
-        send_bare(out, &self.path_with(cause.entropy), &ack, &Ses::None);
+        send_bare(cx, &self.path_with(cause.entropy), &ack, &Ses::None);
     }
 
     /// Asks the initiator to close the PDC as soon as it can.
-    pub fn request_close(&mut self, io: &mut Io<impl Outlet>) {
+    pub fn request_close(&mut self, io: &mut Io<impl Context>) {
         self.wants_close = true;
         let cause = Cause {
             psn: self.inbound.cack(),
@@ -310,16 +328,37 @@ impl Channel {
     }
 
     #[inline]
-    pub fn send_owed_ack(&mut self, io: &mut Io<impl Outlet>) -> Result<(), Blocked> {
-        let Some((cause, response)) = self.owed else { return Ok(()) };
-        self.send_ack(&cause, &response, io).inspect_err(|_| self.ack.owe_now())
+    pub fn send_owed_ack(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
+        if let Some((cause, response)) = self.owed {
+            self.send_ack(&cause, &response, io).inspect_err(|_| self.owes_ack = true)?;
+        }
+        if self.unsent.is_empty() { Ok(()) } else { self.send_unsent_acks(io) }
+    }
+
+    #[cold]
+    fn send_unsent_acks(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
+        let mut unsent = std::mem::take(&mut self.unsent);
+        unsent.retain(|(cause, response)| self.send_ack(cause, response, io).is_err());
+        self.owes_ack = !unsent.is_empty();
+        if self.owes_ack {
+            self.unsent = unsent;
+            return Err(Blocked);
+        }
+        Ok(())
     }
 
     /// Sends the response of a packet that has arrived, or a default one if it was not kept.
-    fn repeat_response(&mut self, cause: &Cause, message_id: u16, io: &mut Io<impl Outlet>) {
+    fn repeat_response(&mut self, cause: &Cause, message_id: u16, io: &mut Io<impl Context>) {
         if self.inbound.cack().since(cause.psn) <= WINDOW as i32 {
             self.heard_at = io.now;
-            let _ = self.send_ack(cause, &default_response(message_id), io);
+            self.send_own_ack(*cause, default_response(message_id), io);
+        }
+    }
+
+    fn send_own_ack(&mut self, cause: Cause, response: Ses, io: &mut Io<impl Context>) {
+        if self.send_ack(&cause, &response, io).is_err() && self.unsent.len() < WINDOW as usize {
+            self.unsent.push((cause, response));
+            self.owes_ack = true;
         }
     }
 
@@ -329,7 +368,7 @@ impl Channel {
         &mut self,
         cause: &Cause,
         response: &Ses,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) -> Result<(), Blocked> {
         let kept = self.inbound.guaranteed(cause.psn);
         let ack = pds::Ack {
@@ -342,10 +381,9 @@ impl Channel {
             kept.map_or((response, &[][..]), |kept| (&kept.response, &kept.data));
         let header = uet::headers(&Pds::Ack(ack), response);
         let path = self.path_with(cause.entropy);
-        io.out.send_bytes(&path, &header, data.into()).map_err(|_| Blocked)?;
+        io.cx.send_bytes(&path, &header, data.into()).map_err(|_| Blocked)?;
         self.inbound.reported();
-        self.owed = None;
-        self.ack.sent(io.now);
+        (self.owed, self.owes_ack) = (None, !self.unsent.is_empty());
         Ok(())
     }
 }

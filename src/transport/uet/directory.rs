@@ -3,6 +3,8 @@
 
 use crate::host::clock::Time;
 use crate::host::sync::Mutex;
+use crate::host::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use crate::host::tuning::PDC_RECLAIM;
 use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use crate::wire::uet::pds::{self, Destination};
@@ -11,15 +13,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::task::Waker;
 
 /// The most PDCs that peers can have open with one process.
 const MAX_TARGETS: usize = 1 << 14;
 /// How many ended PDCs are remembered, so that a late copy of a first packet is not executed again.
 const REMEMBERED: usize = 4096;
-/// How often a process that is out of ids tries to free some.
-pub const RECLAIM_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What the SYN packets of one PDC have in common. The start PSN tells a restarted initiator from
 /// its predecessor.
@@ -52,6 +51,8 @@ pub struct Directory {
     records: Mutex<Records>,
     /// How many PDCs have ended. While that stays the same, so does the endpoint of an id.
     endings: AtomicU64,
+    /// How often the endpoints were asked to close PDCs.
+    shortages: AtomicU64,
 }
 
 struct Records {
@@ -64,6 +65,8 @@ struct Records {
     ended_in_order: VecDeque<Opening>,
     /// The peer for which ids last ran out, and when.
     shortage: Option<(IpAddr, Time)>,
+    /// Of the endpoints that have had a PDC.
+    wakers: FxHashMap<u16, Waker>,
 }
 
 impl Directory {
@@ -76,8 +79,9 @@ impl Directory {
             ended: FxHashSet::default(),
             ended_in_order: VecDeque::new(),
             shortage: None,
+            wakers: FxHashMap::default(),
         });
-        Self { records, endings: AtomicU64::new(0) }
+        Self { records, endings: AtomicU64::new(0), shortages: AtomicU64::new(0) }
     }
 
     pub fn endpoint_with_id(&self, peer: IpAddr, id: u16) -> Option<u16> {
@@ -99,8 +103,10 @@ impl Directory {
         endpoint: u16,
         peer: IpAddr,
         opening: Option<Opening>,
+        waker: &Waker,
     ) -> Option<u16> {
         let records = &mut *self.records.lock();
+        records.wakers.insert(endpoint, waker.clone());
         if opening.is_some() && records.by_opening.len() == MAX_TARGETS {
             return None;
         }
@@ -135,18 +141,22 @@ impl Directory {
         self.records.lock().ended.contains(opening)
     }
 
-    /// An endpoint has no id for `peer`. Returns whether it is time to have PDCs closed.
-    pub(super) fn report_shortage(&self, peer: IpAddr, now: Time) -> bool {
-        let shortage = &mut self.records.lock().shortage;
-        let is_due = shortage.is_none_or(|(_, since)| now >= since + RECLAIM_INTERVAL);
-        if is_due {
-            *shortage = Some((peer, now));
+    /// An endpoint has no id for `peer`. Now and then, this has all of them close their PDCs with it.
+    pub(super) fn report_shortage(&self, peer: IpAddr, now: Time) {
+        let records = &mut *self.records.lock();
+        if records.shortage.is_none_or(|(_, since)| now >= since + PDC_RECLAIM) {
+            records.shortage = Some((peer, now));
+            self.shortages.fetch_add(1, SeqCst);
+            records.wakers.values().for_each(Waker::wake_by_ref);
         }
-        is_due
     }
 
-    /// The peer for which ids last ran out.
-    pub fn shortage(&self) -> Option<IpAddr> {
-        self.records.lock().shortage.map(|(peer, _)| peer)
+    /// The peer for which ids have run out since `seen` was last brought up to date.
+    #[inline]
+    pub(super) fn new_shortage(&self, seen: &mut u64) -> Option<IpAddr> {
+        let count = self.shortages.load(SeqCst);
+        (std::mem::replace(seen, count) != count)
+            .then(|| self.records.lock().shortage)?
+            .map(|(peer, _)| peer)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Config, Directory, Endpoint, Finder, QpKey, addressee};
 use crate::host::clock::Time;
+use crate::transport::Transport;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
 use crate::verbs::*;
@@ -110,15 +111,14 @@ impl Peers for Pair {
         if let Some(id) = uet::pds::named_pdc(packet.head) {
             assert_eq!(found, endpoint.table.find(packet.envelope.src, id).map(|_| PID));
         }
-        endpoint.receive(&packet, network.now, network);
+        endpoint.handle_packet(&packet, network.now, network);
     }
 
     fn run(&mut self, network: &mut Network) -> Time {
-        let turns = self.ends.iter_mut().map(|(endpoint, _)| {
-            endpoint.run(network.now, network);
-            endpoint.deadline()
-        });
-        turns.fold(Time::NEVER, Time::min)
+        self.ends
+            .iter_mut()
+            .map(|(endpoint, _)| network.drive(endpoint))
+            .fold(Time::NEVER, Time::min)
     }
 }
 

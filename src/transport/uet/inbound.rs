@@ -1,15 +1,12 @@
 //! The receiving half of one direction of a PDC: which PSNs have arrived, which responses are
 //! guaranteed, and the ACK that is owed.
 
-use std::collections::VecDeque;
-
-use crate::host::clock::Time;
-
-use arrayvec::ArrayVec;
-
 use super::{MAX_ACK_DATA, WINDOW};
+use crate::host::clock::Time;
 use crate::wire::uet::pds::{self, AckState};
 use crate::wire::uet::{Psn, Ses};
+use arrayvec::ArrayVec;
+use std::collections::VecDeque;
 
 const SACK_BITS: i32 = 64;
 /// An ACK does not wait for the end of a batch after this many packets, nor after this many bytes
@@ -83,6 +80,10 @@ impl Inbound {
             Some(first) if self.expected.is_after(first.psn) => first.psn - 1,
             _ => self.expected - 1,
         }
+    }
+
+    pub fn has_guaranteed(&self) -> bool {
+        !self.guaranteed.is_empty()
     }
 
     pub fn has_gap(&self) -> bool {

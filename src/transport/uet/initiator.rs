@@ -5,11 +5,14 @@ use super::channel::{Arrival, Channel, Reply, nominal_size};
 use super::message::{Attempt, Chunk, Failure, Message};
 use super::outbound::Outbound;
 use super::qps::{QpKey, Qps};
-use super::{Blocked, GIVE_UP, Io, WINDOW};
+use super::{Blocked, Io, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
+use crate::host::tuning::{RU_GIVE_UP, RU_RNR_FIRST, RU_RNR_GIVE_UP, RU_RNR_LONGEST, STOPPED};
 use crate::memory::{Dest, Source};
-use crate::transport::{NotSent, Outlet};
+use crate::transport::retry::{Expiry, Limit};
+use crate::transport::{Context, NotSent, Process};
+use crate::wire::Slot;
 use crate::wire::uet::pds::{self, ControlKind, Mode, NackCode, NackMeaning, Subject};
 use crate::wire::uet::ses::{self, Position, ResponseOpcode, ReturnCode};
 use crate::wire::uet::{self, Psn, Ses};
@@ -20,10 +23,7 @@ use std::time::Duration;
 const MAX_DATA_AWAITED: u32 = WINDOW / 2;
 /// Keeps message ids unique while a slow read holds up the completions behind it.
 const MAX_ACTIVE: usize = 4 * WINDOW as usize;
-const MIN_BACKOFF: Duration = Duration::from_micros(50);
-const MAX_BACKOFF: Duration = Duration::from_millis(20);
-/// How long a target may go without taking any message that it has put off.
-const RNR_PATIENCE: Duration = Duration::from_secs(5);
+const LIMIT: Limit = Limit::of(RU_GIVE_UP);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -42,6 +42,7 @@ struct PutOff {
     backoff: Duration,
     /// When the target last took a message that it had put off before.
     served_at: Time,
+    refused_at: Time,
     /// In ROD nothing may overtake them.
     blocks_others: bool,
 }
@@ -59,6 +60,8 @@ pub struct Initiator {
     data_awaited: u32,
     /// The latest PSN whose response the target keeps for us, and the last clear that we sent.
     uncleared: Option<(Psn, Psn)>,
+    /// Where the opening goes. It is looked up again after each time-out.
+    opening_slot: Option<Slot>,
 }
 
 impl Initiator {
@@ -73,6 +76,7 @@ impl Initiator {
             generation: 0,
             data_awaited: 0,
             uncleared: None,
+            opening_slot: None,
         }
     }
 
@@ -108,19 +112,27 @@ impl Initiator {
         }
     }
 
+    #[inline]
+    pub fn end_turn(&mut self, now: Time) {
+        let has_more = !self.waiting.is_empty()
+            || !self.put_off.messages.is_empty()
+            || self.active.back().is_some_and(|last| !last.attempt.all_sent);
+        self.outbound.end_turn(has_more, self.data_awaited > 0, LIMIT, now);
+    }
+
     /// Sends one packet if it can, and says whether it did anything.
     #[inline]
     pub fn send_next(
         &mut self,
         channel: &Channel,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) -> Result<bool, Blocked> {
         if self.phase == Phase::Broken {
             return Ok(false);
         }
         if let Some((psn, chunk)) = self.outbound.next_lost() {
             if self.emit(channel, psn, chunk, io)?.is_some() {
-                self.outbound.resent(psn, io.now);
+                self.outbound.resent(psn, io);
             }
             return Ok(true);
         }
@@ -215,13 +227,18 @@ impl Initiator {
         channel: &Channel,
         psn: Psn,
         chunk: Chunk,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) -> Result<Option<(u32, bool)>, Blocked> {
         let message = &mut self.active[chunk.message_id.wrapping_sub(self.first_id).into()];
         let (request, len) = message.packet(chunk);
         // Its data tells us soon enough that a read has arrived.
         let asks = (request.last && !message.is_read()) || self.outbound.needs_ack();
-        let (path, pds) = channel.request(&self.outbound, psn, asks);
+        let (mut path, pds) = channel.request(&self.outbound, psn, asks);
+        if path.slot.is_none() {
+            let look_up = || io.cx.slot_with_pid(path.envelope.dst, request.pid_on_fep);
+            self.opening_slot = self.opening_slot.or_else(look_up);
+            path.slot = self.opening_slot;
+        }
         let header = uet::headers(&pds, &Ses::Request(request));
         let fill = |dest: Dest<'_>| match message.owner {
             Some((key, place)) if len > 0 && !request.initiator_error => {
@@ -233,11 +250,11 @@ impl Initiator {
                 Ok(())
             }
         };
-        match io.out.send(&path, &header, len as usize, fill) {
+        match io.cx.send(&path, &header, len as usize, fill) {
             Ok(()) => Ok(Some((nominal_size(&path.envelope, header.len() + len as usize), asks))),
             Err(NotSent::Blocked) => Err(Blocked),
-            Err(NotSent::Denied(denial)) => {
-                message.fail(Failure::Denied(denial));
+            Err(NotSent::Failed(error)) => {
+                message.fail(Failure::Denied(error));
                 Ok(None)
             }
         }
@@ -245,12 +262,12 @@ impl Initiator {
 
     /// Lets the target forget the responses that we have. Requests do that in passing, so unless
     /// `at_leisure` this acts only when results are held up behind those responses.
-    pub fn clear(&mut self, channel: &Channel, at_leisure: bool, out: &mut impl Outlet) {
+    pub fn clear(&mut self, channel: &Channel, at_leisure: bool, cx: &mut impl Context) {
         let Some((latest, cleared)) = self.uncleared else { return };
         let clear_psn = self.outbound.clear_psn();
         if clear_psn != cleared && (at_leisure || self.outbound.awaiting_results().next().is_some())
         {
-            channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, out);
+            channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, cx);
             self.uncleared = latest.is_after(clear_psn).then_some((latest, clear_psn));
         }
     }
@@ -262,7 +279,7 @@ impl Initiator {
         channel: &Channel,
         ack: &pds::Ack,
         arrival: &Arrival<'_>,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) {
         let mut has_result = false;
         if let Subject::Packet(psn) = ack.subject
@@ -337,13 +354,14 @@ impl Initiator {
         channel: &mut Channel,
         request: &pds::Request,
         arrival: &Arrival<'_>,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) {
-        let Ses::Data(data) = arrival.ses else { return Counter::MalformedPackets.increment() };
+        let Ses::Data(data) = arrival.ses else { return io.cx.count(Counter::MalformedPackets) };
         let cause = arrival.cause(request.psn, request.retransmitted, io.now);
         if !channel.admit(&cause, data.response_id, io) {
             return;
         }
+        self.outbound.timer.progress();
         if let Some(psn) = self.take_data(data, arrival.payload, io.qps)
             && self.outbound.resolve(psn, io.now)
         {
@@ -357,13 +375,13 @@ impl Initiator {
             job_id: data.job_id,
             modified_length: data.modified_length,
         });
-        let timing = (request.ack_requested, false);
+        let timing = (request.ack_requested, self.data_awaited == 0);
         channel.accept(cause, arrival.len, Reply::Plain(response), timing, io);
         self.retire(channel, io);
     }
 
     /// Takes in a NACK of a packet that has no result.
-    pub fn on_nack(&mut self, channel: &Channel, nack: &pds::Nack, io: &mut Io<impl Outlet>) {
+    pub fn on_nack(&mut self, channel: &Channel, nack: &pds::Nack, io: &mut Io<impl Context>) {
         if nack.code.meaning() != NackMeaning::Fatal {
             return self.outbound.refuse(nack, io.now);
         }
@@ -404,7 +422,7 @@ impl Initiator {
 
     /// Completes or puts off the oldest messages, as far as they are finished.
     #[inline]
-    fn retire(&mut self, channel: &Channel, io: &mut Io<impl Outlet>) {
+    fn retire(&mut self, channel: &Channel, io: &mut Io<impl Context>) {
         while self.active.front().is_some_and(Message::is_finished)
             && let Some(mut message) = self.active.pop_front()
         {
@@ -413,9 +431,10 @@ impl Initiator {
             let put_off = &mut self.put_off;
             match message.attempt.failure {
                 Some(failure) if failure.is_put_off() && message.owner.is_some() => {
-                    Counter::RnrNaksReceived.increment();
-                    let since = put_off.served_at.max(*message.put_off_at.get_or_insert(io.now));
-                    if !failure.lacks_receive() || io.now < since + RNR_PATIENCE {
+                    io.cx.count(Counter::RnrNaksReceived);
+                    let waited =
+                        put_off.on_refusal(*message.put_off_at.get_or_insert(io.now), io.now);
+                    if !failure.lacks_receive() || waited < RU_RNR_GIVE_UP {
                         put_off.add(message, io.now);
                         continue;
                     }
@@ -443,33 +462,28 @@ impl Initiator {
 
     /// `None` if it is idle.
     #[inline]
-    pub fn deadline(&self, channel: &Channel, now: Time) -> Option<Time> {
+    pub fn deadline(&self, now: Time) -> Option<Time> {
         if self.is_idle() {
             return None;
         }
-        let answer = self.outbound.deadline().unwrap_or(channel.heard_at + GIVE_UP);
+        let answer = self.outbound.deadline();
         let retries = self.may_retry() && self.put_off.until > now;
         Some(if retries { answer.min(self.put_off.until) } else { answer })
     }
 
-    pub fn expire(&mut self, channel: &Channel, io: &mut Io<impl Outlet>) {
-        let silence = io.now - channel.heard_at;
-        let gives_up = match self.outbound.deadline() {
-            Some(deadline) if io.now < deadline => false,
-
-            Some(_) if self.outbound.has_given_up(io.now) => true,
-            Some(_) => {
-                self.outbound.time_out(io.now);
-                channel.query_results(&self.outbound, |chunk| chunk.message_id, io.out);
-                false
+    pub fn expire(&mut self, channel: &Channel, pid_on_fep: u16, io: &mut Io<impl Context>) {
+        let process = channel.path.slot.map_or(Process::WithPid(pid_on_fep), Process::InSlot);
+        match self.outbound.expire(LIMIT, (channel.path.envelope.dst, Some(process)), io) {
+            Some(Expiry::GiveUp { .. }) => {
+                return self.break_off(channel, Failure::Silence, io.qps);
             }
-            None => !self.active.is_empty() && silence >= GIVE_UP,
-        };
-        if gives_up {
-            self.break_off(channel, Failure::Silence, io.qps);
-        } else {
-            self.retire(channel, io);
+            Some(Expiry::Resend) => {
+                self.opening_slot = None;
+                channel.query_results(&self.outbound, |chunk| chunk.message_id, io.cx)
+            }
+            None => {}
         }
+        self.retire(channel, io);
     }
 
     pub fn trim(&mut self) {
@@ -488,9 +502,19 @@ impl Initiator {
 }
 
 impl PutOff {
+    /// For how long the target has refused a message. Of a pause in which one of the two processes was
+    /// stopped, only the start counts.
+    fn on_refusal(&mut self, first_refused: Time, now: Time) -> Duration {
+        let since = self.served_at.max(first_refused);
+        let pause = now - std::mem::replace(&mut self.refused_at, now).max(since);
+        if pause > STOPPED {
+            self.served_at = since + (pause - STOPPED);
+        }
+        now - self.served_at.max(since)
+    }
     fn add(&mut self, message: Message, now: Time) {
         if self.messages.is_empty() {
-            self.backoff = (2 * self.backoff).clamp(MIN_BACKOFF, MAX_BACKOFF);
+            self.backoff = (2 * self.backoff).clamp(RU_RNR_FIRST, RU_RNR_LONGEST);
             self.until = now + self.backoff;
         }
         self.messages.push_back(message);

@@ -2,8 +2,9 @@
 
 use super::qps::{QpKey, Qps};
 use crate::host::clock::Time;
+use crate::host::tuning::RU_GIVE_UP;
 use crate::memory::Source;
-use crate::verbs::{Denial, Operation, Remote, Route, RuNumber, RuQp, SendFlags, Status};
+use crate::verbs::{AccessError, Operation, Remote, Route, RuNumber, RuQp, SendFlags, Status};
 use crate::wire::uet::Psn;
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use std::fmt;
@@ -21,7 +22,7 @@ pub struct Chunk {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Refused(ReturnCode),
-    Denied(Denial),
+    Denied(AccessError),
     /// The target cuts reads into pieces of this size, which is less than ours.
     ShortData(u32),
     Silence,
@@ -177,11 +178,6 @@ impl Message {
         self.first.opcode == Opcode::READ
     }
 
-    pub fn is_plain_write(&self) -> bool {
-        (self.first.opcode, self.first.position)
-            == (Opcode::WRITE, Position::First { header_data: None })
-    }
-
     /// How many bytes of the message the packet at `offset` stands for.
     pub fn span(&self, offset: u32) -> u32 {
         self.mtu.min(self.first.length - offset)
@@ -224,9 +220,9 @@ impl Message {
             return self.fail(Failure::ShortData(data.len() as u32));
         }
         let RuQp { qp, sends, .. } = &qps[key];
-        let list = sends.payload(place).sges();
-        if let Err(denial) = qp.pd.keys().scatter(list, offset.into(), data.slice(0..span)) {
-            self.fail(Failure::Denied(denial));
+
+        if let Err(error) = sends.payload(place).write(&qp.pd, offset, data.slice(0..span)) {
+            self.fail(Failure::Denied(error));
         }
     }
 
@@ -272,11 +268,11 @@ impl fmt::Display for Explanation<'_> {
                 }
                 write!(f, ", return code {:#x})", code.0)
             }
-            Failure::Denied(denial) => denial.fmt(f),
+            Failure::Denied(error) => error.fmt(f),
             Failure::ShortData(theirs) => {
                 write!(f, "the path MTU of {peer} is {theirs} and ours is {mtu}; make them equal")
             }
-            Failure::Silence => write!(f, "{peer} did not answer for {:?}", super::GIVE_UP),
+            Failure::Silence => write!(f, "{peer} did not answer for {:?}", RU_GIVE_UP),
             Failure::PdcLost => write!(f, "the process of {peer} ended before it answered"),
             Failure::Disowned => f.write_str("its QP has stopped"),
         }

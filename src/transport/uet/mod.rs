@@ -32,25 +32,16 @@ pub use finder::{Finder, addressee};
 pub use qps::QpKey;
 
 use crate::host::clock::Time;
-use std::time::Duration;
 
 /// How many PSNs may be outstanding in one direction of a PDC.
 const WINDOW: u32 = 1024;
 /// A read of up to this many bytes is answered in its ACK.
 const MAX_ACK_DATA: usize = 16;
-/// How long a peer may be silent before its messages fail.
-const GIVE_UP: Duration = Duration::from_secs(4);
-/// After this long without traffic a PDC gives its buffers back.
-const TRIM_AFTER: Duration = Duration::from_millis(100);
-/// After this long without traffic the initiator closes a PDC.
-const CLOSE_AFTER: Duration = Duration::from_secs(5);
-/// After this long without traffic the target takes the initiator for dead.
-const FORGET_AFTER: Duration = Duration::from_secs(20);
 
 /// What a PDC works with.
-struct Io<'a, O> {
+struct Io<'a, C> {
     now: Time,
-    out: &'a mut O,
+    cx: &'a mut C,
     qps: &'a mut qps::Qps,
 }
 

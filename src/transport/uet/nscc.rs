@@ -2,16 +2,13 @@
 //!
 //! The rules are UET's. Its constants assume a fabric whose round trip is 12 µs and never varies,
 //! while ours is mostly two schedulers. So the largest window comes from the link instead of from
-//! the round trip, and the delay that we aim for does not scale the rate of increase.
-
-use std::time::Duration;
+//! the round trip, and the delay that we aim for does not scale the rate of increase. And delay
+//! alone, which a descheduled peer causes too, never shrinks the window.
 
 use crate::host::clock::Time;
+use crate::host::tuning::{NSCC_NO_DELAY as NO_DELAY, NSCC_TARGET as TARGET};
+use std::time::Duration;
 
-/// The queueing delay to aim for, and the longest time between two adjustments.
-const TARGET: Duration = Duration::from_micros(500);
-/// Less delay than this counts as none.
-const NO_DELAY: Duration = Duration::from_micros(10);
 const QUICK_ADAPT_DELAY: Duration = TARGET.saturating_mul(4);
 /// The largest window of the network for which the rates of increase are given: 1.5 times
 /// 100 Gb/s times 12 µs.
@@ -37,7 +34,7 @@ pub struct Nscc {
     packet: f32,
     /// The window from before the receiver pushed back.
     saved_window: Option<f32>,
-    base_rtt: Duration,
+    base_rtt: Option<Duration>,
     /// In units of [`TARGET`].
     average_delay: f32,
     /// The increase earned since the last adjustment, times the window.
@@ -68,7 +65,7 @@ impl Nscc {
             max_window,
             packet: packet as f32,
             saved_window: None,
-            base_rtt: TARGET,
+            base_rtt: None,
             average_delay: 0.0,
             gain: 0.0,
             acked: 0.0,
@@ -91,8 +88,7 @@ impl Nscc {
         let may_increase = !self.obey_receiver(feedback);
 
         let Some(rtt) = feedback.rtt else { return };
-        self.base_rtt = self.base_rtt.min(rtt);
-        let delay = rtt - self.base_rtt;
+        let delay = rtt - *self.base_rtt.insert(self.base_rtt.map_or(rtt, |base| base.min(rtt)));
         self.observe_delay(delay);
         if self.quick_adapt(feedback.ecn_marked, delay, feedback.in_flight, now) {
             (self.gain, self.acked) = (0.0, 0.0);
@@ -125,6 +121,10 @@ impl Nscc {
 
     fn set_window(&mut self, window: f32) {
         self.window = window.clamp(self.packet, self.max_window);
+    }
+
+    fn base_rtt(&self) -> Duration {
+        self.base_rtt.unwrap_or(TARGET)
     }
 
     fn scale(&self) -> f32 {
@@ -162,9 +162,9 @@ impl Nscc {
         if self.quick.period_end.is_some_and(|end| now < end) {
             return false;
         }
-        let first_period = self.quick.period_end.replace(now + self.base_rtt + TARGET).is_none();
+        let first_period = self.quick.period_end.replace(now + self.base_rtt() + TARGET).is_none();
         let achieved = std::mem::take(&mut self.quick.achieved);
-        let congested = self.quick.trimmed || delay > QUICK_ADAPT_DELAY;
+        let congested = self.quick.trimmed || marked && delay > QUICK_ADAPT_DELAY;
         if first_period || !congested || achieved >= self.max_window / 8.0 {
             return false;
         }
@@ -185,7 +185,7 @@ impl Nscc {
 
     fn decrease(&mut self, now: Time) {
         self.undelayed = 0.0;
-        if self.average_delay > 1.0 && now >= self.decreased_at + self.base_rtt {
+        if self.average_delay > 1.0 && now >= self.decreased_at + self.base_rtt() {
             let excess = (self.average_delay - 1.0) / self.average_delay;
             self.set_window(self.window * (1.0 - GAMMA * excess).max(0.5));
             self.decreased_at = now;
@@ -251,7 +251,7 @@ mod tests {
     #[test]
     fn only_marks_together_with_delay_shrink_the_window() {
         assert_eq!(Flow::new().acks(500, TARGET / 2, true), MAX);
-        assert_eq!(Flow::new().acks(500, TARGET * 2, false), MAX);
+        assert_eq!(Flow::new().acks(500, TARGET * 20, false), MAX);
         assert!(Flow::new().acks(500, TARGET * 2, true) < 2 * PACKET);
     }
 
@@ -266,9 +266,9 @@ mod tests {
     #[test]
     fn a_starved_flow_falls_to_what_it_achieved() {
         let mut flow = Flow::new();
-        flow.acks(2, TARGET * 5, false);
+        flow.acks(2, TARGET * 5, true);
         flow.now = flow.now + TARGET * 2;
-        assert_eq!(flow.acks(1, TARGET * 5, false), 3 * PACKET);
+        assert_eq!(flow.acks(1, TARGET * 5, true), 3 * PACKET);
     }
 
     #[test]

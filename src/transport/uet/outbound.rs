@@ -6,12 +6,16 @@
 
 use super::entropy::Entropy;
 use super::nscc::{Feedback, Nscc};
-use super::{GIVE_UP, WINDOW};
+use super::{Io, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
+use crate::transport::retry::{Expiry, Limit, RetryTimer};
+use crate::transport::window::WindowShare;
+use crate::transport::{Context, Path, Process};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::{self, Ack, Mode, Nack, NackCode, NackMeaning, Subject};
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::Duration;
 
 /// Until the peer answers, only the no-op that opens the PDC may leave.
@@ -20,15 +24,8 @@ const OPENING_WINDOW: u32 = 1;
 const UNSTATED_WINDOW: u32 = 128;
 /// A small packet takes about this much of a socket's buffer.
 const MIN_CHARGE: u32 = 1024;
-/// Times here are plain nanoseconds, since arithmetic on a `Duration` shows in the latency.
-const MILLISECOND: u64 = 1_000_000;
-const FIRST_TIMEOUT: u64 = 10 * MILLISECOND;
-const MIN_TIMEOUT: u64 = MILLISECOND;
-/// The peer may hold back an ACK that the last packet did not ask for.
-const UNASKED_TIMEOUT: u64 = 3 * MILLISECOND;
-const MAX_TIMEOUT: u64 = 250 * MILLISECOND;
-/// So many time-outs must pass before we give up, however long we ourselves were not running.
-const MIN_TRIES: u8 = 10;
+/// What a nominal byte costs the peer's window, as `packet_cost` reckons for a full packet.
+const COST: u32 = 2;
 const MIN_REORDERING: u64 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,11 +66,10 @@ pub struct Outbound<T> {
     newest_arrival: (u64, Time),
     /// By how many packets one may be overtaken before it counts as lost.
     reordering: u64,
-    /// The smoothed round trip and its deviation.
-    rtt: Option<(u64, u64)>,
-    progress_at: Time,
-    timer_start: Time,
-    timeouts: u8,
+    pub timer: RetryTimer,
+    /// Its part of the window that all PDCs to one process share, and what that allows in this turn.
+    share: Option<WindowShare>,
+    allowance: u32,
     nscc: Nscc,
     pub entropy: Entropy,
 }
@@ -94,10 +90,9 @@ impl<T: Copy> Outbound<T> {
             next_order: 1,
             newest_arrival: (0, now),
             reordering: MIN_REORDERING,
-            rtt: None,
-            progress_at: now,
-            timer_start: now,
-            timeouts: 0,
+            timer: RetryTimer::new(start.0),
+            share: None,
+            allowance: 0,
             nscc: Nscc::new(full_packet, max_packets * full_packet, now),
             entropy: Entropy::new(mode, start.0 as u16),
         }
@@ -132,6 +127,40 @@ impl<T: Copy> Outbound<T> {
         self.index(psn).is_some_and(|first| self.packets.iter().skip(first).all(is_untouched))
     }
 
+    /// `path` is known once the peer has answered. Until then only one packet leaves anyway.
+    #[inline]
+    pub fn begin_turn(&mut self, path: Option<&Path>, cx: &impl Context) {
+        let (Some(path), cost) = (path, COST * self.full_packet) else {
+            return self.allowance = u32::MAX;
+        };
+        let share = self.share.get_or_insert_with(|| WindowShare::new(path, cx));
+        self.allowance = share.allowance(COST * self.in_flight, cost, &mut self.timer);
+        if self.since_ack_request > 0 && self.in_flight > 0 {
+            // Only a packet that asks for an ACK frees the window again.
+            self.allowance = self.allowance.max(cost);
+        }
+    }
+
+    /// `has_more`: new packets are ready. `awaits_data`: the peer owes us some.
+    #[inline]
+    pub fn end_turn(&mut self, has_more: bool, awaits_data: bool, limit: Limit, now: Time) {
+        if awaits_data || !self.packets.is_empty() {
+            self.timer.start(now, limit)
+        } else {
+            self.timer.stop()
+        }
+        let cost = COST * self.full_packet;
+        let refused = ((has_more || self.lost > 0) && self.allowance < cost).then_some(cost);
+        if let Some(share) = &mut self.share {
+            share.update(COST * self.in_flight, refused, &self.timer, now);
+        }
+    }
+
+    #[inline]
+    pub fn waits_for_window(&self) -> bool {
+        self.share.as_ref().is_some_and(WindowShare::is_waiting)
+    }
+
     /// Whether a new packet may leave.
     pub fn has_room(&self) -> bool {
         self.lost == 0 && self.packets.len() < self.peer_window as usize && self.fits(1)
@@ -146,10 +175,6 @@ impl<T: Copy> Outbound<T> {
 
     /// The packet with [`Outbound::next_psn`] has left.
     pub fn sent(&mut self, content: T, nominal_size: u32, ack_requested: bool, now: Time) {
-        if self.packets.is_empty() {
-            self.restart_timer(now);
-        }
-        self.timer_start = now;
         let charge = nominal_size.max(MIN_CHARGE);
         self.since_ack_request = if ack_requested { 0 } else { self.since_ack_request + charge };
         let order = self.launch(charge);
@@ -175,15 +200,15 @@ impl<T: Copy> Outbound<T> {
     }
 
     /// The packet from [`Outbound::next_lost`] has left.
-    pub fn resent(&mut self, psn: Psn, now: Time) {
+    pub fn resent(&mut self, psn: Psn, io: &Io<impl Context>) {
         let Some(index) = self.index(psn) else { return };
         let order = self.launch(self.packets[index].charge.into());
         let packet = &mut self.packets[index];
-        (packet.state, packet.order, packet.sent_at) = (State::InFlight, order, now);
+        (packet.state, packet.order, packet.sent_at) = (State::InFlight, order, io.now);
         packet.transmissions = packet.transmissions.saturating_add(1);
         self.lost -= 1;
         self.probing = false;
-        Counter::Retransmits.increment();
+        io.cx.count(Counter::Retransmits);
     }
 
     /// Whether the ACK speaks only of packets that were sent, and not too long ago.
@@ -213,10 +238,10 @@ impl<T: Copy> Outbound<T> {
         let mut acked_bytes = 0;
         if let Some(index) = subject {
             let state = if has_result { State::Done } else { State::Arrived };
-            acked_bytes += self.advance(index, state, now, &mut resolved);
+            acked_bytes += self.advance(index, state, &mut resolved);
         }
         for index in 0..self.index(ack.cack_psn).map_or(0, |last| last + 1) {
-            acked_bytes += self.advance(index, State::Done, now, &mut resolved);
+            acked_bytes += self.advance(index, State::Done, &mut resolved);
         }
         if let Some(state) = &ack.state {
             if state.window != 0 {
@@ -226,7 +251,7 @@ impl<T: Copy> Outbound<T> {
             let mut sack = state.sack & u64::MAX.checked_shl(covered).unwrap_or(0);
             while sack != 0 {
                 if let Some(index) = self.index(state.sack_base + sack.trailing_zeros()) {
-                    acked_bytes += self.advance(index, State::Arrived, now, &mut resolved);
+                    acked_bytes += self.advance(index, State::Arrived, &mut resolved);
                 }
                 sack &= sack - 1;
             }
@@ -235,10 +260,10 @@ impl<T: Copy> Outbound<T> {
         self.detect_losses();
 
         let report = ack.state.and_then(|state| state.nscc).unwrap_or_default();
-        let service_time = 128 * u64::from(report.service_time);
+        let service_time = Duration::from_nanos(128 * u64::from(report.service_time));
         let feedback = Feedback {
             acked_bytes,
-            rtt: rtt.and_then(|rtt| rtt.checked_sub(service_time)).map(Duration::from_nanos),
+            rtt: rtt.and_then(|rtt| rtt.checked_sub(service_time)),
             ecn_marked: ack.ecn_marked,
             window_penalty: report.window_penalty,
             restore_window: report.restore_window,
@@ -252,7 +277,12 @@ impl<T: Copy> Outbound<T> {
         let Some(index) = self.index(psn) else { return false };
         // The ACKs of earlier packets may still be on their way, so this implies no loss.
         let (newest_arrival, mut is_news) = (self.newest_arrival, false);
-        self.advance(index, State::Done, now, &mut |_| is_news = true);
+        let (transmissions, sent_at) =
+            (self.packets[index].transmissions, self.packets[index].sent_at);
+        self.advance(index, State::Done, &mut |_| is_news = true);
+        if is_news && transmissions == 1 {
+            self.timer.measure(now - sent_at);
+        }
         self.newest_arrival = newest_arrival;
         self.drop_done();
         is_news
@@ -298,33 +328,27 @@ impl<T: Copy> Outbound<T> {
         }
     }
 
-    pub fn deadline(&self) -> Option<Time> {
-        if self.packets.is_empty() {
-            return None;
-        }
-        let least = if self.since_ack_request == 0 { MIN_TIMEOUT } else { UNASKED_TIMEOUT };
-        let timeout = self.rtt.map_or(FIRST_TIMEOUT, |(mean, deviation)| mean + 4 * deviation);
-        let timeout = (timeout.max(least) << self.timeouts.min(8)).min(MAX_TIMEOUT);
-        // Senders that lost packets together must not all come back together.
-        let jitter = self.base.0.wrapping_add(self.timeouts.into()).wrapping_mul(0x9e37_79b9) >> 24;
-        Some(Time(self.timer_start.0 + timeout + timeout / 512 * u64::from(jitter)))
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.timer.deadline().min(self.share.as_ref().map_or(Time::NEVER, WindowShare::deadline))
     }
 
-    pub fn has_given_up(&self, now: Time) -> bool {
-        self.timeouts >= MIN_TRIES && now >= self.progress_at + GIVE_UP
-    }
-
-    /// The deadline has passed: lets the oldest packet that may be missing leave again.
-    pub fn time_out(&mut self, now: Time) {
-        Counter::Timeouts.increment();
-        self.timeouts = self.timeouts.saturating_add(1);
-        self.timer_start = now;
+    /// After a time-out, lets the oldest packet that may be missing leave again.
+    pub fn expire(
+        &mut self,
+        limit: Limit,
+        peer: (IpAddr, Option<Process>),
+        io: &Io<impl Context>,
+    ) -> Option<Expiry> {
+        let expiry = self.timer.expire(io.now, limit, peer, io.cx)?;
+        io.cx.count(Counter::Timeouts);
         self.entropy.change();
         let missing = |sent: &Sent<T>| matches!(sent.state, State::InFlight | State::Lost);
         if let Some(index) = self.packets.iter().position(missing) {
-            self.lose(index);
+            self.mark_lost(index).inspect(|&charge| self.nscc.on_loss(charge));
             self.probing = true;
         }
+        Some(expiry)
     }
 
     /// The oldest packets that have arrived and whose results are missing for no visible reason.
@@ -350,22 +374,20 @@ impl<T: Copy> Outbound<T> {
 
     fn fits(&self, packets: u32) -> bool {
         self.in_flight + packets * self.full_packet <= self.nscc.window()
+            && COST * packets * self.full_packet <= self.allowance
     }
 
     fn launch(&mut self, charge: u32) -> u64 {
         self.in_flight += charge;
+        self.allowance = self.allowance.saturating_sub(COST * charge);
         self.entropy.sent(charge);
         self.next_order += 1;
         self.next_order - 1
     }
 
-    fn restart_timer(&mut self, now: Time) {
-        (self.progress_at, self.timer_start, self.timeouts) = (now, now, 0);
-    }
-
     /// Learns what it can from the packet that an ACK names, and gives the round trip if it is
     /// certain which transmission was answered.
-    fn time_subject(&mut self, index: usize, resent: bool, now: Time) -> Option<u64> {
+    fn time_subject(&mut self, index: usize, resent: bool, now: Time) -> Option<Duration> {
         let packet = &self.packets[index];
         if resent && packet.transmissions > 1 && packet.order > self.newest_arrival.0 {
             self.newest_arrival = (packet.order, packet.sent_at);
@@ -374,28 +396,20 @@ impl<T: Copy> Outbound<T> {
         if !is_news || packet.transmissions != 1 + u8::from(resent) {
             if is_news && !resent {
                 // The original arrived after all. Unless a time-out sent the copy, it was overtaken.
-                self.reordering += u64::from(self.timeouts == 0 && self.reordering < 64);
+                self.reordering += u64::from(!self.timer.has_expired() && self.reordering < 64);
             }
             return None;
         }
-        let rtt = now.0.saturating_sub(packet.sent_at.0);
-        self.rtt = Some(match self.rtt {
-            None => (rtt, rtt / 2),
-            Some((mean, deviation)) => {
-                ((mean * 7 + rtt) / 8, (deviation * 3 + mean.abs_diff(rtt)) / 4)
-            }
-        });
+        let rtt = now - packet.sent_at;
+        self.timer.measure(rtt);
+        if resent {
+            self.timer.on_loss();
+        }
         Some(rtt)
     }
 
     /// Moves a packet on to `Arrived` or `Done`, and gives its charge if its arrival is news.
-    fn advance(
-        &mut self,
-        index: usize,
-        state: State,
-        now: Time,
-        resolved: &mut impl FnMut(T),
-    ) -> u32 {
+    fn advance(&mut self, index: usize, state: State, resolved: &mut impl FnMut(T)) -> u32 {
         let packet = &mut self.packets[index];
         if packet.state == State::Done || packet.state == state {
             return 0;
@@ -413,7 +427,7 @@ impl<T: Copy> Outbound<T> {
         if state == State::Done {
             resolved(packet.content);
         }
-        self.restart_timer(now);
+        self.timer.progress();
         charge
     }
 
@@ -426,7 +440,7 @@ impl<T: Copy> Outbound<T> {
 
     fn detect_losses(&mut self) {
         let (newest, newest_sent_at) = self.newest_arrival;
-        let patience = self.rtt.map_or(MIN_TIMEOUT, |(mean, _)| mean);
+        let round_trip = self.timer.mean_round_trip();
         for index in 0..self.packets.len() {
             let packet = &self.packets[index];
             if packet.order >= newest {
@@ -436,7 +450,7 @@ impl<T: Copy> Outbound<T> {
                 }
             } else if packet.state == State::InFlight
                 && (packet.order + self.reordering <= newest
-                    || packet.sent_at.0 + patience <= newest_sent_at.0)
+                    || packet.sent_at + round_trip < newest_sent_at)
             {
                 self.lose(index);
             }
@@ -446,6 +460,7 @@ impl<T: Copy> Outbound<T> {
     fn lose(&mut self, index: usize) {
         if let Some(charge) = self.mark_lost(index) {
             self.nscc.on_loss(charge);
+            self.timer.on_loss();
         }
     }
 

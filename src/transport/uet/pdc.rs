@@ -5,17 +5,19 @@ use super::initiator::{Initiator, Phase};
 use super::message::Failure;
 use super::table::Flow;
 use super::target::Target;
-use super::{Blocked, CLOSE_AFTER, FORGET_AFTER, Io, TRIM_AFTER};
+use super::{Blocked, Io};
 use crate::host::clock::Time;
-use crate::transport::Outlet;
+use crate::host::tuning::{PDC_CLOSE, PDC_FORGET, PDC_TRIM, RESEND_SLACK};
+use crate::transport::retry::{Expiry, Limit};
+use crate::transport::{Context, Process};
 use crate::wire::uet::pds::{self, ControlKind, NackCode, NackMeaning, Subject};
 use crate::wire::uet::{Psn, Ses};
-use std::time::Duration;
 
 /// How many packets a PDC sends before the next has its turn: two segmented bursts.
-const TURN: usize = 30;
+pub const TURN: u32 = 30;
 const CLOSE_TRIES: u8 = 5;
-const CLOSE_INTERVAL: Duration = Duration::from_millis(20);
+/// A reader that is stopped finds its data when it goes on.
+const READ_DATA_LIMIT: Limit = Limit::of(PDC_FORGET).outlasting_stalls();
 
 pub enum Role {
     Initiator(Initiator, Flow),
@@ -38,13 +40,13 @@ pub struct Pdc {
     pub timer: Time,
     /// Whether it is in the endpoint's lists of these names.
     pub is_ready: bool,
-    pub is_owing: bool,
+    pub is_blocked: bool,
 }
 
 impl Pdc {
     pub fn new(channel: Channel, role: Role) -> Self {
         let timer = Time::NEVER;
-        Self { channel, role, trimmed_at: Time(0), timer, is_ready: false, is_owing: false }
+        Self { channel, role, trimmed_at: Time(0), timer, is_ready: false, is_blocked: false }
     }
 
     /// Whether `spdcid` is the peer's id. An initiator learns that from the first answer.
@@ -58,14 +60,13 @@ impl Pdc {
         self.channel.remote_id == Some(spdcid)
     }
 
-    /// Says whether the packet ended a message that the program might answer.
     #[inline]
     pub fn on_request(
         &mut self,
         request: &pds::Request,
         arrival: &Arrival<'_>,
-        io: &mut Io<impl Outlet>,
-    ) -> Result<bool, NackCode> {
+        io: &mut Io<impl Context>,
+    ) -> Result<(), NackCode> {
         let is_stray = self.channel.remote_id.is_none()
             && !(0..super::WINDOW as i32).contains(&request.psn.since(self.channel.start));
         if is_stray || !self.recognises(request.spdcid) {
@@ -74,19 +75,19 @@ impl Pdc {
         let channel = &mut self.channel;
         match &mut self.role {
             Role::Target(_) if request.mode != channel.mode => return Err(NackCode::MODE_MISMATCH),
-            Role::Target(target) => return Ok(target.on_request(channel, request, arrival, io)),
+            Role::Target(target) => target.on_request(channel, request, arrival, io),
             Role::Initiator(initiator, _) => initiator.on_data(channel, request, arrival, io),
             Role::Closing { .. } => {}
             Role::Ended => return Err(NackCode::UNKNOWN_PDC),
         }
-        Ok(false)
+        Ok(())
     }
 
     pub fn on_control(
         &mut self,
         control: &pds::Control,
         arrival: &Arrival<'_>,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) -> Result<(), NackCode> {
         let channel = &mut self.channel;
         if channel.remote_id != Some(control.spdcid) {
@@ -97,13 +98,13 @@ impl Pdc {
             (Role::Ended, _) => return Err(NackCode::UNKNOWN_PDC),
             (Role::Target(_), ControlKind::CLOSE) => {
                 if control.psn == channel.inbound.expected() {
-                    channel.confirm_close(&cause, io.out);
+                    channel.confirm_close(&cause, io.cx);
                     self.end(io);
                 }
             }
             (Role::Initiator(initiator, _), ControlKind::CLEAR_REQUEST) => {
                 let clear_psn = initiator.outbound.clear_psn();
-                channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, io.out);
+                channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, io.cx);
             }
             (Role::Initiator(initiator, _), ControlKind::CLOSE_REQUEST) => {
                 channel.on_control(control, cause, io);
@@ -116,7 +117,7 @@ impl Pdc {
     }
 
     #[inline]
-    pub fn on_ack(&mut self, ack: &pds::Ack, arrival: &Arrival<'_>, io: &mut Io<impl Outlet>) {
+    pub fn on_ack(&mut self, ack: &pds::Ack, arrival: &Arrival<'_>, io: &mut Io<impl Context>) {
         let is_plausible = match &mut self.role {
             Role::Initiator(initiator, _) if initiator.phase == Phase::Broken => false,
             Role::Initiator(initiator, _) => initiator.outbound.is_plausible(ack),
@@ -151,7 +152,7 @@ impl Pdc {
         }
     }
 
-    pub fn on_nack(&mut self, nack: &pds::Nack, arrival: &Arrival<'_>, io: &mut Io<impl Outlet>) {
+    pub fn on_nack(&mut self, nack: &pds::Nack, arrival: &Arrival<'_>, io: &mut Io<impl Context>) {
         let is_plausible = match &self.role {
             Role::Initiator(initiator, _) if initiator.phase == Phase::Broken => false,
             Role::Initiator(initiator, _) => initiator.outbound.unresolved(nack.psn).is_some(),
@@ -180,32 +181,54 @@ impl Pdc {
     }
 
     /// Takes a turn at sending, and says whether it needs another.
+    /// Whether its ACKs may stand for completions. The first, which may have to wait for a new ring,
+    /// stands for the opening alone.
+    pub fn has_taken_messages(&self) -> bool {
+        let Channel { inbound, start, .. } = &self.channel;
+        matches!(self.role, Role::Target(_))
+            && (inbound.expected() != *start + 1 || inbound.has_gap())
+    }
+
     #[inline]
-    pub fn transmit(&mut self, io: &mut Io<impl Outlet>) -> Result<bool, Blocked> {
+    pub fn transmit(&mut self, io: &mut Io<impl Context>) -> Result<bool, Blocked> {
         let channel = &self.channel;
         match &mut self.role {
             Role::Initiator(initiator, _) => {
                 initiator.start_burst();
+                initiator.outbound.begin_turn(channel.known_path(), io.cx);
                 let more = take_turn(|| initiator.send_next(channel, io));
-                initiator.clear(channel, false, io.out);
+                initiator.clear(channel, false, io.cx);
+                initiator.end_turn(io.now);
                 more
             }
             Role::Target(target) => {
                 target.outbound.entropy.start_burst();
-                take_turn(|| target.send_next(channel, io))
+                target.outbound.begin_turn(channel.known_path(), io.cx);
+                let more = take_turn(|| target.send_next(channel, io));
+                target.outbound.end_turn(target.has_more(), false, READ_DATA_LIMIT, io.now);
+                more
             }
             Role::Closing { .. } | Role::Ended => Ok(false),
         }
     }
 
+    #[inline]
+    pub fn waits_for_window(&self) -> bool {
+        match &self.role {
+            Role::Initiator(initiator, _) => initiator.outbound.waits_for_window(),
+            Role::Target(target) => target.outbound.waits_for_window(),
+            Role::Closing { .. } | Role::Ended => false,
+        }
+    }
+
     /// Ends an initiator that has no more to do.
-    pub fn close(&mut self, io: &mut Io<impl Outlet>) {
+    pub fn close(&mut self, io: &mut Io<impl Context>) {
         self.role = match &self.role {
             Role::Initiator(initiator, _)
                 if initiator.phase != Phase::Broken && self.channel.remote_id.is_some() =>
             {
                 let psn = initiator.outbound.next_psn();
-                self.channel.send_control(ControlKind::CLOSE, psn, 0, io.out);
+                self.channel.send_control(ControlKind::CLOSE, psn, 0, io.cx);
                 self.channel.heard_at = io.now;
                 Role::Closing { psn, tries: 1 }
             }
@@ -213,7 +236,7 @@ impl Pdc {
         };
     }
 
-    fn end(&mut self, io: &mut Io<impl Outlet>) {
+    fn end(&mut self, io: &mut Io<impl Context>) {
         if let Role::Target(target) = &mut self.role {
             target.placement.cancel(None, io.qps);
         }
@@ -223,48 +246,59 @@ impl Pdc {
     #[inline]
     pub fn deadline(&self, now: Time) -> Time {
         let heard_at = self.channel.heard_at;
-        let idle = |limit| heard_at + if self.trimmed_at > heard_at { limit } else { TRIM_AFTER };
+        let idle = |limit| heard_at + if self.trimmed_at > heard_at { limit } else { PDC_TRIM };
         match &self.role {
             Role::Initiator(initiator, _) => {
-                initiator.deadline(&self.channel, now).unwrap_or_else(|| idle(CLOSE_AFTER))
+                initiator.deadline(now).unwrap_or_else(|| idle(PDC_CLOSE))
             }
-            Role::Target(target) => {
-                target.outbound.deadline().unwrap_or_else(|| idle(FORGET_AFTER))
-            }
-            Role::Closing { tries, .. } => heard_at + CLOSE_INTERVAL * u32::from(*tries),
+            Role::Target(target) if target.is_idle() => idle(PDC_FORGET),
+            Role::Target(target) => target.outbound.deadline(),
+            Role::Closing { tries, .. } => heard_at + RESEND_SLACK * u32::from(*tries),
             Role::Ended => now,
         }
     }
 
     /// Does what is due by now.
-    pub fn expire(&mut self, io: &mut Io<impl Outlet>) {
+    pub fn expire(&mut self, io: &mut Io<impl Context>) {
         if io.now < self.deadline(io.now) {
             return;
         }
         let channel = &mut self.channel;
         let silence = io.now - channel.heard_at;
         match &mut self.role {
-            Role::Initiator(initiator, _) if !initiator.is_idle() => initiator.expire(channel, io),
-            Role::Initiator(initiator, _) if silence >= CLOSE_AFTER => initiator.drain(),
+            Role::Initiator(initiator, flow) if !initiator.is_idle() => {
+                initiator.expire(channel, flow.pid_on_fep, io)
+            }
+            Role::Initiator(initiator, _) if silence >= PDC_CLOSE => initiator.drain(),
             Role::Initiator(initiator, _) => {
-                initiator.clear(channel, true, io.out);
+                initiator.clear(channel, true, io.cx);
                 initiator.trim();
                 self.trimmed_at = io.now;
             }
-            Role::Target(target) if target.outbound.is_empty() && silence < FORGET_AFTER => {
+            Role::Target(target) if target.is_idle() && silence < PDC_FORGET => {
                 target.trim();
                 channel.inbound.trim();
                 self.trimmed_at = io.now;
             }
-            Role::Target(Target { outbound, .. })
-                if !outbound.is_empty() && !outbound.has_given_up(io.now) =>
-            {
-                outbound.time_out(io.now);
-                channel.query_results(outbound, |chunk| chunk.read_id, io.out);
+            Role::Target(target) if target.is_idle() => {
+                match target.awaits_stalled_peer(channel, io) {
+                    true => channel.heard_at = io.now,
+                    false => self.end(io),
+                }
+            }
+            Role::Target(Target { outbound, .. }) => {
+                let peer = (channel.path.envelope.dst, channel.path.slot.map(Process::InSlot));
+                match outbound.expire(READ_DATA_LIMIT, peer, io) {
+                    Some(Expiry::GiveUp { .. }) => self.end(io),
+                    Some(Expiry::Resend) => {
+                        channel.query_results(outbound, |chunk| chunk.read_id, io.cx)
+                    }
+                    None => {}
+                }
             }
             Role::Closing { psn, tries } if *tries < CLOSE_TRIES => {
                 *tries += 1;
-                channel.send_control(ControlKind::CLOSE, *psn, 0, io.out);
+                channel.send_control(ControlKind::CLOSE, *psn, 0, io.cx);
             }
             _ => self.end(io),
         }
@@ -297,8 +331,8 @@ pub fn refuse(
     arrival: &Arrival<'_>,
     (psn, retransmitted, spdcid): (Psn, bool, u16),
     code: NackCode,
-    io: &mut Io<impl Outlet>,
+    io: &mut Io<impl Context>,
 ) {
     let nack = channel::nack(&arrival.cause(psn, retransmitted, io.now), code, (0, spdcid), 0);
-    channel::send_bare(io.out, &arrival.reply_path(spdcid), &nack, &Ses::None);
+    channel::send_bare(io.cx, &arrival.reply_path(spdcid), &nack, &Ses::None);
 }

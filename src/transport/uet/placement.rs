@@ -1,13 +1,15 @@
 //! Executing sends and writes, whose packets may arrive in any order.
 
+use super::Io;
 use super::channel::Reply;
 use super::message::{number_of, refusal};
 use super::qps::{QpKey, Qps};
 use crate::host::counters::Counter;
 use crate::host::log::warning;
 use crate::memory::Source;
-use crate::verbs::{Access, Accessor, Completion, CompletionFlags, CompletionOpcode, Denial};
-use crate::verbs::{RecvWqe, RuNumber, RuQp, Status, Usage};
+use crate::transport::Context;
+use crate::verbs::exec::{self, Delivery, Range, Receive};
+use crate::verbs::{AccessError, RuNumber, RuQp, Status, Usage};
 use crate::wire::uet::Ses;
 use crate::wire::uet::pds::Mode;
 use crate::wire::uet::ses::{self, Opcode, Position, ResponseOpcode, ReturnCode};
@@ -21,7 +23,7 @@ const MAX_PARTIAL: usize = 256;
 #[derive(Clone, Copy)]
 pub enum Refusal {
     Code(ReturnCode),
-    Denied(Denial),
+    Exec(exec::Error),
 }
 
 impl From<ReturnCode> for Refusal {
@@ -30,59 +32,62 @@ impl From<ReturnCode> for Refusal {
     }
 }
 
-impl From<Denial> for Refusal {
-    fn from(denial: Denial) -> Self {
-        Self::Denied(denial)
+impl From<exec::Error> for Refusal {
+    fn from(error: exec::Error) -> Self {
+        Self::Exec(error)
     }
 }
 
 impl Refusal {
     pub fn code(self) -> ReturnCode {
-        match self {
-            Self::Code(code) => code,
-            Self::Denied(Denial::UnknownKey { .. } | Denial::Qp { .. }) => ReturnCode::BAD_KEY,
-            Self::Denied(Denial::Lost { .. } | Denial::Changing { .. }) => {
-                ReturnCode::NO_TRANSLATION
-            }
-            Self::Denied(Denial::Rights { .. }) => ReturnCode::PERMISSION_VIOLATION,
-            Self::Denied(Denial::Range { .. } | Denial::Ambiguous { .. }) => {
-                ReturnCode::BAD_ADDRESS
-            }
-            Self::Denied(Denial::Job { .. }) => ReturnCode::BAD_JOB,
+        use {AccessError as Key, ReturnCode as C, exec::Error::*};
+        let error = match self {
+            Self::Code(code) => return code,
+            Self::Exec(error) => error,
+        };
+        match error {
+            NoReceive => C::NO_MATCH,
+            QpAccess(_) => C::OPERATION_VIOLATION,
+            Misaligned { .. } => C::ATOMIC_UNALIGNED,
+            TooLong { .. } => C::UNSUPPORTED_SIZE,
+            ReceiveTooShort { .. } => C::TOO_LONG,
+            ReceiveKey(_) => C::HOST_ACCESS_FAILED,
+            RemoteKey(Key::UnknownKey { .. } | Key::Qp { .. }) | Invalidation { .. } => C::BAD_KEY,
+            RemoteKey(Key::Lost { .. } | Key::Changing { .. }) => C::NO_TRANSLATION,
+            RemoteKey(Key::Rights { .. }) => C::PERMISSION_VIOLATION,
+            RemoteKey(Key::Range { .. } | Key::Ambiguous { .. }) => C::BAD_ADDRESS,
+            RemoteKey(Key::Job { .. }) => C::BAD_JOB,
         }
     }
 
     /// Counts and explains it.
     #[cold]
-    pub fn report(self, request: &ses::Request, from: IpAddr) -> ReturnCode {
+    pub fn report(self, request: &ses::Request, from: IpAddr, cx: &impl Context) -> ReturnCode {
         let (code, number, job) = (self.code(), number_of(request).get(), request.job_id);
         let reason = match self {
             _ if refusal(code).0 == Status::RnrRetryExceeded => {
-                Counter::RnrNaksSent.increment();
+                cx.count(Counter::RnrNaksSent);
                 return code;
             }
             Self::Code(ReturnCode::INITIATOR_ERROR) => return code,
             // The failed receive has been explained already.
-            Self::Code(ReturnCode::TOO_LONG | ReturnCode::HOST_ACCESS_FAILED) => {
-                Counter::RefusedRequests.increment();
+            Self::Exec(error) if error.receive_status().is_some() => {
+                cx.count(Counter::RefusedRequests);
                 return code;
             }
             Self::Code(_) => format!("the QP {}", refusal(code).1),
-            Self::Denied(denial) => denial.to_string(),
+            Self::Exec(error) => error.to_string(),
         };
-        Counter::RefusedRequests.increment();
+        cx.count(Counter::RefusedRequests);
         warning!("refused a request for QP {number:#x} from {from} in job {job}: {reason}");
         code
     }
 }
 
-/// Who may reach memory through `ru`, if its access flags allow `access` at all.
+/// The memory that a write or a read names.
 #[inline]
-pub fn accessor(ru: &RuQp, access: Access, job_id: u32) -> Result<Accessor, Refusal> {
-    if !ru.qp.attr.access.contains(access) {
-        return Err(ReturnCode::OPERATION_VIOLATION.into());
-    }
-    Ok(Accessor { qp: ru.qp.number, job: Some(job_id) })
+pub fn range_of(request: &ses::Request) -> Range {
+    Range { key: request.key, address: request.buffer_offset, len: request.length }
 }
 
 /// The response to `request`; `generation` matters in ROD alone.
@@ -115,7 +120,7 @@ struct Partial {
     missing: u32,
     /// From its first packet that was executed until it fails.
     qp: Option<QpKey>,
-    receive: Option<RecvWqe>,
+    receive: Receive,
     immediate: Option<u64>,
     error: Option<ReturnCode>,
     /// Whether a guaranteed response has carried `error`.
@@ -138,7 +143,7 @@ impl Placement {
         request: &ses::Request,
         payload: Source<'_>,
         (mode, from): (Mode, IpAddr),
-        qps: &mut Qps,
+        Io { qps, cx, .. }: &mut Io<impl Context>,
     ) -> Result<(Reply, bool), Rejection> {
         let rest = request.length.checked_sub(request.offset()).ok_or(Rejection::Malformed)?;
         let size = if request.opcode == Opcode::ABORT { rest } else { payload.len() as u32 };
@@ -149,7 +154,7 @@ impl Placement {
                 .check_generation(mode, request)
                 .and_then(|()| message.place(request, payload, qps));
             if let Err(refusal) = outcome {
-                let mut code = refusal.report(request, from);
+                let mut code = refusal.report(request, from, *cx);
                 if mode == Mode::Rod && code == ReturnCode::NO_MATCH {
                     code = ReturnCode::DISABLED_GENERATION;
                     self.generation = self.generation.wrapping_add(1);
@@ -213,7 +218,7 @@ impl Placement {
                 length,
                 missing: length,
                 qp: None,
-                receive: None,
+                receive: Receive::default(),
                 immediate: None,
                 error: None,
                 reported: false,
@@ -258,6 +263,7 @@ impl Partial {
             return Err(ReturnCode::INITIATOR_ERROR.into());
         }
         let key = *self.qp.insert(key?);
+        qps.hold_reports(key);
         if let Position::First { header_data } = request.position {
             self.immediate = header_data;
         }
@@ -270,22 +276,6 @@ impl Partial {
     }
 
     #[inline]
-    fn claim_receive(&mut self, key: QpKey, qps: &mut Qps) -> Result<&RecvWqe, Refusal> {
-        let receive = match self.receive.take() {
-            Some(claimed) => claimed,
-            None => {
-                let mut receive = qps.spare_receives.pop().unwrap_or_default();
-                if !qps[key].take_receive(&mut receive) {
-                    qps.spare_receives.push(receive);
-                    return Err(ReturnCode::NO_MATCH.into());
-                }
-                receive
-            }
-        };
-        Ok(self.receive.insert(receive))
-    }
-
-    #[inline]
     fn send(
         &mut self,
         key: QpKey,
@@ -293,26 +283,16 @@ impl Partial {
         payload: Source<'_>,
         qps: &mut Qps,
     ) -> Result<(), Refusal> {
-        let RecvWqe { wr_id, ref sges, capacity } = *self.claim_receive(key, qps)?;
-        let (qp, length) = (&mut qps[key].qp, request.length);
-        let (status, code, reason) = if u64::from(length) > capacity {
-            let reason = format!("a message of {length} bytes does not fit {capacity}");
-            (Status::LocalLength, ReturnCode::TOO_LONG, reason)
-        } else if let Err(denial) =
-            qp.receive_pd().keys().scatter(sges, request.offset().into(), payload)
+        let qp = &mut qps[key].qp;
+        let stored = self.receive.store(qp, request.offset(), payload, request.length.into());
+        if let Err(error) = stored
+            && let Some(status) = error.receive_status()
         {
-            (Status::LocalProtection, ReturnCode::HOST_ACCESS_FAILED, denial.to_string())
-        } else {
-            return Ok(());
-        };
-        qp.explain(wr_id, status, format_args!("{reason}"));
-        qp.fail_receive(wr_id, status);
-        qps.completed(key);
-        qps.spare_receives.extend(self.receive.take());
-        Err(code.into())
+            self.receive.fail(qp, status, error);
+        }
+        Ok(stored?)
     }
 
-    /// Each packet checks the range of the whole message, so a refused one writes no byte.
     #[inline]
     fn write(
         &mut self,
@@ -321,73 +301,48 @@ impl Partial {
         payload: Source<'_>,
         qps: &mut Qps,
     ) -> Result<(), Refusal> {
-        let ses::Request { key: rkey, buffer_offset: address, length, .. } = *request;
-        let access = Access::REMOTE_WRITE;
-        let by = accessor(&qps[key], access, request.job_id)?;
-        // The completion needs its place at the first packet, and still at the last to arrive.
+        let (held, job, range) = (qps.held_reports(), Some(request.job_id), range_of(request));
+        let RuQp { qp, semantics, .. } = &mut qps[key];
+        // The completion needs room at the first packet, and still at the last to arrive.
         let is_last = self.missing as usize == payload.len();
         if self.immediate.is_some()
             && (is_last || matches!(request.position, Position::First { .. }))
         {
-            let RuQp { qp, semantics, .. } = &qps[key];
-            if length > 0 {
-                qp.pd.keys().write_remote(rkey, (address, length.into()), access, by, |_| ())?;
-            }
+            exec::check_write(qp, job, range)?;
             if semantics.usage.contains(Usage::IMM_DATA_RQ) {
-                self.claim_receive(key, qps)?;
-            } else if qp.recv_cq.backlog() >= qp.recv_cq.capacity() as u64 {
+                self.receive.claim(qp)?;
+            } else if !qp.recv_cq.has_room(held + 1) {
                 // No posted receive paces these completions, and a peer must not overrun the CQ.
                 return Err(ReturnCode::NO_MATCH.into());
             }
         }
-        // As in RC, the key of an empty write is not looked at.
-        if length > 0 {
-            qps[key].qp.pd.keys().write_remote(
-                rkey,
-                (address, length.into()),
-                access,
-                by,
-                |mut dest| {
-                    dest.take(request.offset() as usize);
-                    dest.take(payload.len()).deliver(payload);
-                },
-            )?;
-        }
-        Ok(())
+        Ok(exec::write(qp, job, range, request.offset(), payload)?)
     }
 
     fn fail(&mut self, code: ReturnCode, qps: &mut Qps) {
         self.error = Some(code);
-        if let (Some(key), Some(receive)) = (self.qp.take(), self.receive.take()) {
-            qps[key].return_receive(receive);
+        if let Some(key) = self.qp.take() {
+            self.receive.give_back(&mut qps[key].qp);
         }
     }
 
     /// `request` is that of the last packet to arrive.
     #[inline]
-    fn complete(self, request: &ses::Request, qps: &mut Qps) {
+    fn complete(mut self, request: &ses::Request, qps: &mut Qps) {
         let Some(key) = self.qp else { return };
-        if self.receive.is_none() && self.immediate.is_none() {
+        if !self.receive.is_claimed() && self.immediate.is_none() {
             return;
         }
-        let ru = &mut qps[key];
-
-        let completion = Completion {
-            wr_id: self.receive.as_ref().map_or(0, |receive| receive.wr_id),
-            opcode: match request.opcode {
-                Opcode::WRITE => CompletionOpcode::ReceiveWriteImmediate,
-                _ => CompletionOpcode::Receive,
-            },
-            immediate: self.immediate.unwrap_or(0),
-            flags: self.immediate.map_or(CompletionFlags::empty(), |_| CompletionFlags::WITH_IMM),
-            byte_len: self.length,
+        let delivery = Delivery {
+            is_write: request.opcode == Opcode::WRITE,
+            len: self.length,
+            immediate: self.immediate,
             src_qp: request.initiator,
             job_id: request.job_id,
-            ..Completion::default()
+            // UET has no solicited bit, and a program that waits for one must not wait for ever.
+            is_solicited: true,
+            ..Delivery::default()
         };
-        // UET has no solicited bit, and a program that waits for one must not wait for ever.
-        ru.qp.complete_receive(completion, true);
-        qps.completed(key);
-        qps.spare_receives.extend(self.receive);
+        self.receive.complete(&mut qps[key].qp, delivery);
     }
 }

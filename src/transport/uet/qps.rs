@@ -1,6 +1,6 @@
 //! An endpoint's queue pairs, by key and by the number that requests give.
 
-use crate::verbs::{QpState, RecvWqe, RuNumber, RuQp};
+use crate::verbs::{QpState, RuNumber, RuQp};
 use crate::wire::uet::ses::ReturnCode;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -15,14 +15,14 @@ pub struct Qps {
     pid_on_fep: u16,
     /// QPs that a completion has put into the error state, by overrunning their CQ.
     pub overrun: Vec<QpKey>,
-    /// Used receives, whose storage serves the next.
-    pub spare_receives: Vec<RecvWqe>,
+    /// QPs that hold their completions until the ACKs have left.
+    holding: Vec<QpKey>,
 }
 
 impl Qps {
     pub fn new(pid_on_fep: u16) -> Self {
-        let (all, by_number, overrun, spare_receives) = Default::default();
-        Self { all, by_number, pid_on_fep, overrun, spare_receives }
+        let (all, by_number, overrun, holding) = Default::default();
+        Self { all, by_number, pid_on_fep, overrun, holding }
     }
 
     pub fn insert(&mut self, qp: RuQp) -> QpKey {
@@ -36,6 +36,7 @@ impl Qps {
         let qp = self.all.remove(key.0 as usize);
         self.by_number.remove(&qp.number());
         self.overrun.retain(|&other| other != key);
+        self.holding.retain(|&other| other != key);
         qp
     }
 
@@ -62,6 +63,26 @@ impl Qps {
             Some((key, _)) => Ok(key),
             None if self.has_pid(number.pid_on_fep()) => Err(ReturnCode::BAD_INDEX),
             None => Err(ReturnCode::BAD_PID),
+        }
+    }
+
+    #[inline]
+    pub fn hold_reports(&mut self, key: QpKey) {
+        if self[key].qp.hold_reports() {
+            self.holding.push(key);
+        }
+    }
+
+    #[inline]
+    pub fn held_reports(&self) -> usize {
+        self.holding.iter().map(|&key| self[key].qp.held_reports()).sum()
+    }
+
+    #[inline]
+    pub fn release_reports(&mut self) {
+        while let Some(key) = self.holding.pop() {
+            self[key].qp.release_reports();
+            self.completed(key);
         }
     }
 

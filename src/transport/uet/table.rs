@@ -9,6 +9,7 @@ use slab::Slab;
 use std::hash::Hash;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::task::Waker;
 
 /// What the messages that share a PDC have in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -107,10 +108,12 @@ impl Table {
     }
 
     /// Gives the PDC an id, if one is free. A target has an `opening`.
-    pub fn assign_id(&mut self, key: usize, opening: Option<Opening>) -> bool {
+    pub fn assign_id(&mut self, key: usize, opening: Option<Opening>, waker: &Waker) -> bool {
         let channel = &mut self.pdcs[key].channel;
         let peer = channel.path.envelope.dst;
-        let Some(id) = self.directory.open(self.pid_on_fep, peer, opening) else { return false };
+        let Some(id) = self.directory.open(self.pid_on_fep, peer, opening, waker) else {
+            return false;
+        };
         channel.local_id = id;
         self.by_id.insert((peer, id), key);
         self.by_opening.extend(opening.map(|opening| (opening, key)));
@@ -118,9 +121,9 @@ impl Table {
     }
 
     /// Returns `None` if there is no room.
-    pub fn add_target(&mut self, opening: Opening, pdc: Pdc) -> Option<usize> {
+    pub fn add_target(&mut self, opening: Opening, pdc: Pdc, waker: &Waker) -> Option<usize> {
         let key = self.pdcs.insert(pdc);
-        if !self.assign_id(key, Some(opening)) {
+        if !self.assign_id(key, Some(opening), waker) {
             self.pdcs.remove(key);
             return None;
         }

@@ -4,13 +4,15 @@ use super::channel::{Arrival, Channel, Reply, nominal_size};
 use super::inbound::Cause;
 use super::message::number_of;
 use super::outbound::Outbound;
-use super::placement::{Placement, Refusal, Rejection, accessor, response};
+use super::placement::{Placement, Refusal, Rejection, range_of, response};
 use super::qps::Qps;
 use super::{Blocked, Io, MAX_ACK_DATA, WINDOW, atomic};
+use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::memory::Source;
-use crate::transport::{NotSent, Outlet};
-use crate::verbs::{Access, Denial, RuNumber};
+use crate::transport::{Context, NotSent, Path, Process};
+use crate::verbs::RuNumber;
+use crate::verbs::exec::{self, Range};
 use crate::wire::uet::pds::{self, Mode, NackCode};
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use crate::wire::uet::{self, Psn, Ses};
@@ -25,10 +27,8 @@ const MAX_QUEUED: usize = WINDOW as usize;
 pub struct ReadChunk {
     number: RuNumber,
     job_id: u32,
-    key: u64,
-    /// Where the whole read begins, and its length.
-    address: u64,
-    length: u32,
+    /// Of the whole read.
+    range: Range,
     offset: u32,
     len: u16,
     pub read_id: u16,
@@ -38,9 +38,8 @@ impl ReadChunk {
     fn new(request: &ses::Request, qps: &Qps) -> Result<Self, Refusal> {
         let number = number_of(request);
         let ru = &qps[qps.addressed(number, request.job_id)?];
-        let ses::Request { job_id, key, buffer_offset: address, length, .. } = *request;
-        let offset = request.offset();
-        let rest = length.checked_sub(offset).ok_or(ReturnCode::BAD_ADDRESS)?;
+        let (job_id, range, offset) = (request.job_id, range_of(request), request.offset());
+        let rest = range.len.checked_sub(offset).ok_or(ReturnCode::BAD_ADDRESS)?;
         let len = match request.position {
             Position::Later { payload_len: len @ 1.., .. } => len.into(),
             _ => rest.min(ru.mtu()),
@@ -49,21 +48,16 @@ impl ReadChunk {
             return Err(ReturnCode::UNSUPPORTED_SIZE.into());
         }
         let (len, read_id) = (len as u16, request.message_id);
-        Ok(Self { number, job_id, key, address, length, offset, len, read_id })
+        Ok(Self { number, job_id, range, offset, len, read_id })
     }
 
     /// Checks the whole read, and lends this packet's part of it to `take`, which must not
     /// allocate.
     #[inline]
     fn with_data<R>(&self, qps: &Qps, take: impl FnOnce(Source<'_>) -> R) -> Result<R, Refusal> {
-        let (ru, access) = (&qps[qps.addressed(self.number, self.job_id)?], Access::REMOTE_READ);
-        let by = accessor(ru, access, self.job_id)?;
-        if self.length == 0 {
-            return Ok(take(Source::from(&[][..])));
-        }
-        let (whole, start) = ((self.address, self.length.into()), self.offset as usize);
-        let take_part = |whole: Source<'_>| take(whole.slice(start..start + usize::from(self.len)));
-        Ok(ru.qp.pd.keys().read_remote(self.key, whole, access, by, take_part)?)
+        let qp = &qps[qps.addressed(self.number, self.job_id)?].qp;
+        let part = self.offset as usize..self.offset as usize + usize::from(self.len);
+        Ok(exec::read(qp, Some(self.job_id), self.range, |whole| take(whole.slice(part)))?)
     }
 
     fn header(&self, code: ReturnCode) -> Ses {
@@ -75,7 +69,7 @@ impl ReadChunk {
             job_id: self.job_id,
             read_id: self.read_id,
             payload_len: if succeeded { self.len } else { 0 },
-            modified_length: if succeeded { self.length } else { 0 },
+            modified_length: if succeeded { self.range.len } else { 0 },
             offset: self.offset,
         })
     }
@@ -87,52 +81,52 @@ pub struct Target {
     reads: VecDeque<ReadChunk>,
     /// In ROD, the last packet that was dropped since one arrived in order.
     last_early: Option<Psn>,
+    /// When the initiator's process was last asked whether it is stalled, and its answer.
+    probed_at: Option<Time>,
+    was_stalled: bool,
 }
 
 impl Target {
     pub fn new(mut outbound: Outbound<ReadChunk>) -> Self {
         outbound.establish();
         let (placement, reads) = Default::default();
-        Self { outbound, placement, reads, last_early: None }
+        Self { outbound, placement, reads, last_early: None, probed_at: None, was_stalled: false }
     }
 
-    /// Says whether the packet ended a message that the program might answer.
     #[inline]
     pub fn on_request(
         &mut self,
         channel: &mut Channel,
         pds: &pds::Request,
         arrival: &Arrival<'_>,
-        io: &mut Io<impl Outlet>,
-    ) -> bool {
+        io: &mut Io<impl Context>,
+    ) {
         let Ses::Request(request) = arrival.ses else {
-            Counter::MalformedPackets.increment();
-            return false;
+            return io.cx.count(Counter::MalformedPackets);
         };
         let cause = arrival.cause(pds.psn, pds.retransmitted, io.now);
         channel.inbound.clear(pds.clear_psn);
+        self.probed_at = None;
         if !channel.admit(&cause, request.message_id, io)
-            || !self.is_in_order(channel, &cause, pds.ack_requested, io.out)
+            || !self.is_in_order(channel, &cause, pds.ack_requested, io.cx)
         {
-            return false;
+            return;
         }
         let origin = (channel.mode, arrival.envelope.src);
         let outcome = match request.opcode {
             Opcode::READ if self.reads.len() == MAX_QUEUED => Err(Rejection::NoRoom),
             Opcode::READ | Opcode::ATOMIC | Opcode::FETCHING_ATOMIC => {
-                Ok((self.serve(channel, request, arrival.payload, io.qps), false))
+                Ok((self.serve(channel, request, arrival.payload, io), false))
             }
-            _ => self.placement.execute(request, arrival.payload, origin, io.qps),
+            _ => self.placement.execute(request, arrival.payload, origin, io),
         };
         match outcome {
             Ok((reply, ends_message)) => {
                 channel.accept(cause, arrival.len, reply, (pds.ack_requested, ends_message), io);
-                return ends_message;
             }
-            Err(Rejection::Malformed) => Counter::MalformedPackets.increment(),
-            Err(Rejection::NoRoom) => channel.send_nack(&cause, NackCode::NO_MESSAGE_STATE, io.out),
+            Err(Rejection::Malformed) => io.cx.count(Counter::MalformedPackets),
+            Err(Rejection::NoRoom) => channel.send_nack(&cause, NackCode::NO_MESSAGE_STATE, io.cx),
         }
-        false
     }
 
     /// ROD drops a packet that comes early. One NACK serves a whole round of those.
@@ -142,7 +136,7 @@ impl Target {
         channel: &Channel,
         cause: &Cause,
         asked: bool,
-        out: &mut impl Outlet,
+        cx: &mut impl Context,
     ) -> bool {
         if channel.mode == Mode::Rud || cause.psn == channel.inbound.expected() {
             self.last_early = None;
@@ -151,7 +145,7 @@ impl Target {
         let previous = self.last_early.replace(cause.psn);
         if (asked && !cause.retransmitted) || previous.is_none_or(|last| !cause.psn.is_after(last))
         {
-            channel.send_nack(cause, NackCode::OUT_OF_ORDER, out);
+            channel.send_nack(cause, NackCode::OUT_OF_ORDER, cx);
         }
         false
     }
@@ -162,7 +156,7 @@ impl Target {
         channel: &Channel,
         request: &ses::Request,
         payload: Source<'_>,
-        qps: &Qps,
+        Io { qps, cx, .. }: &mut Io<impl Context>,
     ) -> Reply {
         let generation = self.placement.generation;
         let served = self.placement.check_generation(channel.mode, request).and_then(|()| {
@@ -174,8 +168,11 @@ impl Target {
         served.unwrap_or_else(|refusal| {
             // Every packet of a read is refused alike; one explanation will do.
             let from = channel.path.envelope.dst;
-            let code =
-                if request.offset() == 0 { refusal.report(request, from) } else { refusal.code() };
+            let code = if request.offset() == 0 {
+                refusal.report(request, from, *cx)
+            } else {
+                refusal.code()
+            };
             Reply::Guaranteed(response(request, code, generation), ArrayVec::new())
         })
     }
@@ -198,18 +195,17 @@ impl Target {
     pub fn send_next(
         &mut self,
         channel: &Channel,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) -> Result<bool, Blocked> {
         if let Some((psn, chunk)) = self.outbound.next_lost() {
             self.emit(channel, psn, &chunk, true, io)?;
-            self.outbound.resent(psn, io.now);
+            self.outbound.resent(psn, io);
             return Ok(true);
         }
         let Some(&chunk) = self.reads.front().filter(|_| self.outbound.has_room()) else {
             return Ok(false);
         };
-        // The ACK of a lone packet would only stand in the way of the reader's next request.
-        let asks = self.outbound.needs_ack() || (self.reads.len() == 1 && chunk.offset > 0);
+        let asks = self.outbound.needs_ack() || self.reads.len() == 1;
         let size = self.emit(channel, self.outbound.next_psn(), &chunk, asks, io)?;
         self.outbound.sent(chunk, size, asks, io.now);
         self.reads.pop_front();
@@ -224,29 +220,47 @@ impl Target {
         psn: Psn,
         chunk: &ReadChunk,
         asks: bool,
-        io: &mut Io<impl Outlet>,
+        io: &mut Io<impl Context>,
     ) -> Result<u32, Blocked> {
         let (path, pds) = channel.request(&self.outbound, psn, asks);
         let (header, len) = (uet::headers(&pds, &chunk.header(ReturnCode::OK)), chunk.len.into());
-        let mut code = ReturnCode::OK;
+
         // The keys are locked inside the link's lock, as by every sender. The other order would
         // deadlock as soon as a registration waited for them.
-        let sent = io.out.send(&path, &header, len, |dest| {
-            chunk.with_data(io.qps, |data| dest.copy_from(data)).map_err(|refusal| {
-                code = refusal.code();
-                Denial::UnknownKey { key: chunk.key }
-            })
-        });
+        let sent = io
+            .cx
+            .send(&path, &header, len, |dest| chunk.with_data(io.qps, |data| dest.copy_from(data)));
         match sent {
             Ok(()) => Ok(nominal_size(&path.envelope, header.len() + len)),
             Err(NotSent::Blocked) => Err(Blocked),
             // The region or the QP has gone since the request was accepted.
-            Err(NotSent::Denied(_)) => {
-                let header = uet::headers(&pds, &chunk.header(code));
-                io.out.send_bytes(&path, &header, Source::from(&[][..])).map_err(|_| Blocked)?;
+            Err(NotSent::Failed(refusal)) => {
+                let header = uet::headers(&pds, &chunk.header(refusal.code()));
+                io.cx.send_bytes(&path, &header, Source::EMPTY).map_err(|_| Blocked)?;
                 Ok(nominal_size(&path.envelope, header.len()))
             }
         }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.outbound.is_empty() && !self.has_more()
+    }
+
+    #[inline]
+    pub fn has_more(&self) -> bool {
+        !self.reads.is_empty()
+    }
+
+    /// Whether a silent initiator may merely be stopped, perhaps in the middle of a message.
+    pub fn awaits_stalled_peer(&mut self, channel: &Channel, io: &Io<impl Context>) -> bool {
+        let Path { envelope, slot: Some(slot) } = channel.path else { return false };
+        let before = self.probed_at.replace(io.now).unwrap_or(io.now);
+        let since = io.cx.stalled_since(envelope.dst, Process::InSlot(slot));
+        // One that has just gone on needs time to send again.
+        since.is_some_and(|since| {
+            std::mem::replace(&mut self.was_stalled, since <= before) || since <= before
+        })
     }
 
     pub fn trim(&mut self) {

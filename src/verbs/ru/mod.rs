@@ -9,11 +9,12 @@ pub use number::{RuNumber, pid_claim};
 pub use semantics::{Order, Semantics, SemanticsMask, Usage};
 pub use send_pool::SendPool;
 
-use super::{Access, AttrMask, Data, JobKey, Mr, Operation, Peer, Qp, QpAttr, QpInit, QpState};
-use super::{RecvWqe, SendWr, Status, Target};
-use crate::host::{Error, Result, bail, ensure, error};
+use super::exec::{self, WrError};
+use super::{AttrMask, Data, JobKey, Mr, Operation, Peer, Qp, QpAttr, QpInit, QpState};
+use super::{SendWr, Status, Target};
+use crate::host::{Result, bail, ensure};
 use crate::wire::Slot;
-use number::NumberLease;
+use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
 /// What `ibv_create_qp_ex` takes for RU alone.
@@ -63,9 +64,8 @@ pub struct RuQp {
     pub semantics: Semantics,
     /// Of the key that it was created with.
     pub job_id: Option<u32>,
-    /// Receives that were taken for messages that then failed through no fault of theirs.
-    returned: Vec<RecvWqe>,
-    lease: NumberLease,
+    /// The keys of the regions that are attached to it.
+    attached: FxHashSet<u32>,
     _job_key: Option<Arc<JobKey>>,
 }
 
@@ -78,20 +78,18 @@ impl RuQp {
         let other_state = ru.attr_mask.contains(AttrMask::STATE) && state != QpState::Rts;
         ensure!(!other_state, EINVAL, "qp_state is {state:?}, but an RU QP starts in Rts");
 
-        // The number comes last, because the PD keeps its PIDonFEP. Until then this is one that
-        // no QP has, so that a failure forgets nobody's completions.
-        let mut qp = Qp::new(u32::MAX, init)?;
+        let mut qp = Qp::new(init)?;
         let attr = QpAttr { state: QpState::Rts, ..ru.attr };
         qp.apply(qp.plan(&attr, ru.attr_mask | AttrMask::STATE)?);
         let sends = SendPool::new(&qp)?;
-        let lease = NumberLease::take(&qp.pd, ru.number, job_id.is_some(), slot)?;
-        qp.number = lease.number.get();
+        // Last, because the PD keeps its PIDonFEP.
+        number::assign(&mut qp, ru.number, job_id.is_some(), slot)?;
         let RuInit { src_id, job_key: _job_key, .. } = ru;
-        Ok(Self { qp, sends, src_id, semantics, job_id, returned: Vec::new(), lease, _job_key })
+        Ok(Self { qp, sends, src_id, semantics, job_id, attached: FxHashSet::default(), _job_key })
     }
 
     pub fn number(&self) -> RuNumber {
-        self.lease.number
+        RuNumber::of(&self.qp)
     }
 
     /// The largest payload of its packets.
@@ -124,7 +122,7 @@ impl RuQp {
         } else {
             match self.check_request(place, &mut job_id) {
                 Ok(peer) => return Some(Route { peer, job_id }),
-                Err((status, reason)) => {
+                Err(WrError { status, reason }) => {
                     let wr_id = self.sends.wqe(place).wr.wr_id;
                     self.qp.explain(wr_id, status, format_args!("{reason}"));
                     status
@@ -136,46 +134,26 @@ impl RuQp {
     }
 
     #[inline]
-    fn check_request(&self, place: u32, job_id: &mut u32) -> Result<Peer, (Status, Error)> {
-        let (wqe, adapter, keys) = (self.sends.wqe(place), self.qp.pd.adapter(), self.qp.pd.keys());
+    fn check_request(&self, place: u32, job_id: &mut u32) -> Result<Peer, WrError> {
+        let (wqe, keys) = (self.sends.wqe(place), self.qp.pd.keys());
         let Target::Job { address, jkey } = wqe.wr.target else {
             unreachable!("post_send takes no other target")
         };
         let job = keys.jobs.get(&jkey).ok_or_else(|| {
-            (Status::LocalAccess, error!(EINVAL, "jkey {jkey:#x} is not a job key of the QP's PD"))
+            let reason = format_args!("jkey {jkey:#x} is not a job key of the QP's PD");
+            WrError::new(Status::LocalAccess, reason)
         })?;
         *job_id = job.id();
         let peer = match address {
             RuAddress::Handle(peer) => Ok(peer),
-            RuAddress::Index(index) => job.query(index).and_then(|entry| entry.resolve(adapter)),
+            RuAddress::Index(index) => {
+                job.query(index).and_then(|entry| entry.resolve(self.qp.pd.adapter()))
+            }
         };
-        let peer = peer.map_err(|reason| (Status::LocalQpOperation, reason))?;
-
-        let (len, most) = (wqe.len, adapter.limits.max_msg_size);
-        if len > most {
-            return Err((Status::LocalLength, error!(EINVAL, "{len} bytes; max_msg_sz is {most}")));
-        }
-        // A single packet's keys are checked as it is filled.
-        let fetches = wqe.wr.operation.fetches();
-        if fetches || len > self.mtu() {
-            let needed = if fetches { Access::LOCAL_WRITE } else { Access::empty() };
-            keys.check_local(self.sends.payload(place).sges(), needed)
-                .map_err(|denial| (Status::LocalProtection, error!(EINVAL, "{denial}")))?;
-        }
+        drop(keys);
+        let peer = peer.map_err(|reason| WrError::new(Status::LocalQpOperation, reason))?;
+        exec::begin_request(&self.qp, wqe, self.sends.payload(place), self.mtu())?;
         Ok(peer)
-    }
-
-    #[inline]
-    pub fn take_receive(&mut self, into: &mut RecvWqe) -> bool {
-        self.returned.pop().map(|wqe| *into = wqe).is_some() || self.qp.take_receive(into)
-    }
-
-    /// Makes a receive the next to be taken again, by any QP that shares its queue.
-    pub fn return_receive(&mut self, wqe: RecvWqe) {
-        match &self.qp.srq {
-            Some(srq) => srq.put_back(&wqe),
-            None => self.returned.push(wqe),
-        }
     }
 
     /// Ends or forgets its requests after a move to Error or Reset, once the transport has let go
@@ -183,46 +161,45 @@ impl RuQp {
     pub fn finish_stop(&mut self) {
         if self.qp.state() == QpState::Error {
             self.sends.flush(&mut self.qp, self.job_id.unwrap_or(0));
-            for wqe in self.returned.drain(..) {
-                self.qp.fail_receive(wqe.wr_id, Status::Flushed);
-            }
+
             self.qp.finish_flush();
         } else {
             self.sends.clear();
-            self.returned.clear();
         }
     }
 
     /// From now on peers reach the region through this QP alone.
-    pub fn attach(&self, mr: &Mr) -> Result<()> {
+    pub fn attach(&mut self, mr: &Mr) -> Result<()> {
         let key = mr.key();
         ensure!(Arc::ptr_eq(mr.pd(), &self.qp.pd), EINVAL, "MR {key:#x} is of another PD");
         let mut keys = self.qp.pd.keys_mut();
-        let Some(grant) = keys.by_index(key).and_then(|entry| entry.grant.as_mut()) else {
+        let Some(mr_entry) = keys.by_index(key).and_then(|entry| entry.mr_entry.as_mut()) else {
             bail!(EINVAL, "MR {key:#x} has no memory to attach");
         };
-        if let Some(job) = grant.job.filter(|&job| Some(job) != self.job_id) {
+        if let Some(job) = mr_entry.job.filter(|&job| Some(job) != self.job_id) {
             bail!(EINVAL, "MR {key:#x} is of job {job}, and the QP is not");
         }
-        if let Some(other) = grant.qp {
+        if let Some(other) = mr_entry.qp {
             bail!(EBUSY, "MR {key:#x} is attached to QP {other:#x} already");
         }
-        grant.qp = Some(self.qp.number);
+        mr_entry.qp = Some(self.qp.number);
+        self.attached.insert(key);
         Ok(())
     }
 
-    pub fn detach(&self, mr: &Mr) -> Result<()> {
+    pub fn detach(&mut self, mr: &Mr) -> Result<()> {
         let (key, number) = (mr.key(), self.qp.number);
-        let mut keys = self.qp.pd.keys_mut();
-        let grant = keys.by_index(key).and_then(|entry| entry.grant.as_mut());
-        let detached = grant.and_then(|grant| grant.qp.take_if(|qp| *qp == number));
-        ensure!(detached.is_some(), EINVAL, "MR {key:#x} is not attached to QP {number:#x}");
+        let was_attached = self.qp.pd.keys_mut().detach(key, number);
+        ensure!(was_attached, EINVAL, "MR {key:#x} is not attached to QP {number:#x}");
+        self.attached.remove(&key);
         Ok(())
     }
 }
 
 impl Drop for RuQp {
     fn drop(&mut self) {
-        self.qp.pd.keys_mut().detach_regions(self.qp.number);
+        for &key in &self.attached {
+            self.qp.pd.keys_mut().detach(key, self.qp.number);
+        }
     }
 }

@@ -2,10 +2,9 @@
 
 use crate::host::claim::{self, SignedClaim};
 use crate::host::{self, Result, bail, ensure, error};
-use crate::verbs::{Adapter, Pd};
+use crate::verbs::{Adapter, Qp};
 use crate::wire::Slot;
-use rustc_hash::FxHashSet;
-use std::sync::Arc;
+use std::net::IpAddr;
 
 const ABSOLUTE: u32 = 1 << 31;
 const RESERVED: u32 = 0x7f00_0000;
@@ -30,6 +29,11 @@ impl RuNumber {
         Self(if relative { fields } else { ABSOLUTE | fields })
     }
 
+    /// The number of an RU QP.
+    pub fn of(qp: &Qp) -> Self {
+        Self(qp.number)
+    }
+
     pub fn get(self) -> u32 {
         self.0
     }
@@ -49,8 +53,8 @@ impl RuNumber {
 }
 
 /// The name of the signed claim by which a process holds a PIDonFEP.
-pub fn pid_claim(adapter: &Adapter, pid_on_fep: u16) -> String {
-    claim::name(adapter.info.primary(), format_args!("pid/{pid_on_fep}"))
+pub fn pid_claim(device: IpAddr, pid_on_fep: u16) -> String {
+    claim::name(device, format_args!("pid/{pid_on_fep}"))
 }
 
 /// The PIDonFEP that a PD has from its first RU QP on. All numbers with it are the PD's, which
@@ -58,15 +62,15 @@ pub fn pid_claim(adapter: &Adapter, pid_on_fep: u16) -> String {
 #[derive(Debug)]
 pub(in crate::verbs) struct PidHold {
     pid: u16,
-    numbers: FxHashSet<RuNumber>,
     last_index: u16,
     _claim: SignedClaim,
 }
 
 impl PidHold {
     fn take(adapter: &Adapter, pid: u16, slot: Slot) -> Result<Option<Self>> {
-        let claim = SignedClaim::take(&pid_claim(adapter, pid), slot)?;
-        Ok(claim.map(|_claim| Self { pid, numbers: FxHashSet::default(), last_index: 0, _claim }))
+        let claim =
+            SignedClaim::take(&*adapter.claims, &pid_claim(adapter.info.primary(), pid), slot)?;
+        Ok(claim.map(|_claim| Self { pid, last_index: 0, _claim }))
     }
 
     /// Starts in the upper half, away from the ranks that programs choose for themselves.
@@ -77,55 +81,41 @@ impl PidHold {
         hold.unwrap_or_else(|| bail!(ENOSPC, "every PIDonFEP of {} is taken", adapter.info.name))
     }
 
-    fn free_number(&mut self, relative: bool) -> Result<RuNumber> {
+    fn give_free_number(&mut self, qp: &mut Qp, relative: bool) -> Result<()> {
         for _ in 0..FIELD {
             self.last_index = (self.last_index + 1) % FIELD;
-            let number = RuNumber::from_parts(relative, self.last_index, self.pid);
-            if !self.numbers.contains(&number) {
-                return Ok(number);
+            if qp.take_number(RuNumber::from_parts(relative, self.last_index, self.pid).get()) {
+                return Ok(());
             }
         }
-        bail!(ENOSPC, "the PD has an RU QP at each of its {FIELD} resource indices")
+        bail!(ENOSPC, "the PD has a QP at each of its {FIELD} resource indices")
     }
 }
 
-/// A number in use.
-#[derive(Debug)]
-pub(super) struct NumberLease {
-    pd: Arc<Pd>,
-    pub number: RuNumber,
-}
-
-impl NumberLease {
-    /// `slot` is this process's. A number that we choose is relative if the QP has a job.
-    pub fn take(pd: &Arc<Pd>, wanted: Option<u32>, has_job: bool, slot: Slot) -> Result<Self> {
-        let wanted = wanted.map(RuNumber::new).transpose()?;
-        if let Some(RuNumber(number)) = wanted.filter(|number| number.is_relative() && !has_job) {
-            bail!(EINVAL, "QPN {number:#x} is relative, which needs a job key; or set bit 31");
+/// Numbers an RU QP. `slot` is this process's. A number that we choose is relative if the QP has a job.
+pub(super) fn assign(qp: &mut Qp, wanted: Option<u32>, has_job: bool, slot: Slot) -> Result<()> {
+    let wanted = wanted.map(RuNumber::new).transpose()?;
+    if let Some(RuNumber(number)) = wanted.filter(|number| number.is_relative() && !has_job) {
+        bail!(EINVAL, "QPN {number:#x} is relative, which needs a job key; or set bit 31");
+    }
+    let pd = qp.pd.clone();
+    let mut hold = pd.pid.lock();
+    let hold = match (&mut *hold, wanted.map(RuNumber::pid_on_fep)) {
+        (Some(hold), _) => hold,
+        (empty, None) => empty.insert(PidHold::take_any(pd.adapter(), slot)?),
+        (empty, Some(pid)) => {
+            let name = &pd.adapter().info.name;
+            let in_use = || error!(EADDRINUSE, "another PD on {name} holds PIDonFEP {pid}");
+            empty.insert(PidHold::take(pd.adapter(), pid, slot)?.ok_or_else(in_use)?)
         }
-        let mut hold = pd.pid.lock();
-        let hold = match (&mut *hold, wanted.map(RuNumber::pid_on_fep)) {
-            (Some(hold), _) => hold,
-            (empty, None) => empty.insert(PidHold::take_any(pd.adapter(), slot)?),
-            (empty, Some(pid)) => {
-                let name = &pd.adapter().info.name;
-                let in_use = || error!(EADDRINUSE, "another PD on {name} holds PIDonFEP {pid}");
-                empty.insert(PidHold::take(pd.adapter(), pid, slot)?.ok_or_else(in_use)?)
-            }
-        };
-        let number = wanted.map_or_else(|| hold.free_number(has_job), Ok)?;
-        let (RuNumber(qpn), pid) = (number, hold.pid);
-        let is_ours = number.pid_on_fep() == pid;
-        ensure!(is_ours, EINVAL, "QPN {qpn:#x} lacks PIDonFEP {pid}, which its PD has for life");
-        ensure!(hold.numbers.insert(number), EADDRINUSE, "QPN {qpn:#x} is in use");
-        Ok(Self { pd: pd.clone(), number })
-    }
-}
-
-impl Drop for NumberLease {
-    fn drop(&mut self) {
-        if let Some(hold) = &mut *self.pd.pid.lock() {
-            hold.numbers.remove(&self.number);
-        }
-    }
+    };
+    let Some(number @ RuNumber(qpn)) = wanted else { return hold.give_free_number(qp, has_job) };
+    let pid = hold.pid;
+    ensure!(
+        number.pid_on_fep() == pid,
+        EINVAL,
+        "QPN {qpn:#x} lacks PIDonFEP {pid}, which its PD has for life"
+    );
+    ensure!(qp.take_number(qpn), EADDRINUSE, "QPN {qpn:#x} is in use");
+    Ok(())
 }

@@ -36,7 +36,7 @@ impl SendPool {
     pub(super) fn post(&mut self, qp: &Qp, wr: &SendWr, data: Data<'_>) -> Result<()> {
         let place = self.free_place(qp).ok_or_else(|| {
             let (depth, number) = (qp.caps.max_send_wr, qp.number);
-            error!(ENOMEM, "all {depth} places in the send queue of QP {number:#x} are taken")
+            error!(ENOMEM, "the send queue of QP {number:#x} is full (max_send_wr is {depth})")
         })?;
         self.slots.store(place as usize, wr, data).inspect_err(|_| self.free.push(place))?;
         self.pending[place as usize] = Some(self.posted);

@@ -149,6 +149,11 @@ impl Headers {
         self.migrated && self.ack_request && self.opcode.service != Service::Rc
     }
 
+    #[inline]
+    pub fn set_marked(&mut self, is_marked: bool) {
+        (self.migrated, self.ack_request) = (is_marked, is_marked);
+    }
+
     /// Parses the start of a packet that is `len` bytes long without its ICRC. Returns the
     /// headers and where the payload lies.
     #[inline]
@@ -257,38 +262,15 @@ pub fn dest_qp(packet: &[u8]) -> Option<Qpn> {
     Reader(packet.get(DEST_QP_OFFSET - 1..)?).u32().map(Qpn::new)
 }
 
-/// The PSN of a packet that has not been parsed, if it is of UC or UD and not for QP 1.
-#[inline]
-pub fn unreliable_psn(packet: &[u8]) -> Option<Psn> {
-    let mut input = Reader(packet);
-    let service = Opcode::decode((input.u32()? >> 24) as u8)?.service;
-    let is_data =
-        matches!(service, Service::Uc | Service::Ud) && Qpn::new(input.u32()?) != Qpn::GSI;
-    is_data.then(|| input.u32().map(Psn::new))?
-}
-
 /// The P_Key of a packet that has not been parsed.
 pub fn pkey(packet: &[u8]) -> Option<u16> {
     Reader(packet).u32().map(|word| word as u16)
 }
 
-/// Whether two packets that have not been parsed are an ACK, and a whole message that is longer
-/// and completes a receive.
-pub fn is_ack_and_answer(first: &[u8], second: &[u8]) -> bool {
-    let opcode = |packet: &[u8]| Opcode::decode(*packet.first()?);
-    let is_answer = |opcode: Opcode| {
-        opcode.position == Position::Only
-            && (opcode.operation == Operation::Send || opcode.extra == Extra::Immediate)
-    };
-    opcode(first) == Some(Opcode::only(Service::Rc, Operation::Ack))
-        && opcode(second).is_some_and(is_answer)
-        && first.len() <= second.len()
-}
-
-/// Sets MigReq and AckReq in a packet that has been written; see [`Headers::is_marked`].
-pub fn mark(packet: &mut [u8]) {
-    packet[1] |= (MIGRATED >> 16) as u8;
-    packet[8] |= (ACK_REQUEST >> 24) as u8;
+/// Whether a packet that has not been parsed is a congestion notification.
+#[inline]
+pub fn is_notification(packet: &[u8]) -> bool {
+    packet.first() == Some(&opcode::CNP)
 }
 
 /// The UDP source port that Linux gives a flow: a fold of its flow label or, without one, of its

@@ -68,7 +68,7 @@ pub struct Opcode {
     pub extra: Extra,
 }
 
-const CNP: u8 = 0x81;
+pub(super) const CNP: u8 = 0x81;
 
 /// Every operation with its low five bits. UC has those below 0x0c, UD has 0x04 and 0x05.
 const TABLE: [(u8, Operation, Position, Extra); 25] = {

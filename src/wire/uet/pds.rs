@@ -41,20 +41,6 @@ pub const MAX_SYN_OFFSET: u16 = 0xfff;
 pub const WINDOW_UNIT: u32 = 128;
 /// The values that [`Nscc::received`] can take.
 pub const RECEIVED_MASK: u32 = 0xff_ffff;
-/// The length of an ACK_CC with a response and no data.
-pub const USUAL_ACK_LEN: usize = size_of::<CommonLayout>() + size_of::<AckStateLayout>() + 12;
-
-/// Whether two packets that have not been parsed are an ACK that reports no congestion, so that
-/// its entropy means nothing, and a request on a PDC that is open.
-pub fn is_ack_and_answer(first: &[u8], second: &[u8]) -> bool {
-    let kind_unless = |flag: u16, packet: &[u8]| {
-        let prologue = u16::from_be_bytes(*packet.first_chunk()?);
-        (prologue & flag == 0).then_some(prologue >> 11)
-    };
-    kind_unless(ECN_MARKED, first) == Some(ACK_CC)
-        && matches!(kind_unless(SYN, second), Some(RUD_REQUEST | ROD_REQUEST))
-        && first.len() <= second.len()
-}
 
 /// The receiver's id of the PDC, in a packet that has not been parsed and is not a SYN.
 #[inline]

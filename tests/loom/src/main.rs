@@ -1,4 +1,4 @@
-//! Checks the ring, the doorbells and the wake-up protocols under every interleaving, with loom.
+//! Checks the ring, the pending set and the wake-up protocols under every interleaving, with loom.
 //!
 //! The product's own source files are compiled here, unchanged. This crate poses as their `std`,
 //! so that they get loom's atomics, and `surroundings` supplies the little else that they use.
@@ -17,21 +17,21 @@ mod surroundings;
 mod ring;
 #[rustfmt::skip]
 #[allow(dead_code)]
-#[path = "../../../src/engine/sleep.rs"]
-mod sleep;
+#[path = "../../../src/engine/wait.rs"]
+mod wait;
 #[rustfmt::skip]
 #[allow(dead_code)]
-#[path = "../../../src/engine/doorbells.rs"]
-mod doorbells;
+#[path = "../../../src/engine/pending.rs"]
+mod pending;
 
-use real_std::{arch, boxed, hint, iter};
-use surroundings::{host, memory, sync, wire};
+use real_std::{arch, boxed, iter};
+use surroundings::{host, link, memory, sync, wire};
 
 fn main() {
     let models: [(&str, fn()); 5] = [
         ("records arrive whole and in order", models::records_arrive_whole_and_in_order),
         ("a sleeping reader is woken", models::a_sleeping_reader_is_woken),
-        ("no doorbell is missed", models::no_doorbell_is_missed),
+        ("no pending number is missed", models::no_pending_number_is_missed),
         ("a new deadline is not slept through", models::a_new_deadline_is_not_slept_through),
         ("arming ends a nap", models::arming_ends_a_nap),
     ];

@@ -1,9 +1,10 @@
 //! Each function is run once for every way in which its two threads can interleave.
 
-use crate::doorbells::Doorbells;
 use crate::host::{clock::Time, mapping::Mapping};
+use crate::link::Sleep;
+use crate::pending::PendingSet;
 use crate::ring::{self, Label, Reader, Writer};
-use crate::sleep::{Depth, Sleep};
+use crate::wait::Wait;
 use crate::wire::ip::Protocol;
 use loom::thread;
 use real_std::rc::Rc;
@@ -51,57 +52,57 @@ pub fn a_sleeping_reader_is_woken() {
         assert!(push(&mut writer, 1));
         writer.publish()
     });
-    let sleeps = reader.announce_sleep();
-    let rings = writing.join().unwrap();
-    assert!(rings || !sleeps);
+    reader.announce_sleep(ring::WATCHING);
+    let sleeps = reader.peek().unwrap().is_none();
+    let wakes_it = writing.join().unwrap();
+    assert!(wakes_it || !sleeps);
 }
 
-/// Two numbers in one word ring while the dispatcher answers.
-pub fn no_doorbell_is_missed() {
-    let doorbells = Rc::new(Doorbells::new(2));
-    let theirs = doorbells.clone();
-    let program = thread::spawn(move || (0..2).for_each(|number| theirs.ring(number)));
-    let mut answered = vec![];
-    doorbells.answer(|number| answered.push(number));
+/// Two numbers in one word are inserted while the worker drains the set.
+pub fn no_pending_number_is_missed() {
+    let pending = Rc::new(PendingSet::new(2));
+    let theirs = pending.clone();
+    let program = thread::spawn(move || (0..2).for_each(|number| theirs.insert(number)));
+    let mut drained = vec![];
+    pending.drain(|number| drained.push(number));
     program.join().unwrap();
-    doorbells.answer(|number| answered.push(number));
-    assert_eq!(answered, [0, 1]);
+    pending.drain(|number| drained.push(number));
+    assert_eq!(drained, [0, 1]);
 }
 
 /// The program sets a deadline as the progress thread goes to sleep. The thread's last watch ended
 /// before that deadline, and its next will end after it.
 pub fn a_new_deadline_is_not_slept_through() {
-    let shared = Rc::new((Sleep::default(), Doorbells::new(1)));
-    let (sleep, doorbells) = &*shared;
-    sleep.watch_until(Time(10));
+    let shared = Rc::new((Wait::default(), PendingSet::new(1)));
+    let (wait, pending) = &*shared;
+    wait.watch_until(Time(10));
 
     let theirs = shared.clone();
     let program = thread::spawn(move || {
-        let (sleep, doorbells) = &*theirs;
-        doorbells.ring(0);
-        sleep.notice_deadline(Time(20))
+        let (wait, pending) = &*theirs;
+        pending.insert(0);
+        wait.notice_deadline(Time(20))
     });
-    assert_eq!(sleep.announce(false), Depth::Watch);
-    let sleeps = doorbells.are_silent();
-    sleep.watch_until(Time(30));
+    assert_eq!(wait.announce(), Sleep::Watch);
+    let sleeps = pending.is_empty();
+    wait.watch_until(Time(30));
     let wakes_it = program.join().unwrap();
     assert!(wakes_it || !sleeps);
 }
 
 /// The program polls for the last time and arms its CQ, as the progress thread goes to sleep.
 pub fn arming_ends_a_nap() {
-    let sleep = Rc::new(Sleep::default());
-    while !sleep.is_polling() {
-        sleep.begin_poll();
-        sleep.end_poll(Time(1), 0);
+    let wait = Rc::new(Wait::default());
+    while !wait.may_nap() {
+        wait.count_polls(1);
+        wait.notice_arrival();
     }
-    let theirs = sleep.clone();
+    let theirs = wait.clone();
     let program = thread::spawn(move || {
-        theirs.begin_poll();
-        theirs.end_poll(Time(2), 0);
-        theirs.hand_over()
+        theirs.count_polls(1);
+        theirs.notice_arming()
     });
-    let depth = sleep.announce(false);
-    let rings = program.join().unwrap();
-    assert!(rings || depth == Depth::Watch);
+    let sleep = wait.announce();
+    let wakes_it = program.join().unwrap();
+    assert!(wakes_it || sleep == Sleep::Watch);
 }

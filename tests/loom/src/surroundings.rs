@@ -46,7 +46,17 @@ pub mod sync {
     }
 }
 
+pub mod link {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Sleep {
+        Awake,
+        Nap,
+        Watch,
+    }
+}
+
 pub mod host {
+    pub use super::sync;
     pub mod clock {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub struct Time(pub u64);

@@ -8,7 +8,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 /// How long a client waits for a server that was started with it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Connection(BufReader<TcpStream>);
 
@@ -73,7 +73,7 @@ impl Group {
                 Ok(stream) => break stream,
                 Err(error)
                     if error.kind() == ErrorKind::ConnectionRefused
-                        && start.elapsed() < PATIENCE =>
+                        && start.elapsed() < CONNECT_TIMEOUT =>
                 {
                     std::thread::sleep(Duration::from_millis(20));
                 }

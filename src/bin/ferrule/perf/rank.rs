@@ -18,7 +18,7 @@ use std::sync::Arc;
 const PAGE: u64 = 4096;
 
 /// Another rank's QP and the key of its memory.
-struct Neighbour {
+struct PeerBuffer {
     target: Target,
     rkey: u64,
 }
@@ -29,7 +29,7 @@ pub struct Rank {
     pub memory: Region,
     gid_index: u8,
     inline_size: u32,
-    neighbours: Vec<Neighbour>,
+    peer_buffers: Vec<PeerBuffer>,
     qp: QueuePair,
     mr: Mr,
     cq: Arc<Cq>,
@@ -102,7 +102,7 @@ impl Rank {
             address: adapter.source_gid(gid_index)?.address,
             qp: device.create_ru_qp(init, ru)?,
             inline_size: if plan.verb() == Verb::Read { 0 } else { plan.inline_size },
-            neighbours: Vec::new(),
+            peer_buffers: Vec::new(),
             memory,
             gid_index,
             mr,
@@ -120,7 +120,7 @@ impl Rank {
             let ah = AhAttr { dgid, sgid_index, is_global: true, port_num: 1, ..AhAttr::default() };
             let address = RuAddress::Handle(PeerAttr { ah, qpn }.resolve(self.device.adapter())?);
             let target = Target::Job { address, jkey: self.job_key.value() };
-            self.neighbours.push(Neighbour { target, rkey });
+            self.peer_buffers.push(PeerBuffer { target, rkey });
         }
         Ok(())
     }
@@ -133,7 +133,7 @@ impl Rank {
     pub fn post(&self, verb: Verb, requests: impl Iterator<Item = Request>) -> Result<(), Failure> {
         self.qp.post_send(|batch| {
             for Request { peer, local, remote, len, immediate } in requests {
-                let Neighbour { target, rkey } = self.neighbours[peer as usize];
+                let PeerBuffer { target, rkey } = self.peer_buffers[peer as usize];
                 let remote = Remote { address: remote, key: rkey };
                 let operation = match verb {
                     Verb::Send => Operation::Send { immediate },

@@ -14,14 +14,12 @@ use super::qps::{QpKey, Qps};
 use super::table::{Flow, Table};
 use crate::host::Result;
 use crate::host::clock::Time;
-use crate::host::counters::Counter;
-use crate::transport::{Outlet, Path};
+use crate::transport::{Context, Path, TimerQueue};
 use crate::verbs::{AttrMask, QpAttr, QpState, Route, RuQp};
 use crate::wire::ip::{ECN_CE, Envelope};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::Mode;
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -40,7 +38,6 @@ pub struct Config {
     pub seed: u64,
 }
 
-/// After any call, [`Endpoint::run`] must follow before long: once for a batch of packets.
 pub struct Endpoint {
     config: Config,
     random: fastrand::Rng,
@@ -48,18 +45,13 @@ pub struct Endpoint {
     pub(super) table: Table,
     /// PDCs that something has happened to.
     ready: VecDeque<usize>,
-    /// PDCs whose ACK is being held back, and when the first is due.
-    owing: Vec<usize>,
-    ack_due: Time,
-    /// The PDC on which a message last arrived.
-    last_message: Option<usize>,
-    /// The latest post since the last run is a write that completes nothing at the peer.
-    posted_plain_write: bool,
+    /// PDCs that wait for room on their link or in their peer's window.
+    blocked: Vec<usize>,
     /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
-    /// when its entry comes up. So traffic does not touch the heap.
-    timers: BinaryHeap<Reverse<(Time, usize)>>,
-    /// It has told the directory that it is out of ids.
-    has_shortage: bool,
+    /// when its entry comes up. So traffic does not touch the queue.
+    timers: TimerQueue<usize>,
+    /// For [`Directory::new_shortage`].
+    shortages: u64,
     #[cfg(test)]
     pub(super) start_psn: Option<Psn>,
 }
@@ -72,12 +64,9 @@ impl Endpoint {
             random: fastrand::Rng::with_seed(config.seed),
             qps: Qps::new(config.pid_on_fep),
             ready: VecDeque::new(),
-            owing: Vec::new(),
-            ack_due: Time::NEVER,
-            last_message: None,
-            posted_plain_write: false,
-            timers: BinaryHeap::new(),
-            has_shortage: false,
+            blocked: Vec::new(),
+            timers: TimerQueue::default(),
+            shortages: 0,
             #[cfg(test)]
             start_psn: None,
         }
@@ -97,28 +86,10 @@ impl Endpoint {
         self.qps.iter()
     }
 
-    pub fn pid_on_fep(&self) -> u16 {
-        self.config.pid_on_fep
-    }
-
-    pub fn has_pid(&self, pid_on_fep: u16) -> bool {
-        self.qps.has_pid(pid_on_fep)
-    }
-
     /// Whether its PDC `id` is joined to `peer_id` at `peer`, or may yet be.
     pub fn has_pdc(&mut self, id: u16, peer: IpAddr, peer_id: u16) -> bool {
         let key = self.table.find(peer, id);
         key.is_some_and(|key| self.table.pdcs[key].channel.remote_id.is_none_or(|it| it == peer_id))
-    }
-
-    /// Whether it has neither a QP nor a PDC.
-    pub fn is_unused(&self) -> bool {
-        self.qps.is_empty() && !self.has_pdcs()
-    }
-
-    #[inline]
-    pub fn has_pdcs(&self) -> bool {
-        !self.table.pdcs.is_empty()
     }
 
     pub fn modify_qp(&mut self, key: QpKey, attr: &QpAttr, mask: AttrMask) -> Result<()> {
@@ -136,26 +107,19 @@ impl Endpoint {
         self.stop_qp(key);
     }
 
-    pub fn remove_qp(&mut self, key: QpKey, now: Time, out: &mut impl Outlet) -> RuQp {
+    pub fn remove_qp(&mut self, key: QpKey, now: Time, cx: &mut impl Context) -> RuQp {
         self.release(key);
         let qp = self.qps.remove(key);
         if self.qps.is_empty() {
             // The PIDonFEP's next holder may be another process, which only a new PDC would find.
-            self.close_all(now, out);
+            self.wind_down(now, cx, |_| true);
         }
-        self.hurry_acks(now, out);
         qp
     }
 
-    /// Sends the ACKs that are owed and lets the peers know that we are leaving.
-    pub fn close_all(&mut self, now: Time, out: &mut impl Outlet) {
-        self.hurry_acks(now, out);
-        self.wind_down(now, out, |_| true);
-    }
-
     /// Has the chosen PDCs closed as soon as their messages allow.
-    fn wind_down(&mut self, now: Time, out: &mut impl Outlet, chosen: impl Fn(&Pdc) -> bool) {
-        let mut io = Io { now, out, qps: &mut self.qps };
+    fn wind_down(&mut self, now: Time, cx: &mut impl Context, chosen: impl Fn(&Pdc) -> bool) {
+        let mut io = Io { now, cx, qps: &mut self.qps };
         for (key, pdc) in self.table.pdcs.iter_mut().filter(|(_, pdc)| chosen(pdc)) {
             match &mut pdc.role {
                 Role::Initiator(initiator, _) => initiator.drain(),
@@ -195,9 +159,8 @@ impl Endpoint {
                 self.qps.completed(key);
                 continue;
             };
-            let message = Message::new(key, &self.qps[key], place, &route);
-            self.posted_plain_write = message.is_plain_write();
             let pdc_key = self.initiator_for(&route, key, now);
+            let message = Message::new(key, &self.qps[key], place, &route);
             let pdc = &mut self.table.pdcs[pdc_key];
             if let Role::Initiator(initiator, _) = &mut pdc.role {
                 if initiator.is_idle() {
@@ -205,25 +168,9 @@ impl Endpoint {
                 }
                 initiator.waiting.push_back(message);
             }
-            if enlist(&mut self.ready, pdc_key, pdc) {
-                self.answering(route.peer.vector.dst, now);
-            }
+            enlist(&mut self.ready, pdc_key, pdc);
         }
         count
-    }
-
-    /// A request to `peer` may answer a message of that peer's, whose ACK must then leave with it:
-    /// programs count on seeing their own completion before they receive the answer.
-    #[inline]
-    fn answering(&mut self, peer: IpAddr, now: Time) {
-        for &key in self.owing.iter().chain(&self.last_message.take()) {
-            if let Some(Pdc { channel, .. }) = self.table.pdcs.get_mut(key)
-                && channel.path.envelope.dst == peer
-            {
-                channel.ack.answered(now);
-                self.ack_due = self.ack_due.min(channel.ack.deadline());
-            }
-        }
     }
 
     #[inline]
@@ -260,7 +207,7 @@ impl Endpoint {
         envelope.src_port = initiator.outbound.entropy.value();
         initiator.waiting = waiting;
         let channel = Channel::new(Path { envelope, slot: None }, mode, start, now);
-        Counter::PdcsOpened.increment();
+
         self.table.add_initiator(flow, Pdc::new(channel, Role::Initiator(initiator, flow)))
     }
 
@@ -278,12 +225,9 @@ impl Endpoint {
     }
 }
 
-/// Puts a PDC among the ready ones, and says whether it was not there yet.
 #[inline]
-fn enlist(ready: &mut VecDeque<usize>, key: usize, pdc: &mut Pdc) -> bool {
-    let is_new = !std::mem::replace(&mut pdc.is_ready, true);
-    if is_new {
+fn enlist(ready: &mut VecDeque<usize>, key: usize, pdc: &mut Pdc) {
+    if !std::mem::replace(&mut pdc.is_ready, true) {
         ready.push_back(key);
     }
-    is_new
 }

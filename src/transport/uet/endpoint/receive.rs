@@ -9,16 +9,22 @@ use crate::transport::uet::pdc::{self, Pdc, Role};
 use crate::transport::uet::placement::{Refusal, response};
 use crate::transport::uet::target::Target;
 use crate::transport::uet::{Io, WINDOW};
-use crate::transport::{Outlet, Packet};
+use crate::transport::{Context, Handled, Packet};
 use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode};
-use crate::wire::uet::ses::ReturnCode;
+use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use crate::wire::uet::{self, Pds, Ses};
 
 impl Endpoint {
     #[inline]
-    pub fn receive(&mut self, packet: &Packet<'_>, now: Time, out: &mut impl Outlet) {
+    pub(super) fn receive(
+        &mut self,
+        packet: &Packet<'_>,
+        now: Time,
+        cx: &mut impl Context,
+    ) -> Handled {
         let Ok(uet::Packet { pds, ses, payload }) = uet::Packet::parse(packet.head) else {
-            return Counter::MalformedPackets.increment();
+            cx.count(Counter::MalformedPackets);
+            return Handled::Done;
         };
         let (envelope, len) = (&packet.envelope, packet.bytes.len());
         let payload = packet.bytes.slice(packet.head.len() - payload.len()..len);
@@ -41,20 +47,16 @@ impl Endpoint {
             Destination::Pdc(id) => {
                 self.table.find(envelope.src, id).map(Some).ok_or(NackCode::UNKNOWN_PDC)
             }
-            Destination::Syn { offset } => self.open_target(&pds, offset, &arrival, now, out),
+            Destination::Syn { offset } => self.open_target(&pds, offset, &arrival, now, cx),
         };
 
-        let mut io = Io { now, out, qps: &mut self.qps };
+        let mut io = Io { now, cx, qps: &mut self.qps };
         let outcome = found.and_then(|key| {
             let Some(key) = key else { return Ok(()) };
             let pdc = &mut self.table.pdcs[key];
             enlist(&mut self.ready, key, pdc);
             match &pds {
-                Pds::Request(request) => {
-                    if pdc.on_request(request, &arrival, &mut io)? {
-                        self.last_message = Some(key);
-                    }
-                }
+                Pds::Request(request) => pdc.on_request(request, &arrival, &mut io)?,
                 Pds::Ack(ack) => pdc.on_ack(ack, &arrival, &mut io),
                 Pds::Nack(nack) => pdc.on_nack(nack, &arrival, &mut io),
                 Pds::Control(control) => pdc.on_control(control, &arrival, &mut io)?,
@@ -63,6 +65,10 @@ impl Endpoint {
         });
         if let (Err(code), Some(subject)) = (outcome, refusable) {
             pdc::refuse(&arrival, subject, code, &mut io);
+        }
+        match ses {
+            Ses::Request(request) if is_one_sided(&request) => Handled::OneSided,
+            _ => Handled::Done,
         }
     }
 
@@ -73,7 +79,7 @@ impl Endpoint {
         offset: u16,
         arrival: &Arrival<'_>,
         now: Time,
-        out: &mut impl Outlet,
+        cx: &mut impl Context,
     ) -> Result<Option<usize>, NackCode> {
         let (Pds::Request(pds::Request { psn, spdcid, mode, retransmitted, .. })
         | Pds::Control(pds::Control { psn, spdcid, mode, retransmitted, .. })) = *pds
@@ -92,22 +98,33 @@ impl Endpoint {
         }
         let path = arrival.reply_path(spdcid);
         if !self.qps.has_pid(request.pid_on_fep) {
-            let code = Refusal::Code(ReturnCode::BAD_PID).report(request, arrival.envelope.src);
+            let code = Refusal::Code(ReturnCode::BAD_PID).report(request, arrival.envelope.src, cx);
             let ack =
                 channel::plain_ack(&arrival.cause(psn, retransmitted, now), start - 1, (0, spdcid));
-            channel::send_bare(out, &path, &Pds::Ack(ack), &response(request, code, 0));
+            channel::send_bare(cx, &path, &Pds::Ack(ack), &response(request, code, 0));
             return Ok(None);
         }
 
         let target = Target::new(self.outbound(&path.envelope, mode, start, now));
         let mut channel = Channel::new(path, mode, start, now);
         channel.establish(spdcid);
-        let key = self.table.add_target(opening, Pdc::new(channel, Role::Target(target)));
+        let key =
+            self.table.add_target(opening, Pdc::new(channel, Role::Target(target)), cx.waker());
         if key.is_none() {
-            self.reclaim_ids(path.envelope.dst, now, out);
+            self.table.directory.report_shortage(path.envelope.dst, now);
             return Err(NackCode::NO_PDC);
         }
-        Counter::PdcsOpened.increment();
+        cx.count(Counter::PdcsOpened);
         Ok(key)
+    }
+}
+
+fn is_one_sided(request: &ses::Request) -> bool {
+    match (request.opcode, request.position) {
+        (Opcode::WRITE, Position::First { header_data }) => header_data.is_none(),
+        (opcode, _) => matches!(
+            opcode,
+            Opcode::WRITE | Opcode::READ | Opcode::ATOMIC | Opcode::FETCHING_ATOMIC
+        ),
     }
 }

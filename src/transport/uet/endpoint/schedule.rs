@@ -1,121 +1,128 @@
-//! Which PDC acts when: timers, ACKs that are held back, and turns at sending.
+//! Which PDC acts when: ACKs, timers, and turns at sending.
 
 use super::{Endpoint, enlist};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::transport::Outlet;
+use crate::host::tuning::PDC_RECLAIM;
 use crate::transport::uet::Io;
-use crate::transport::uet::directory::RECLAIM_INTERVAL;
-use crate::transport::uet::pdc::{Pdc, Role};
+use crate::transport::uet::pdc::{self, Pdc, Role};
+use crate::transport::{Context, Handled, Packet, TURN, Transmit, Transport};
+use crate::verbs::QpState;
 use crate::wire::ip::Envelope;
-use std::cmp::Reverse;
-use std::net::IpAddr;
-use std::time::Duration;
 
-/// How soon a link that had no room is tried again.
-const BLOCKED_RETRY: Duration = Duration::from_micros(100);
-
-impl Endpoint {
-    /// When [`Endpoint::run`] should next be called if nothing else happens.
+impl Transport for Endpoint {
     #[inline]
-    pub fn deadline(&self) -> Time {
-        self.timers.peek().map_or(Time::NEVER, |&Reverse((time, _))| time).min(self.ack_due)
+    fn handle_packet(&mut self, packet: &Packet<'_>, now: Time, cx: &mut impl Context) -> Handled {
+        self.receive(packet, now, cx)
     }
 
-    /// Handles the timers that have run out, and sends all that may leave.
+    fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
+        while let Some(key) = self.timers.pop_due(now) {
+            let pdc = &mut self.table.pdcs[key];
+            pdc.timer = Time::NEVER;
+            pdc.expire(&mut Io { now, cx, qps: &mut self.qps });
+            enlist(&mut self.ready, key, pdc);
+        }
+    }
+
     #[inline]
-    pub fn run(&mut self, now: Time, out: &mut impl Outlet) {
-        while let Some(&Reverse((time, key))) = self.timers.peek()
-            && time <= now
-        {
-            self.timers.pop();
-            if let Some(pdc) = self.table.pdcs.get_mut(key).filter(|pdc| pdc.timer == time) {
-                pdc.timer = Time::NEVER;
-                pdc.expire(&mut Io { now, out, qps: &mut self.qps });
-                enlist(&mut self.ready, key, pdc);
-            }
+    fn poll_transmit(&mut self, now: Time, cx: &mut impl Context) -> Transmit {
+        for key in self.blocked.drain(..) {
+            self.table.pdcs[key].is_blocked = false;
+            enlist(&mut self.ready, key, &mut self.table.pdcs[key]);
         }
-        self.note_owed_acks();
-        // A peer that polls for its ACK, and will then watch its memory, must have the data by then.
-        let write_leads = std::mem::take(&mut self.posted_plain_write) && out.is_piecemeal();
-        if !write_leads {
-            self.send_acks(now, now, out);
+        if let Some(peer) = self.table.directory.new_shortage(&mut self.shortages) {
+            let has_id_there = |Pdc { channel, .. }: &Pdc| {
+                channel.known_path().is_some_and(|path| path.envelope.dst == peer)
+            };
+            self.wind_down(now, cx, has_id_there);
         }
+        let (mut outcome, mut packets) = (self.send_acks(now, cx), 0);
         loop {
             while let Some(key) = self.qps.overrun.pop() {
                 self.stop_qp(key);
             }
-            let Some(key) = self.ready.pop_front() else { break };
+            if packets >= TURN {
+                return Transmit::More;
+            }
+            let Some(key) = self.ready.pop_front() else { return outcome };
             self.table.pdcs[key].is_ready = false;
-            self.take_turn(key, now, out);
+            match self.take_turn(key, now, cx) {
+                Transmit::More => packets += pdc::TURN,
+                other => outcome = outcome.max(other),
+            }
         }
-        if write_leads {
-            self.send_acks(now, now, out);
-        }
-    }
-
-    /// Sends every ACK that is owed, due or not.
-    pub(super) fn hurry_acks(&mut self, now: Time, out: &mut impl Outlet) {
-        self.note_owed_acks();
-        self.send_acks(Time::NEVER, now, out);
     }
 
     #[inline]
-    fn note_owed_acks(&mut self) {
+    fn poll_timeout(&self) -> Time {
+        self.timers.earliest()
+    }
+
+    fn shut_down(&mut self, now: Time, cx: &mut impl Context) {
+        self.wind_down(now, cx, |_| true);
+    }
+
+    fn fail(&mut self) {
+        self.qps.release_reports();
+        let in_use = self.qps.iter().filter(|(_, ru)| ru.qp.state() != QpState::Reset);
+        for key in in_use.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.fail_qp(key);
+        }
+    }
+
+    /// It outlasts its QPs until their PDCs have closed.
+    fn is_finished(&self) -> bool {
+        self.qps.is_empty() && self.table.pdcs.is_empty()
+    }
+}
+
+impl Endpoint {
+    /// Once all have left, the program gets the completions that they stand for.
+    #[inline]
+    fn send_acks(&mut self, now: Time, cx: &mut impl Context) -> Transmit {
+        let (mut outcome, mut must_hold) = (Transmit::Done, false);
         for &key in &self.ready {
             let pdc = &mut self.table.pdcs[key];
-            let due = pdc.channel.ack.deadline();
-            self.ack_due = self.ack_due.min(due);
-            if due != Time::NEVER && !std::mem::replace(&mut pdc.is_owing, true) {
-                self.owing.push(key);
+            if pdc.channel.owes_ack
+                && pdc.channel.send_owed_ack(&mut Io { now, cx, qps: &mut self.qps }).is_err()
+            {
+                block(&mut self.blocked, key, pdc);
+                outcome = Transmit::Blocked;
+                must_hold |= pdc.has_taken_messages();
             }
         }
-    }
-
-    /// Sends the ACKs that are due by `until`.
-    #[inline]
-    fn send_acks(&mut self, until: Time, now: Time, out: &mut impl Outlet) {
-        if until < self.ack_due {
-            return;
+        if !must_hold {
+            if self.qps.held_reports() > 0 {
+                cx.flush();
+            }
+            self.qps.release_reports();
         }
-        self.ack_due = Time::NEVER;
-        let mut io = Io { now, out, qps: &mut self.qps };
-        self.owing.retain(|&key| {
-            let pdc = &mut self.table.pdcs[key];
-            let due = match pdc.channel.ack.deadline() {
-                due if due > until => due,
-                _ if pdc.channel.send_owed_ack(&mut io).is_ok() => Time::NEVER,
-                _ => now + BLOCKED_RETRY,
-            };
-            self.ack_due = self.ack_due.min(due);
-            pdc.is_owing = due != Time::NEVER;
-            pdc.is_owing
-        });
+        outcome
     }
 
     #[inline]
-    fn take_turn(&mut self, key: usize, now: Time, out: &mut impl Outlet) {
-        let channel = &self.table.pdcs[key].channel;
-        let Envelope { dst, hop_limit, .. } = channel.path.envelope;
-        let has_id = channel.local_id != 0 || self.table.assign_id(key, None);
-        if !has_id {
-            self.reclaim_ids(dst, now, out);
-        }
+    fn take_turn(&mut self, key: usize, now: Time, cx: &mut impl Context) -> Transmit {
+        let Envelope { dst, hop_limit, .. } = self.table.pdcs[key].channel.path.envelope;
+        let has_id = self.has_id(key, cx);
         let pdc = &mut self.table.pdcs[key];
-        let mut io = Io { now, out, qps: &mut self.qps };
-        let retry_at = match has_id.then(|| pdc.transmit(&mut io)) {
+        let mut io = Io { now, cx, qps: &mut self.qps };
+        let (mut outcome, mut retry_at) = (Transmit::Done, Time::NEVER);
+        match has_id.then(|| pdc.transmit(&mut io)) {
             Some(Ok(true)) => {
                 enlist(&mut self.ready, key, pdc);
-                return;
+                return Transmit::More;
             }
-            Some(Ok(false)) => Time::NEVER,
-            Some(Err(_)) => now + BLOCKED_RETRY,
+            Some(Ok(false)) => {}
+            Some(Err(_)) => outcome = Transmit::Blocked,
             None => {
-                pdc.channel.heard_at = now;
-                now + RECLAIM_INTERVAL
+                self.table.directory.report_shortage(dst, now);
+                (pdc.channel.heard_at, retry_at) = (now, now + PDC_RECLAIM);
             }
-        };
-
+        }
+        if outcome == Transmit::Blocked || pdc.waits_for_window() {
+            block(&mut self.blocked, key, pdc);
+        }
         if let Role::Initiator(initiator, flow) = &mut pdc.role
             && let (flow, Some(rest)) = (*flow, initiator.take_rest())
         {
@@ -128,37 +135,45 @@ impl Endpoint {
         }
         let pdc = &mut self.table.pdcs[key];
         if matches!(pdc.role, Role::Ended) {
-            if pdc.is_owing {
-                self.owing.retain(|&other| other != key);
-            }
-            Counter::PdcsClosed.increment();
-            return self.table.remove(key);
-        }
-        let deadline = pdc.deadline(now).min(retry_at);
-        if deadline < pdc.timer {
+            self.remove_pdc(key, cx);
+        } else if let deadline = pdc.deadline(now).min(retry_at)
+            && deadline < pdc.timer
+        {
             pdc.timer = deadline;
-            self.timers.push(Reverse((deadline, key)));
+            self.timers.set(key, deadline);
         }
+        outcome
     }
 
-    /// A PDC with `peer` waits for an id.
-    pub(super) fn reclaim_ids(&mut self, peer: IpAddr, now: Time, out: &mut impl Outlet) {
-        if self.table.directory.report_shortage(peer, now) {
-            self.has_shortage = true;
-            self.give_up_ids(peer, now, out);
-        }
-    }
-
-    /// Whether the process's other endpoints should [give up](Self::give_up_ids) ids too.
+    /// An initiator is opened when it gets its id.
     #[inline]
-    pub fn take_shortage(&mut self) -> bool {
-        std::mem::take(&mut self.has_shortage)
+    fn has_id(&mut self, key: usize, cx: &impl Context) -> bool {
+        self.table.pdcs[key].channel.local_id != 0
+            || self
+                .table
+                .assign_id(key, None, cx.waker())
+                .then(|| cx.count(Counter::PdcsOpened))
+                .is_some()
     }
 
-    /// Has the PDCs with `peer` closed.
-    pub fn give_up_ids(&mut self, peer: IpAddr, now: Time, out: &mut impl Outlet) {
-        self.wind_down(now, out, |Pdc { channel, .. }| {
-            channel.path.envelope.dst == peer && channel.remote_id.is_some()
-        });
+    fn remove_pdc(&mut self, key: usize, cx: &mut impl Context) {
+        let pdc = &self.table.pdcs[key];
+        if pdc.is_blocked {
+            self.blocked.retain(|&other| other != key);
+        }
+        if pdc.channel.local_id != 0 {
+            cx.count(Counter::PdcsClosed);
+        }
+        self.timers.set(key, Time::NEVER);
+        self.table.remove(key);
+        if self.table.pdcs.is_empty() {
+            cx.forget_routes();
+        }
+    }
+}
+
+fn block(blocked: &mut Vec<usize>, key: usize, pdc: &mut Pdc) {
+    if !std::mem::replace(&mut pdc.is_blocked, true) {
+        blocked.push(key);
     }
 }

@@ -75,8 +75,8 @@ fn each_control_packet_gets_its_answer() {
         datagram.bytes = uet::headers(&control, &Ses::None).to_vec();
         let World { nodes, net, .. } = &mut world;
         let endpoint = &mut nodes[node].as_mut().unwrap().endpoint;
-        endpoint.receive(&datagram.packet(), net.now, net);
-        endpoint.run(net.now, net);
+        endpoint.handle_packet(&datagram.packet(), net.now, net);
+        net.drive(endpoint);
         net.now = net.now + net.latency;
         std::iter::from_fn(|| net.receive()).map(|answer| pds(&answer)).collect()
     };

@@ -48,7 +48,11 @@ fn an_idle_pdc_closes_and_a_late_copy_of_its_first_packet_is_not_executed() {
     assert_eq!((world.pdcs(0), world.pdcs(1)), (0, 0));
 
     let World { nodes, net, .. } = &mut world;
-    nodes[1].as_mut().unwrap().endpoint.receive(&first.take().unwrap().packet(), net.now, net);
+    nodes[1].as_mut().unwrap().endpoint.handle_packet(
+        &first.take().unwrap().packet(),
+        net.now,
+        net,
+    );
     assert_eq!((world.pdcs(1), world.completions(1).len()), (0, 0));
     world.write((0, 1), 2, (0, 8), 64);
     world.run_ms(1);
@@ -276,7 +280,7 @@ fn copy_of(original: &Datagram, spdcid: u16, offset: u16) -> Datagram {
 
 fn inject(world: &mut World, datagram: &Datagram) {
     let endpoint = &mut world.nodes[1].as_mut().unwrap().endpoint;
-    endpoint.receive(&datagram.packet(), world.net.now, &mut world.net);
+    endpoint.handle_packet(&datagram.packet(), world.net.now, &mut world.net);
 }
 
 #[test]

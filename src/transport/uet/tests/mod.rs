@@ -7,6 +7,7 @@ mod semantics;
 
 use super::{Config, Directory, Endpoint, QpKey};
 use crate::host::clock::Time;
+use crate::transport::Transport;
 use crate::transport::sim::{Datagram, Faults, Host, Network};
 use crate::verbs::*;
 use crate::wire::Slot;
@@ -208,9 +209,9 @@ impl World {
 
     fn run_node(&mut self, index: usize) {
         let Some(node) = &mut self.nodes[index] else { return };
-        node.endpoint.run(self.net.now, &mut self.net);
+
         self.timers.remove(&(node.wakes_at, index));
-        node.wakes_at = node.endpoint.deadline();
+        node.wakes_at = self.net.drive(&mut node.endpoint);
         assert!(node.wakes_at > self.net.now, "node {index} would spin");
         self.timers.insert((node.wakes_at, index));
     }
@@ -228,7 +229,7 @@ impl World {
                 if (self.tap)(&mut datagram, now)
                     && let Some(node) = &mut self.nodes[index]
                 {
-                    node.endpoint.receive(&datagram.packet(), now, &mut self.net);
+                    node.endpoint.handle_packet(&datagram.packet(), now, &mut self.net);
                     woken.insert(index);
                 }
             }

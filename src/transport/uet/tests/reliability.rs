@@ -79,6 +79,8 @@ fn restart(seed: u64, semantics: Semantics) {
             world.run_ms(1000);
         }
         if id == COUNT / 2 {
+            // A message whose completion still waits for a blocked ACK has been delivered too.
+            world.qp(1).qp.release_reports();
             delivered.extend(world.completions(1));
             world.kill(1);
             world.run_for(Duration::from_micros(200 + seed % 5000));
@@ -105,6 +107,11 @@ fn restart(seed: u64, semantics: Semantics) {
             _ => panic!("message {id} ended with {status}"),
         }
     }
+}
+
+#[test]
+fn a_receiver_killed_while_its_ack_is_blocked_has_each_acknowledged_message() {
+    restart(390, Semantics::default());
 }
 
 proptest! {

@@ -187,25 +187,6 @@ fn a_request_completes_before_its_answer_arrives() {
 }
 
 #[test]
-fn a_plain_write_that_answers_arrives_before_the_ack() {
-    let mut world = World::pair();
-    world.open((0, 1));
-    world.open((1, 0));
-    let write = Operation::Write { remote: world.host.remote(64), immediate: None };
-    for round in 0..4 {
-        world.post((round % 2, 1 - round % 2), 0, write, (0, 8));
-        world.run_for(world.net.latency);
-    }
-    world.post((0, 1), 0, write, (0, 8));
-    world.net.now = world.net.next_arrival();
-    let packets: Vec<_> = std::iter::from_fn(|| world.net.receive()).collect();
-    assert!(matches!(
-        packets.iter().map(pds).collect::<Vec<_>>()[..],
-        [Pds::Request(_), Pds::Ack(_)]
-    ));
-}
-
-#[test]
 fn unequal_path_mtus_fail_only_the_reads_that_would_miss_bytes() {
     let mut world = World::pair();
     world.qp(1).qp.attr.path_mtu = QpAttr::mtu_code(1024);
@@ -223,28 +204,6 @@ fn unequal_path_mtus_fail_only_the_reads_that_would_miss_bytes() {
 /// with it as soon as a registration waited between them.
 #[test]
 fn the_keys_are_free_when_read_data_enters_the_link() {
-    use crate::memory::Dest;
-    use crate::transport::{NotSent, Outlet, Path};
-
-    struct Link<'a>(&'a mut Network, Arc<Pd>);
-    impl Outlet for Link<'_> {
-        fn send(
-            &mut self,
-            path: &Path,
-            header: &[u8],
-            len: usize,
-            fill: impl FnOnce(Dest<'_>) -> Result<(), Denial>,
-        ) -> Result<(), NotSent> {
-            let ((done, registered), pd) = (std::sync::mpsc::channel(), self.1.clone());
-            std::thread::spawn(move || {
-                drop(pd.keys_mut());
-                done.send(())
-            });
-            registered.recv_timeout(Duration::from_secs(20)).expect("the keys are free");
-            self.0.send(path, header, len, fill)
-        }
-    }
-
     let mut world = World::pair();
     world.open((0, 1));
     world.host.write(MTU, &bytes(1, 100));
@@ -252,10 +211,17 @@ fn the_keys_are_free_when_read_data_enters_the_link() {
     let now = world.net.next_arrival();
     world.net.now = now;
     let request = world.net.receive().unwrap();
-    let mut link = Link(&mut world.net, world.host.pd.clone());
-    let target = &mut world.nodes[1].as_mut().unwrap().endpoint;
-    target.receive(&request.packet(), now, &mut link);
-    target.run(now, &mut link);
+    let pd = world.host.pd.clone();
+    world.net.before_send = Box::new(move || {
+        let ((done, registered), pd) = (std::sync::mpsc::channel(), pd.clone());
+        std::thread::spawn(move || {
+            drop(pd.keys_mut());
+            done.send(())
+        });
+        registered.recv_timeout(Duration::from_secs(20)).expect("the keys are free");
+    });
+    world.nodes[1].as_mut().unwrap().endpoint.handle_packet(&request.packet(), now, &mut world.net);
+    world.run_node(1);
     world.kill(1);
     world.run_ms(1);
     assert_eq!(world.host.read(0, 100), bytes(1, 100));

@@ -1,0 +1,39 @@
+/* A process of another release on the same address, which must be 127.0.0.1. */
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "support/child.h"
+#include "support/outside.h"
+#include "support/work.h"
+
+/* It holds a slot, and hangs up on a process whose messages it does not understand. */
+static void act_as_another_release(int channel, int unused)
+{
+	enum { MOST_CALLS = 1000 };
+	(void)unused;
+	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/5" };
+	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
+	int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+	CHECK_OK(bind(listener, (struct sockaddr *)&slot, length));
+	CHECK_OK(listen(listener, SOMAXCONN));
+	tell_done(channel);
+	for (int call = 0; call < MOST_CALLS; call++)
+		CHECK_OK(close(accept(listener, NULL, NULL)));
+}
+
+TEST(the_device_is_busy_until_the_other_release_has_gone)
+{
+	struct child other = child_start(act_as_another_release, 0);
+	hear_done(other.channel);
+	struct ibv_device *device = MUST(ibv_get_device_list(NULL))[0];
+	record_messages();
+	CHECK_REFUSED(ibv_open_device(device), EBUSY);
+	EXPECT_MESSAGE("another release");
+	EXPECT_NO_MESSAGE();
+
+	child_kill(other);
+	transfer(pair_of(IBV_QPT_RC), IBV_WR_SEND, 100);
+	EXPECT_NO_MESSAGE();
+}

@@ -1,0 +1,84 @@
+//! What the connection manager can learn of a peer other than from the peer itself.
+
+use super::is_here;
+use crate::host::clock::Time;
+use crate::host::tuning::{CM_ICMP_KEPT, CM_ICMP_SHARED};
+use crate::link::IcmpSocket;
+use crate::transport::cm::{Absence, Route, Surroundings};
+use crate::verbs::Adapter;
+use crate::wire::Slot;
+use crate::wire::cm::{self, CommId, MAD_LEN, Mad};
+use crate::wire::roce::{MAX_HEADERS_LEN, Psn};
+use std::net::IpAddr;
+
+/// Each costs a descriptor. Further silent hosts simply time out.
+const MAX_INQUIRIES: usize = 16;
+
+/// Into why one host is silent.
+struct Inquiry {
+    addresses: (IpAddr, IpAddr),
+    socket: IcmpSocket,
+    last_sent: Time,
+    answer: Option<Absence>,
+}
+
+#[derive(Default)]
+pub struct Inquiries(Vec<Inquiry>);
+
+impl Inquiries {
+    pub fn expire(&mut self, now: Time) {
+        self.0.retain(|inquiry| now < inquiry.last_sent + CM_ICMP_KEPT);
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.0.iter().map(|inquiry| inquiry.last_sent + CM_ICMP_KEPT).min().unwrap_or(Time::NEVER)
+    }
+
+    fn about(&mut self, route: &Route, interface: u32) -> Option<&mut Inquiry> {
+        let addresses = (route.src, route.dst);
+        if let Some(known) = self.0.iter().position(|inquiry| inquiry.addresses == addresses) {
+            return self.0.get_mut(known);
+        }
+        if self.0.len() == MAX_INQUIRIES {
+            return None;
+        }
+        let socket = IcmpSocket::new(route.path(CommId::UNKNOWN).envelope, interface).ok()?;
+        self.0.push(Inquiry { addresses, socket, last_sent: Time(0), answer: None });
+        self.0.last_mut()
+    }
+}
+
+pub struct PeerProber<'a> {
+    pub inquiries: &'a mut Inquiries,
+    pub adapter: &'a Adapter,
+    pub has_faults: bool,
+    pub now: Time,
+}
+
+impl Surroundings for PeerProber<'_> {
+    fn is_here(&self, address: IpAddr, slot: Slot) -> bool {
+        is_here(self.adapter, address, slot)
+    }
+
+    fn why_silent(&mut self, route: &Route) -> Option<Absence> {
+        // A loopback address is a host only while a process has it. And this packet would go around
+        // the faults that the user has asked for.
+        if route.dst.is_loopback() || route.dst == route.src || self.has_faults {
+            return None;
+        }
+        let inquiry = self.inquiries.about(route, self.adapter.info.interface.index)?;
+        if self.now - inquiry.last_sent >= CM_ICMP_SHARED {
+            inquiry.answer = match inquiry.socket.take_error() {
+                Some(libc::ECONNREFUSED) => Some(Absence::NoProcess),
+                Some(libc::EHOSTUNREACH) => Some(Absence::NoHost),
+                _ => None,
+            };
+            let (mut buffer, probe) =
+                ([0; MAX_HEADERS_LEN], Mad::probe(CommId::UNKNOWN, CommId::UNKNOWN));
+            let header = cm::headers(Psn::default()).emit(MAD_LEN, &mut buffer);
+            inquiry.socket.send(&[header, &probe.emit()].concat());
+            inquiry.last_sent = self.now;
+        }
+        inquiry.answer
+    }
+}

@@ -1,0 +1,314 @@
+//! The one driver of every transport: it joins one to the links and to its timer.
+
+use super::coalesce::{TxCoalescer, Verdict};
+use super::{Engine, Platform};
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::host::sync::Mutex;
+use crate::host::sync::atomic::Ordering::Relaxed;
+use crate::host::tuning::{self, COALESCE};
+use crate::link::Links;
+use crate::memory::Dest;
+use crate::transport::{
+    Context, Handled, NotSent, Packet, PacketSink, Path, Peer, Process, Transmit, Transport,
+};
+use crate::verbs::{self, RuNumber};
+use crate::wire::Slot;
+use crate::wire::roce::Qpn;
+use std::any::Any;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum EndpointId {
+    /// A RoCE queue pair, by number.
+    Qp(u32),
+    /// The RU queue pairs of a PD, which share their PDCs, by PIDonFEP.
+    Ru(u16),
+    Cm,
+    /// Takes the packets that are for no other.
+    Stray,
+}
+
+impl EndpointId {
+    const FIRST_RU: usize = Qpn::PER_SLOT as usize;
+    const CM: usize = Self::FIRST_RU + RuNumber::PIDS as usize;
+    pub const COUNT: usize = Self::CM + 2;
+
+    pub fn index(self) -> usize {
+        match self {
+            Self::Qp(number) => (number % Qpn::PER_SLOT) as usize,
+            Self::Ru(pid_on_fep) => Self::FIRST_RU + usize::from(pid_on_fep),
+            Self::Cm => Self::CM,
+            Self::Stray => Self::CM + 1,
+        }
+    }
+
+    pub fn from_index(index: usize, slot: Slot) -> Self {
+        match index {
+            ..Self::FIRST_RU => Self::Qp(u32::from(slot.number()) * Qpn::PER_SLOT + index as u32),
+            Self::FIRST_RU..Self::CM => Self::Ru((index - Self::FIRST_RU) as u16),
+            Self::CM => Self::Cm,
+            _ => Self::Stray,
+        }
+    }
+}
+
+pub type Shared<T, P> = Arc<Mutex<Endpoint<T, P>>>;
+
+pub struct Endpoint<T, P: Platform> {
+    pub transport: T,
+    /// The worker has let go of it, because its transport was finished.
+    pub is_retired: bool,
+    id: EndpointId,
+    routes: <P::Links as Links>::Routes,
+    waker: Waker,
+    /// The earliest time that the worker has been asked for. A deadline that keeps moving away thus
+    /// costs one timer for each expiry, and not one for each packet.
+    timer: Time,
+    /// Since when a link has had no room for it.
+    blocked_since: Option<Time>,
+    coalescer: TxCoalescer,
+}
+
+struct EndpointWaker<P: Platform>(Weak<Engine<P>>, EndpointId);
+
+impl<P: Platform> Wake for EndpointWaker<P> {
+    fn wake(self: Arc<Self>) {
+        self.0.upgrade().inspect(|engine| engine.schedule(self.1, Time(0)));
+    }
+}
+
+impl<T: Transport, P: Platform> Endpoint<T, P> {
+    pub fn new(transport: T, id: EndpointId, engine: &Weak<Engine<P>>) -> Self {
+        Self {
+            transport,
+            id,
+            is_retired: false,
+            routes: Default::default(),
+            waker: Arc::new(EndpointWaker(engine.clone(), id)).into(),
+            timer: Time::NEVER,
+            blocked_since: None,
+            coalescer: TxCoalescer::default(),
+        }
+    }
+
+    /// The worker may not wait for a link, since that would hold up other endpoints.
+    #[inline]
+    pub fn context<'a>(
+        &'a mut self,
+        engine: &'a Engine<P>,
+        now: Time,
+        may_wait: bool,
+    ) -> (&'a mut T, EndpointContext<'a, P, impl PacketSink + use<'a, T, P>>) {
+        let sink = engine.links.transmitter(&mut self.routes, now, may_wait);
+        (
+            &mut self.transport,
+            EndpointContext { engine, sink, waker: &self.waker, now, has_sent: false },
+        )
+    }
+
+    /// Lets the program change the transport, after what it has posted and before what that causes.
+    pub fn change<R>(&mut self, engine: &Engine<P>, change: impl FnOnce(&mut T, Time) -> R) -> R {
+        let now = engine.platform.now();
+        self.transmit(engine, now);
+        let outcome = change(&mut self.transport, now);
+        self.transmit(engine, now);
+        outcome
+    }
+
+    /// Lets `post` add requests and count them. They leave now, or wait a moment for more.
+    #[inline]
+    pub fn post(&mut self, engine: &Engine<P>, post: impl FnOnce(&mut T, Time) -> u32) {
+        let now = self.coalescer.batch_time().unwrap_or_else(|| engine.platform.now());
+        match self.coalescer.posted(post(&mut self.transport, now), now) {
+            Verdict::Wait => {}
+            Verdict::StartWaiting => engine.schedule(self.id, now + COALESCE),
+            Verdict::Send { quick_posts } => {
+                let now =
+                    if self.coalescer.batch_time().is_some() { engine.platform.now() } else { now };
+                self.transmit(engine, now);
+                if engine.wait.expects_event() {
+                    // No poll will come to notice an unread packet.
+                    engine.links.wake_napping_peers();
+                }
+                self.coalescer.sent(quick_posts, engine.platform.now());
+            }
+        }
+    }
+
+    /// A turn at sending on the program's thread.
+    #[inline]
+    pub fn transmit(&mut self, engine: &Engine<P>, now: Time) {
+        if self.take_turn(engine, now, true) {
+            engine.schedule(self.id, self.timer);
+        }
+    }
+
+    /// Returns whether `timer` has become earlier.
+    #[inline]
+    fn take_turn(&mut self, engine: &Engine<P>, now: Time, may_wait: bool) -> bool {
+        self.coalescer.clear(now);
+        let (transport, mut cx) = self.context(engine, now, may_wait);
+        let (outcome, has_sent) = (transport.poll_transmit(now, &mut cx), cx.has_sent);
+        drop(cx);
+        let mut deadline = self.transport.poll_timeout();
+        let blocked_since = self.blocked_since.take().filter(|_| !has_sent).unwrap_or(now);
+        match outcome {
+            Transmit::Done => {}
+            Transmit::More => engine.schedule(self.id, now),
+            Transmit::Blocked => {
+                self.blocked_since = Some(blocked_since);
+                deadline = deadline.min(now + tuning::retry_delay(now - blocked_since));
+            }
+        }
+        // Never now, or firing it could go on for ever.
+        let deadline = deadline.max(Time(now.0 + 1));
+        let is_earlier = deadline < self.timer;
+        self.timer = self.timer.min(deadline);
+        is_earlier
+    }
+}
+
+/// An [`Endpoint`] of any transport, as the worker sees it.
+pub trait AnyEndpoint<P: Platform>: Any + Send {
+    fn receive(&mut self, engine: &Engine<P>, now: Time, packet: &Packet<'_>) -> Handled;
+
+    /// Does what is due. All packets that had arrived by `now` must have been received.
+    fn expire(&mut self, engine: &Engine<P>, now: Time);
+
+    /// Sends what the calls above have caused. Returns whether its timer has become earlier.
+    fn respond(&mut self, engine: &Engine<P>, now: Time) -> bool;
+
+    fn timer(&self) -> Time;
+
+    /// Returns whether the worker should let go of it.
+    fn retire_if_finished(&mut self) -> bool;
+
+    fn shut_down(&mut self, engine: &Engine<P>);
+
+    fn fail(&mut self);
+}
+
+impl<T: Transport, P: Platform> AnyEndpoint<P> for Endpoint<T, P> {
+    fn receive(&mut self, engine: &Engine<P>, now: Time, packet: &Packet<'_>) -> Handled {
+        let (transport, mut cx) = self.context(engine, now, false);
+        transport.handle_packet(packet, now, &mut cx)
+    }
+
+    fn expire(&mut self, engine: &Engine<P>, now: Time) {
+        if self.timer <= now {
+            self.timer = Time::NEVER;
+            let (transport, mut cx) = self.context(engine, now, false);
+            transport.handle_timeout(now, &mut cx);
+        }
+    }
+
+    fn respond(&mut self, engine: &Engine<P>, now: Time) -> bool {
+        self.take_turn(engine, now, false)
+    }
+
+    fn timer(&self) -> Time {
+        self.timer
+    }
+
+    fn retire_if_finished(&mut self) -> bool {
+        self.is_retired = self.transport.is_finished();
+        self.is_retired
+    }
+
+    fn shut_down(&mut self, engine: &Engine<P>) {
+        let now = engine.platform.now();
+        self.transmit(engine, now);
+        let (transport, mut cx) = self.context(engine, now, true);
+        transport.shut_down(now, &mut cx);
+        drop(cx);
+        self.transmit(engine, now);
+    }
+
+    fn fail(&mut self) {
+        self.transport.fail();
+    }
+}
+
+/// What the engine gives a transport for one call.
+pub struct EndpointContext<'a, P: Platform, S> {
+    engine: &'a Engine<P>,
+    sink: S,
+    waker: &'a Waker,
+    now: Time,
+    has_sent: bool,
+}
+
+impl<P: Platform, S: PacketSink> PacketSink for EndpointContext<'_, P, S> {
+    #[inline]
+    fn send<E>(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        payload_len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        self.sink.send(path, header, payload_len, fill).inspect(|()| self.has_sent = true)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.sink.flush();
+    }
+
+    fn forget_routes(&mut self) {
+        self.sink.forget_routes();
+    }
+}
+
+impl<P: Platform, S: PacketSink> Context for EndpointContext<'_, P, S> {
+    fn count(&self, counter: Counter) {
+        self.engine.adapter.counters.increment(counter);
+    }
+
+    fn peer(&self, path: &Path) -> Arc<Peer> {
+        self.engine.peers.get(path, || self.engine.links.capacity(path))
+    }
+
+    fn waker(&self) -> &Waker {
+        self.waker
+    }
+
+    fn slot_with_pid(&self, address: IpAddr, pid_on_fep: u16) -> Option<Slot> {
+        self.engine
+            .links
+            .has_rings_to(address)
+            .then(|| self.engine.holder_of(address, pid_on_fep))?
+    }
+
+    fn stalled_since(&self, address: IpAddr, process: Process) -> Option<Time> {
+        let slot = match process {
+            Process::InSlot(slot) => slot,
+            Process::WithPid(pid_on_fep) => self.engine.holder_of(address, pid_on_fep)?,
+        };
+        self.engine.links.stalled_since(address, slot, self.now)
+    }
+
+    fn peer_timeout(&self) -> Duration {
+        self.engine.peer_timeout
+    }
+
+    fn relay(&mut self, slot: Slot, packet: &Packet<'_>) {
+        self.engine.links.relay(slot, packet);
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    /// The process in our network namespace that has a PIDonFEP on `address`.
+    pub(super) fn holder_of(&self, address: IpAddr, pid_on_fep: u16) -> Option<Slot> {
+        let info = &self.adapter.info;
+        let device = if info.interface.has(address) { info.primary() } else { address };
+        let last = &self.last_holders[usize::from(pid_on_fep) % self.last_holders.len()];
+        let name = verbs::pid_claim(device, pid_on_fep);
+        let holder = self.adapter.claims.holder(&name, last.load(Relaxed).into());
+        holder.inspect(|slot| last.store(slot.number(), Relaxed))
+    }
+}

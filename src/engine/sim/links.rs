@@ -1,0 +1,325 @@
+//! Simulated links: rings that refuse a packet when they are full, or sockets that drop it.
+
+use super::scheduler::{self, ThreadId, now, point, random};
+use crate::host::Result;
+use crate::host::clock::Time;
+use crate::host::tuning::STOPPED;
+use crate::link::{Links, Receiver, Scope, Sleep};
+use crate::memory::Dest;
+use crate::transport::sim::Datagram;
+use crate::transport::{NotSent, Packet, PacketSink, Path, packet_cost};
+use crate::wire::ip::Protocol;
+use crate::wire::{Slot, roce, uet};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// What a thread takes to get going once it is woken.
+pub const WAKE_UP: Duration = Duration::from_micros(10);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conditions {
+    pub is_ring: bool,
+    /// Of each process's queue, as `packet_cost` counts.
+    pub capacity: u32,
+    pub delay: Duration,
+    /// Probabilities for each packet.
+    pub loss: f64,
+    pub duplication: f64,
+    pub reordering: f64,
+}
+
+struct Queued {
+    arrives_at: Time,
+    datagram: Datagram,
+    was_relayed: bool,
+}
+
+/// All processes are on one address, and a process's number is its slot.
+#[derive(Default)]
+pub struct Port {
+    /// In the order of arrival.
+    queue: VecDeque<Queued>,
+    full_since: Option<Time>,
+    /// The progress thread, while it waits.
+    waiter: Option<(ThreadId, Sleep)>,
+    is_woken: bool,
+    /// When the oldest unanswered probe was sent.
+    probed_at: Option<Time>,
+    pub is_dead: bool,
+    is_down: bool,
+    /// How often packets have woken the progress thread, and how many found the queue full.
+    pub wake_ups: u64,
+    pub overflows: u64,
+    /// The next call of `receive` panics.
+    pub is_poisoned: bool,
+    /// The worker often finds that another thread has the ring that it wants.
+    pub has_busy_rings: bool,
+}
+
+#[derive(Default)]
+pub struct Network {
+    pub conditions: Conditions,
+    pub ports: Vec<Port>,
+}
+
+thread_local! {
+    static NETWORK: RefCell<Network> = RefCell::default();
+}
+
+pub fn network<T>(action: impl FnOnce(&mut Network) -> T) -> T {
+    NETWORK.with_borrow_mut(action)
+}
+
+impl Port {
+    fn wake(&mut self) {
+        self.is_woken = true;
+        self.waiter.inspect(|&(thread, _)| scheduler::wake(thread, now() + WAKE_UP));
+    }
+
+    fn has_packet(&self) -> bool {
+        self.queue.front().is_some_and(|queued| queued.arrives_at <= now())
+    }
+
+    /// Packets that are still on their way take no room, unless they go straight into a ring.
+    fn has_room(&self, conditions: &Conditions) -> bool {
+        let until = now() + if conditions.delay > WAKE_UP { Duration::ZERO } else { WAKE_UP };
+        let there = self.queue.iter().take_while(|queued| queued.arrives_at <= until);
+        there.map(|queued| packet_cost(queued.datagram.bytes.len() as u32)).sum::<u32>()
+            < conditions.capacity
+    }
+}
+
+impl Network {
+    fn put(&mut self, slot: Slot, datagram: Datagram, was_relayed: bool) {
+        if super::is_single_seed() {
+            eprintln!("{:?} to slot {slot}: {}", now(), describe(&datagram));
+        }
+        let conditions @ Conditions { delay, loss, duplication, reordering, .. } = self.conditions;
+        let happens =
+            |probability| probability > 0.0 && random(|random| random.f64()) < probability;
+        let Some(port) =
+            self.ports.get_mut(usize::from(slot.number())).filter(|port| !port.is_dead)
+        else {
+            return;
+        };
+        for _ in 0..=u8::from(happens(duplication)) {
+            if !conditions.is_ring && !port.has_room(&conditions) {
+                port.overflows += 1;
+            } else if !happens(loss) {
+                let arrives_at =
+                    now() + delay + if happens(reordering) { 3 * WAKE_UP } else { Duration::ZERO };
+                let place = port.queue.partition_point(|queued| queued.arrives_at <= arrives_at);
+                port.queue
+                    .insert(place, Queued { arrives_at, datagram: datagram.clone(), was_relayed });
+                if let Some((thread, Sleep::Watch)) = port.waiter {
+                    scheduler::wake(thread, arrives_at + WAKE_UP);
+                }
+            }
+        }
+    }
+}
+
+fn describe(Datagram { envelope, bytes }: &Datagram) -> String {
+    match envelope.protocol {
+        Protocol::Roce => format!("{:?}", roce::Headers::parse(bytes, bytes.len())),
+        _ => format!("{:?}", uet::Packet::parse(bytes).map(|packet| (packet.pds, packet.ses))),
+    }
+}
+
+pub struct SimLinks(pub Slot);
+
+impl SimLinks {
+    fn port<T>(&self, action: impl FnOnce(&mut Port) -> T) -> T {
+        network(|network| action(&mut network.ports[usize::from(self.0.number())]))
+    }
+}
+
+/// Like a socket's batch, it keeps its packets until it is flushed.
+struct Transmitter<'a> {
+    links: &'a SimLinks,
+    batch: Vec<(Slot, Datagram)>,
+    is_locked: bool,
+}
+
+impl PacketSink for Transmitter<'_> {
+    fn send<E>(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        let (envelope, slot) = (path.envelope, path.slot.unwrap_or(self.links.0));
+        let full_for = network(|Network { conditions, ports }| {
+            let port = ports
+                .get_mut(usize::from(slot.number()))
+                .filter(|port| conditions.is_ring && !port.is_dead)?;
+            port.full_since =
+                (!port.has_room(conditions)).then(|| port.full_since.unwrap_or(now()));
+            port.full_since.map(|since| now() - since)
+        });
+        if self.is_locked || full_for.is_some_and(|time| time < STOPPED) {
+            return Err(NotSent::Blocked);
+        }
+        let padding = if envelope.protocol == Protocol::Roce { roce::padding(len) } else { 0 };
+        let mut bytes = header.to_vec();
+        bytes.resize(header.len() + len + padding, 0);
+        fill(bytes[header.len()..][..len].as_mut().into()).map_err(NotSent::Failed)?;
+        self.batch.extend(full_for.is_none().then_some((slot, Datagram { envelope, bytes })));
+        Ok(())
+    }
+
+    fn flush(&mut self) {
+        if !self.batch.is_empty() {
+            point();
+            if !self.links.port(|port| port.is_dead || port.is_down) {
+                network(|network| {
+                    self.batch
+                        .drain(..)
+                        .for_each(|(slot, datagram)| network.put(slot, datagram, false))
+                });
+            }
+            self.batch.clear();
+        }
+    }
+}
+
+impl Drop for Transmitter<'_> {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+impl Links for SimLinks {
+    type Routes = ();
+    type Control = ();
+
+    fn slot(&self) -> Slot {
+        self.0
+    }
+
+    fn transmitter<'a>(&'a self, (): &'a mut (), _: Time, may_wait: bool) -> impl PacketSink + 'a {
+        let may_be_locked = !may_wait && self.port(|port| port.has_busy_rings);
+        Transmitter {
+            links: self,
+            batch: Vec::new(),
+            is_locked: may_be_locked && random(|random| random.bool()),
+        }
+    }
+
+    fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        point();
+        assert!(!self.port(|port| std::mem::take(&mut port.is_poisoned)), "on purpose");
+        let turn = if scope == Scope::All {
+            self.port(|port| port.queue.len())
+        } else {
+            random(|random| random.usize(1..32))
+        };
+        let next = || self.port(|port| port.has_packet().then(|| port.queue.pop_front())?);
+        let packets = std::iter::from_fn(next).take(turn);
+        packets
+            .map(|Queued { datagram, was_relayed, .. }| {
+                deliver(&Packet { was_relayed, ..datagram.packet() })
+            })
+            .count()
+            > 0
+    }
+
+    fn admit(&self, _: &Packet<'_>, _: impl FnOnce() -> bool) -> bool {
+        !self.port(|port| port.is_down)
+    }
+
+    fn relay(&self, slot: Slot, packet: &Packet<'_>) {
+        network(|network| {
+            network.put(
+                slot,
+                Datagram { envelope: packet.envelope, bytes: packet.bytes.to_vec() },
+                true,
+            )
+        });
+    }
+
+    fn reaches_all(&self, _: &Packet<'_>) -> bool {
+        false
+    }
+
+    fn capacity(&self, _: &Path) -> u32 {
+        network(|network| network.conditions.capacity / 4 * 3)
+    }
+
+    fn listen(&self, _: Protocol, _: IpAddr, _: Option<IpAddr>) -> Result<()> {
+        Ok(())
+    }
+
+    fn join_group(&self, _: IpAddr) -> Result<()> {
+        crate::host::bail!(EOPNOTSUPP, "the simulated network has no multicast")
+    }
+
+    fn leave_group(&self, _: IpAddr) {}
+
+    fn set_down(&self, is_down: bool) {
+        self.port(|port| port.is_down = is_down);
+    }
+
+    fn has_rings_to(&self, _: IpAddr) -> bool {
+        network(|network| network.conditions.is_ring)
+    }
+
+    fn stalled_since(&self, _: IpAddr, slot: Slot, now: Time) -> Option<Time> {
+        network(|network| {
+            let port =
+                network.ports.get_mut(usize::from(slot.number())).filter(|port| !port.is_dead)?;
+            port.wake();
+            Some(*port.probed_at.get_or_insert(now))
+        })
+    }
+
+    fn wake_napping_peers(&self) {
+        network(|Network { conditions, ports }| {
+            let is_napping = |port: &&mut Port| {
+                matches!(port.waiter, Some((_, Sleep::Nap))) && port.has_packet()
+            };
+            ports.iter_mut().filter(|_| conditions.is_ring).filter(is_napping).for_each(Port::wake);
+        });
+    }
+
+    fn wake(&self) {
+        point();
+        self.port(Port::wake);
+    }
+
+    fn wait(&self, (): &mut (), sleep: Sleep, timeout: Option<Duration>) -> Scope {
+        point();
+        let deadline = self.port(|port| {
+            port.waiter = Some((scheduler::current(), sleep));
+            let packet = port
+                .queue
+                .front()
+                .filter(|_| sleep == Sleep::Watch)
+                .map_or(Time::NEVER, |queued| queued.arrives_at);
+            if port.is_woken {
+                now()
+            } else {
+                timeout.map_or(Time::NEVER, |time| now() + time).min(packet)
+            }
+        });
+        scheduler::park(deadline);
+        self.port(|port| {
+            port.wake_ups += u64::from(sleep == Sleep::Watch);
+            (port.waiter, port.is_woken) = (None, false);
+        });
+        Scope::Each
+    }
+
+    fn serve(&self, (): &mut (), receiver: &impl Receiver) {
+        if self.port(|port| port.probed_at.is_some()) && receiver.catch_up() {
+            self.port(|port| port.probed_at = None);
+        }
+    }
+
+    fn try_send_delayed(&self) -> Option<()> {
+        Some(())
+    }
+}

@@ -1,0 +1,181 @@
+//! The work that belongs to no caller: packets that have arrived, and deadlines that have passed.
+//!
+//! One thread at a time has the worker. A poll only tries for it, and the worker only tries an
+//! endpoint's lock: it keeps a busy endpoint's packets, and comes back by its timer.
+
+use super::backlog::Backlog;
+use super::endpoint::{AnyEndpoint, Endpoint, EndpointId, Shared};
+use super::receive::RxBatch;
+use super::{Engine, Platform};
+use crate::host::clock::Time;
+use crate::host::sync::Mutex;
+use crate::host::tuning::OVERDUE;
+use crate::link::{Addressee, Links, Receiver, Scope};
+use crate::transport::uet::{self, Directory, Finder};
+use crate::transport::{Packet, TimerQueue};
+use rustc_hash::FxHashMap;
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+pub type Endpoints<P> = FxHashMap<EndpointId, Arc<Mutex<dyn AnyEndpoint<P>>>>;
+
+pub struct Worker<P: Platform> {
+    pub endpoints: Endpoints<P>,
+    /// Those that a new RU QP may join, by PIDonFEP.
+    pub ru_endpoints: FxHashMap<u16, Shared<uet::Endpoint, P>>,
+    state: WorkerState<P>,
+}
+
+/// What changes while packets are received.
+pub struct WorkerState<P: Platform> {
+    /// It never has a QP, and so refuses every packet.
+    pub stray: Endpoint<uet::Endpoint, P>,
+    pub pdcs: Finder,
+    pub backlog: Backlog,
+    pub timers: TimerQueue<EndpointId>,
+    pub retired: Vec<EndpointId>,
+    /// Threads read the clock before they come here, but time must not go back.
+    now: Time,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Step {
+    pub has_worked: bool,
+    /// See [`crate::transport::Handled::OneSided`].
+    pub one_sided: bool,
+}
+
+impl<P: Platform> Worker<P> {
+    pub fn new(
+        directory: &Arc<Directory>,
+        cm: Arc<Mutex<dyn AnyEndpoint<P>>>,
+        engine: &Weak<Engine<P>>,
+    ) -> Self {
+        let stray = uet::Endpoint::new(uet::Config::default(), directory.clone());
+        let state = WorkerState {
+            stray: Endpoint::new(stray, EndpointId::Stray, engine),
+            pdcs: Finder::new(directory.clone()),
+            backlog: Backlog::default(),
+            timers: TimerQueue::default(),
+            retired: Vec::new(),
+            now: Time(0),
+        };
+        Self {
+            endpoints: [(EndpointId::Cm, cm)].into_iter().collect(),
+            ru_endpoints: FxHashMap::default(),
+            state,
+        }
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.state.timers.earliest()
+    }
+
+    pub fn remove(&mut self, id: EndpointId) {
+        self.endpoints.remove(&id);
+        if let EndpointId::Ru(pid_on_fep) = id {
+            self.ru_endpoints.remove(&pid_on_fep);
+        }
+        self.state.timers.set(id, Time::NEVER);
+        self.state.backlog.remove(id);
+    }
+
+    /// Lets `look` use an endpoint whose transport is a `T`, unless a thread stays inside it.
+    pub fn with<T: 'static, R>(
+        &self,
+        engine: &Engine<P>,
+        id: EndpointId,
+        look: impl FnOnce(&mut Endpoint<T, P>) -> R,
+    ) -> Option<R> {
+        let endpoint = self.endpoints.get(&id)?;
+        let endpoint: &mut dyn Any = &mut *engine.briefly(|| endpoint.try_lock())?;
+        endpoint.downcast_mut().map(look)
+    }
+
+    #[inline]
+    fn batch<T>(
+        &mut self,
+        engine: &Engine<P>,
+        now: Time,
+        work: impl FnOnce(&mut RxBatch<'_, P>) -> T,
+    ) -> T {
+        let guard = engine.fail_on_panic();
+        self.state.now = self.state.now.max(now);
+        let mut batch = RxBatch::new(engine, self.state.now, &self.endpoints, &mut self.state);
+        let outcome = work(&mut batch);
+        batch.finish();
+        drop(batch);
+        while let Some(id) = self.state.retired.pop() {
+            self.remove(id);
+        }
+        guard.disarm();
+        outcome
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    /// Does a bounded amount of what is due; `None` if another thread is doing that.
+    #[inline]
+    pub(super) fn try_step(&self, now: Time, scope: Scope) -> Option<Step> {
+        let mut worker = self.worker.try_lock()?;
+        let deadline = worker.deadline();
+        // A peer is blamed only once we have read all that it has sent.
+        let scope = match deadline {
+            _ if deadline > now => scope,
+            _ if now - deadline < OVERDUE => Scope::Each,
+            _ => Scope::All,
+        };
+        Some(worker.batch(self, now, |batch| {
+            let has_received = self.links.receive(scope, &mut |packet| batch.deliver(packet));
+            if has_received && self.wait.notice_arrival() {
+                self.links.wake();
+            }
+            let has_pending = !self.pending.is_empty();
+            if has_pending {
+                self.pending
+                    .drain(|index| batch.visit(EndpointId::from_index(index, self.links.slot())));
+            }
+            if deadline <= now && (scope == Scope::All || !has_received) {
+                batch.fire_timers();
+            }
+            Step { has_worked: has_received || has_pending, one_sided: batch.saw_one_sided }
+        }))
+    }
+
+    /// Receives every packet that has arrived, as a NIC would have by now, and then does `work`.
+    pub(super) fn after_arrivals<T>(&self, work: impl FnOnce(&mut RxBatch<'_, P>) -> T) -> T {
+        self.worker.lock().batch(self, self.platform.now(), |batch| {
+            batch.retry_backlog();
+            self.links.receive(Scope::All, &mut |packet| batch.deliver(packet));
+            work(batch)
+        })
+    }
+}
+
+impl<P: Platform> Receiver for Engine<P> {
+    /// Packets that came straight to us may have been sent before it.
+    fn receive(&self, packet: &Packet<'_>) {
+        self.after_arrivals(|batch| batch.deliver(packet));
+    }
+
+    fn has(&self, addressee: Addressee) -> bool {
+        match addressee {
+            Addressee::Qp(number) => {
+                self.worker.lock().endpoints.contains_key(&EndpointId::Qp(number))
+            }
+            Addressee::Connection(id) => self.cm.lock().transport.manager.has(id),
+            Addressee::Pdc { id, peer, peer_id } => {
+                self.pdcs.endpoint_with_id(peer, id).is_some_and(|pid| {
+                    let has_pdc = |ru: &mut Endpoint<uet::Endpoint, P>| {
+                        ru.transport.has_pdc(id, peer, peer_id)
+                    };
+                    self.worker.lock().with(self, EndpointId::Ru(pid), has_pdc).unwrap_or(false)
+                })
+            }
+        }
+    }
+
+    fn catch_up(&self) -> bool {
+        self.after_arrivals(|batch| !batch.has_busy_endpoint())
+    }
+}

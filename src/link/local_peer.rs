@@ -1,0 +1,215 @@
+//! Talking to another process on one of our addresses, through its slot's socket.
+
+use super::addressee::{Addressee, Answers, MAX_QUESTIONS, Presence};
+use super::message::Message;
+use super::ring::{self, Writer};
+use crate::host::clock::{self, Time};
+use crate::host::fd::Fd;
+use crate::host::local::LocalSocket;
+use crate::host::log::warning;
+use crate::host::mapping::Mapping;
+use crate::host::sync::{Mutex, MutexGuard};
+use crate::host::thread;
+use crate::host::tuning::{self, RING_PASSING, STOPPED};
+use crate::transport::Packet;
+use crate::wire::Slot;
+use crate::wire::ip::Envelope;
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+/// Root and our own user can read this process's memory anyway.
+pub fn is_trusted(socket: &LocalSocket) -> bool {
+    socket.peer().is_ok_and(|(_, uid)| uid == 0 || uid == thread::effective_uid())
+}
+
+/// Connects to the process that has `slot` on `address`.
+pub fn call(address: IpAddr, slot: Slot) -> io::Result<LocalSocket> {
+    let socket = LocalSocket::sequenced()?;
+    socket.connect(&super::slot::name(address, slot))?;
+    Ok(socket)
+}
+
+/// Whether an error says that nobody has the slot, or that its holder has just left.
+pub fn is_absent(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe | NotConnected)
+}
+
+/// Our way to one peer. It has a ring of its own for the way back, so nobody waits for an
+/// answer before sending.
+pub struct LocalPeer {
+    pub socket: LocalSocket,
+    ring: Mutex<Writer<Mapping>>,
+    /// The message and the descriptor that hand the ring over, until the kernel has taken them.
+    unpassed: Mutex<Option<(Message<'static>, Fd)>>,
+    is_passed: AtomicBool,
+    /// When the ring was found full, or zero if it has had room since.
+    full_since: AtomicU64,
+    gone: AtomicBool,
+    /// Only if it is another user's.
+    answers: Option<Mutex<Answers>>,
+}
+
+/// The kernel lets a user have only as many descriptors in flight as `ulimit -n` says, so one refusal
+/// stands for all our rings. These are the first since it last took one, or zero, and the next try.
+static REFUSED_SINCE: AtomicU64 = AtomicU64::new(0);
+static NEXT_TRY: AtomicU64 = AtomicU64::new(0);
+
+/// Whether it has taken none for so long that waiting is of no use.
+fn is_passing_hopeless(now: Time) -> bool {
+    let since = REFUSED_SINCE.load(Relaxed);
+    since != 0 && now - Time(since) > RING_PASSING
+}
+
+impl LocalPeer {
+    pub fn connect(src: IpAddr, dst: IpAddr, slot: Slot) -> io::Result<Self> {
+        let socket = call(dst, slot)?;
+        let (mapping, file) = Mapping::create(c"ferrule-ring", ring::BYTES)?;
+        let salt = crate::host::random() | 1;
+        let unpassed = Mutex::new(Some((Message::Ring { src, salt }, file)));
+        let ring = Mutex::new(Writer::new(mapping, salt));
+        let (is_passed, full_since, gone) = Default::default();
+        let answers = (!is_trusted(&socket)).then(Mutex::default);
+        let peer = Self { socket, ring, unpassed, is_passed, full_since, gone, answers };
+        peer.pass_ring();
+        Ok(peer)
+    }
+
+    /// Hands the ring over, unless it has been.
+    #[inline]
+    pub fn has_ring(&self) -> bool {
+        self.is_passed.load(Relaxed) || self.pass_ring()
+    }
+
+    #[cold]
+    fn pass_ring(&self) -> bool {
+        let (mut unpassed, now) = (self.unpassed.lock(), clock::now());
+        let next_try = Time(NEXT_TRY.load(Relaxed));
+        if let Some((message, file)) = unpassed.as_ref().filter(|_| now >= next_try) {
+            if self.tell(message, &[file]) {
+                *unpassed = None;
+                REFUSED_SINCE.store(0, Relaxed);
+            } else if !self.is_gone() {
+                if REFUSED_SINCE.load(Relaxed) == 0 || now - next_try > RING_PASSING {
+                    REFUSED_SINCE.store(now.0, Relaxed);
+                }
+                let waited = now - Time(REFUSED_SINCE.load(Relaxed));
+                NEXT_TRY.store((now + tuning::retry_delay(waited)).0, Relaxed);
+            }
+        }
+        self.is_passed.store(unpassed.is_none(), Relaxed);
+        unpassed.is_none()
+    }
+
+    /// Whether packets may be waiting for the ring: to be handed over, or for a thread that has it and
+    /// is not running.
+    pub fn lacks_ring(&self, now: Time) -> bool {
+        self.lock_ring(false).is_none()
+            || self.full_since.load(Relaxed) != 0 && !self.has_ring() && !is_passing_hopeless(now)
+    }
+
+    /// Whether a packet with this header may go to it.
+    #[inline]
+    pub fn presence(&self, envelope: &Envelope, header: &[u8], has_payload: bool) -> Presence {
+        let Some(answers) = &self.answers else { return Presence::Present };
+        Addressee::of(envelope, header, has_payload).map_or(Presence::Present, |addressee| {
+            let ask = || self.tell(&Message::WantPresence(addressee), &[]);
+            answers.lock().look_up(addressee, clock::now(), ask)
+        })
+    }
+
+    /// Its socket is readable: it has answered, or hung up.
+    pub fn read_answers(&self) {
+        let Some(answers) = &self.answers else { return self.mark_gone() };
+        let mut buffer = [0; 32];
+        for _ in 0..MAX_QUESTIONS {
+            let received = self.socket.receive(&mut buffer);
+            match received.map(|(len, _)| Message::parse(&buffer[..len], [0; 4].into())) {
+                Ok(Ok(Message::Presence { addressee, is_present })) => {
+                    answers.lock().record(addressee, is_present, clock::now())
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                _ => return self.mark_gone(),
+            }
+        }
+    }
+
+    /// `None` if the caller may not wait, and the thread that has the ring is not running.
+    #[inline]
+    pub fn lock_ring(&self, may_wait: bool) -> Option<MutexGuard<'_, Writer<Mapping>>> {
+        if may_wait { Some(self.ring.lock()) } else { self.ring.try_lock_briefly() }
+    }
+
+    #[inline]
+    pub fn is_gone(&self) -> bool {
+        self.gone.load(Relaxed)
+    }
+
+    pub fn mark_gone(&self) {
+        self.gone.store(true, Relaxed);
+    }
+
+    /// Records whether the ring had room; returns whether it has been full for too long.
+    #[inline]
+    pub fn is_stuck(&self, had_room: bool, now: Time) -> bool {
+        match (had_room, self.full_since.load(Relaxed)) {
+            (true, 0) => {}
+            (true, _) => self.full_since.store(0, Relaxed),
+            (false, 0) => self.full_since.store(now.0, Relaxed),
+            (false, since) if self.is_passed.load(Relaxed) => return now - Time(since) > STOPPED,
+            (false, _) if is_passing_hopeless(now) => {
+                warning!("cannot pass a ring to another process; raise `ulimit -n`");
+                return true;
+            }
+            (false, _) => {}
+        }
+        false
+    }
+
+    /// Call after writing to the ring.
+    #[inline]
+    pub fn publish(&self, ring: &mut Writer<Mapping>) {
+        if ring.publish() {
+            self.tell(&Message::Wake, &[]);
+        }
+    }
+
+    pub fn wake_if_napping(&self) {
+        if self.ring.try_lock().is_some_and(|mut ring| ring.finds_reader_napping()) {
+            self.tell(&Message::Wake, &[]);
+        }
+    }
+
+    pub fn relay(&self, packet: &Packet<'_>) -> bool {
+        let (envelope, bytes) = (packet.envelope, &packet.bytes.to_vec());
+        self.presence(&envelope, bytes, true) == Presence::Present
+            && self.tell(&Message::Relay { envelope, bytes }, &[])
+    }
+
+    fn tell(&self, message: &Message<'_>, fds: &[&Fd]) -> bool {
+        let sent = message.send(&self.socket, fds);
+        if sent.as_ref().is_err_and(is_absent) {
+            self.mark_gone();
+        }
+        sent.is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_leaves_in_the_middle_of_our_call_is_absent() {
+        let address = crate::host::claim::unused_address();
+        let (slot, listeners) = crate::link::slot::claim(&[address]).unwrap();
+        let socket = call(address, slot).unwrap();
+        drop(listeners);
+        // The first attempt and later ones fail differently.
+        for _ in 0..2 {
+            assert!(Message::Wake.send(&socket, &[]).is_err_and(|error| is_absent(&error)));
+        }
+        assert!(call(address, slot).is_err_and(|error| is_absent(&error)));
+    }
+}

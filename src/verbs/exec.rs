@@ -1,0 +1,334 @@
+//! Executing work requests: the rules for access, receives, atomics and receive completions.
+//!
+//! Every QP type and transport comes here. A transport maps an [`Error`] to its own NAK or return
+//! code. `job` is the JobID that an RU request carries.
+
+use super::access_error::AccessError;
+use super::cq::{Completion, CompletionFlags, CompletionOpcode, Status};
+use super::keys::Accessor;
+use super::qp::Qp;
+use super::recv::RecvWqe;
+use super::send::{Operation, Payload, Remote, SendWqe};
+use super::types::Access;
+use crate::memory::{Dest, Source};
+use std::fmt::{self, Display};
+use std::sync::atomic::{self, AtomicU64, Ordering::SeqCst};
+
+/// Why a request of our own fails.
+#[derive(Debug)]
+pub struct WrError {
+    pub status: Status,
+    pub reason: String,
+}
+
+impl WrError {
+    #[cold]
+    pub fn new(status: Status, reason: impl Display) -> Self {
+        Self { status, reason: reason.to_string() }
+    }
+}
+
+impl From<AccessError> for WrError {
+    fn from(error: AccessError) -> Self {
+        Self::new(Status::LocalProtection, error)
+    }
+}
+
+/// Why a peer's request is not executed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// Nothing has changed, and the peer may try again.
+    NoReceive,
+    /// The QP's `qp_access_flags` lack this right.
+    QpAccess(Access),
+    RemoteKey(AccessError),
+    Misaligned {
+        address: u64,
+    },
+    TooLong {
+        len: u32,
+    },
+    ReceiveTooShort {
+        needed: u64,
+        capacity: u64,
+    },
+    ReceiveKey(AccessError),
+    Invalidation {
+        key: u32,
+    },
+}
+
+impl Error {
+    /// The status of the posted receive, if the error ends it.
+    pub fn receive_status(&self) -> Option<Status> {
+        match self {
+            Self::ReceiveTooShort { .. } => Some(Status::LocalLength),
+            Self::ReceiveKey(_) => Some(Status::LocalProtection),
+            Self::Invalidation { .. } => Some(Status::LocalAccess),
+            _ => None,
+        }
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoReceive => f.write_str("no receive is posted"),
+            Self::QpAccess(needed) => write!(f, "qp_access_flags lack {needed}"),
+            Self::RemoteKey(error) | Self::ReceiveKey(error) => error.fmt(f),
+            Self::Misaligned { address } => write!(f, "{address:#x} is not aligned for an atomic"),
+            Self::TooLong { len } => write!(f, "a read of {len} bytes exceeds max_msg_sz"),
+            Self::ReceiveTooShort { needed, capacity } => {
+                write!(f, "the message needs at least {needed} bytes; the receive has {capacity}")
+            }
+            Self::Invalidation { key } => {
+                write!(f, "key {key:#x} is not of a type 2 window that this QP may invalidate")
+            }
+        }
+    }
+}
+
+/// What happens once, before a request's first packet: its checks, or all of a local operation.
+#[inline]
+pub fn begin_request(
+    qp: &Qp,
+    wqe: &SendWqe,
+    payload: Payload<'_>,
+    mtu: u32,
+) -> Result<(), WrError> {
+    let (len, limit) = (wqe.len, qp.pd.adapter().limits.max_msg_size);
+    let wrong_length =
+        |rule| WrError::new(Status::LocalLength, format_args!("{len} bytes; {rule}"));
+    match &wqe.wr.operation {
+        Operation::Bind(bind) => {
+            let bound = qp.pd.keys_mut().bind(bind, qp.number);
+            bound.map_err(|error| WrError::new(Status::MwBind, error))
+        }
+        &Operation::LocalInvalidate { key } => {
+            let invalidated = qp.pd.keys_mut().invalidate(key, None);
+            invalidated.map_err(|error| WrError::new(Status::LocalQpOperation, error))
+        }
+        Operation::CompareSwap { .. }
+        | Operation::FetchAdd { .. }
+        | Operation::AtomicWrite { .. }
+            if len != 8 =>
+        {
+            Err(wrong_length(format_args!("an atomic has 8")))
+        }
+        _ if len > limit => Err(wrong_length(format_args!("max_msg_sz is {limit}"))),
+        // A single packet's keys are checked as it is filled.
+        operation if operation.fetches() || len > mtu => {
+            let needed = if operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+            Ok(qp.pd.keys().check_local(payload.sges(), needed)?)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The memory that a whole write or read names.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Range {
+    pub key: u64,
+    pub address: u64,
+    pub len: u32,
+}
+
+#[inline]
+fn accessor(qp: &Qp, job: Option<u32>, needed: Access) -> Result<Accessor, Error> {
+    if !qp.attr.access.contains(needed) {
+        return Err(Error::QpAccess(needed));
+    }
+    Ok(Accessor { qp: qp.number, job })
+}
+
+/// Stores `data` at `offset` of a write, within which it must lie. Each part checks the whole
+/// range, so a refused write changes nothing. An empty write's key is ignored (IBTA C9-88).
+#[inline]
+pub fn write(
+    qp: &Qp,
+    job: Option<u32>,
+    range: Range,
+    offset: u32,
+    data: Source<'_>,
+) -> Result<(), Error> {
+    let (Range { key, address, len }, needed) = (range, Access::REMOTE_WRITE);
+    let by = accessor(qp, job, needed)?;
+    if len == 0 {
+        return Ok(());
+    }
+    let store = |mut dest: Dest<'_>| {
+        dest.take(offset as usize);
+        dest.take(data.len()).deliver(data);
+    };
+    qp.pd
+        .keys()
+        .write_remote(key, (address, len.into()), needed, by, store)
+        .map_err(Error::RemoteKey)
+}
+
+/// Makes the checks of [`write`], and stores nothing.
+pub fn check_write(qp: &Qp, job: Option<u32>, range: Range) -> Result<(), Error> {
+    write(qp, job, range, 0, Source::EMPTY)
+}
+
+/// Checks a read, and lends its bytes to `take`, which must not allocate.
+#[inline]
+pub fn read<T>(
+    qp: &Qp,
+    job: Option<u32>,
+    range: Range,
+    take: impl FnOnce(Source<'_>) -> T,
+) -> Result<T, Error> {
+    let (Range { key, address, len }, needed) = (range, Access::REMOTE_READ);
+    let by = accessor(qp, job, needed)?;
+    if len > qp.pd.adapter().limits.max_msg_size {
+        return Err(Error::TooLong { len });
+    }
+    if len == 0 {
+        return Ok(take(Source::EMPTY));
+    }
+    qp.pd.keys().read_remote(key, (address, len.into()), needed, by, take).map_err(Error::RemoteKey)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Atomic {
+    FetchAdd(u64),
+    CompareSwap { compare: u64, swap: u64 },
+    Write(u64),
+}
+
+/// Returns what the word held before.
+pub fn atomic(qp: &Qp, job: Option<u32>, remote: Remote, atomic: Atomic) -> Result<u64, Error> {
+    let is_write = matches!(atomic, Atomic::Write(_));
+    let needed = if is_write { Access::REMOTE_WRITE } else { Access::REMOTE_ATOMIC };
+    let (by, Remote { address, key }) = (accessor(qp, job, needed)?, remote);
+    if !address.is_multiple_of(8) {
+        return Err(Error::Misaligned { address });
+    }
+    let apply = |word: &AtomicU64| match atomic {
+        Atomic::FetchAdd(add) => word.fetch_add(add, SeqCst),
+        Atomic::CompareSwap { compare, swap } => {
+            word.compare_exchange(compare, swap, SeqCst, SeqCst).unwrap_or_else(|found| found)
+        }
+        Atomic::Write(value) => word.swap(value, SeqCst),
+    };
+    let original = qp
+        .pd
+        .keys()
+        .write_remote(key, (address, 8), needed, by, |dest| dest.into_atomic().map(apply));
+    original.map_err(Error::RemoteKey)?.ok_or(Error::Misaligned { address })
+}
+
+/// Earlier writes are already in memory, so a flush is a fence. `needed` is its placement type.
+pub fn flush(qp: &Qp, range: Range, needed: Access, is_whole_region: bool) -> Result<(), Error> {
+    let (by, keys) = (accessor(qp, None, needed)?, qp.pd.keys());
+    let whole = keys.remote_extent(range.key).filter(|_| is_whole_region);
+    let extent = whole.unwrap_or((range.address, range.len.into()));
+    keys.read_remote(range.key, extent, needed, by, |_| ()).map_err(Error::RemoteKey)?;
+    atomic::fence(SeqCst);
+    Ok(())
+}
+
+pub fn invalidate(qp: &Qp, key: u32) -> Result<(), Error> {
+    qp.pd.keys_mut().invalidate(key, Some(qp.number)).map_err(|_| Error::Invalidation { key })
+}
+
+/// What ends a message that takes a receive or has an immediate.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delivery {
+    pub is_write: bool,
+    pub len: u32,
+    pub immediate: Option<u64>,
+    pub invalidated: Option<u32>,
+    /// The sender's QP number, or on RU its source id.
+    pub src_qp: u32,
+    pub job_id: u32,
+    pub is_solicited: bool,
+    /// On UD: the receive starts with a GRH, of this IP version.
+    pub grh_is_ipv4: Option<bool>,
+}
+
+/// The posted receive that an arriving message uses, once it has taken one.
+#[derive(Debug, Default)]
+pub struct Receive(Option<RecvWqe>);
+
+impl Receive {
+    #[inline]
+    pub fn is_claimed(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Takes the next posted receive, unless it has one.
+    #[inline]
+    pub fn claim(&mut self, qp: &mut Qp) -> Result<&RecvWqe, Error> {
+        if self.0.is_none() {
+            self.0 = qp.take_receive();
+        }
+        self.0.as_ref().ok_or(Error::NoReceive)
+    }
+
+    /// Stores `data` at `offset` of a message that has at least `needed` bytes.
+    #[inline]
+    pub fn store(
+        &mut self,
+        qp: &mut Qp,
+        offset: u32,
+        data: Source<'_>,
+        needed: u64,
+    ) -> Result<(), Error> {
+        let &RecvWqe { ref sges, capacity, .. } = self.claim(qp)?;
+        if needed > capacity {
+            return Err(Error::ReceiveTooShort { needed, capacity });
+        }
+        qp.receive_pd().keys().scatter(sges, offset.into(), data).map_err(Error::ReceiveKey)
+    }
+
+    /// On RU, a write with an immediate may complete without having claimed a receive.
+    #[inline]
+    pub fn complete(&mut self, qp: &mut Qp, delivery: Delivery) {
+        let Delivery { is_write, immediate, invalidated, grh_is_ipv4, .. } = delivery;
+        let mut flags = CompletionFlags::empty();
+        flags.set(CompletionFlags::WITH_IMM, immediate.is_some());
+        flags.set(CompletionFlags::WITH_INV, invalidated.is_some());
+        flags.set(CompletionFlags::GRH, grh_is_ipv4.is_some());
+        let completion = Completion {
+            wr_id: self.0.take().map_or(0, |wqe| qp.end_receive(wqe)),
+            opcode: if is_write {
+                CompletionOpcode::ReceiveWriteImmediate
+            } else {
+                CompletionOpcode::Receive
+            },
+            byte_len: delivery.len,
+            immediate: immediate.or(invalidated.map(u64::from)).unwrap_or(0),
+            src_qp: delivery.src_qp,
+            job_id: delivery.job_id,
+            // Mellanox NICs give the packet's type here on RoCE, and UCX relies on it.
+            sl: grh_is_ipv4.map_or(0, |is_ipv4| if is_ipv4 { 2 } else { 1 }),
+            flags,
+            ..Completion::default()
+        };
+        qp.complete_receive(completion, delivery.is_solicited);
+    }
+
+    /// Ends the claimed receive with an error, and says why.
+    #[cold]
+    pub fn fail(&mut self, qp: &mut Qp, status: Status, reason: impl Display) {
+        let Some(wr_id) = self.0.take().map(|wqe| qp.end_receive(wqe)) else { return };
+        qp.explain(wr_id, status, format_args!("{reason}"));
+        qp.fail_receive(wr_id, status);
+    }
+
+    pub fn flush(&mut self, qp: &mut Qp) {
+        if let Some(wr_id) = self.0.take().map(|wqe| qp.end_receive(wqe)) {
+            qp.fail_receive(wr_id, Status::Flushed);
+        }
+    }
+
+    /// Makes the claimed receive the next to be taken again: its message has failed through no
+    /// fault of the receive's.
+    pub fn give_back(&mut self, qp: &mut Qp) {
+        if let Some(wqe) = self.0.take() {
+            qp.put_back_receive(wqe);
+        }
+    }
+}
