@@ -39,6 +39,35 @@ static inline struct ibv_context *open_first_device(struct ibv_ah_attr *path)
 	return context;
 }
 
+/* For one signaled request at a time. */
+static inline struct ibv_qp *create_rc(struct ibv_pd *pd, struct ibv_cq *cq)
+{
+	struct ibv_qp_init_attr attr = {
+		.send_cq = cq,
+		.recv_cq = cq,
+		.qp_type = IBV_QPT_RC,
+		.cap = { .max_send_wr = 1, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1 },
+		.sq_sig_all = 1,
+	};
+	struct ibv_qp *qp = ibv_create_qp(pd, &attr);
+
+	need(qp, "ibv_create_qp");
+	return qp;
+}
+
+/* Posts the request, and polls until it has succeeded. */
+static inline void complete(struct ibv_qp *qp, struct ibv_send_wr *request)
+{
+	struct ibv_send_wr *bad;
+	struct ibv_wc wc;
+	int count;
+
+	need(!ibv_post_send(qp, request, &bad), "ibv_post_send");
+	while (!(count = ibv_poll_cq(qp->send_cq, 1, &wc)))
+		continue;
+	need(count == 1 && wc.status == IBV_WC_SUCCESS, "a request");
+}
+
 static inline void connect_rc(struct ibv_qp *qp, struct ibv_ah_attr path, uint32_t peer)
 {
 	static const int masks[] = {
@@ -50,10 +79,12 @@ static inline void connect_rc(struct ibv_qp *qp, struct ibv_ah_attr path, uint32
 	};
 	struct ibv_qp_attr attr = {
 		.port_num = 1,
-		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
+		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
 		.ah_attr = path,
 		.path_mtu = IBV_MTU_4096,
 		.dest_qp_num = peer,
+		.max_rd_atomic = 1,
+		.max_dest_rd_atomic = 1,
 		.timeout = 14,
 		.retry_cnt = 7,
 	};

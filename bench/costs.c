@@ -21,14 +21,7 @@ static double heap_bytes(void)
 
 static void create_qp(void)
 {
-	struct ibv_qp_init_attr attr = {
-		.send_cq = cq,
-		.recv_cq = cq,
-		.qp_type = IBV_QPT_RC,
-		.cap = { .max_send_wr = 1, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1 },
-	};
-
-	need(ibv_create_qp(pd, &attr), "ibv_create_qp");
+	create_rc(pd, cq);
 }
 
 static void register_region(void)

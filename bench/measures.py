@@ -12,10 +12,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 TIME_LIMIT = 60
 PORT = 18515
 MIB = 1 << 20
+MPIRUN = (
+    "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
+    " --mca pml ucx --mca btl self --mca osc ucx"
+    " --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any"
+)
 
 
 class Failed(Exception):
@@ -59,6 +65,12 @@ def output_of(process: "subprocess.Popen[str]") -> str:
 def run(command: Sequence[str]) -> str:
     with started(command) as process:
         return output_of(process)
+
+
+def on_two_cores(command: Sequence[str]) -> list[str]:
+    """Its threads and processes share the cores, and none is pinned to one."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    return ["taskset", "-c", ",".join(map(str, cores)), *command]
 
 
 def wait_for_listener(process: "subprocess.Popen[str]", port: int) -> None:
@@ -160,6 +172,29 @@ class Tools:
     def in_crowd(self, link: str, kind: str, count: int) -> float:
         command = [str(self.folder / "crowd"), kind, str(count)]
         return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
+
+    def unpinned(self, link: str, program: str, argument: int) -> float:
+        command = on_two_cores([str(self.folder / program), str(argument)])
+        return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
+
+    def mpi(self, settings: str, collective: str, ranks: int, count: int) -> list[str]:
+        program = [str(self.folder / "collectives"), collective, str(count)]
+        return on_two_cores(["env", *f"{settings} {MPIRUN} -np {ranks}".split(), *program])
+
+    def mpi_over_tcp(self, collective: str, ranks: int, count: int) -> float:
+        command = self.mpi("UCX_TLS=tcp,self UCX_NET_DEVICES=lo", collective, ranks, count)
+        return last_row(run(command))[0]
+
+    def mpi_over_verbs(self, link: str, collective: str, ranks: int, count: int) -> float:
+        """Fails unless the counters show that the link carried the traffic."""
+        command = self.mpi("UCX_TLS=rc_verbs,ud_verbs,self", collective, ranks, count)
+        counter = f"{'shm' if link == 'auto' else link}_tx_packets"
+        with TemporaryDirectory() as stats:
+            output = run(self.launcher(LOOPBACK[0], link, f"--stats-dir {stats}") + command)
+            sent = sum(json.loads(file.read_text())[counter] for file in Path(stats).glob("*.json"))
+        if sent < ranks * count:
+            raise Failed(f"{counter} is only {sent} after {command!r}:\n{output}")
+        return last_row(output)[0]
 
     def allocations(self, regions: str | None) -> float:
         """In nanoseconds. `None` stands for no Ferrule at all."""

@@ -94,6 +94,30 @@ def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
     yield row("16 senders to one", "GB/s", partial(incast, 16, 1, 64), "one QP", one, 0.7)
 
 
+def collectives(tools: Tools, path: str, link: str, target: float) -> Iterator[Row]:
+    """More ranks than cores. The target is for the allreduce of 8 ranks."""
+    for name, collective, ranks, count, bound in (
+        ("allreduce", "allreduce", 4, 2000, None),
+        ("allreduce", "allreduce", 8, 1000, target),
+        ("allreduce", "allreduce", 16, 300, None),
+        ("allreduce", "allreduce", 32, 100, None),
+        ("all-to-all 64 KiB", "all-to-all", 8, 50, None),
+    ):
+        ours = partial(tools.mpi_over_verbs, link, collective, ranks, count)
+        tcp = partial(tools.mpi_over_tcp, collective, ranks, count)
+        yield Row(path, f"MPI {name}, {ranks} ranks", "us", ours, "UCX tcp", tcp, bound)
+
+
+def waiting(tools: Tools, path: str, link: str) -> Iterator[Row]:
+    """Programs that poll with many threads, or that stop polling to watch their memory."""
+    row, cost = partial(Row, path), partial(tools.unpinned, link, "pollers")
+    for threads in (2, 16, 64, 256):
+        name = f"CPU for a 4 KiB read, {threads} polling threads"
+        yield row(name, "us", partial(cost, threads), "one thread", partial(cost, 1), None)
+    write, floor = partial(tools.unpinned, link, "watcher", 60), partial(tools.floor, "wake-lat")
+    yield row("Write to a peer that watches memory", "us", write, "wake-lat", floor, None)
+
+
 def hooks(tools: Tools) -> Iterator[Row]:
     without = partial(tools.allocations, None)
     for regions, name, target in (
@@ -112,6 +136,9 @@ def rows(tools: Tools, veth: Network) -> Iterator[Row]:
     for link in ("udp", "raw"):
         yield from sockets(tools, link, veth)
         yield from every_link(tools, link, link)
+    for path, link, target in (("shm", "auto", 0.7), ("udp", "udp", 2)):
+        yield from collectives(tools, path, link, target)
+        yield from waiting(tools, path, link)
 
 
 def beside_soft_roce(tools: Tools, veth: Network) -> Iterator[Row]:
