@@ -132,7 +132,7 @@ fn link_hooks(objects: &[PathBuf]) -> Result {
     link(&format!("-Wl,--version-script={top}/{HOOKS}/exports.map"));
     link(&format!("-B{top}/{CARRIER}"));
     link(&"-fuse-ld=bfd");
-    println!("cargo::rustc-env=FERRULE_LLD={}", find_lld()?.display());
+    println!("cargo::rustc-env=LLD_PATH={}", find_lld()?.display());
     // One name, however the library is reached, so that the loader never maps it twice.
     link(&"-Wl,-soname,libferrule.so");
     // Libibverbs, our threads and the exit handlers all keep pointers into the library.
