@@ -157,6 +157,52 @@ TEST(an_unreliable_queue_pair_has_unpolled_completions_and_no_receive)
 	}
 }
 
+/* Gives the time of some messages behind those of `count` UC queue pairs whose peers are gone. */
+static int64_t transfers_behind_unanswered(enum ibv_qp_type type, int count)
+{
+	enum { ROUNDS = 20 };
+	struct options options = default_options(IBV_QPT_UC);
+	options.buffer_size = MIB;
+	struct pair healthy = pair_of(type), model = pair_open(&options);
+	struct endpoint *dead[DEAD];
+	for (int i = 0; i < count; i++) {
+		struct pair pair = pair_connect(endpoint_sibling(model.a), endpoint_sibling(model.b));
+		CHECK_OK(ibv_destroy_qp(pair.b->qp));
+		dead[i] = pair.a;
+	}
+	for (int i = 0; i < count; i++) {
+		struct request request = request_new(dead[i], IBV_WR_RDMA_WRITE, MIB / 2);
+		request.flags = 0;
+		post(dead[i], &request);
+	}
+	int64_t start = now_ms();
+	for (int round = 0; round < ROUNDS; round++)
+		transfer(healthy, IBV_WR_SEND, KIB);
+	int64_t elapsed = now_ms() - start;
+
+	for (int i = 0; i < count; i++)
+		CHECK_OK(ibv_destroy_qp(dead[i]->qp));
+	pair_close(model);
+	pair_close(healthy);
+	return elapsed;
+}
+
+TEST(the_peers_of_unreliable_queue_pairs_are_destroyed)
+{
+	/* A process that answers nothing for 250 ms is taken to be stopped. */
+	enum { ATTEMPTS = 10, MOST_MS = 200 };
+	static const int COUNTS[] = { 1, 5, 6, DEAD };
+	FOR_EACH(type, UNRELIABLE_TYPES) {
+		FOR_EACH(count, COUNTS) {
+			int64_t elapsed = INT64_MAX;
+			for (int attempt = 0; elapsed > MOST_MS && attempt < ATTEMPTS; attempt++)
+				elapsed = transfers_behind_unanswered(*type, *count);
+			note("%s took %ld ms beside %d", type_name(*type), elapsed, *count);
+			CHECK(elapsed <= MOST_MS);
+		}
+	}
+}
+
 enum { STREAM = 2000, MESSAGE = 1000, CELL = KIB + GRH_SIZE, CELLS = 48 };
 
 static void send_stream(int channel, int type)

@@ -109,7 +109,9 @@ impl<'a, P: Platform> RxBatch<'a, P> {
         }
         match roce::dest_qp(packet.head) {
             Some(Qpn::GSI) => EndpointId::Cm,
-            Some(number) if !roce::is_notification(packet.head) => EndpointId::Qp(number.get()),
+            Some(number) if !roce::is_plain_notification(packet.head) => {
+                EndpointId::Qp(number.get())
+            }
             _ => EndpointId::Stray,
         }
     }

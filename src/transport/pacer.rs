@@ -3,6 +3,10 @@
 //! Every so many bytes a packet is marked, by setting both AckReq and MigReq, which mean nothing
 //! to these services. A Ferrule peer answers with a congestion notification that has the same
 //! PSN once it has read that far. Any other peer is sent to at a fixed rate.
+//!
+//! A UC packet does not name its sender, so nobody can answer a mark for a QP that is gone. A QP
+//! that finds only the marks of others in its way therefore sends a *query*: a marked congestion
+//! notification, which the process answers whatever QPs it has.
 
 use crate::host::clock::Time;
 use crate::host::tuning::{STOPPED, UNPACED_INTERVAL};
@@ -13,6 +17,8 @@ use arrayvec::ArrayVec;
 /// than the smallest socket buffer that an unprivileged peer has.
 const MARKS: usize = 4;
 const SPACING: u32 = 96 << 10;
+/// Beyond `MARKS`, a QP that has none of them may add one, so that it need not wait for others.
+const MOST_MARKED_PACKETS: usize = 2 * MARKS;
 
 /// The sending QP's number, and the packet's PSN.
 pub type Mark = (u32, Psn);
@@ -21,13 +27,14 @@ pub type Mark = (u32, Psn);
 pub enum Verdict {
     Send,
     SendMarked,
+    /// The packet waits, and a query leaves.
+    Query,
     Wait,
 }
 
 #[derive(Debug)]
 pub struct Pacer {
-    /// Beyond `MARKS`, a QP that has none of them may add one, so that it need not wait for others.
-    marks: ArrayVec<(Mark, Time), { 2 * MARKS }>,
+    marks: ArrayVec<(Mark, Time), { MOST_MARKED_PACKETS + 1 }>,
     spacing: u32,
     since_mark: u32,
     can_answer: bool,
@@ -52,8 +59,10 @@ impl Pacer {
                 || self.marks.iter().any(|(mark, _)| mark.0 == qp)
             {
                 return Verdict::Wait;
-            } else {
+            } else if self.marks.len() < MOST_MARKED_PACKETS {
                 return Verdict::SendMarked;
+            } else {
+                return Verdict::Query;
             }
         }
         if self.can_answer && self.since_mark + cost >= self.spacing {
@@ -67,7 +76,7 @@ impl Pacer {
     pub fn sent(&mut self, mark: Mark, cost: u32, verdict: Verdict, now: Time) {
         self.since_mark += cost;
         let is_marked =
-            verdict == Verdict::SendMarked || !self.can_answer && self.since_mark >= self.spacing;
+            verdict != Verdict::Send || !self.can_answer && self.since_mark >= self.spacing;
         if is_marked && self.marks.try_push((mark, now)).is_ok() {
             self.since_mark = 0;
         }
@@ -115,5 +124,19 @@ mod tests {
         assert_eq!([2, 3].map(|qp| admitted(&mut pacer, qp, Time(0))), [MARKS, 1]);
         pacer.confirm((3, Psn::new(0)));
         assert_eq!(admitted(&mut pacer, 3, Time(0)), MARKS);
+    }
+
+    #[test]
+    fn one_query_clears_the_marks_that_nobody_answers() {
+        let mut pacer = Pacer::new(u32::MAX, true);
+        assert_eq!(
+            [2, 3, 4, 5, 6].map(|qp| admitted(&mut pacer, qp, Time(0))),
+            [MARKS, 1, 1, 1, 1]
+        );
+        assert_eq!(pacer.admit(7, SPACING, Time(0)), Verdict::Query);
+        pacer.sent((7, Psn::new(0)), 0, Verdict::Query, Time(0));
+        assert_eq!(pacer.admit(8, SPACING, Time(0)), Verdict::Wait);
+        pacer.confirm((7, Psn::new(0)));
+        assert_eq!(admitted(&mut pacer, 7, Time(0)), MARKS);
     }
 }

@@ -84,6 +84,7 @@ fn the_last_unsignaled_request(link: Link) {
 
 fn unreliable_receivers(link: Link) {
     let cases = "isolation.an_unreliable_queue_pair_has_unpolled_completions_and_no_receive \
+                 isolation.the_peers_of_unreliable_queue_pairs_are_destroyed \
                  isolation.an_unreliable_stream_to_a_program_that_is_behind_loses_nothing";
     run_in_turn(link, cases);
 }

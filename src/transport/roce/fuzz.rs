@@ -77,7 +77,7 @@ impl Peers for Pair {
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
         let packet = datagram.packet();
-        if roce::is_notification(packet.head) {
+        if roce::is_plain_notification(packet.head) {
             return super::handle_without_qp(&packet, &network.peers.clone(), network);
         }
         let Some(number) = roce::dest_qp(packet.head) else { return };

@@ -59,11 +59,12 @@ pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -
 pub fn handle_without_qp(packet: &Packet<'_>, peers: &Peers, cx: &mut impl Context) {
     let parsed = with_arrival(packet, |arrival @ &Arrival { envelope, headers, .. }| {
         let (src, number) = (envelope.src, headers.dest_qp.get());
-        if headers.opcode.service == Service::Cnp {
+        if headers.opcode.service != Service::Cnp {
+            debug!("a packet from {src} is for QP {number:#x}, which does not exist");
+            cx.count(Counter::UnknownQpPackets);
+        } else if !headers.is_marked() {
             return peers.confirm(src, (number, headers.psn));
         }
-        debug!("a packet from {src} is for QP {number:#x}, which does not exist");
-        cx.count(Counter::UnknownQpPackets);
         MarkAnswers::default().answer(arrival, headers.src_qp, cx);
     });
     parsed.unwrap_or_else(|| cx.count(Counter::MalformedPackets));
@@ -186,6 +187,11 @@ impl RoceQp {
     #[inline]
     fn receive(&mut self, arrival: &Arrival<'_>, now: Time, cx: &mut impl Context) -> Handled {
         let Headers { opcode, src_qp, .. } = *arrival.headers;
+        if opcode.service == Service::Cnp {
+            // A pacer's query. It comes here so as not to overtake the packets that wait for us.
+            self.marks.answer(arrival, src_qp, cx);
+            return Handled::Done;
+        }
         if opcode.service != Service::Rc && self.waits_for_program(arrival, now) {
             return Handled::Later;
         }

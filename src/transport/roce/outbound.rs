@@ -88,6 +88,10 @@ impl Segment {
         Self { headers, offset, len: if headers.opcode.has_payload() { len } else { 0 } }
     }
 
+    pub fn empty(headers: Headers) -> Self {
+        Self { headers, offset: 0, len: 0 }
+    }
+
     #[inline]
     pub fn send(
         &self,

@@ -127,13 +127,24 @@ impl Sender {
         if verdict == Verdict::Wait {
             return Err(NotSent::Blocked);
         }
-        segment.headers.set_marked(verdict == Verdict::SendMarked);
+        if verdict == Verdict::Query {
+            let query = notification(segment.headers.dest_qp, self.psn);
+            segment = Segment::empty(Headers { src_qp: Qpn::new(qp.number), ..query });
+        }
+        segment.headers.set_marked(verdict != Verdict::Send);
         segment.send_after(qp, &path, payload, cx, || {
             pacer.lock().sent((qp.number, self.psn), cost, verdict, now)
         })?;
+        if verdict == Verdict::Query {
+            return Err(NotSent::Blocked);
+        }
         (self.psn, self.sent) = (self.psn + 1, self.sent + 1);
         Ok(self.sent == total)
     }
+}
+
+fn notification(dest_qp: Qpn, psn: Psn) -> Headers {
+    Headers::new(Opcode::only(Service::Cnp, Operation::Notification), dest_qp, psn)
 }
 
 /// The marks that have arrived and whose answers have not left. See [`crate::transport::pacer`].
@@ -162,8 +173,7 @@ impl MarkAnswers {
     }
 
     fn send((path, sender, psn): (Path, Qpn, Psn), cx: &mut impl Context) -> bool {
-        let headers =
-            Headers::new(Opcode::only(Service::Cnp, Operation::Notification), sender, psn);
+        let headers = notification(sender, psn);
         cx.send_bytes(&path, headers.emit(0, &mut [0; roce::MAX_HEADERS_LEN]), Source::EMPTY)
             .is_ok()
     }

@@ -97,7 +97,7 @@ struct Layout {
     aeth: bool,
     atomic_ack_eth: bool,
     extra: bool,
-    /// A notification's 16 reserved bytes.
+    /// A notification's 16 reserved bytes. A marked one has its sender's QP number in the last four.
     reserved: bool,
 }
 
@@ -196,7 +196,8 @@ impl Headers {
             headers.word = input.u32()?;
         }
         if layout.reserved {
-            input.take::<16>()?;
+            input.take::<12>()?;
+            headers.src_qp = Qpn::new(input.u32()?);
         }
 
         let payload_at = start.len() - input.0.len();
@@ -244,7 +245,7 @@ impl Headers {
             output.u32(self.word);
         }
         if layout.reserved {
-            output.u64(0).u64(0);
+            output.u64(0).u64(self.src_qp.get().into());
         }
         let len = output.len;
         &buffer[..len]
@@ -267,10 +268,11 @@ pub fn pkey(packet: &[u8]) -> Option<u16> {
     Reader(packet).u32().map(|word| word as u16)
 }
 
-/// Whether a packet that has not been parsed is a congestion notification.
+/// Whether a packet that has not been parsed is a congestion notification without a mark.
 #[inline]
-pub fn is_notification(packet: &[u8]) -> bool {
+pub fn is_plain_notification(packet: &[u8]) -> bool {
     packet.first() == Some(&opcode::CNP)
+        && Headers::parse(packet, packet.len()).is_none_or(|(headers, _)| !headers.is_marked())
 }
 
 /// The UDP source port that Linux gives a flow: a fold of its flow label or, without one, of its
