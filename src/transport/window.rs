@@ -4,7 +4,8 @@
 //! senders share a window and wait for it in turn. Three rules keep one whose peer QP is gone from
 //! holding up the rest:
 //!
-//! - A sender that gets no answer loses its part after a round trip.
+//! - A sender that gets no answer loses its part after a round trip. While the window is nearly
+//!   empty that hinders nobody, and so it waits for the sender's first resend and costs no timer.
 //! - Until a sender has had an answer, the turn that it waits for is one packet.
 //! - The first packet of a sender that was idle may exceed the window a little, and pass those who
 //!   wait, up to a window's worth for each of them.
@@ -119,6 +120,8 @@ pub struct WindowShare {
     /// It has had an answer since it was last idle.
     is_answered: bool,
     lease_ends: Time,
+    /// When its part last changed, more than a quarter of the window was in use.
+    may_hinder: bool,
     /// Its lease has ended. It sends nothing new until it is answered.
     has_lapsed: bool,
 }
@@ -133,6 +136,7 @@ impl WindowShare {
             is_waiting: false,
             is_answered: false,
             lease_ends: Time::NEVER,
+            may_hinder: false,
             has_lapsed: false,
         }
     }
@@ -145,7 +149,7 @@ impl WindowShare {
     /// When `update` has to be called.
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.lease_ends
+        if self.may_hinder { self.lease_ends } else { Time::NEVER }
     }
 
     #[inline]
@@ -206,8 +210,9 @@ impl WindowShare {
             self.lease_ends = now + timer.round_trip() + WINDOW_LEASE;
         }
         if charged != self.charged {
-            window.used.fetch_add(charged.wrapping_sub(self.charged), SeqCst);
-            self.charged = charged;
+            let change = charged.wrapping_sub(self.charged);
+            let used = window.used.fetch_add(change, SeqCst).wrapping_add(change);
+            (self.charged, self.may_hinder) = (charged, used > self.size() / 4);
         }
         // With packets in flight, their ACK brings the sender back.
         if in_flight == 0 && !self.is_waiting {
