@@ -6,7 +6,7 @@ use super::{Engine, Platform};
 use crate::host::clock::Time;
 use crate::host::thread;
 use crate::host::tuning::{
-    DESCHEDULED, FORCED_YIELD, LINGER, NAP, OVERDUE, SPIN, YIELDS_FAIL, retry_delay,
+    DESCHEDULED, FORCED_YIELD, LINGER, LONGEST_NAP, NAP, OVERDUE, SPIN, YIELDS_FAIL, retry_delay,
 };
 use crate::link::{Links, Scope, Sleep};
 use crate::verbs::Cq;
@@ -31,6 +31,9 @@ impl<P: Platform> Engine<P> {
         }
         let completions = cq.backlog();
         self.wait.count_polls(1 + completions);
+        if self.wait.may_extend_nap(now, now + const { NAP.checked_div(2).unwrap() }) {
+            self.links.end_nap_in(NAP);
+        }
         if completions > 0 || has_worked {
             return self.platform.with_backoff(|backoff| backoff.found_work(now, completions > 0));
         }
@@ -107,7 +110,8 @@ impl<P: Platform> Engine<P> {
 
     fn plan_sleep(&self, has_more: bool) -> (Sleep, Option<Duration>) {
         if self.wait.announce() == Sleep::Nap {
-            return (Sleep::Nap, Some(NAP));
+            self.links.end_nap_in(NAP);
+            return (Sleep::Nap, Some(LONGEST_NAP));
         }
         let worker = self.worker.lock();
         if has_more || !self.pending.is_empty() {

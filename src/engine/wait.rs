@@ -2,7 +2,7 @@
 //!
 //! It *watches* by default: any packet or deadline wakes it, and an idle device costs nothing. That
 //! doubles the threads which compete for the CPUs, so while the program polls, it *naps*: it sleeps
-//! on a timer, and leaves packets and deadlines to the polls.
+//! on a timer that the polls keep putting off, and leaves packets and deadlines to them.
 //!
 //! A program that is the target of one-sided requests may stop polling at any moment, and watch its
 //! memory. So whenever the thread has had to serve one, it does not nap until many packets have
@@ -34,6 +34,9 @@ pub struct Wait {
     arrivals: AtomicU64,
     /// Until `polls` reaches this, the program is taken to wait for an event.
     armed_until: AtomicU64,
+    /// When a poll next asks whether to extend the nap, and `polls` when one last did.
+    next_extension: AtomicU64,
+    polls_at_extension: AtomicU64,
     sleep: AtomicU8,
     /// When a watch ends, or `NEVER` while the thread has yet to say.
     deadline: AtomicU64,
@@ -61,6 +64,18 @@ impl Wait {
     #[inline]
     pub fn may_nap(&self) -> bool {
         self.arrivals.load(Relaxed) >= NEEDLESS_WAKE_UPS && self.recent_polls() >= POLLING
+    }
+
+    /// Whether the thread naps and would only nap again. It says no until `ask_again`.
+    #[inline]
+    pub fn may_extend_nap(&self, now: Time, ask_again: Time) -> bool {
+        if now.0 < self.next_extension.load(Relaxed) {
+            return false;
+        }
+        self.next_extension.store(ask_again.0, Relaxed);
+        let polls = self.polls.load(Relaxed);
+        polls.saturating_sub(self.polls_at_extension.swap(polls, Relaxed)) >= POLLING
+            && self.sleep.load(Relaxed) == Sleep::Nap as u8
     }
 
     #[inline]

@@ -185,12 +185,16 @@ impl Lent {
     }
 }
 
-/// Waits until a descriptor is ready or the time has passed; returns how many are ready.
-pub fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> usize {
-    let mut time = timeout.map(|time| libc::timespec {
+pub(super) fn timespec(time: Duration) -> libc::timespec {
+    libc::timespec {
         tv_sec: time.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: time.subsec_nanos() as _,
-    });
+    }
+}
+
+/// Waits until a descriptor is ready or the time has passed; returns how many are ready.
+pub fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> usize {
+    let mut time = timeout.map(timespec);
     let time = time.as_mut().map_or(std::ptr::null_mut(), std::ptr::from_mut);
     // SAFETY: the array and the time are writable and outlive the call.
     unsafe { syscall!(SYS_ppoll, fds.as_mut_ptr(), fds.len(), time, 0, 0) }.unwrap_or(0)

@@ -24,6 +24,7 @@ pub mod settings;
 pub mod shared_job;
 pub mod sync;
 pub mod thread;
+pub mod timer;
 pub mod trust;
 pub mod tuning;
 

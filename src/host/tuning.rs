@@ -44,9 +44,11 @@ pub const COALESCE: Duration = us(30);
 
 // The progress thread
 
-/// Its sleep while the program polls. A shorter one takes the CPU from crowded programs, and a
-/// longer one delays the first packet from a socket after polling has stopped.
+/// How long its sleep outlasts the program's polls. A shorter time takes the CPU from crowded
+/// programs, and a longer one delays the first packet from a socket after polling has stopped.
 pub const NAP: Duration = ms(4);
+/// It wakes this often even so, to spare the polls the sockets that have fallen silent.
+pub const LONGEST_NAP: Duration = ms(64);
 /// How long it looks for the next packet when the program is idle: a few wake-ups' worth.
 pub const LINGER: Duration = us(50);
 /// How long packets may keep it from its connections, and timers from firing.

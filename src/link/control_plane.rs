@@ -77,9 +77,9 @@ pub struct ControlPlane {
     common: Vec<SocketReader>,
     /// These keep the descriptors in `fds` open during a wait.
     ports: Vec<Arc<Port>>,
-    /// The eventfd, the epoll set, the listeners, the common sockets, and then the sockets that are
-    /// waited for. If the program closes them unseen, the wait keeps the listeners alive, so that the
-    /// next device to open ends it.
+    /// The eventfd, the epoll set, the listeners, the common sockets, the sockets that are waited
+    /// for, and in a nap its timer. If the program closes them unseen, the wait keeps the listeners
+    /// alive, so that the next device to open ends it.
     fds: Vec<libc::pollfd>,
 }
 
@@ -107,7 +107,9 @@ impl ControlPlane {
         self.fds.extend([links.wake_up.fd(), links.epoll.fd()].map(Fd::readable));
         self.fds.extend(links.claims.listeners.iter().map(|listener| listener.fd().readable()));
         self.fds.extend(self.common.iter().map(|reader| reader.fd().readable()));
+        let ports = self.fds.len()..self.fds.len() + self.ports.len();
         self.fds.extend(self.ports.iter().map(|port| port.fd().readable()));
+        self.fds.extend((sleep == Sleep::Nap).then(|| links.nap_timer.fd().readable()));
         fd::poll(&mut self.fds, timeout);
         self.ports.clear();
         if self.fds.iter().any(|fd| fd.revents & libc::POLLNVAL != 0) {
@@ -122,9 +124,7 @@ impl ControlPlane {
         {
             inbox.announce_sleep(Sleep::Awake, &mut self.ports);
         }
-        let has_packets = self.fds[2 + links.addresses.len() + self.common.len()..]
-            .iter()
-            .any(|fd| fd.revents != 0);
+        let has_packets = self.fds[ports].iter().any(|fd| fd.revents != 0);
         if has_packets || sleep == Sleep::Awake { Scope::Each } else { Scope::Active }
     }
 

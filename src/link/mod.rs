@@ -40,6 +40,7 @@ use crate::host::interfaces::DeviceInfo;
 use crate::host::log::debug;
 use crate::host::settings::{Link, Settings};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
+use crate::host::timer::TimerFd;
 use crate::host::{Result, interfaces};
 use crate::transport::{Packet, PacketSink, Path};
 use crate::wire::Slot;
@@ -106,6 +107,9 @@ pub trait Links: Send + Sync + 'static {
     /// Ends the progress thread's `wait`, or its next one.
     fn wake(&self);
 
+    /// Moves the end of its nap, or of its next one, to this long from now.
+    fn end_nap_in(&self, time: Duration);
+
     /// The progress thread's sleep. Whatever `serve` has to do ends it too. Returns how far the
     /// next `receive` has to go.
     fn wait(&self, control: &mut Self::Control, sleep: Sleep, timeout: Option<Duration>) -> Scope;
@@ -154,6 +158,7 @@ pub trait Receiver {
 pub struct HostLinks {
     /// Wakes the progress thread, which then looks again at what it should wait for.
     pub wake_up: EventFd,
+    nap_timer: TimerFd,
     slot: Slot,
     inbox: Mutex<inbox::Inbox>,
     tap: tap::Tap,
@@ -188,6 +193,7 @@ impl HostLinks {
         Ok(Self {
             slot,
             wake_up: EventFd::new()?,
+            nap_timer: TimerFd::new()?,
             epoll,
             changes,
             has_changes: false.into(),
@@ -358,6 +364,10 @@ impl Links for HostLinks {
 
     fn wake(&self) {
         self.wake_up.signal();
+    }
+
+    fn end_nap_in(&self, time: Duration) {
+        self.nap_timer.set(time);
     }
 
     fn wait(&self, control: &mut ControlPlane, sleep: Sleep, timeout: Option<Duration>) -> Scope {

@@ -45,13 +45,18 @@ pub struct Port {
     /// The progress thread, while it waits.
     waiter: Option<(ThreadId, Sleep)>,
     is_woken: bool,
+    nap_ends: Time,
     /// When the oldest unanswered probe was sent.
     probed_at: Option<Time>,
     pub is_dead: bool,
     is_down: bool,
-    /// How often packets have woken the progress thread, and how many found the queue full.
+    /// How often the progress thread has watched and napped, and how many packets found the queue full.
     pub wake_ups: u64,
+    pub naps: u64,
     pub overflows: u64,
+    /// How often reading went from the active sockets to all, as a timer that is due demands.
+    pub full_reads: u64,
+    reads_all: bool,
     /// The next call of `receive` panics.
     pub is_poisoned: bool,
     /// The worker often finds that another thread has the ring that it wants.
@@ -212,6 +217,10 @@ impl Links for SimLinks {
     fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
         point();
         assert!(!self.port(|port| std::mem::take(&mut port.is_poisoned)), "on purpose");
+        self.port(|port| {
+            let did_before = std::mem::replace(&mut port.reads_all, scope != Scope::Active);
+            port.full_reads += u64::from(port.reads_all && !did_before);
+        });
         let turn = if scope == Scope::All {
             self.port(|port| port.queue.len())
         } else {
@@ -290,6 +299,11 @@ impl Links for SimLinks {
         self.port(Port::wake);
     }
 
+    fn end_nap_in(&self, time: Duration) {
+        point();
+        self.port(|port| port.nap_ends = now() + time);
+    }
+
     fn wait(&self, (): &mut (), sleep: Sleep, timeout: Option<Duration>) -> Scope {
         point();
         let deadline = self.port(|port| {
@@ -305,8 +319,16 @@ impl Links for SimLinks {
                 timeout.map_or(Time::NEVER, |time| now() + time).min(packet)
             }
         });
-        scheduler::park(deadline);
+        if sleep == Sleep::Nap {
+            let end = |port: &mut Port| (!port.is_woken).then_some(deadline.min(port.nap_ends));
+            while let Some(end) = self.port(end).filter(|&end| end > now()) {
+                scheduler::park(end);
+            }
+        } else {
+            scheduler::park(deadline);
+        }
         self.port(|port| {
+            port.naps += u64::from(sleep == Sleep::Nap);
             port.wake_ups += u64::from(sleep == Sleep::Watch);
             (port.waiter, port.is_woken) = (None, false);
         });

@@ -244,6 +244,33 @@ fn packets_for_a_program_that_polls_wake_nobody() {
 }
 
 #[test]
+fn steady_traffic_needs_few_naps_and_timers_and_the_last_nap_ends_in_time() {
+    for_each_seed(4, || {
+        with_processes(any_link(), &Settings::default(), |[a, b]| {
+            let ends = End::pair(Kind::Rc, [a, b]);
+            let counts = || b.port(|port| (port.naps, port.full_reads));
+            let exchange = || {
+                ends.iter().for_each(|end| end.post_receive(0, 64));
+                ends.iter().for_each(|end| end.post(0, SEND, (64, 8)));
+                let mut left = 4;
+                while left > 0 {
+                    left -= ends.iter().filter_map(End::poll).count();
+                }
+            };
+            (0..DEPTH).for_each(|_| exchange());
+            let (start, before) = (now(), counts());
+            while now() - start < 10 * NAP {
+                exchange();
+            }
+            let (naps, reads) = (counts().0 - before.0, counts().1 - before.1);
+            assert!(naps <= 1 && reads <= 10, "{naps} naps and {reads} full reads");
+            let time = ends[0].time_write();
+            assert!(time < NAP + us(100), "the write takes {time:?}");
+        });
+    });
+}
+
+#[test]
 fn dead_qps_hold_up_no_other_and_fail_together() {
     for_each_seed(10, || {
         with_processes(any_link(), &Settings::default(), |[a, b]| {
