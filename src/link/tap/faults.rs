@@ -1,6 +1,7 @@
 //! Choosing each packet's fate, and keeping the packets that are to leave later.
 //!
-//! The fate of a device's Nth packet depends on the seed and on N alone.
+//! The fate of a device's Nth packet depends on the seed and on N alone. The pacer's
+//! notifications are numbered apart, since their places among the others depend on timing.
 
 use crate::host::clock::Time;
 use crate::host::counters::{Counter, PROCESS};
@@ -10,7 +11,8 @@ use crate::host::settings::{Faults, Settings};
 use crate::host::tuning::REORDER_WAIT;
 use crate::link::socket::checksum::{self, IpId, Leeway};
 use crate::transport::Path;
-use crate::wire::ip::{ECN_CE, Envelope};
+use crate::wire::ip::{ECN_CE, Envelope, Protocol};
+use crate::wire::roce;
 use std::collections::VecDeque;
 use std::sync::OnceLock;
 
@@ -53,6 +55,7 @@ impl Damage {
 pub struct FaultInjector {
     faults: Faults,
     random: fastrand::Rng,
+    random_for_notifications: fastrand::Rng,
     /// The packets in the order in which they leave, each with its earliest time.
     queue: VecDeque<(Time, DelayedPacket)>,
     /// Whether the last of them waits to be overtaken.
@@ -72,8 +75,14 @@ impl FaultInjector {
     }
 
     fn new(faults: Faults, seed: u64) -> Self {
-        let random = fastrand::Rng::with_seed(seed);
-        Self { faults, random, queue: VecDeque::new(), last_is_late: false }
+        let [random, random_for_notifications] = [seed, !seed].map(fastrand::Rng::with_seed);
+        Self {
+            faults,
+            random,
+            random_for_notifications,
+            queue: VecDeque::new(),
+            last_is_late: false,
+        }
     }
 
     pub fn has_room(&self) -> bool {
@@ -83,10 +92,14 @@ impl FaultInjector {
     /// Decides a packet's fate, and queues what is left of it.
     pub fn accept(&mut self, mut packet: DelayedPacket, now: Time) {
         let Faults { drop, duplicate, reorder, corrupt, ecn, .. } = self.faults;
+        let is_notification =
+            packet.path.envelope.protocol == Protocol::Roce && roce::is_notification(&packet.bytes);
+        let random =
+            if is_notification { &mut self.random_for_notifications } else { &mut self.random };
         // Every number is drawn for every packet, so that one fault does not shift another.
         let [drop, duplicate, reorder, corrupt, ecn] =
-            [drop, duplicate, reorder, corrupt, ecn].map(|rate| self.random.f64() < rate);
-        let (damage, spread) = (Damage(self.random.u32(..)), self.random.f64());
+            [drop, duplicate, reorder, corrupt, ecn].map(|rate| random.f64() < rate);
+        let (damage, spread) = (Damage(random.u32(..)), random.f64());
         if drop {
             return PROCESS.increment(Counter::InjectedDrops);
         }
@@ -136,6 +149,24 @@ mod tests {
     use super::*;
     use crate::wire::captures;
     use std::time::Duration;
+
+    #[test]
+    fn a_notification_shifts_the_fate_of_no_other_packet() {
+        const CNP: u8 = 0x81;
+        let path = Path { envelope: captures::read("rc-send")[0].envelope, slot: None };
+        let survivors = |notified_at: u8| {
+            let mut injector = FaultInjector::new(Faults { drop: 0.5, ..Faults::default() }, 1);
+            let (before, after) = (0..notified_at, notified_at..100);
+            for first in before.chain([CNP]).chain(after) {
+                let packet =
+                    DelayedPacket { path, bytes: vec![first], header_len: 1, damage: None };
+                injector.accept(packet, Time(0));
+            }
+            let firsts = injector.queue.iter().map(|(_, packet)| packet.bytes[0]);
+            firsts.filter(|&first| first != CNP).collect::<Vec<_>>()
+        };
+        assert_eq!(survivors(10), survivors(90));
+    }
 
     /// The numbers of the packets that leave when 0 to `count` are sent at one instant.
     fn outcome(faults: &Faults, seed: u64, count: usize, until: Time) -> Vec<usize> {

@@ -268,10 +268,16 @@ pub fn pkey(packet: &[u8]) -> Option<u16> {
     Reader(packet).u32().map(|word| word as u16)
 }
 
-/// Whether a packet that has not been parsed is a congestion notification without a mark.
+/// Whether a packet that has not been parsed is a congestion notification.
+#[inline]
+pub fn is_notification(packet: &[u8]) -> bool {
+    packet.first() == Some(&opcode::CNP)
+}
+
+/// The same for one without a mark.
 #[inline]
 pub fn is_plain_notification(packet: &[u8]) -> bool {
-    packet.first() == Some(&opcode::CNP)
+    is_notification(packet)
         && Headers::parse(packet, packet.len()).is_none_or(|(headers, _)| !headers.is_marked())
 }
 

@@ -62,7 +62,8 @@ fn the_printed_seed_repeats_the_faults() {
         let options = format!("--drop 30% --pcap {} {options}", file.display());
         let stderr = cases(&host, "faults.some_datagrams").options(&options).run().stderr;
         let seed = stderr.trim().split_once("--seed ").expect("the seed is printed").1.to_owned();
-        (seed, fields(&host, &file, "sll.pkttype == 4", "infiniband.bth.psn"))
+        let sent_datagrams = "sll.pkttype == 4 && infiniband.bth.opcode == 0x64";
+        (seed, fields(&host, &file, sent_datagrams, "infiniband.bth.psn"))
     };
     let (seed, survivors) = run("first", "");
     assert!((100..180).contains(&survivors.len()), "seed {seed} left {}", survivors.len());
