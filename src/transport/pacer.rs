@@ -9,7 +9,7 @@
 //! notification, which the process answers whatever QPs it has.
 
 use crate::host::clock::Time;
-use crate::host::tuning::{STOPPED, UNPACED_INTERVAL};
+use crate::host::tuning::{RESEND_SLACK, STOPPED, UNPACED_INTERVAL};
 use crate::wire::roce::Psn;
 use arrayvec::ArrayVec;
 
@@ -54,6 +54,13 @@ impl Pacer {
             if now - self.marks[0].1 >= if self.is_silent { UNPACED_INTERVAL } else { STOPPED } {
                 self.marks.remove(0);
                 self.is_silent = true;
+            } else if self
+                .marks
+                .get(MOST_MARKED_PACKETS)
+                .is_some_and(|query| now - query.1 >= RESEND_SLACK)
+            {
+                // The query or its answer was lost.
+                self.marks.pop();
             } else if self.is_silent
                 || self.marks.is_full()
                 || self.marks.iter().any(|(mark, _)| mark.0 == qp)
@@ -136,7 +143,11 @@ mod tests {
         assert_eq!(pacer.admit(7, SPACING, Time(0)), Verdict::Query);
         pacer.sent((7, Psn::new(0)), 0, Verdict::Query, Time(0));
         assert_eq!(pacer.admit(8, SPACING, Time(0)), Verdict::Wait);
-        pacer.confirm((7, Psn::new(0)));
-        assert_eq!(admitted(&mut pacer, 7, Time(0)), MARKS);
+        // The first was lost.
+        let later = Time(0) + RESEND_SLACK;
+        assert_eq!(pacer.admit(8, SPACING, later), Verdict::Query);
+        pacer.sent((8, Psn::new(0)), 0, Verdict::Query, later);
+        pacer.confirm((8, Psn::new(0)));
+        assert_eq!(admitted(&mut pacer, 7, later), MARKS);
     }
 }

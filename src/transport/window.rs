@@ -31,6 +31,8 @@ const LARGEST_PACKET: u32 = packet_cost(MAX_PAYLOAD as u32);
 /// As many as fit one datagram.
 const BURST: u32 = (u16::MAX as u32 / MAX_PAYLOAD as u32) * LARGEST_PACKET;
 const SMALLEST_WINDOW: u32 = 4 * LARGEST_PACKET;
+/// So much may stay in use and still leave room for any turn, however far the window shrinks.
+const NEARLY_EMPTY: u32 = SMALLEST_WINDOW / 2;
 
 pub struct PeerWindow {
     capacity: u32,
@@ -47,7 +49,7 @@ pub struct PeerWindow {
 #[derive(Default)]
 struct Queue {
     waiters: VecDeque<Arc<Waiter>>,
-    last_cut: Time,
+    halved_at: Time,
 }
 
 struct Waiter {
@@ -91,9 +93,8 @@ impl PeerWindow {
         }
         let size = self.size.load(Relaxed);
         let free = size.saturating_sub(self.used.load(SeqCst));
-        // Half, so that one sender fills its part while another's is read. Shorter turns are slower,
-        // since each begins with a sender whose state has left the cache.
-        let turn = waiters.front().map(|waiter| waiter.wanted.load(Relaxed).min(size / 2));
+        let turn =
+            waiters.front().map(|waiter| waiter.wanted.load(Relaxed).min(longest_turn(size)));
         let served = turn.filter(|&turn| turn <= free).and_then(|turn| {
             self.used.fetch_add(turn, SeqCst);
             self.passed.store(0, Relaxed);
@@ -108,7 +109,14 @@ impl PeerWindow {
 /// for no more than another small one.
 #[inline]
 fn least_turn(size: u32) -> u32 {
-    BURST.min(size / 2)
+    BURST.min(longest_turn(size))
+}
+
+/// Half, so that one sender fills its part while another's is read. Shorter turns are slower, since
+/// each begins with a sender whose state has left the cache.
+#[inline]
+pub fn longest_turn(size: u32) -> u32 {
+    size / 2
 }
 
 /// One sender's part of a window. Each turn at sending is `allowance` and then `update`.
@@ -120,7 +128,7 @@ pub struct WindowShare {
     /// It has had an answer since it was last idle.
     is_answered: bool,
     lease_ends: Time,
-    /// When its part last changed, more than a quarter of the window was in use.
+    /// When its part last changed, the window was not nearly empty.
     may_hinder: bool,
     /// Its lease has ended. It sends nothing new until it is answered.
     has_lapsed: bool,
@@ -146,7 +154,7 @@ impl WindowShare {
         self.peer.window.size.load(Relaxed)
     }
 
-    /// When `update` has to be called.
+    /// When it needs a turn.
     #[inline]
     pub fn deadline(&self) -> Time {
         if self.may_hinder { self.lease_ends } else { Time::NEVER }
@@ -165,7 +173,13 @@ impl WindowShare {
 
     /// How much more a sender may send that has `in_flight`, and whose next packet has this `cost`.
     #[inline]
-    pub fn allowance(&mut self, in_flight: u32, cost: u32, timer: &mut RetryTimer) -> u32 {
+    pub fn allowance(
+        &mut self,
+        in_flight: u32,
+        cost: u32,
+        timer: &mut RetryTimer,
+        now: Time,
+    ) -> u32 {
         let window = &self.peer.window;
         let size = window.size.load(Relaxed);
         if timer.take_progress() {
@@ -178,7 +192,7 @@ impl WindowShare {
                 window.size.store((size + gain as u32).min(window.capacity), Relaxed);
             }
         }
-        self.has_lapsed &= in_flight > 0;
+        self.has_lapsed = in_flight > 0 && (self.has_lapsed || now >= self.lease_ends);
         if self.is_waiting {
             let granted = self.waiter.granted.swap(0, SeqCst);
             (self.charged, self.is_waiting) = (self.charged + granted, granted == 0);
@@ -202,7 +216,6 @@ impl WindowShare {
     #[inline]
     pub fn update(&mut self, in_flight: u32, refused: Option<u32>, timer: &RetryTimer, now: Time) {
         let window = &self.peer.window;
-        self.has_lapsed |= in_flight > 0 && now >= self.lease_ends;
         let charged = if self.has_lapsed { 0 } else { in_flight };
         if charged == 0 {
             self.lease_ends = Time::NEVER;
@@ -212,7 +225,7 @@ impl WindowShare {
         if charged != self.charged {
             let change = charged.wrapping_sub(self.charged);
             let used = window.used.fetch_add(change, SeqCst).wrapping_add(change);
-            (self.charged, self.may_hinder) = (charged, used > self.size() / 4);
+            (self.charged, self.may_hinder) = (charged, used > NEARLY_EMPTY);
         }
         // With packets in flight, their ACK brings the sender back.
         if in_flight == 0 && !self.is_waiting {
@@ -231,9 +244,9 @@ impl WindowShare {
     /// Halves the window. One overflow hits many senders, so once in a round trip is enough.
     pub fn on_loss(&self, timer: &RetryTimer, now: Time) {
         let window = &self.peer.window;
-        let last_cut = &mut window.queue.lock().last_cut;
-        if now - *last_cut > timer.round_trip() {
-            *last_cut = now;
+        let halved_at = &mut window.queue.lock().halved_at;
+        if now - *halved_at > timer.round_trip() {
+            *halved_at = now;
             window.size.store((self.size() / 2).max(SMALLEST_WINDOW), Relaxed);
         }
     }

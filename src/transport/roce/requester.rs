@@ -7,7 +7,7 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::transport::NotSent;
 use crate::transport::retry::{Expiry, RetryTimer};
-use crate::transport::window::{WindowShare, packet_cost};
+use crate::transport::window::{WindowShare, longest_turn, packet_cost};
 use crate::transport::{Context, Process, TURN, Transmit};
 use crate::verbs::exec::{self, WrError};
 use crate::verbs::{Operation, Qp, QpState, SendFlags, SendQueue, SendWqe, Status};
@@ -16,7 +16,7 @@ use arrayvec::ArrayVec;
 use std::collections::VecDeque;
 
 /// Nothing slows a responder down, so a long read is asked for in pieces that a small socket
-/// buffer holds. The cuts depend on the request alone, so that a resend never spans two pieces.
+/// buffer holds. The cuts never move, so that a resend never spans two pieces.
 const READ_PIECE_BYTES: u32 = 64 << 10;
 const READ_PIECE_PACKETS: u32 = 64;
 const RNR_RETRY_FOREVER: u8 = 7;
@@ -34,6 +34,8 @@ pub struct Requester {
     cursor_psn: Psn,
     /// The first request that has not been begun.
     begun: u64,
+    /// A read that began without room for a whole piece, so that its first piece is one packet.
+    short_start: Option<u64>,
     /// For each read or atomic on the wire, the PSN after its last response.
     awaited: VecDeque<Psn>,
     /// A request that cannot go on. It fails when those before it have completed.
@@ -72,16 +74,6 @@ struct Position {
 fn cost(wqe: &SendWqe, mtu: u32, index: u32, count: u32) -> u32 {
     let last = wqe.len.saturating_sub((index + count - 1) * mtu).min(mtu);
     (count - 1) * packet_cost(mtu) + packet_cost(last)
-}
-
-/// How many PSNs the packet at `index` of a request takes.
-#[inline]
-fn span(wqe: &SendWqe, mtu: u32, index: u32) -> u32 {
-    if !matches!(wqe.wr.operation, Operation::Read { .. }) {
-        return 1;
-    }
-    let piece = packet_count(READ_PIECE_BYTES, mtu).min(READ_PIECE_PACKETS);
-    (piece - index % piece).min(psn_count(wqe, mtu) - index)
 }
 
 /// Whether the request needs a response of its own, for which no later ACK can stand in.
@@ -136,14 +128,17 @@ impl Requester {
         if sq.head() == sq.tail() && self.window.as_ref().is_none_or(WindowShare::is_idle) {
             return Transmit::Done;
         }
-        let next_cost = self.next_cost(qp, sq);
-        let window = self.window.get_or_insert_with(|| WindowShare::new(&to.path, cx));
-        let mut allowance = window.allowance(self.in_flight, next_cost, &mut self.timer);
+        let size = self.window.get_or_insert_with(|| WindowShare::new(&to.path, cx)).size();
+        let next_cost = self.next_cost(qp, sq, size);
+        let allow = |window: &mut WindowShare| {
+            window.allowance(self.in_flight, next_cost, &mut self.timer, now)
+        };
+        let mut allowance = self.window.as_mut().map_or(0, allow);
         if self.since_ack_request > 0 && self.in_flight > 0 {
             // Only a packet that asks for an ACK frees the window again.
             allowance = allowance.max(next_cost);
         }
-        let (ack_every, mut refused) = (window.size() / 4, None);
+        let (ack_every, mut refused) = (size / 4, None);
         let mut outcome = Transmit::More;
         for _ in 0..TURN {
             let (request, sent) = if let Some(&probe) = self.probes.last() {
@@ -151,7 +146,7 @@ impl Requester {
             } else if !self.may_send(qp, sq) {
                 outcome = Transmit::Done;
                 break;
-            } else if let cost = self.next_cost(qp, sq)
+            } else if let cost = self.next_cost(qp, sq, size)
                 && cost > allowance
             {
                 (outcome, refused) = (Transmit::Done, Some(cost));
@@ -172,8 +167,8 @@ impl Requester {
                 }
             }
         }
-        if self.in_flight == 0 && refused.is_some() {
-            // It has gone back, and waits for the window rather than for the peer.
+        if self.in_flight == 0 && (refused.is_some() || outcome == Transmit::Blocked) {
+            // It has gone back, and waits for the window or the link rather than for the peer.
             self.timer.pause();
         } else if self.unacked != self.next_new && self.rnr_until.is_none() {
             self.timer.start(now, timeouts::limit(&qp.attr));
@@ -184,13 +179,38 @@ impl Requester {
         outcome
     }
 
-    /// Of the next packet, or of the first response to it.
+    /// The least allowance for the next packet, or for the responses to it.
     #[inline]
-    fn next_cost(&self, qp: &Qp, sq: &SendQueue) -> u32 {
+    fn next_cost(&self, qp: &Qp, sq: &SendQueue, window_size: u32) -> u32 {
         if self.cursor == sq.tail() {
             return 0;
         }
-        cost(sq.wqe(self.cursor), qp.attr.mtu(), self.next.since(self.cursor_psn), 1)
+        let (wqe, mtu, index) =
+            (sq.wqe(self.cursor), qp.attr.mtu(), self.next.since(self.cursor_psn));
+        match self.span(self.cursor, wqe, mtu, index) {
+            count @ 2.. if !self.may_start_short() => {
+                cost(wqe, mtu, index, count).min(longest_turn(window_size))
+            }
+            _ => cost(wqe, mtu, index, 1),
+        }
+    }
+
+    /// A QP that was idle waits for room for one packet only, since its peer may be gone.
+    #[inline]
+    fn may_start_short(&self) -> bool {
+        self.cursor == self.begun && self.in_flight == 0
+    }
+
+    /// How many PSNs the packet at `index` of a request takes.
+    #[inline]
+    fn span(&self, request: u64, wqe: &SendWqe, mtu: u32, index: u32) -> u32 {
+        if !matches!(wqe.wr.operation, Operation::Read { .. })
+            || index == 0 && self.short_start == Some(request)
+        {
+            return 1;
+        }
+        let piece = packet_count(READ_PIECE_BYTES, mtu).min(READ_PIECE_PACKETS);
+        (piece - index % piece).min(psn_count(wqe, mtu) - index)
     }
 
     /// Whether the protocol allows the next step.
@@ -230,6 +250,12 @@ impl Requester {
         let (wqe, payload, mtu) = (sq.wqe(self.cursor), sq.payload(self.cursor), qp.attr.mtu());
         if self.cursor == self.begun {
             exec::begin_request(qp, wqe, payload, mtu).map_err(NotSent::Failed)?;
+            if let count @ 2.. = self.span(self.cursor, wqe, mtu, 0)
+                && self.may_start_short()
+                && cost(wqe, mtu, 0, count) > *allowance
+            {
+                self.short_start = Some(self.cursor);
+            }
             self.begun += 1;
         }
         let (index, total) = (self.next.since(self.cursor_psn), psn_count(wqe, mtu));
@@ -238,7 +264,7 @@ impl Requester {
             self.acknowledge(qp, sq, self.unacked, now);
             return Ok(());
         }
-        let count = span(wqe, mtu, index);
+        let count = self.span(self.cursor, wqe, mtu, index);
         let (is_last, is_awaited, cost) =
             (index + count == total, awaits_response(wqe), cost(wqe, mtu, index, count));
         let asks = is_last
@@ -281,8 +307,8 @@ impl Requester {
         cx: &mut impl Context,
     ) -> Result<(), NotSent<WrError>> {
         let (wqe, mtu, index) = (sq.wqe(request), qp.attr.mtu(), psn.since(first));
-        let mut segment =
-            Segment::new(Service::Rc, to, wqe, psn, index * mtu, span(wqe, mtu, index) * mtu);
+        let len = self.span(request, wqe, mtu, index) * mtu;
+        let mut segment = Segment::new(Service::Rc, to, wqe, psn, index * mtu, len);
         segment.headers.ack_request = true;
         segment.send(qp, &to.path, sq.payload(request), cx)?;
         qp.count(Counter::Retransmits);

@@ -44,6 +44,7 @@ struct Queued {
     /// As it was when the request was executed.
     msn: u32,
     reply: Reply,
+    is_duplicate: bool,
 }
 
 /// What the requester has been told about the PSN that we expect.
@@ -171,6 +172,7 @@ impl Responder {
                 psn: headers.psn,
                 msn: self.msn.wrapping_add(1),
                 reply,
+                is_duplicate: false,
             });
             // The reply acknowledges all before it.
             self.owes_ack &= qp.held_reports() > 0;
@@ -231,7 +233,7 @@ impl Responder {
             // The requester asks again for all that follows, if it lacks that too.
             self.replies.retain(|queued| queued.psn.precedes(psn));
             if self.replies.len() < DEPTH {
-                self.replies.push_back(Queued { psn, msn: self.msn, reply });
+                self.replies.push_back(Queued { psn, msn: self.msn, reply, is_duplicate: true });
             }
         }
     }
@@ -267,13 +269,16 @@ impl Responder {
     ) -> Transmit {
         self.has_had_turn = false;
         let mut turn = 0..TURN;
-        while let Some(&queued @ Queued { psn, msn, .. }) = self.replies.front() {
+        while let Some(&queued @ Queued { psn, .. }) = self.replies.front() {
             if turn.next().is_none() {
                 return Transmit::More;
             }
             match queued.send(qp, to, cx) {
-                Ok(Some(reply)) => self.replies[0] = Queued { psn: psn + 1, msn, reply },
+                Ok(Some(reply)) => self.replies[0] = Queued { psn: psn + 1, reply, ..queued },
                 Ok(None) => _ = self.replies.pop_front(),
+                Err(NotSent::Failed(_)) if queued.is_duplicate => {
+                    self.replies[0].reply = Reply::Refused(Nak::RemoteAccess);
+                }
                 Err(NotSent::Failed(error)) => {
                     // The region went away in the middle of the read.
                     self.replies.clear();
@@ -328,7 +333,7 @@ impl Queued {
         to: &Connection,
         cx: &mut impl Context,
     ) -> Result<Option<Reply>, NotSent<exec::Error>> {
-        let Self { psn, msn, reply } = self;
+        let Self { psn, msn, reply, .. } = self;
         let mut buffer = [0; roce::MAX_HEADERS_LEN];
         match reply {
             Reply::Atomic { original } => {

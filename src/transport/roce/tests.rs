@@ -215,6 +215,26 @@ fn a_silent_peer_is_given_exactly_its_tries() {
 }
 
 #[test]
+fn a_resend_that_our_own_link_refuses_uses_up_no_tries() {
+    let brief =
+        |attr: &mut QpAttr| (attr.timeout, attr.retry_cnt, attr.min_rnr_timer) = (12, 0, 20);
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), brief);
+    pair.post(0, 0, Operation::Send { immediate: None }, 8);
+    pair.run(Duration::from_millis(1));
+    assert_eq!(pair.network.sent, 2, "a send and its RNR NAK");
+    pair.post_receive(1, 0);
+    pair.network.faults.blocking = 1.0;
+    for _ in 0..100 {
+        pair.network.now = pair.network.now + Duration::from_millis(1);
+        pair.qps[0].handle_timeout(pair.network.now, &mut pair.network);
+        pair.qps[0].poll_transmit(pair.network.now, &mut pair.network);
+    }
+    pair.network.faults.blocking = 0.0;
+    pair.run(Duration::from_secs(1));
+    assert_eq!(statuses(&pair.hosts[0]), [Status::Success]);
+}
+
+#[test]
 fn rnr_retry_counts_resends() {
     let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |attr| attr.rnr_retry = 2);
     pair.post(0, 0, Operation::Send { immediate: None }, 8);
@@ -278,7 +298,7 @@ fn readable_region(Host { pd, memory, .. }: &Host) -> (Mr, Remote) {
 
 #[test]
 fn a_repeated_read_whose_region_has_gone_fails_only_if_its_answer_was_lost() {
-    for (is_lost, status) in [(true, Status::RemoteAccess), (false, Status::Success)] {
+    for (is_lost, goes_late) in [(true, false), (false, false), (false, true)] {
         let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |_| {});
         let (region, remote) = readable_region(&pair.hosts[1]);
         pair.post(0, 0, Operation::Read { remote }, 8);
@@ -287,7 +307,8 @@ fn a_repeated_read_whose_region_has_gone_fails_only_if_its_answer_was_lost() {
         let read = pair.network.receive().unwrap();
         pair.deliver(&read);
         pair.run(Duration::ZERO);
-        drop(region);
+        // It goes before the duplicate arrives, or between that and its answer.
+        let region = goes_late.then_some(region);
         if is_lost {
             pair.network.now = pair.network.next_arrival();
             pair.network.receive().unwrap();
@@ -295,7 +316,9 @@ fn a_repeated_read_whose_region_has_gone_fails_only_if_its_answer_was_lost() {
             pair.run(Duration::from_secs(1));
             pair.deliver(&read);
         }
+        drop(region);
         pair.run(Duration::from_secs(100));
+        let status = if is_lost { Status::RemoteAccess } else { Status::Success };
         assert_eq!(statuses(&pair.hosts[0]), [status]);
         assert_eq!(pair.qps.map(|it| it.qp.state() == QpState::Rts), [!is_lost, true]);
     }

@@ -129,12 +129,12 @@ impl<T: Copy> Outbound<T> {
 
     /// `path` is known once the peer has answered. Until then only one packet leaves anyway.
     #[inline]
-    pub fn begin_turn(&mut self, path: Option<&Path>, cx: &impl Context) {
+    pub fn begin_turn(&mut self, path: Option<&Path>, now: Time, cx: &impl Context) {
         let (Some(path), cost) = (path, COST * self.full_packet) else {
             return self.allowance = u32::MAX;
         };
         let share = self.share.get_or_insert_with(|| WindowShare::new(path, cx));
-        self.allowance = share.allowance(COST * self.in_flight, cost, &mut self.timer);
+        self.allowance = share.allowance(COST * self.in_flight, cost, &mut self.timer, now);
         if self.since_ack_request > 0 && self.in_flight > 0 {
             // Only a packet that asks for an ACK frees the window again.
             self.allowance = self.allowance.max(cost);

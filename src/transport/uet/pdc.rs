@@ -180,7 +180,6 @@ impl Pdc {
         }
     }
 
-    /// Takes a turn at sending, and says whether it needs another.
     /// Whether its ACKs may stand for completions. The first, which may have to wait for a new ring,
     /// stands for the opening alone.
     pub fn has_taken_messages(&self) -> bool {
@@ -189,13 +188,14 @@ impl Pdc {
             && (inbound.expected() != *start + 1 || inbound.has_gap())
     }
 
+    /// Takes a turn at sending, and says whether it needs another.
     #[inline]
     pub fn transmit(&mut self, io: &mut Io<impl Context>) -> Result<bool, Blocked> {
         let channel = &self.channel;
         match &mut self.role {
             Role::Initiator(initiator, _) => {
                 initiator.start_burst();
-                initiator.outbound.begin_turn(channel.known_path(), io.cx);
+                initiator.outbound.begin_turn(channel.known_path(), io.now, io.cx);
                 let more = take_turn(|| initiator.send_next(channel, io));
                 initiator.clear(channel, false, io.cx);
                 initiator.end_turn(io.now);
@@ -203,7 +203,7 @@ impl Pdc {
             }
             Role::Target(target) => {
                 target.outbound.entropy.start_burst();
-                target.outbound.begin_turn(channel.known_path(), io.cx);
+                target.outbound.begin_turn(channel.known_path(), io.now, io.cx);
                 let more = take_turn(|| target.send_next(channel, io));
                 target.outbound.end_turn(target.has_more(), false, READ_DATA_LIMIT, io.now);
                 more
