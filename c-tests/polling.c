@@ -1,5 +1,4 @@
 /* Polling with more threads than cores. */
-#include <sys/resource.h>
 
 #include "support/stress.h"
 
@@ -55,22 +54,15 @@ static void do_nothing(void *unused)
 	(void)unused;
 }
 
-static long own_sleeps(void)
-{
-	struct rusage usage;
-	CHECK_OK(getrusage(RUSAGE_THREAD, &usage));
-	return usage.ru_nvcsw;
-}
-
 /* Just after traffic, when a device is most eager for the next packet. */
 static long sleeps_while_polling(struct pair pair)
 {
 	enum { WATCH_MS = 400 };
 	transfer(pair, IBV_WR_SEND, LENGTH);
-	long before = own_sleeps();
+	long before = thread_sleeps();
 	for (int64_t start = now_ms(); now_ms() - start < WATCH_MS;)
 		CHECK_EQ(ibv_poll_cq(pair.b->recv_cq, 1, &(struct ibv_wc){ 0 }), 0);
-	return own_sleeps() - before;
+	return thread_sleeps() - before;
 }
 
 TEST(an_empty_poll_does_not_sleep_beside_busy_loops)

@@ -118,3 +118,29 @@ TEST(the_peer_process_needs_the_core)
 	tell_done(peer.channel);
 	child_join(peer);
 }
+
+/* Its empty polls are far apart, but each is the first of a wait. */
+TEST(an_event_loop_does_not_sleep_in_its_polls)
+{
+	struct options options = default_options(IBV_QPT_RC);
+	options.use_channel = true;
+	struct pair pair = pair_open(&options);
+	struct ibv_cq *cq = pair.b->recv_cq;
+	become_realtime();
+	long sleeps = 0;
+	for (int round = 0; round < ROUNDS; round++) {
+		void *context;
+		CHECK_OK(ibv_req_notify_cq(cq, false));
+		post_recv_at(pair.b, round, 0, LENGTH);
+		post_new(pair.a, IBV_WR_SEND, LENGTH);
+		CHECK_OK(ibv_get_cq_event(pair.b->channel, &cq, &context));
+		ibv_ack_cq_events(cq, 1);
+		sleep_ms(2);
+		await_success(pair.a->send_cq);
+		await_success(cq);
+		long before = thread_sleeps();
+		CHECK_EQ(ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 }), 0);
+		sleeps += thread_sleeps() - before;
+	}
+	CHECK(sleeps < ROUNDS / 4);
+}

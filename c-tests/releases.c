@@ -1,5 +1,5 @@
-/* A process of another release on the same address, which must be 127.0.0.1. */
-#include <string.h>
+/* A process of another release on an address of our interface, which must be `lo`. */
+#include <stdio.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -9,12 +9,13 @@
 #include "support/work.h"
 
 /* It holds a slot, and hangs up on a process whose messages it does not understand. */
-static void act_as_another_release(int channel, int unused)
+static void act_as_another_release(int channel, int family)
 {
 	enum { MOST_CALLS = 1000 };
-	(void)unused;
-	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/5" };
-	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
+	struct sockaddr_un slot = { .sun_family = AF_UNIX };
+	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 +
+			sprintf(slot.sun_path + 1, "ferrule/%s/slot/5",
+				family == AF_INET ? "127.0.0.1" : "::1");
 	int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
 	CHECK_OK(bind(listener, (struct sockaddr *)&slot, length));
 	CHECK_OK(listen(listener, SOMAXCONN));
@@ -23,9 +24,9 @@ static void act_as_another_release(int channel, int unused)
 		CHECK_OK(close(accept(listener, NULL, NULL)));
 }
 
-TEST(the_device_is_busy_until_the_other_release_has_gone)
+static void check_busy_until_it_has_gone(int family)
 {
-	struct child other = child_start(act_as_another_release, 0);
+	struct child other = child_start(act_as_another_release, family);
 	hear_done(other.channel);
 	struct ibv_device *device = MUST(ibv_get_device_list(NULL))[0];
 	record_messages();
@@ -36,4 +37,14 @@ TEST(the_device_is_busy_until_the_other_release_has_gone)
 	child_kill(other);
 	transfer(pair_of(IBV_QPT_RC), IBV_WR_SEND, 100);
 	EXPECT_NO_MESSAGE();
+}
+
+TEST(it_has_our_first_address)
+{
+	check_busy_until_it_has_gone(AF_INET);
+}
+
+TEST(it_has_another_of_our_addresses)
+{
+	check_busy_until_it_has_gone(AF_INET6);
 }

@@ -110,3 +110,32 @@ TEST(ru_queue_pairs_among_many_regions)
 {
 	check_linear(destroy_among_regions);
 }
+
+/* Each that has sent leaves a PDC of its own behind, if it is an ordered RU queue pair. */
+static int64_t destroy_after_traffic(int count)
+{
+	struct options options = default_options(IBV_QPT_RU);
+	struct ibv_qp_semantics semantics = { .comp_mask = IBV_QP_SEMANTICS_MASK_MSG_ORDER,
+					      .msg_order = IBV_ORDER_WAW };
+	options.semantics = &semantics;
+	options.cap = (struct ibv_qp_cap){ 1, 1, 1, 1, 0 };
+	struct pair pair = pair_open(&options);
+	struct endpoint member = *pair.a;
+	struct ibv_qp *qps[MANY];
+	for (int i = 0; i < count; i++) {
+		member.qp = qps[i] = create_sibling(pair.a);
+		transfer((struct pair){ &member, pair.b }, IBV_WR_RDMA_WRITE, 8);
+	}
+
+	int64_t start = thread_cpu_us();
+	for (int i = 0; i < count; i++)
+		CHECK_OK(ibv_destroy_qp(qps[i]));
+	int64_t used = thread_cpu_us() - start;
+	pair_close(pair);
+	return used;
+}
+
+TEST(ordered_ru_queue_pairs_that_have_sent)
+{
+	check_linear(destroy_after_traffic);
+}

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 
 static _Thread_local char latest_note[256];
@@ -64,6 +65,13 @@ int64_t thread_cpu_us(void)
 	struct timespec used;
 	CHECK_OK(clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used));
 	return used.tv_sec * INT64_C(1000000) + used.tv_nsec / 1000;
+}
+
+long thread_sleeps(void)
+{
+	struct rusage usage;
+	CHECK_OK(getrusage(RUSAGE_THREAD, &usage));
+	return usage.ru_nvcsw;
 }
 
 void sleep_ms(int ms)

@@ -53,6 +53,8 @@ void sleep_ms(int ms);
 /* The CPU time of this thread. Unlike the time of day, it stands still while others have the core.
  */
 int64_t thread_cpu_us(void);
+/* How often this thread has blocked. */
+long thread_sleeps(void);
 
 /* Whether `fd` becomes readable within `ms`. */
 bool is_readable(int fd, int ms);

@@ -7,7 +7,7 @@
 use crate::host::fd::{self, Fd, Lent};
 use crate::host::fork::NoFork;
 use crate::host::sync::Mutex;
-use crate::host::{Error, Result, log};
+use crate::host::{Error, Result, log, tuning};
 use crate::verbs::Notify;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use std::collections::VecDeque;
@@ -201,7 +201,6 @@ impl Subject {
     /// # Safety
     /// As for `retire`, and this thread holds the mutex.
     unsafe fn await_acks(&self, verb: &str, acks: &Acks) {
-        const PATIENCE_SECONDS: libc::time_t = 2;
         // SAFETY: the caller's promise; `deadline` is a plain C structure.
         unsafe {
             // A program that acknowledged too many has nothing left to wait for.
@@ -209,7 +208,7 @@ impl Subject {
                 || self.sent.load(Relaxed).wrapping_sub(acks.count.read_volatile()) as i32;
             let mut deadline: libc::timespec = std::mem::zeroed();
             libc::clock_gettime(libc::CLOCK_REALTIME, &mut deadline);
-            deadline.tv_sec += PATIENCE_SECONDS;
+            deadline.tv_sec += tuning::EVENT_ACK_WARNING.as_secs() as libc::time_t;
             while missing() > 0
                 && libc::pthread_cond_timedwait(acks.cond, acks.mutex, &deadline) == 0
             {}

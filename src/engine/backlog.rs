@@ -2,6 +2,7 @@
 
 use super::endpoint::EndpointId;
 use crate::host::clock::Time;
+use crate::host::tuning::DESCHEDULED;
 use crate::transport::{Handled, Packet};
 use crate::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
@@ -61,6 +62,14 @@ impl Backlog {
             .iter()
             .filter(|(_, entry)| entry.reason == Reason::Busy)
             .map(|(&id, entry)| (id, entry.since))
+    }
+
+    /// Whether a packet that came for the CM at `arrival` has to wait for those of a busy endpoint:
+    /// a disconnection must not overtake the connection's last packets.
+    pub fn is_ahead_of_cm(&self, arrival: Time, now: Time) -> bool {
+        self.busy().any(|(id, since)| {
+            id != EndpointId::Cm && since <= arrival && now - since < DESCHEDULED
+        })
     }
 
     /// Returns since when the endpoint has taken nothing.
@@ -172,6 +181,18 @@ mod tests {
         assert!(keep(&mut backlog, A, &packets[5]));
         assert_eq!(release(&mut backlog, A, 9), those([3, 5]));
         assert_eq!((backlog.ids().len(), backlog.charged), (0, 0));
+    }
+
+    #[test]
+    fn the_cm_waits_only_for_packets_that_came_before_its_own() {
+        let (mut backlog, arrival) = (Backlog::default(), Time(10));
+        backlog.put_off(A, Reason::Busy, Time(5));
+        backlog.put_off(EndpointId::Cm, Reason::Busy, arrival);
+        backlog.put_off(B, Reason::Busy, Time(15));
+        assert!(backlog.is_ahead_of_cm(arrival, Time(20)));
+        assert!(!backlog.is_ahead_of_cm(arrival, Time(5) + DESCHEDULED));
+        backlog.remove(A);
+        assert!(!backlog.is_ahead_of_cm(arrival, Time(20)));
     }
 
     #[test]

@@ -53,8 +53,14 @@ impl PollBackoff {
         }
         (self.last_poll, self.contended_since) = (Time(0), None);
         if has_completion {
-            self.next_check = Time::NEVER;
+            self.end_wait();
         }
+    }
+
+    /// A poll has a completion, whichever thread has added it.
+    #[inline]
+    pub fn end_wait(&mut self) {
+        self.next_check = Time::NEVER;
     }
 
     /// A poll that could not have the worker is back from its yield or sleep.

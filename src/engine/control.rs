@@ -65,14 +65,12 @@ impl Engine<Host> {
             let attr = announce_failure(&mut ru.qp(key).qp, caller)?;
             ru.modify_qp(key, &attr, AttrMask::STATE)
         };
-        let worker = self.worker.lock();
-        let outcome = worker
-            .with(self, EndpointId::Qp(number), |it: &mut Roce| it.change(self, fail_roce))
-            .or_else(|| {
-                let id = EndpointId::Ru(RuNumber::new(number).ok()?.pid_on_fep());
-                worker.with(self, id, |it: &mut Ru| it.change(self, fail_ru))
-            });
-        outcome.unwrap_or_else(|| Err(absent()))
+        let id = EndpointId::Qp(number);
+        if let Some(outcome) = self.with_endpoint(id, |it: &mut Roce| it.change(self, fail_roce))? {
+            return outcome;
+        }
+        let id = EndpointId::Ru(RuNumber::new(number).map_err(|_| absent())?.pid_on_fep());
+        self.with_endpoint(id, |it: &mut Ru| it.change(self, fail_ru))?.ok_or_else(absent)?
     }
 
     fn describe_roce(&self, roce: &mut RoceQp) -> Value {
@@ -88,19 +86,20 @@ impl Engine<Host> {
     }
 
     fn describe(&self) -> Value {
-        let (worker, mut qps) = (self.worker.lock(), Vec::new());
-        for &id in worker.endpoints.keys() {
-            match id {
-                EndpointId::Qp(_) => worker.with(self, id, |it: &mut Roce| {
+        let ids: Vec<_> = self.worker.lock().endpoints.keys().copied().collect();
+        let mut qps = Vec::new();
+        for id in ids {
+            // A QP with a stalled thread inside is left out.
+            let _ = match id {
+                EndpointId::Qp(_) => self.with_endpoint(id, |it: &mut Roce| {
                     qps.push(self.describe_roce(&mut it.transport))
                 }),
-                EndpointId::Ru(_) => worker.with(self, id, |it: &mut Ru| {
+                EndpointId::Ru(_) => self.with_endpoint(id, |it: &mut Ru| {
                     qps.extend(it.transport.qps().map(|(_, ru)| describe_ru(ru)))
                 }),
-                EndpointId::Cm | EndpointId::Stray => None,
+                EndpointId::Cm | EndpointId::Stray => continue,
             };
         }
-        drop(worker);
         qps.sort_by_key(|qp| qp["number"].as_u64());
 
         let interface = &self.adapter.info.interface;

@@ -1,5 +1,6 @@
 //! The program's handle to a device, and polling its completion queues.
 
+use super::backoff::PollBackoff;
 use super::host::Host;
 use super::{Engine, Platform};
 use crate::link::Links;
@@ -23,15 +24,17 @@ impl<P: Platform> Device<P> {
     pub fn poll(&self, cq: &Cq, limit: usize, take: impl FnMut(&Completion)) -> usize {
         if cq.backlog() == 0 {
             self.engine.assist(cq);
+        } else {
+            self.engine.platform.with_backoff(PollBackoff::end_wait);
         }
         cq.poll(limit, take)
     }
 
     pub fn arm(&self, cq: &Cq, solicited_only: bool) {
         cq.arm(solicited_only);
-        if self.engine.wait.notice_arming() {
+        if self.engine.wait.on_arming() {
             self.engine.links.wake();
-            self.engine.links.wake_napping_peers();
         }
+        self.engine.links.wake_napping_peers();
     }
 }

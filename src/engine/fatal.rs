@@ -61,7 +61,7 @@ impl<P: Platform> Engine<P> {
             let panic = panic.map(|panic| format!(" ({panic})")).unwrap_or_default();
             warning!("{name} stops working after an internal error{panic}; please report it");
         }
-        self.links.set_down(true);
+        self.set_port_down(true);
         let _ = thread::catch_panic(|| self.port.raise(Event::DeviceFatal));
         for endpoint in self.worker.lock().endpoints.values() {
             let _ = thread::catch_panic(|| endpoint.lock().fail());

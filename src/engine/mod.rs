@@ -135,12 +135,12 @@ impl<P: Platform> Engine<P> {
     /// Has the worker look at an endpoint: at the next poll, and by `deadline` if there is none.
     fn schedule(&self, id: EndpointId, deadline: Time) {
         self.pending.insert(id.index());
-        self.notice_deadline(deadline);
+        self.on_deadline(deadline);
     }
 
     #[inline]
-    fn notice_deadline(&self, deadline: Time) {
-        if self.wait.notice_deadline(deadline) {
+    fn on_deadline(&self, deadline: Time) {
+        if self.wait.on_deadline(deadline) {
             self.links.wake();
         }
     }

@@ -1,7 +1,7 @@
 //! Whether the port is up, and telling those who asked when that changes.
 
 use super::host::Host;
-use super::{Device, Engine};
+use super::{Device, Engine, Platform};
 use crate::host::interfaces;
 use crate::host::log::{debug, warning};
 use crate::host::sync::Mutex;
@@ -64,6 +64,14 @@ impl Drop for Subscription {
     }
 }
 
+impl<P: Platform> Engine<P> {
+    /// Returns whether that is a change.
+    pub(super) fn set_port_down(&self, is_down: bool) -> bool {
+        self.links.set_down(is_down);
+        self.port.is_down.swap(is_down, Relaxed) != is_down
+    }
+}
+
 impl Engine<Host> {
     pub(super) fn hold_port_down(&self, is_held: bool) {
         self.port.is_held_down.store(is_held, Relaxed);
@@ -82,9 +90,8 @@ impl Engine<Host> {
             port.raise(event);
         };
         self.adapter.refresh_gids(&interface);
-        let is_up = interface.running && !port.is_held_down.load(Relaxed);
-        self.links.set_down(!is_up);
-        if port.is_down.swap(!is_up, Relaxed) == is_up {
+        let is_up = interface.running && !port.is_held_down.load(Relaxed) && !self.has_failed();
+        if self.set_port_down(!is_up) {
             if !interface.running {
                 warning!("{}: the port goes down, since {} has", info.name, info.interface.name);
             }

@@ -131,6 +131,10 @@ impl<P: Platform> Engine<P> {
         let (mut now, mut idle_from, mut next_yield) = (start, None, start);
         loop {
             let Some(Step { has_worked, one_sided }) = self.try_step(now, scope) else {
+                if scope == Scope::Each {
+                    // A socket that the holder does not read would end every sleep at once.
+                    drop(self.worker.lock());
+                }
                 return false;
             };
             if one_sided {

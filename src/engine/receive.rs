@@ -7,7 +7,7 @@ use super::{Engine, Platform};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::sync::MutexGuard;
-use crate::host::tuning::{self, DESCHEDULED};
+use crate::host::tuning;
 use crate::link::{self, Links};
 use crate::transport::{self, Handled, Packet, PacketSink, uet};
 use crate::wire::Slot;
@@ -46,7 +46,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     }
 
     /// Lets an endpoint send, and takes its timer.
-    pub fn visit(&mut self, id: EndpointId) {
+    pub fn give_turn(&mut self, id: EndpointId) {
         if let Some(run) = self.run_for(id) {
             run.needs_timer = true;
         }
@@ -66,7 +66,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     }
 
     pub fn retry_backlog(&mut self) {
-        self.state.backlog.ids().into_iter().for_each(|id| self.visit(id));
+        self.state.backlog.ids().into_iter().for_each(|id| self.give_turn(id));
     }
 
     pub fn has_busy_endpoint(&self) -> bool {
@@ -151,6 +151,9 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     #[inline]
     fn offer(&mut self, id: EndpointId, packet: &Packet<'_>) {
         let (engine, now) = (self.engine, self.now);
+        if id == EndpointId::Cm {
+            self.state.last_cm_packet = now;
+        }
         if let Some(run) = self.run_for(id) {
             let handled = if run.declines {
                 Handled::Later
@@ -197,7 +200,11 @@ impl<'a, P: Platform> RxBatch<'a, P> {
             self.finish();
             let reason = self.state.backlog.reason(id);
             let guard = match reason {
-                _ if id == EndpointId::Cm && self.awaits_another(id) => None,
+                _ if id == EndpointId::Cm
+                    && self.state.backlog.is_ahead_of_cm(self.state.last_cm_packet, self.now) =>
+                {
+                    None
+                }
                 Some(Reason::Busy) => endpoint.try_lock(),
                 _ => endpoint.try_lock_briefly(),
             };
@@ -212,20 +219,15 @@ impl<'a, P: Platform> RxBatch<'a, P> {
                 declines: false,
             });
             if reason.is_some() {
-                let deliver =
-                    |packet: &Packet<'_>| run.endpoint.receive(self.engine, self.now, packet);
+                let deliver = |packet: &Packet<'_>| {
+                    let handled = run.endpoint.receive(self.engine, self.now, packet);
+                    self.saw_one_sided |= handled == Handled::OneSided;
+                    handled
+                };
                 run.declines = !self.state.backlog.release(id, self.now, deliver);
             }
         }
         self.run.as_mut()
-    }
-
-    /// A disconnection must not overtake the connection's last packets.
-    fn awaits_another(&self, id: EndpointId) -> bool {
-        self.state
-            .backlog
-            .busy()
-            .any(|(other, since)| other != id && self.now - since < DESCHEDULED)
     }
 
     #[cold]
@@ -236,7 +238,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
 
     fn set_timer(&mut self, id: EndpointId, deadline: Time) {
         self.state.timers.set(id, deadline);
-        self.engine.notice_deadline(deadline);
+        self.engine.on_deadline(deadline);
     }
 
     /// Ends the present run.

@@ -111,7 +111,7 @@ impl Wait {
 
     /// Packets have been received. The kernel may keep a watch going if a poll was quicker.
     #[inline]
-    pub fn notice_arrival(&self) -> bool {
+    pub fn on_arrival(&self) -> bool {
         let arrivals = self.arrivals.load(Relaxed);
         if arrivals < NEEDLESS_WAKE_UPS {
             self.arrivals.store(arrivals + 1, Relaxed);
@@ -123,14 +123,14 @@ impl Wait {
 
     /// There is a new deadline. During a nap, those who poll see to it.
     #[inline]
-    pub fn notice_deadline(&self, deadline: Time) -> bool {
+    pub fn on_deadline(&self, deadline: Time) -> bool {
         self.sleep.load(SeqCst) == Sleep::Watch as u8
             && deadline.0 < self.deadline.load(SeqCst)
             && self.wake_from(Sleep::Watch)
     }
 
     /// The program is about to wait for an event, though it may poll a few more times first.
-    pub fn notice_arming(&self) -> bool {
+    pub fn on_arming(&self) -> bool {
         self.armed_until.store(self.polls.load(Relaxed) + POLLING, Relaxed);
         self.arrivals.store(0, Relaxed);
         self.forget_polls();

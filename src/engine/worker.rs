@@ -10,6 +10,7 @@ use super::{Engine, Platform};
 use crate::host::clock::Time;
 use crate::host::sync::Mutex;
 use crate::host::tuning::OVERDUE;
+use crate::host::{Result, error};
 use crate::link::{Addressee, Links, Receiver, Scope};
 use crate::transport::uet::{self, Directory, Finder};
 use crate::transport::{Packet, TimerQueue};
@@ -34,6 +35,7 @@ pub struct WorkerState<P: Platform> {
     pub backlog: Backlog,
     pub timers: TimerQueue<EndpointId>,
     pub retired: Vec<EndpointId>,
+    pub last_cm_packet: Time,
     /// Threads read the clock before they come here, but time must not go back.
     now: Time,
 }
@@ -58,6 +60,7 @@ impl<P: Platform> Worker<P> {
             backlog: Backlog::default(),
             timers: TimerQueue::default(),
             retired: Vec::new(),
+            last_cm_packet: Time(0),
             now: Time(0),
         };
         Self {
@@ -78,18 +81,6 @@ impl<P: Platform> Worker<P> {
         }
         self.state.timers.set(id, Time::NEVER);
         self.state.backlog.remove(id);
-    }
-
-    /// Lets `look` use an endpoint whose transport is a `T`, unless a thread stays inside it.
-    pub fn with<T: 'static, R>(
-        &self,
-        engine: &Engine<P>,
-        id: EndpointId,
-        look: impl FnOnce(&mut Endpoint<T, P>) -> R,
-    ) -> Option<R> {
-        let endpoint = self.endpoints.get(&id)?;
-        let endpoint: &mut dyn Any = &mut *engine.briefly(|| endpoint.try_lock())?;
-        endpoint.downcast_mut().map(look)
     }
 
     #[inline]
@@ -127,19 +118,37 @@ impl<P: Platform> Engine<P> {
         };
         Some(worker.batch(self, now, |batch| {
             let has_received = self.links.receive(scope, &mut |packet| batch.deliver(packet));
-            if has_received && self.wait.notice_arrival() {
+            if has_received && self.wait.on_arrival() {
                 self.links.wake();
             }
             let has_pending = !self.pending.is_empty();
             if has_pending {
-                self.pending
-                    .drain(|index| batch.visit(EndpointId::from_index(index, self.links.slot())));
+                self.pending.drain(|index| {
+                    batch.give_turn(EndpointId::from_index(index, self.links.slot()))
+                });
             }
             if deadline <= now && (scope == Scope::All || !has_received) {
                 batch.fire_timers();
             }
             Step { has_worked: has_received || has_pending, one_sided: batch.saw_one_sided }
         }))
+    }
+
+    /// Lets `look` use an endpoint whose transport is a `T`; `None` if there is no such endpoint.
+    /// The worker is free between tries, and while it is held the endpoint cannot be destroyed.
+    pub(super) fn with_endpoint<T: 'static, R>(
+        &self,
+        id: EndpointId,
+        mut look: impl FnMut(&mut Endpoint<T, P>) -> R,
+    ) -> Result<Option<R>> {
+        let try_once = || {
+            let worker = self.worker.lock();
+            let Some(endpoint) = worker.endpoints.get(&id) else { return Some(None) };
+            let endpoint: &mut dyn Any = &mut *endpoint.try_lock()?;
+            Some(endpoint.downcast_mut().map(&mut look))
+        };
+        self.briefly(try_once)
+            .ok_or_else(|| error!(EBUSY, "a thread is stalled inside the QP; try again"))
     }
 
     /// Receives every packet that has arrived, as a NIC would have by now, and then does `work`.
@@ -169,7 +178,7 @@ impl<P: Platform> Receiver for Engine<P> {
                     let has_pdc = |ru: &mut Endpoint<uet::Endpoint, P>| {
                         ru.transport.has_pdc(id, peer, peer_id)
                     };
-                    self.worker.lock().with(self, EndpointId::Ru(pid), has_pdc).unwrap_or(false)
+                    matches!(self.with_endpoint(EndpointId::Ru(pid), has_pdc), Ok(Some(true)))
                 })
             }
         }

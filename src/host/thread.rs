@@ -1,7 +1,7 @@
 //! Our threads and the application's: signals, cancellation and scheduling.
 
 use super::fd::{self, syscall};
-use super::tuning::FORCED_YIELD;
+use super::tuning::{FORCED_YIELD, TIME_SLICE, TIMER_SLACK};
 use std::cell::Cell;
 use std::io;
 use std::num::NonZero;
@@ -83,7 +83,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 /// Lets other threads have the CPU. A real-time thread has to sleep for that, since its yield
 /// passes over all of lower priority.
 pub fn yield_now() {
-    if is_real_time() { fd::sleep(super::tuning::FORCED_YIELD) } else { std::thread::yield_now() }
+    if is_real_time() { fd::sleep(FORCED_YIELD) } else { std::thread::yield_now() }
 }
 
 /// Waits for another thread to end a short step, and returns whether it has. Async-signal-safe.
@@ -111,8 +111,8 @@ fn keep_waiting(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
 /// Asks for the shortest time slice, with which a waking thread preempts one that spins, and
 /// for punctual timers. Kernels before 6.12 ignore the first.
 pub fn prefer_latency() {
-    const SLICE_NS: u64 = 100_000;
-    const TIMER_SLACK_NS: u64 = 5_000;
+    const SLICE_NS: u64 = TIME_SLICE.as_nanos() as u64;
+    const TIMER_SLACK_NS: u64 = TIMER_SLACK.as_nanos() as u64;
     // SAFETY: `attributes` is a plain C structure of the size given; the rest are integers.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();

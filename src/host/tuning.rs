@@ -38,8 +38,8 @@ pub const YIELDS_FAIL: Duration = ms(1);
 pub const FORCED_YIELD: Duration = us(100);
 /// Posts that are this close together may share a system call, which costs as much.
 pub const QUICK_POST: Duration = us(2);
-/// How long such a post waits for the next, unless the progress thread naps: the time that a full
-/// batch takes to post.
+/// Such a post has the progress thread woken, unless that naps or is due this soon anyway: the time
+/// that a full batch takes to post.
 pub const COALESCE: Duration = us(30);
 
 // The progress thread
@@ -49,6 +49,10 @@ pub const COALESCE: Duration = us(30);
 pub const NAP: Duration = ms(4);
 /// It wakes this often even so, to spare the polls the sockets that have fallen silent.
 pub const LONGEST_NAP: Duration = ms(64);
+/// The shortest that Linux grants, with which it preempts a thread that spins.
+pub const TIME_SLICE: Duration = us(100);
+/// How late its timers may be. Linux's default of 50 µs is longer than most RNR waits.
+pub const TIMER_SLACK: Duration = us(5);
 /// How long it looks for the next packet when the program is idle: a few wake-ups' worth.
 pub const LINGER: Duration = us(50);
 /// How long packets may keep it from its connections, and timers from firing.
@@ -147,6 +151,11 @@ pub const GATE_WAIT: Duration = seconds(5);
 pub const COPIES_TURN: Duration = ms(10);
 /// A thread that waits for the tree of registrations lets its signals in this often.
 pub const SIGNALS_BLOCKED: Duration = ms(10);
+
+// The program's mistakes
+
+/// A destruction waits for events to be acknowledged, and after this long says so.
+pub const EVENT_ACK_WARNING: Duration = seconds(2);
 
 // Setting up links
 

@@ -27,7 +27,7 @@ fn version_name(address: IpAddr, slot: Slot) -> String {
 
 /// Claims the lowest slot that is free on every address.
 pub fn claim(addresses: &[IpAddr]) -> Result<(Slot, SlotClaims)> {
-    refuse_other_releases(addresses[0])?;
+    addresses.iter().try_for_each(|&address| refuse_other_releases(address))?;
     for slot in Slot::all() {
         if let Some(_versions) =
             on_each(addresses, |address| Claim::take(&version_name(address, slot)))?

@@ -205,7 +205,7 @@ fn stopped_processes(link: Link) {
 }
 
 fn another_release(link: Link) {
-    verbs_tests(&Host::new(link).at("127.0.0.1"), "releases").run().counters.assert_only(link);
+    verbs_tests(&Host::new(link), "releases").run().counters.assert_only(link);
 }
 on_each_link!(another_release);
 
@@ -223,5 +223,5 @@ on_shared_memory_and_udp!(
 #[test]
 fn teardown_takes_linear_time() {
     let finished = verbs_tests(&Host::new(Link::Auto), "teardown").run();
-    assert_eq!(finished.counters["tx_packets"], 0, "{finished}");
+    finished.counters.assert_only(Link::Auto);
 }

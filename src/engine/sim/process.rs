@@ -327,6 +327,15 @@ impl End {
         );
     }
 
+    /// A read or a write at the start of both memories.
+    pub fn transfer(&self, wr_id: u64, is_read: bool, len: usize) {
+        if is_read {
+            self.post(wr_id, Operation::Read { remote: self.remote(0) }, (0, len))
+        } else {
+            self.write(wr_id, 0, len)
+        }
+    }
+
     /// A receive whose id is its offset.
     pub fn post_receive(&self, offset: usize, len: usize) {
         self.qp

@@ -114,6 +114,11 @@ fn a_sender_that_waits_for_an_event_wakes_a_peer_that_has_stopped_polling() {
             let ends = Rc::new(End::pair(any_reliable_kind(), [a, b]));
             ping_pong(&ends, 30);
             let (end, arms_first) = (&ends[0], random(|random| random.bool()));
+            if random(|random| random.bool()) {
+                // Its own progress thread watches, as that of a program with events mostly does.
+                a.device.arm(&end.cq, false);
+                (0..20).for_each(|_| assert!(end.poll().is_none()));
+            }
             arms_first.then(|| a.device.arm(&end.cq, false));
             end.write(0, 0, 8);
             (!arms_first).then(|| a.device.arm(&end.cq, false));
@@ -173,6 +178,23 @@ fn waiting_for_the_window_uses_up_no_retries() {
                 pairs.iter().for_each(|[end, _]| assert_eq!(end.next().status, Status::Success));
             },
         );
+    });
+}
+
+#[test]
+fn many_qps_that_start_together_keep_to_the_window() {
+    for_each_seed(10, || {
+        with_processes(SOCKET, &Settings::default(), |[a, b]| {
+            let pairs: Vec<_> = (0..64).map(|_| End::pair(Kind::Rc, [a, b])).collect();
+            let (reads, len) = random(|random| (random.bool(), random.usize(1..=MEMORY)));
+            for _ in 0..2 {
+                pairs.iter().for_each(|[end, _]| end.transfer(0, reads, len));
+                pairs.iter().for_each(|[end, _]| assert_eq!(end.next().status, Status::Success));
+            }
+            // A turn is charged when it ends, so two threads can now and then take the same room.
+            let lost = a.port(|port| port.overflows) + b.port(|port| port.overflows);
+            assert!(lost < 64, "{lost} packets found the socket full");
+        });
     });
 }
 
@@ -272,7 +294,7 @@ fn steady_traffic_needs_few_naps_and_timers_and_the_last_nap_ends_in_time() {
 
 #[test]
 fn dead_qps_hold_up_no_other_and_fail_together() {
-    for_each_seed(10, || {
+    for_each_seed(40, || {
         with_processes(any_link(), &Settings::default(), |[a, b]| {
             let [healthy, _peer] = End::pair(Kind::Rc, [a, b]);
             let were_in_use = random(|random| random.bool());
@@ -282,12 +304,14 @@ fn dead_qps_hold_up_no_other_and_fail_together() {
                 end
             };
             let (dead, start): (Vec<_>, _) = ((0..100).map(orphan).collect(), now());
-            dead.iter().for_each(|end| end.write(0, 0, MEMORY));
+            let reads = random(|random| random.bool());
+            dead.iter().for_each(|end| end.transfer(0, reads, MEMORY));
             let time = healthy.time_write();
             assert!(time < us(500), "the small write takes {time:?}");
             healthy.write(0, 0, MEMORY);
             assert_eq!(healthy.next().status, Status::Success);
             assert!(now() - start < ms(10), "the long write ends after {:?}", now() - start);
+            assert_eq!(healthy.process.counter(Counter::Retransmits), 0);
 
             scheduler::sleep(RETRIES - ms(10));
             assert!(dead.iter().all(|end| end.cq.backlog() == 0), "one fails early");
@@ -327,13 +351,8 @@ fn a_stream_takes_as_many_round_trips_whatever_the_delay() {
         let conditions = Conditions { delay, ..any_link() };
         with_processes(conditions, &Settings::default(), |[a, b]| {
             let ([end, _peer], start) = (End::pair(any_reliable_kind(), [a, b]), now());
-            let (remote, reads) = (end.remote(0), random(|random| random.bool()));
-            let operation = if reads {
-                Operation::Read { remote }
-            } else {
-                Operation::Write { remote, immediate: None }
-            };
-            (0..MESSAGES).for_each(|id| end.post(id.into(), operation, (0, MEMORY / 2)));
+            let reads = random(|random| random.bool());
+            (0..MESSAGES).for_each(|id| end.transfer(id.into(), reads, MEMORY / 2));
             (0..MESSAGES).for_each(|_| assert_eq!(end.next().status, Status::Success));
             // The socket's window holds less than one message, and ordered reads go one at a time.
             let round_trips = (now() - start).div_duration_f32(2 * delay);
@@ -355,13 +374,8 @@ fn a_process_that_was_stopped_blames_no_peer() {
             ends[0].time_write();
             let theirs = ends.clone();
             let thread = a.spawn(move || {
-                let (end, remote) = (&theirs[0], theirs[0].remote(0));
-                let operation = if random(|random| random.bool()) {
-                    Operation::Read { remote }
-                } else {
-                    Operation::Write { remote, immediate: None }
-                };
-                (0..3).for_each(|id| end.post(id, operation, (0, MEMORY)));
+                let (end, reads) = (&theirs[0], random(|random| random.bool()));
+                (0..3).for_each(|id| end.transfer(id, reads, MEMORY));
                 (0..3).for_each(|_| assert_eq!(end.next().status, Status::Success));
             });
             scheduler::sleep(us(random(|random| random.u64(..200))));
@@ -415,6 +429,7 @@ fn a_panic_fails_the_device_and_flushes_its_queues() {
             pairs[0][1].write(0, 0, 8);
             scheduler::sleep(ms(1));
             assert_eq!(*a.host.events.lock(), [Event::DeviceFatal]);
+            assert!(!a.device.engine.port.is_active());
             for [end, _] in &pairs {
                 end.post(1, SEND, (0, 8));
                 assert_eq!([end.next().status, end.next().status], [Status::Flushed; 2]);
@@ -427,4 +442,20 @@ fn a_panic_fails_the_device_and_flushes_its_queues() {
             assert_eq!(a.device.create_qp(init).err().map(|error| error.errno()), Some(libc::EIO));
         });
     });
+}
+
+/// Runs the test above in a process of its own, to see all that it prints.
+#[test]
+fn a_panic_is_reported_in_one_line() {
+    let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+    test.args(["--nocapture", "a_panic_fails_the_device"]).env("SIMULATION_SEEDS", "0..1");
+    let output = test.env_remove("FERRULE_LOG").output().unwrap();
+    let printed = String::from_utf8(output.stderr).unwrap();
+    let is_about_it = |line: &&str| line.contains("panic") || line.contains("internal error");
+    let lines: Vec<_> = printed.lines().filter(is_about_it).collect();
+    assert!(output.status.success(), "{printed}");
+    assert!(
+        matches!(lines[..], [line] if line.contains("on purpose); please report it")),
+        "{lines:?}"
+    );
 }

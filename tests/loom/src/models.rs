@@ -81,7 +81,7 @@ pub fn a_new_deadline_is_not_slept_through() {
     let program = thread::spawn(move || {
         let (wait, pending) = &*theirs;
         pending.insert(0);
-        wait.notice_deadline(Time(20))
+        wait.on_deadline(Time(20))
     });
     assert_eq!(wait.announce(), Sleep::Watch);
     let sleeps = pending.is_empty();
@@ -95,12 +95,12 @@ pub fn arming_ends_a_nap() {
     let wait = Rc::new(Wait::default());
     while !wait.may_nap() {
         wait.count_polls(1);
-        wait.notice_arrival();
+        wait.on_arrival();
     }
     let theirs = wait.clone();
     let program = thread::spawn(move || {
         theirs.count_polls(1);
-        theirs.notice_arming()
+        theirs.on_arming()
     });
     let sleep = wait.announce();
     let wakes_it = program.join().unwrap();
