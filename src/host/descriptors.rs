@@ -45,7 +45,7 @@ pub struct Entry {
 }
 
 /// The number, or -1 if it is no longer ours. While this lasts the program cannot close it.
-pub struct Held {
+pub struct FdGuard {
     number: RawFd,
     word: Option<&'static AtomicU64>,
 }
@@ -68,20 +68,20 @@ impl Entry {
     }
 
     #[inline]
-    pub fn hold(&self) -> Held {
+    pub fn hold(&self) -> FdGuard {
         let Some(word) = TABLE.get(self.number as usize) else {
-            return Held { number: self.number, word: None };
+            return FdGuard { number: self.number, word: None };
         };
         let enter = |word| (word & STAMP == self.stamp && word & ROLE != 0).then_some(word + 1);
         match word.fetch_update(SeqCst, SeqCst, enter) {
-            Ok(_) => Held { number: self.number, word: Some(word) },
-            Err(_) => Held { number: -1, word: None },
+            Ok(_) => FdGuard { number: self.number, word: Some(word) },
+            Err(_) => FdGuard { number: -1, word: None },
         }
     }
 
     /// Also asks the kernel, which knows of a close that passed no hook. A socket call needs no
     /// such check, since it fails on the files that a program opens next.
-    pub fn hold_verified(&self) -> Held {
+    pub fn hold_verified(&self) -> FdGuard {
         let held = self.hold();
         if held.word.is_none() || file_of(self.number) == self.stamp & FILE {
             return held;
@@ -91,14 +91,14 @@ impl Entry {
     }
 
     /// Ends this use. The caller closes the number, or passes it on.
-    pub fn remove(&self) -> Held {
+    pub fn remove(&self) -> FdGuard {
         let held = self.hold_verified();
         held.word.inspect(|word| _ = word.fetch_and(!ROLE, SeqCst));
         held
     }
 }
 
-impl Deref for Held {
+impl Deref for FdGuard {
     type Target = RawFd;
 
     #[inline]
@@ -107,7 +107,7 @@ impl Deref for Held {
     }
 }
 
-impl AsFd for Held {
+impl AsFd for FdGuard {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         if self.number < 0 {
@@ -119,7 +119,7 @@ impl AsFd for Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for FdGuard {
     #[inline]
     fn drop(&mut self) {
         self.word.inspect(|word| _ = word.fetch_sub(1, SeqCst));
@@ -243,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_call_on_a_lost_descriptor_gives_ebadf() {
-        let lost = Held { number: -1, word: None };
+        let lost = FdGuard { number: -1, word: None };
         assert_eq!(rustix::io::write(lost, b"x"), Err(rustix::io::Errno::BADF));
     }
 }

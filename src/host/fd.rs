@@ -4,7 +4,7 @@
 //! its locks. So everything that a verb can reach goes through `rustix`, or through `syscall!` where
 //! that lacks the call. An `OwnedFd` must never be dropped, since it closes through libc.
 
-use super::descriptors::{self, Entry, Held, Role};
+use super::descriptors::{self, Entry, FdGuard, Role};
 use super::fork::NoFork;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{self, Mode, OFlags};
@@ -94,12 +94,12 @@ impl Fd {
 
     /// The number, for one system call on a socket.
     #[inline]
-    pub fn raw(&self) -> Held {
+    pub fn raw(&self) -> FdGuard {
         self.0.hold()
     }
 
     /// The number, for one system call that would also work on a file of the program's.
-    pub fn verified(&self) -> Held {
+    pub fn verified(&self) -> FdGuard {
         self.0.hold_verified()
     }
 
@@ -176,7 +176,7 @@ impl Lent {
         self.0.number()
     }
 
-    pub fn verified(&self) -> Held {
+    pub fn verified(&self) -> FdGuard {
         self.0.hold_verified()
     }
 

@@ -1,7 +1,7 @@
 //! Address vectors and address handles.
 
 use super::adapter::{Adapter, Pd, Resource, Ticket};
-use super::job::{Peer, PeerAttr};
+use super::job::{PeerAttr, RuPeer};
 use crate::host::{Result, ensure};
 use crate::wire::ip::{self, Protocol};
 use std::net::IpAddr;
@@ -74,7 +74,7 @@ impl AhAttr {
 pub struct Ah {
     pub vector: AddressVector,
     /// Present in an extended handle.
-    pub peer: Option<Peer>,
+    pub peer: Option<RuPeer>,
     pub pd: Arc<Pd>,
     _ticket: Ticket,
 }

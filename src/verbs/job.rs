@@ -33,19 +33,19 @@ pub struct PeerAttr {
 // In this order the compiler tests the number apart from the unused bytes of an IPv4 address, which
 // Valgrind would report to users as undefined.
 #[repr(C)]
-pub struct Peer {
+pub struct RuPeer {
     pub qpn: RuNumber,
     pub vector: AddressVector,
 }
 
 impl PeerAttr {
-    pub fn resolve(&self, adapter: &Adapter) -> Result<Peer> {
+    pub fn resolve(&self, adapter: &Adapter) -> Result<RuPeer> {
         let mut vector = self.ah.resolve(adapter)?;
         ensure!(!vector.dst.is_multicast(), EINVAL, "RU cannot send to the group {}", vector.dst);
         if vector.protocol == Protocol::Roce {
             vector.protocol = Protocol::UetUdp;
         }
-        Ok(Peer { vector, qpn: RuNumber::new(self.qpn)? })
+        Ok(RuPeer { vector, qpn: RuNumber::new(self.qpn)? })
     }
 
     /// Never all zero once resolved, for the port is not.

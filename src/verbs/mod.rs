@@ -27,14 +27,16 @@ pub use adapter::{Adapter, PORT, Pd};
 pub use address::{AddressVector, Ah, AhAttr};
 pub use cq::{Completion, CompletionFlags, CompletionOpcode, Cq, CqOptions, Status};
 pub use dm::DeviceMemory;
-pub use job::{Job, JobAttr, JobKey, Peer, PeerAttr};
+pub use job::{Job, JobAttr, JobKey, PeerAttr, RuPeer};
 pub use keys::Keys;
 pub use mr::{Mr, MrChange, MrOptions, MrSpec};
 pub use mw::{Bind, Mw, MwKind};
 pub use qp::{Qp, QpCaps, QpInit};
 pub use qp_attr::{AttrMask, QpAttr};
 pub use recv::{Srq, SrqAttr};
-pub use ru::{Order, Route, RuAddress, RuInit, RuNumber, RuQp, Semantics, SemanticsMask, Usage};
+pub use ru::{
+    Destination, Order, RuAddress, RuInit, RuNumber, RuQp, Semantics, SemanticsMask, Usage,
+};
 pub use ru::{SendPool, pid_claim};
 pub use send::{Data, Operation, Payload, Remote, SendFlags, SendSlots, SendWqe, SendWr, Target};
 pub use send_queue::SendQueue;

@@ -204,7 +204,7 @@ impl<'a> Payload<'a> {
     }
 }
 
-/// Numbered places for posted requests. A place is first used after all lower ones, so that a
+/// Numbered entries for posted requests. An entry is first used after all lower ones, so that a
 /// deep queue costs memory only as far as it fills.
 #[derive(Debug)]
 pub struct SendSlots {
@@ -213,7 +213,7 @@ pub struct SendSlots {
     inline: Vec<u8>,
     max_sge: usize,
     max_inline: usize,
-    /// The bytes of `inline` for each place.
+    /// The bytes of `inline` for each entry.
     stride: usize,
 }
 
@@ -232,7 +232,7 @@ impl SendSlots {
         Ok(Self { wqes, sges, inline, max_sge, max_inline, stride })
     }
 
-    /// Checks a request against the QP's capabilities and copies it into place `index`.
+    /// Checks a request against the QP's capabilities and copies it into entry `index`.
     #[inline(always)]
     pub fn store(&mut self, index: usize, wr: &SendWr, data: Data<'_>) -> Result<()> {
         let Self { max_sge, max_inline, stride, .. } = *self;

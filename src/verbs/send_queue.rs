@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 /// Requests are numbered as they are posted: `freed <= head <= tail`.
 ///
-/// As on a NIC, a place is free again only when its completion, or a later one of this queue,
+/// As on a NIC, an entry is free again only when its completion, or a later one of this queue,
 /// has been polled. So a program that never signals overflows here as it would there.
 #[derive(Debug)]
 pub struct SendQueue {
@@ -24,10 +24,10 @@ pub struct SendQueue {
 impl SendQueue {
     pub fn new(qp: &Qp) -> Result<Self> {
         let depth = qp.caps.max_send_wr as usize;
-        let places = depth.next_power_of_two();
+        let entries = depth.next_power_of_two();
         Ok(Self {
-            slots: SendSlots::new(places, &qp.caps)?,
-            mask: places as u64 - 1,
+            slots: SendSlots::new(entries, &qp.caps)?,
+            mask: entries as u64 - 1,
             freed: 0,
             head: 0,
             tail: 0,

@@ -4,7 +4,7 @@ use super::is_here;
 use crate::host::clock::Time;
 use crate::host::tuning::{CM_ICMP_KEPT, CM_ICMP_SHARED};
 use crate::link::IcmpSocket;
-use crate::transport::cm::{Absence, Route, Surroundings};
+use crate::transport::cm::{Absence, CmRoute, Surroundings};
 use crate::verbs::Adapter;
 use crate::wire::Slot;
 use crate::wire::cm::{self, CommId, MAD_LEN, Mad};
@@ -34,7 +34,7 @@ impl Inquiries {
         self.0.iter().map(|inquiry| inquiry.last_sent + CM_ICMP_KEPT).min().unwrap_or(Time::NEVER)
     }
 
-    fn about(&mut self, route: &Route, interface: u32) -> Option<&mut Inquiry> {
+    fn about(&mut self, route: &CmRoute, interface: u32) -> Option<&mut Inquiry> {
         let addresses = (route.src, route.dst);
         if let Some(known) = self.0.iter().position(|inquiry| inquiry.addresses == addresses) {
             return self.0.get_mut(known);
@@ -60,7 +60,7 @@ impl Surroundings for PeerProber<'_> {
         is_here(self.adapter, address, slot)
     }
 
-    fn why_silent(&mut self, route: &Route) -> Option<Absence> {
+    fn why_silent(&mut self, route: &CmRoute) -> Option<Absence> {
         // A loopback address is a host only while a process has it. And this packet would go around
         // the faults that the user has asked for.
         if route.dst.is_loopback() || route.dst == route.src || self.has_faults {

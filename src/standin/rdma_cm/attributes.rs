@@ -5,7 +5,7 @@ use super::id::{Id, Stage};
 use super::request::write_address;
 use crate::abi::sys::*;
 use crate::host::{Result, bail, error};
-use crate::transport::cm::{Route, Terms};
+use crate::transport::cm::{CmRoute, Terms};
 use crate::verbs::{Access, AttrMask, QpType};
 use crate::wire::ip::gid_of;
 use crate::wire::roce::DEFAULT_PKEY;
@@ -14,7 +14,7 @@ use crate::wire::roce::DEFAULT_PKEY;
 pub const QKEY: u32 = 0x0123_4567;
 const PORT: u8 = 1;
 
-pub fn vector(device_addr: DeviceAddr, route: &Route) -> ib_uverbs_ah_attr {
+pub fn vector(device_addr: DeviceAddr, route: &CmRoute) -> ib_uverbs_ah_attr {
     let grh = ib_uverbs_global_route {
         dgid: gid_of(route.dst),
         flow_label: route.flow_label,

@@ -57,7 +57,7 @@ impl Channel {
     }
 
     /// Brings the tokens in line after events were withdrawn. `fd` is the program's end.
-    pub fn settle(&self, fd: RawFd) {
+    pub fn trim_tokens(&self, fd: RawFd) {
         self.queue.lock().trim_tokens(fd);
     }
 }
@@ -123,7 +123,7 @@ impl Mailbox {
     pub fn migrate(&self, to: &Arc<Channel>, fd: RawFd) {
         let mut channel = self.channel.lock();
         let unread = self.withdraw_from(&channel, |_| true);
-        channel.settle(fd);
+        channel.trim_tokens(fd);
         *channel = to.clone();
         unread.into_iter().for_each(|event| to.push(self.handle, event));
     }

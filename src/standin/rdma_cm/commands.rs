@@ -128,7 +128,7 @@ impl Call<'_> {
         let events_reported = id.events_reported;
         self.table.groups.retain(|_, group| group.mailbox.handle != input.id);
         self.table.ids.remove(input.id as usize);
-        self.channel.settle(self.request.fd);
+        self.channel.trim_tokens(self.request.fd);
         output.write(&rdma_ucm_destroy_id_resp { events_reported });
         Ok(())
     }
@@ -278,7 +278,7 @@ impl Call<'_> {
         group
             .mailbox
             .withdraw(|it| matches!(it, Pending::Joined { handle, .. } if *handle == input.id));
-        self.channel.settle(self.request.fd);
+        self.channel.trim_tokens(self.request.fd);
         self.table.groups.remove(input.id as usize);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::attributes::{self, QKEY};
 use super::id::Id;
 use crate::abi::sys::*;
-use crate::transport::cm::{Event, Offer, Route};
+use crate::transport::cm::{CmRoute, Event, Offer};
 use crate::verbs::QpType;
 use crate::wire::cm::SidrRep;
 use crate::wire::roce::Qpn;
@@ -45,9 +45,9 @@ impl Pending {
                 (event, status)
             }
             &Self::Joined { group, .. } => {
-                let route = id.device_addr.map(|device_addr| Route {
+                let route = id.device_addr.map(|device_addr| CmRoute {
                     traffic_class: id.options.traffic_class,
-                    ..Route::new(device_addr.address, group, device_addr.mtu())
+                    ..CmRoute::new(device_addr.address, group, device_addr.mtu())
                 });
                 out.param.ud = datagram(id, route, (Qpn::MULTICAST, QKEY), &[]);
                 (MULTICAST_JOIN, 0)
@@ -114,7 +114,7 @@ fn connected(offer: &Offer) -> rdma_ucm_conn_param {
 
 fn datagram(
     id: &Id,
-    route: Option<Route>,
+    route: Option<CmRoute>,
     (qpn, qkey): (Qpn, u32),
     data: &[u8],
 ) -> rdma_ucm_ud_param {

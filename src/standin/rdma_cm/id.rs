@@ -6,7 +6,7 @@ use super::event::{self, Pending};
 use super::ports::{BindAddr, Binding, Sharing};
 use crate::host::clock::Time;
 use crate::host::{Result, ensure, error, log};
-use crate::transport::cm::{Event, Listener, Manager, Offer, Owner, Route};
+use crate::transport::cm::{CmRoute, Event, EventHandler, Listener, Manager, Offer};
 use crate::verbs::QpType;
 use crate::wire::cm::{CommId, IpHeader, ServiceId};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -47,7 +47,7 @@ pub struct Id {
     /// Absent while it is bound to an address that no device has, such as a wildcard.
     pub device_addr: Option<DeviceAddr>,
     /// From when the address is resolved.
-    pub route: Option<Route>,
+    pub route: Option<CmRoute>,
     /// An unanswered request shares its listener's, so that copies of it still come here.
     binding: Option<Arc<Binding>>,
 }
@@ -76,7 +76,7 @@ impl Id {
         mailbox: Arc<Mailbox>,
         id: CommId,
         header: IpHeader,
-        route: Route,
+        route: CmRoute,
     ) -> Self {
         let port = self.local.map_or(0, |local| local.port());
         let mut child = Self::new(mailbox, 0, self.port_space, self.kind);
@@ -205,7 +205,7 @@ impl Id {
             self.binding = Some(Arc::new(binding));
         }
         (self.device_addr, self.route) =
-            (Some(device_addr), Some(Route::new(src, peer, device_addr.mtu())));
+            (Some(device_addr), Some(CmRoute::new(src, peer, device_addr.mtu())));
         (self.local, self.remote) = (Some(self.scoped(local)), Some(dst));
         self.stage = Stage::AddressResolved;
         Ok(())
@@ -268,7 +268,7 @@ impl Id {
         self.device_addr()?.open()?.manage(|manager, now| action(manager, id, now))
     }
 
-    fn owner(&self) -> Owner {
+    fn owner(&self) -> EventHandler {
         let mailbox = self.mailbox.clone();
         Arc::new(move |event| mailbox.post(Pending::Connection(event)))
     }

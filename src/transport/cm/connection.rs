@@ -3,7 +3,7 @@
 use super::answers::{disconnect_reply, refusal, rejection};
 use super::outbox::Outbox;
 use super::terms::starting_psn;
-use super::{Absence, Event, Offer, Origin, Owner, Route, Service, Surroundings, Terms};
+use super::{Absence, CmRoute, Event, EventHandler, Offer, Origin, Service, Surroundings, Terms};
 use crate::host::clock::Time;
 use crate::host::{Result, bail, ensure, error};
 use crate::verbs::QpType;
@@ -74,7 +74,7 @@ pub(super) struct Connection {
     retries: u8,
     /// Until when the peer has asked us to wait.
     extension: Option<Time>,
-    owner: Option<Owner>,
+    owner: Option<EventHandler>,
     is_released: bool,
 }
 
@@ -98,7 +98,7 @@ impl Connection {
         }
     }
 
-    pub fn active(id: CommId, route: Route, offer: &Offer, owner: Owner) -> Self {
+    pub fn active(id: CommId, route: CmRoute, offer: &Offer, owner: EventHandler) -> Self {
         let terms = Terms::new(id, route, offer);
         Self { qpn: offer.qpn, owner: Some(owner), ..Self::new(id, State::Requesting, terms) }
     }
@@ -176,7 +176,12 @@ impl Connection {
         Ok(())
     }
 
-    pub fn accept(&mut self, offer: &Offer, owner: Owner, context: &mut Context<'_>) -> Result<()> {
+    pub fn accept(
+        &mut self,
+        offer: &Offer,
+        owner: EventHandler,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
         self.expect(State::Requested)?;
         if self.terms.kind == QpType::Ud {
             return self.resolve(SidrRep::VALID, offer, context);

@@ -26,7 +26,7 @@ impl Surroundings for Unknown {
         false
     }
 
-    fn why_silent(&mut self, _: &Route) -> Option<Absence> {
+    fn why_silent(&mut self, _: &CmRoute) -> Option<Absence> {
         None
     }
 }
@@ -73,7 +73,7 @@ impl Peers for Pair {
         let offer = Offer { qpn: Qpn::new(script.byte().into()), ..Offer::bare(kind, b"data") };
         let latest = self.known.lock().iter().rev().nth(script.below(3)).copied();
         let Some((side, id)) = latest.filter(|_| choice != 0) else {
-            let route = Route::new(address(CLIENT), address(SERVER), 3);
+            let route = CmRoute::new(address(CLIENT), address(SERVER), 3);
             let header = IpHeader { src: (route.src, 40_000).into(), dst: route.dst };
             let client = &mut self.managers[CLIENT];
             let id = client.connect(route, (service, header), &offer, Arc::new(drop), now);

@@ -14,7 +14,7 @@ mod terms;
 mod tests;
 mod watch;
 
-pub use terms::{Offer, Route, Terms};
+pub use terms::{CmRoute, Offer, Terms};
 
 use super::{PacketSink, TimerQueue, Transmit};
 use crate::host::clock::Time;
@@ -47,7 +47,7 @@ pub enum Event {
     Request {
         id: CommId,
         header: IpHeader,
-        route: Route,
+        route: CmRoute,
         offer: Offer,
     },
     /// The peer has accepted, and waits for [`Manager::confirm`].
@@ -85,11 +85,11 @@ pub trait Surroundings {
     fn is_here(&self, address: IpAddr, slot: Slot) -> bool;
 
     /// Starts to find out, and answers a later call.
-    fn why_silent(&mut self, route: &Route) -> Option<Absence>;
+    fn why_silent(&mut self, route: &CmRoute) -> Option<Absence>;
 }
 
 /// Called with the manager borrowed.
-pub type Owner = Arc<dyn Fn(Event) + Send + Sync>;
+pub type EventHandler = Arc<dyn Fn(Event) + Send + Sync>;
 
 /// What one listener serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -111,7 +111,7 @@ impl Service {
 }
 
 pub struct Listener {
-    pub owner: Owner,
+    pub owner: EventHandler,
     pub kind: QpType,
     /// It is bound to loopback, so other hosts must not reach it.
     pub is_private: bool,
@@ -200,10 +200,10 @@ impl Manager {
     /// Asks for a connection or, if the offer is of a UD queue pair, for the service's QP.
     pub fn connect(
         &mut self,
-        route: Route,
+        route: CmRoute,
         (service, header): (ServiceId, IpHeader),
         offer: &Offer,
-        owner: Owner,
+        owner: EventHandler,
         now: Time,
     ) -> Result<CommId> {
         let id = self.unused_id();
@@ -214,7 +214,13 @@ impl Manager {
         Ok(id)
     }
 
-    pub fn accept(&mut self, id: CommId, offer: &Offer, owner: Owner, now: Time) -> Result<()> {
+    pub fn accept(
+        &mut self,
+        id: CommId,
+        offer: &Offer,
+        owner: EventHandler,
+        now: Time,
+    ) -> Result<()> {
         self.change(id, now, |connection, context| connection.accept(offer, owner, context))
     }
 

@@ -3,7 +3,7 @@
 use super::answers::{disconnect_reply, refusal, rejection};
 use super::connection::Connection;
 use super::connection::State::{Disconnecting, Established, Replying};
-use super::{Event, MAX_BACKLOG, Manager, Offer, Origin, Route, Service, Terms};
+use super::{CmRoute, Event, MAX_BACKLOG, Manager, Offer, Origin, Service, Terms};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::verbs::QpType;
@@ -40,7 +40,7 @@ impl Manager {
             (Message::Dreq(_), None) => disconnect_reply(mad).message,
             (_, None) => return,
         };
-        let path = Route::new(envelope.dst, envelope.src, 0).path(mad.ids().0);
+        let path = CmRoute::new(envelope.dst, envelope.src, 0).path(mad.ids().0);
         self.outbox.push(path, &Mad { transaction: mad.transaction, message: answer });
     }
 
@@ -88,7 +88,7 @@ impl Manager {
         &self,
         envelope: &Envelope,
         mad: &Mad,
-    ) -> Result<(Service, IpHeader, Route, Offer), u16> {
+    ) -> Result<(Service, IpHeader, CmRoute, Offer), u16> {
         let find = || {
             let (service, header) = (Service::of(mad, envelope.dst)?, mad.service()?.1?);
             let listener = self.listeners.get(&service)?;
@@ -97,7 +97,7 @@ impl Manager {
         };
         let (service, header, kind) = find().ok_or(reason::INVALID_SERVICE_ID)?;
         // The addresses that the packet really has count, whatever GIDs it names.
-        let route = Route::new(envelope.dst, envelope.src, 0);
+        let route = CmRoute::new(envelope.dst, envelope.src, 0);
         match (&mad.message, kind) {
             (Message::SidrReq(req), QpType::Ud) => {
                 Ok((service, header, route, Offer::bare(kind, &req.private_data[IpHeader::LEN..])))
@@ -112,7 +112,7 @@ impl Manager {
                 }
                 let &Req { mtu, traffic_class, hop_limit, flow_label, ack_timeout, .. } = req;
                 let route =
-                    Route { mtu, traffic_class, hop_limit, flow_label, ack_timeout, ..route };
+                    CmRoute { mtu, traffic_class, hop_limit, flow_label, ack_timeout, ..route };
                 Ok((service, header, route, Offer::of_request(kind, req)))
             }
             _ => Err(reason::INVALID_TRANSPORT),

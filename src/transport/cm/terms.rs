@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 /// The way from us to the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct CmRoute {
     pub src: IpAddr,
     pub dst: IpAddr,
     /// `enum ibv_mtu`
@@ -21,7 +21,7 @@ pub struct Route {
     pub ack_timeout: u8,
 }
 
-impl Route {
+impl CmRoute {
     /// About half a second, as in Linux.
     pub const DEFAULT_ACK_TIMEOUT: u8 = 17;
 
@@ -111,7 +111,7 @@ impl Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub kind: QpType,
-    pub route: Route,
+    pub route: CmRoute,
     pub receive_psn: Psn,
     /// The peer's QP and the PSN that it expects, once it has told us.
     pub peer: Option<(Qpn, Psn)>,
@@ -122,7 +122,7 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub(super) fn new(id: CommId, route: Route, offer: &Offer) -> Self {
+    pub(super) fn new(id: CommId, route: CmRoute, offer: &Offer) -> Self {
         Self {
             kind: offer.kind,
             route,

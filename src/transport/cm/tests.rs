@@ -20,7 +20,7 @@ fn address(host: usize) -> IpAddr {
 struct Log(Arc<Mutex<Vec<Event>>>);
 
 impl Log {
-    fn owner(&self) -> Owner {
+    fn owner(&self) -> EventHandler {
         let log = self.clone();
         Arc::new(move |event| log.0.lock().push(event))
     }
@@ -50,7 +50,7 @@ impl Surroundings for Hearsay {
         self.is_here
     }
 
-    fn why_silent(&mut self, _: &Route) -> Option<Absence> {
+    fn why_silent(&mut self, _: &CmRoute) -> Option<Absence> {
         self.absence
     }
 }
@@ -102,7 +102,7 @@ impl World {
     }
 
     fn connect(&mut self, offer: &Offer) -> (CommId, Log) {
-        let (log, route) = (Log::default(), Route::new(address(CLIENT), address(SERVER), 3));
+        let (log, route) = (Log::default(), CmRoute::new(address(CLIENT), address(SERVER), 3));
         let service = (SERVICE, IpHeader { src: (route.src, 40_000).into(), dst: route.dst });
         let id = self.hosts[CLIENT].connect(route, service, offer, log.owner(), self.network.now);
         (id.unwrap(), log)
@@ -230,7 +230,7 @@ fn a_new_request_may_have_the_id_of_an_old_one() {
     // The server has released the first request when the second comes, and holds the second.
     for round in 0..3 {
         let (asked, route) =
-            (offer(QpType::Rc, 5), Route::new(address(CLIENT), address(SERVER), 3));
+            (offer(QpType::Rc, 5), CmRoute::new(address(CLIENT), address(SERVER), 3));
         let header = IpHeader { src: (route.src, 40_000).into(), dst: route.dst };
         let (client, now) = (&mut world.hosts[CLIENT], world.network.now);
         client

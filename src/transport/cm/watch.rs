@@ -20,7 +20,7 @@ use std::net::IpAddr;
 type Process = (IpAddr, Slot);
 
 #[derive(Clone, Copy, Default)]
-struct Peer {
+struct Watched {
     /// Counted rather than timed, since it may be we who were stopped.
     unanswered: u32,
     was_here: bool,
@@ -29,7 +29,7 @@ struct Peer {
 #[derive(Default)]
 pub struct Watch {
     next: Option<Time>,
-    peers: FxHashMap<Process, Peer>,
+    peers: FxHashMap<Process, Watched>,
 }
 
 impl Watch {

@@ -146,7 +146,7 @@ impl RoceQp {
             self.requester = Requester::starting_at(Psn::new(attr.sq_psn));
             self.sender = Sender::starting_at(Psn::new(attr.sq_psn));
         }
-        self.settle();
+        self.apply_state();
     }
 
     /// Brings the PSNs in the attributes up to date, for a query.
@@ -180,7 +180,7 @@ impl RoceQp {
     /// Returns how many requests there are since `mark`.
     #[inline]
     pub fn posted(&mut self, mark: u64) -> u32 {
-        self.settle();
+        self.apply_state();
         (self.sq.tail() - mark) as u32
     }
 
@@ -208,7 +208,7 @@ impl RoceQp {
                 (QpType::Uc, _) => unreliable::receive_connected(qp, inbound, arrival),
                 _ => unreliable::receive_datagram(qp, inbound, arrival),
             }
-            self.settle();
+            self.apply_state();
         }
         match opcode.service {
             Service::Uc => self.marks.answer(arrival, Qpn::new(self.qp.attr.dest_qp_num), cx),
@@ -290,13 +290,13 @@ impl RoceQp {
 
     /// Does what the QP's state demands of the queues.
     #[inline]
-    fn settle(&mut self) {
+    fn apply_state(&mut self) {
         if self.qp.state() != QpState::Rts {
-            self.settle_slowly();
+            self.apply_other_state();
         }
     }
 
-    fn settle_slowly(&mut self) {
+    fn apply_other_state(&mut self) {
         let Self { qp, sq, .. } = self;
         // First, since it may overrun the CQ and so lead to the error state.
         if qp.state() == QpState::Sqe {
@@ -329,7 +329,7 @@ impl Transport for RoceQp {
     fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
         if let Some(to) = &self.connection {
             self.requester.expire(&mut self.qp, &mut self.sq, to, now, cx);
-            self.settle();
+            self.apply_state();
         }
     }
 
@@ -349,7 +349,7 @@ impl Transport for RoceQp {
             }
         };
         responder.release_reports(qp, cx);
-        self.settle();
+        self.apply_state();
         outcome
     }
 
@@ -362,7 +362,7 @@ impl Transport for RoceQp {
         self.qp.release_reports();
         if self.qp.state() != QpState::Reset {
             self.qp.enter_error();
-            self.settle();
+            self.apply_state();
         }
     }
 }

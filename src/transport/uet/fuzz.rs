@@ -82,7 +82,7 @@ impl Peers for Pair {
                     hop_limit: 64,
                     flow_label: 0,
                 };
-                let address = RuAddress::Handle(Peer { vector, qpn: number(1 - side) });
+                let address = RuAddress::Handle(RuPeer { vector, qpn: number(1 - side) });
                 let target = Target::Job { address, jkey: self.key.value() };
                 let (wr_id, operation, sge) = self.memory.send(script);
                 let wr = SendWr { wr_id, flags: SendFlags::empty(), operation, target };

@@ -4,7 +4,9 @@ use super::qps::{QpKey, Qps};
 use crate::host::clock::Time;
 use crate::host::tuning::RU_GIVE_UP;
 use crate::memory::Source;
-use crate::verbs::{AccessError, Operation, Remote, Route, RuNumber, RuQp, SendFlags, Status};
+use crate::verbs::{
+    AccessError, Destination, Operation, Remote, RuNumber, RuQp, SendFlags, Status,
+};
 use crate::wire::uet::Psn;
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use std::fmt;
@@ -81,7 +83,7 @@ pub fn refusal(code: ReturnCode) -> (Status, &'static str) {
 }
 
 pub struct Message {
-    /// The QP and the place in its send queue, until that QP stops.
+    /// The QP and the entry in its send queue, until that QP stops.
     pub owner: Option<(QpKey, u32)>,
     /// The header of its first packet.
     pub first: ses::Request,
@@ -110,8 +112,8 @@ pub struct Attempt {
 
 impl Message {
     #[inline]
-    pub fn new(key: QpKey, ru: &RuQp, place: u32, route: &Route) -> Self {
-        let wqe = ru.sends.wqe(place);
+    pub fn new(key: QpKey, ru: &RuQp, entry: u32, route: &Destination) -> Self {
+        let wqe = ru.sends.wqe(entry);
         let nowhere = Remote { address: 0, key: 0 };
         let (opcode, remote, header_data) = match wqe.wr.operation {
             Operation::Send { immediate } => (Opcode::SEND, nowhere, immediate),
@@ -138,7 +140,7 @@ impl Message {
             length: wqe.len,
         };
         Self {
-            owner: Some((key, place)),
+            owner: Some((key, entry)),
             first,
             job_id: route.job_id,
             mtu: ru.mtu(),
@@ -214,14 +216,14 @@ impl Message {
 
     /// Stores the data that answers the read's packet at `offset`.
     pub fn store(&mut self, offset: u32, data: Source<'_>, qps: &Qps) {
-        let (Some((key, place)), None) = (self.owner, self.attempt.failure) else { return };
+        let (Some((key, entry)), None) = (self.owner, self.attempt.failure) else { return };
         let span = self.span(offset) as usize;
         if data.len() < span {
             return self.fail(Failure::ShortData(data.len() as u32));
         }
         let RuQp { qp, sends, .. } = &qps[key];
 
-        if let Err(error) = sends.payload(place).write(&qp.pd, offset, data.slice(0..span)) {
+        if let Err(error) = sends.payload(entry).write(&qp.pd, offset, data.slice(0..span)) {
             self.fail(Failure::Denied(error));
         }
     }
@@ -233,14 +235,14 @@ impl Message {
 
     #[inline]
     pub fn complete(self, peer: IpAddr, qps: &mut Qps) {
-        let Some((key, place)) = self.owner else { return };
+        let Some((key, entry)) = self.owner else { return };
         let RuQp { qp, sends, .. } = &mut qps[key];
         let status = self.attempt.failure.map_or(Status::Success, Failure::status);
         if let Some(failure) = self.attempt.failure {
             let explanation = Explanation { message: &self, failure, peer };
-            qp.explain(sends.wqe(place).wr.wr_id, status, format_args!("{explanation}"));
+            qp.explain(sends.wqe(entry).wr.wr_id, status, format_args!("{explanation}"));
         }
-        sends.complete(qp, place, status, self.job_id);
+        sends.complete(qp, entry, status, self.job_id);
         qps.completed(key);
     }
 }

@@ -10,7 +10,7 @@ pub use semantics::{Order, Semantics, SemanticsMask, Usage};
 pub use send_pool::SendPool;
 
 use super::exec::{self, WrError};
-use super::{AttrMask, Data, JobKey, Mr, Operation, Peer, Qp, QpAttr, QpInit, QpState};
+use super::{AttrMask, Data, JobKey, Mr, Operation, Qp, QpAttr, QpInit, QpState, RuPeer};
 use super::{SendWr, Status, Target};
 use crate::host::{Result, bail, ensure};
 use crate::wire::Slot;
@@ -32,15 +32,15 @@ pub struct RuInit {
 /// How a request names its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RuAddress {
-    Handle(Peer),
+    Handle(RuPeer),
     /// In the table of the request's job.
     Index(u32),
 }
 
 /// Where a posted request goes.
 #[derive(Clone, Copy, Debug)]
-pub struct Route {
-    pub peer: Peer,
+pub struct Destination {
+    pub peer: RuPeer,
     pub job_id: u32,
 }
 
@@ -115,27 +115,27 @@ impl RuQp {
 
     /// Checks a staged request and finds its peer. A request that cannot leave is completed.
     #[inline]
-    pub fn route(&mut self, place: u32) -> Option<Route> {
+    pub fn route(&mut self, entry: u32) -> Option<Destination> {
         let mut job_id = self.job_id.unwrap_or(0);
         let status = if self.qp.state() == QpState::Error {
             Status::Flushed
         } else {
-            match self.check_request(place, &mut job_id) {
-                Ok(peer) => return Some(Route { peer, job_id }),
+            match self.check_request(entry, &mut job_id) {
+                Ok(peer) => return Some(Destination { peer, job_id }),
                 Err(WrError { status, reason }) => {
-                    let wr_id = self.sends.wqe(place).wr.wr_id;
+                    let wr_id = self.sends.wqe(entry).wr.wr_id;
                     self.qp.explain(wr_id, status, format_args!("{reason}"));
                     status
                 }
             }
         };
-        self.sends.complete(&mut self.qp, place, status, job_id);
+        self.sends.complete(&mut self.qp, entry, status, job_id);
         None
     }
 
     #[inline]
-    fn check_request(&self, place: u32, job_id: &mut u32) -> Result<Peer, WrError> {
-        let (wqe, keys) = (self.sends.wqe(place), self.qp.pd.keys());
+    fn check_request(&self, entry: u32, job_id: &mut u32) -> Result<RuPeer, WrError> {
+        let (wqe, keys) = (self.sends.wqe(entry), self.qp.pd.keys());
         let Target::Job { address, jkey } = wqe.wr.target else {
             unreachable!("post_send takes no other target")
         };
@@ -152,7 +152,7 @@ impl RuQp {
         };
         drop(keys);
         let peer = peer.map_err(|reason| WrError::new(Status::LocalQpOperation, reason))?;
-        exec::begin_request(&self.qp, wqe, self.sends.payload(place), self.mtu())?;
+        exec::begin_request(&self.qp, wqe, self.sends.payload(entry), self.mtu())?;
         Ok(peer)
     }
 

@@ -4,19 +4,19 @@ use crate::host::{Result, error};
 use crate::verbs::{Data, Payload, Qp, SendSlots, SendWqe, SendWr, Status};
 use std::collections::VecDeque;
 
-/// As on a NIC, the place of a request that gave a completion is free once that has been polled.
-/// Without an order, a later completion says nothing about an unsignaled request, so its place is
+/// As on a NIC, the entry of a request that gave a completion is free once that has been polled.
+/// Without an order, a later completion says nothing about an unsignaled request, so its entry is
 /// free as soon as it ends.
 #[derive(Debug)]
 pub struct SendPool {
     slots: SendSlots,
-    /// For each place ever used: while its request has not ended, how many were posted before it.
+    /// For each entry ever used: while its request has not ended, how many were posted before it.
     pending: Vec<Option<u64>>,
     posted: u64,
     free: Vec<u32>,
     /// Posted requests that the transport has not seen.
     staged: VecDeque<u32>,
-    /// Completions not yet seen to be polled: the number in the CQ, and the place.
+    /// Completions not yet seen to be polled: the number in the CQ, and the entry.
     reported: VecDeque<(u64, u32)>,
 }
 
@@ -34,14 +34,14 @@ impl SendPool {
 
     #[inline]
     pub(super) fn post(&mut self, qp: &Qp, wr: &SendWr, data: Data<'_>) -> Result<()> {
-        let place = self.free_place(qp).ok_or_else(|| {
+        let entry = self.free_entry(qp).ok_or_else(|| {
             let (depth, number) = (qp.caps.max_send_wr, qp.number);
             error!(ENOMEM, "the send queue of QP {number:#x} is full (max_send_wr is {depth})")
         })?;
-        self.slots.store(place as usize, wr, data).inspect_err(|_| self.free.push(place))?;
-        self.pending[place as usize] = Some(self.posted);
+        self.slots.store(entry as usize, wr, data).inspect_err(|_| self.free.push(entry))?;
+        self.pending[entry as usize] = Some(self.posted);
         self.posted += 1;
-        self.staged.push_back(place);
+        self.staged.push_back(entry);
         Ok(())
     }
 
@@ -51,12 +51,12 @@ impl SendPool {
     }
 
     #[inline]
-    fn free_place(&mut self, qp: &Qp) -> Option<u32> {
-        if let Some(&(completion, place)) = self.reported.front()
+    fn free_entry(&mut self, qp: &Qp) -> Option<u32> {
+        if let Some(&(completion, entry)) = self.reported.front()
             && qp.send_cq.was_polled(completion)
         {
             self.reported.pop_front();
-            return Some(place);
+            return Some(entry);
         }
         self.free.pop().or_else(|| {
             let unused = self.pending.len() as u32;
@@ -66,45 +66,45 @@ impl SendPool {
 
     /// Takes back the requests that the transport has not seen.
     pub fn withdraw(&mut self) {
-        for place in self.staged.drain(..) {
-            self.pending[place as usize] = None;
-            self.free.push(place);
+        for entry in self.staged.drain(..) {
+            self.pending[entry as usize] = None;
+            self.free.push(entry);
         }
     }
 
-    /// The place of the oldest request that the transport has not seen.
+    /// The entry of the oldest request that the transport has not seen.
     #[inline]
     pub fn next_staged(&mut self) -> Option<u32> {
         self.staged.pop_front()
     }
 
     #[inline]
-    pub fn wqe(&self, place: u32) -> &SendWqe {
-        self.slots.wqe(place as usize)
+    pub fn wqe(&self, entry: u32) -> &SendWqe {
+        self.slots.wqe(entry as usize)
     }
 
     #[inline]
-    pub fn payload(&self, place: u32) -> Payload<'_> {
-        self.slots.payload(place as usize)
+    pub fn payload(&self, entry: u32) -> Payload<'_> {
+        self.slots.payload(entry as usize)
     }
 
     #[inline]
-    pub fn complete(&mut self, qp: &mut Qp, place: u32, status: Status, job_id: u32) {
-        self.pending[place as usize] = None;
-        match qp.complete_send(self.wqe(place), status, job_id) {
-            Some(completion) => self.reported.push_back((completion, place)),
-            None => self.free.push(place),
+    pub fn complete(&mut self, qp: &mut Qp, entry: u32, status: Status, job_id: u32) {
+        self.pending[entry as usize] = None;
+        match qp.complete_send(self.wqe(entry), status, job_id) {
+            Some(completion) => self.reported.push_back((completion, entry)),
+            None => self.free.push(entry),
         }
     }
 
     /// Ends every request, in the order of posting.
     pub(super) fn flush(&mut self, qp: &mut Qp, job_id: u32) {
         self.staged.clear();
-        let pending = self.pending.iter().zip(0..).filter_map(|(&age, place)| Some((age?, place)));
+        let pending = self.pending.iter().zip(0..).filter_map(|(&age, entry)| Some((age?, entry)));
         let mut pending: Vec<_> = pending.collect();
         pending.sort_unstable();
-        for (_, place) in pending {
-            self.complete(qp, place, Status::Flushed, job_id);
+        for (_, entry) in pending {
+            self.complete(qp, entry, Status::Flushed, job_id);
         }
     }
 

@@ -15,7 +15,7 @@ use super::table::{Flow, Table};
 use crate::host::Result;
 use crate::host::clock::Time;
 use crate::transport::{Context, Path, TimerQueue};
-use crate::verbs::{AttrMask, QpAttr, QpState, Route, RuQp};
+use crate::verbs::{AttrMask, Destination, QpAttr, QpState, RuQp};
 use crate::wire::ip::{ECN_CE, Envelope};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::Mode;
@@ -135,7 +135,7 @@ impl Endpoint {
         self.qps[key].finish_stop();
     }
 
-    /// Makes every PDC let go of a QP's requests and receives.
+    /// Makes every PDC let go of a QP's requests and receives. Their ids limit how many there are.
     fn release(&mut self, qp: QpKey) {
         for (key, pdc) in &mut self.table.pdcs {
             match &mut pdc.role {
@@ -153,14 +153,14 @@ impl Endpoint {
     #[inline]
     pub fn posted(&mut self, key: QpKey, now: Time) -> u32 {
         let mut count = 0;
-        while let Some(place) = self.qps[key].sends.next_staged() {
+        while let Some(entry) = self.qps[key].sends.next_staged() {
             count += 1;
-            let Some(route) = self.qps[key].route(place) else {
+            let Some(route) = self.qps[key].route(entry) else {
                 self.qps.completed(key);
                 continue;
             };
             let pdc_key = self.initiator_for(&route, key, now);
-            let message = Message::new(key, &self.qps[key], place, &route);
+            let message = Message::new(key, &self.qps[key], entry, &route);
             let pdc = &mut self.table.pdcs[pdc_key];
             if let Role::Initiator(initiator, _) = &mut pdc.role {
                 if initiator.is_idle() {
@@ -174,7 +174,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn initiator_for(&mut self, route: &Route, qp: QpKey, now: Time) -> usize {
+    fn initiator_for(&mut self, route: &Destination, qp: QpKey, now: Time) -> usize {
         let (ru, vector, qpn) = (&self.qps[qp], route.peer.vector, route.peer.qpn);
         let flow = Flow {
             src: vector.src,

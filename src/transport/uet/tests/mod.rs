@@ -141,7 +141,7 @@ impl World {
             hop_limit: 64,
             flow_label: 0,
         };
-        Target::Job { address: RuAddress::Handle(Peer { vector, qpn }), jkey: self.key.value() }
+        Target::Job { address: RuAddress::Handle(RuPeer { vector, qpn }), jkey: self.key.value() }
     }
 
     fn post_wr(&mut self, from: usize, wr: SendWr, local: Sge) {
