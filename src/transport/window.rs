@@ -112,11 +112,13 @@ fn least_turn(size: u32) -> u32 {
     BURST.min(longest_turn(size))
 }
 
-/// Half, so that one sender fills its part while another's is read. Shorter turns are slower, since
-/// each begins with a sender whose state has left the cache.
+/// Up to half, so that one sender fills its part while another's is read. Shorter turns are slower,
+/// since each begins with a sender whose state has left the cache. It is whole bursts, because a
+/// remainder would cost a datagram and an ACK of its own.
 #[inline]
 pub fn longest_turn(size: u32) -> u32 {
-    size / 2
+    let half = size / 2;
+    if half < BURST { half } else { half - half % BURST }
 }
 
 /// One sender's part of a window. Each turn at sending is `allowance` and then `update`.
@@ -266,5 +268,16 @@ impl Drop for WindowShare {
 impl std::fmt::Debug for WindowShare {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} of {} bytes", self.charged, self.size())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_is_half_the_window_rounded_down_to_whole_bursts() {
+        let packets = |window| longest_turn(window * LARGEST_PACKET) / LARGEST_PACKET;
+        assert_eq!([4, 18, 30, 36, 59, 120].map(packets), [2, 9, 15, 15, 15, 60]);
     }
 }
