@@ -31,7 +31,7 @@ pub use job::{Job, JobAttr, JobKey, PeerAttr, RuPeer};
 pub use keys::Keys;
 pub use mr::{Mr, MrChange, MrOptions, MrSpec};
 pub use mw::{Bind, Mw, MwKind};
-pub use qp::{Qp, QpCaps, QpInit};
+pub use qp::{Origin, Qp, QpCaps, QpInit};
 pub use qp_attr::{AttrMask, QpAttr};
 pub use recv::{Srq, SrqAttr};
 pub use ru::{

@@ -71,6 +71,14 @@ enum Report {
     Event(Event),
 }
 
+/// The request that a report tells of.
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    /// Which of the QP's peers, in the transport's terms. The reports of each keep their order.
+    pub sender: u32,
+    pub psn: u32,
+}
+
 /// The send queue belongs to the transport, which flushes it when it finds the state changed.
 pub struct Qp {
     pub number: u32,
@@ -90,8 +98,8 @@ pub struct Qp {
     /// Whether the error state still has to be followed by `finish_flush`.
     flushing: bool,
     /// See `hold_reports`.
-    is_holding: bool,
-    held: Vec<Report>,
+    holding_for: Option<Origin>,
+    held: Vec<(Origin, Report)>,
     notify: Notify,
     lease: Option<NumberLease>,
     _ticket: Ticket,
@@ -113,7 +121,7 @@ impl Qp {
             _ticket: adapter.take(Resource::Qp, 1)?,
             peer: None,
             flushing: false,
-            is_holding: false,
+            holding_for: None,
             held: Vec::new(),
             spare_receives: Vec::new(),
             lease: None,
@@ -163,8 +171,8 @@ impl Qp {
     /// Keeps receive completions and events from the program until `release_reports`. It may end at
     /// once when it sees one, so the peer's ACK or NAK has to leave first. Returns whether this is new.
     #[inline]
-    pub fn hold_reports(&mut self) -> bool {
-        !std::mem::replace(&mut self.is_holding, true)
+    pub fn hold_reports(&mut self, origin: Origin) -> bool {
+        self.holding_for.replace(origin).is_none()
     }
 
     #[inline]
@@ -175,24 +183,50 @@ impl Qp {
     /// This can overrun the CQ, and so lead to the error state.
     #[inline]
     pub fn release_reports(&mut self) {
-        self.is_holding = false;
+        self.holding_for = None;
+        self.release(|_| true);
+    }
+
+    /// For when some answers are blocked: releases the reports whose own have left, and holds on.
+    #[cold]
+    pub fn release_answered(&mut self, is_answered: impl Fn(Origin) -> bool) {
+        // Flushed receives and the last event come after all that succeeded.
+        let (has_failed, mut waiting) = (self.state() == QpState::Error, Vec::new());
+        let holding_for = self.holding_for.take();
+        self.release(|origin| {
+            if waiting.iter().any(|&sender| has_failed || sender == origin.sender) {
+                return false;
+            }
+            let is_answered = is_answered(origin);
+            waiting.extend((!is_answered).then_some(origin.sender));
+            is_answered
+        });
+        self.holding_for = holding_for;
+    }
+
+    #[inline]
+    fn release(&mut self, mut may_go: impl FnMut(Origin) -> bool) {
         if !self.held.is_empty() {
             let mut held = std::mem::take(&mut self.held);
-            held.drain(..).for_each(|report| self.report(report));
+            for (_, report) in held.extract_if(.., |&mut (origin, _)| may_go(origin)) {
+                self.report(report);
+            }
+            if held.is_empty() {
+                self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
+            }
             self.held = held;
-            self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
         }
     }
 
     #[inline]
     fn report(&mut self, report: Report) {
-        match report {
-            _ if self.is_holding => {
-                if self.held.is_empty() {
-                    self.recv_cq.holders.fetch_add(1, Release);
-                }
-                self.held.push(report);
+        if let Some(origin) = self.holding_for {
+            if self.held.is_empty() {
+                self.recv_cq.holders.fetch_add(1, Release);
             }
+            return self.held.push((origin, report));
+        }
+        match report {
             Report::Event(event) => (self.notify)(event),
             Report::Receive { completion, solicited } => {
                 let number = self.recv_cq.push(completion, solicited);

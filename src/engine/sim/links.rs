@@ -145,7 +145,7 @@ impl SimLinks {
 struct Transmitter<'a> {
     links: &'a SimLinks,
     batch: Vec<(Slot, Datagram)>,
-    is_locked: bool,
+    may_be_locked: bool,
 }
 
 impl PacketSink for Transmitter<'_> {
@@ -165,7 +165,8 @@ impl PacketSink for Transmitter<'_> {
                 (!port.has_room(conditions)).then(|| port.full_since.unwrap_or(now()));
             port.full_since.map(|since| now() - since)
         });
-        if self.is_locked || full_for.is_some_and(|time| time < STOPPED) {
+        let is_locked = self.may_be_locked && random(|random| random.bool());
+        if is_locked || full_for.is_some_and(|time| time < STOPPED) {
             return Err(NotSent::Blocked);
         }
         let padding = if envelope.protocol == Protocol::Roce { roce::padding(len) } else { 0 };
@@ -207,11 +208,7 @@ impl Links for SimLinks {
 
     fn transmitter<'a>(&'a self, (): &'a mut (), _: Time, may_wait: bool) -> impl PacketSink + 'a {
         let may_be_locked = !may_wait && self.port(|port| port.has_busy_rings);
-        Transmitter {
-            links: self,
-            batch: Vec::new(),
-            is_locked: may_be_locked && random(|random| random.bool()),
-        }
+        Transmitter { links: self, batch: Vec::new(), may_be_locked }
     }
 
     fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {

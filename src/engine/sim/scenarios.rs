@@ -166,6 +166,48 @@ fn answers_are_not_lost_while_another_thread_has_the_ring() {
     });
 }
 
+/// Two peers mix sends with requests that get answers of their own, and any answer may be blocked.
+fn sends_beside_blocked_answers(kind: Kind) {
+    with_processes(RING, &Settings::default(), |[a, b, receiving]| {
+        receiving.port(|port| port.has_busy_rings = true);
+        let play = |process| {
+            let [sender, receiver] = End::pair(kind, [process, receiving]);
+            process.spawn(move || {
+                let (remote, read) =
+                    (sender.remote(64), Operation::Read { remote: sender.remote(0) });
+                let fetch =
+                    if kind == Kind::Rc { Operation::FetchAdd { remote, add: 1 } } else { read };
+                for _ in 0..20 {
+                    let operations =
+                        [(); 4].map(|()| [fetch, SEND][random(|random| random.usize(..2))]);
+                    for (id, operation) in operations.into_iter().enumerate() {
+                        (!operation.fetches()).then(|| receiver.post_receive(0, 8));
+                        sender.post(id as u64, operation, (0, 8));
+                    }
+                    for _ in operations {
+                        let completion = sender.next();
+                        assert_eq!(completion.status, Status::Success);
+                        let was_send = !operations[completion.wr_id as usize].fetches();
+                        assert!(!was_send || receiver.poll().is_some(), "the receive is late");
+                    }
+                }
+            })
+        };
+        [a, b].map(play).into_iter().for_each(scheduler::join);
+    });
+}
+
+#[test]
+fn a_blocked_rc_ack_holds_up_only_its_own_completions() {
+    for_each_seed(100, || sends_beside_blocked_answers(Kind::Rc));
+}
+
+#[test]
+fn a_blocked_ru_ack_holds_up_only_its_own_completions() {
+    for_each_seed(100, || sends_beside_blocked_answers(Kind::Ru));
+    for_each_seed(100, || sends_beside_blocked_answers(Kind::OrderedRu));
+}
+
 #[test]
 fn waiting_for_the_window_uses_up_no_retries() {
     for_each_seed(3, || {

@@ -9,7 +9,7 @@ use crate::host::settings::Limits;
 use crate::memory::Source;
 use crate::transport::{Context, NotSent, TURN, Transmit};
 use crate::verbs::exec::{self, Atomic, Range};
-use crate::verbs::{Access, Qp, Remote};
+use crate::verbs::{Access, Origin, Qp, Remote};
 use crate::wire::roce::{self, Headers, Nak, Opcode, Operation, Position, Psn, Service, Syndrome};
 use std::collections::VecDeque;
 
@@ -67,6 +67,8 @@ pub struct Responder {
     msn: u32,
     /// In PSN order. An ACK or a NAK waits behind them.
     replies: VecDeque<Queued>,
+    /// The last reply of this turn, which has acknowledged all before it.
+    replied: Option<Psn>,
     nak: Option<(Psn, Syndrome)>,
     told: Told,
     /// The latest atomics' results, since a duplicate must not execute again.
@@ -84,13 +86,13 @@ impl Responder {
         cx: &mut impl Context,
     ) {
         let psn = arrival.headers.psn;
-        qp.hold_reports();
         if self.must_reply_before(qp, arrival.headers, inbound.expected) {
             self.reply_early(qp, inbound, to, cx);
             if !qp.state().receives() {
                 return;
             }
         }
+        hold_reports(qp, psn);
         if psn == inbound.expected {
             match self.execute(qp, inbound, arrival) {
                 Ok(()) => (self.told, self.nak) = (Told::Nothing, None),
@@ -118,7 +120,6 @@ impl Responder {
             self.has_had_turn = self.transmit(qp, inbound, to, cx) == Transmit::More;
             // A later ACK that finds no room must not hold up what this one has acknowledged.
             self.release_reports(qp, cx);
-            qp.hold_reports();
         }
     }
 
@@ -250,12 +251,16 @@ impl Responder {
 
     /// Lets the program see its completions and events, if their ACK or NAK has been sent.
     #[inline]
-    pub fn release_reports(&self, qp: &mut Qp, cx: &mut impl Context) {
+    pub fn release_reports(&mut self, qp: &mut Qp, cx: &mut impl Context) {
+        let replied = self.replied.take();
         if !self.owes_ack && self.nak.is_none() {
             if qp.held_reports() > 0 {
                 cx.flush();
             }
             qp.release_reports();
+        } else if let Some(replied) = replied.filter(|_| qp.held_reports() > 0) {
+            cx.flush();
+            qp.release_answered(|origin| Psn::new(origin.psn).precedes(replied));
         }
     }
 
@@ -274,15 +279,20 @@ impl Responder {
                 return Transmit::More;
             }
             match queued.send(qp, to, cx) {
-                Ok(Some(reply)) => self.replies[0] = Queued { psn: psn + 1, reply, ..queued },
-                Ok(None) => _ = self.replies.pop_front(),
+                Ok(rest) => {
+                    self.replied = Some(psn);
+                    match rest {
+                        Some(reply) => self.replies[0] = Queued { psn: psn + 1, reply, ..queued },
+                        None => _ = self.replies.pop_front(),
+                    }
+                }
                 Err(NotSent::Failed(_)) if queued.is_duplicate => {
                     self.replies[0].reply = Reply::Refused(Nak::RemoteAccess);
                 }
                 Err(NotSent::Failed(error)) => {
                     // The region went away in the middle of the read.
                     self.replies.clear();
-                    qp.hold_reports();
+                    hold_reports(qp, psn);
                     self.refuse(qp, &mut Inbound::default(), to, psn, &error.into());
                 }
                 Err(NotSent::Blocked) => return Transmit::Blocked,
@@ -297,6 +307,11 @@ impl Responder {
         }
         Transmit::Done
     }
+}
+
+#[inline]
+fn hold_reports(qp: &mut Qp, psn: Psn) {
+    qp.hold_reports(Origin { sender: 0, psn: psn.get() });
 }
 
 fn response(operation: Operation, to: &Connection, psn: Psn, msn: u32) -> Headers {

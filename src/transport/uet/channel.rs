@@ -103,8 +103,10 @@ pub struct Channel {
     pub owes_ack: bool,
     /// What the next ACK names.
     owed: Option<(Cause, Ses)>,
-    /// ACKs that no later one can stand in for, and that the link had no room for.
+    /// ACKs that no later one can stand in for, and that the link had no room for. Others wait behind them.
     unsent: Vec<(Cause, Ses)>,
+    /// The cumulative PSN of the last ACK.
+    sent_cack: Psn,
     /// Whether ACKs ask the initiator to close the PDC.
     pub wants_close: bool,
     /// When the peer was last heard, or the silence began to matter.
@@ -123,6 +125,7 @@ impl Channel {
             owes_ack: false,
             owed: None,
             unsent: Vec::new(),
+            sent_cack: start - 1,
             wants_close: false,
             heard_at: now,
         }
@@ -327,21 +330,32 @@ impl Channel {
         let _ = self.send_ack(&cause, &response, io);
     }
 
+    /// Whether the peer has been sent all the answer that a packet needs.
+    pub fn has_answered(&self, psn: Psn) -> bool {
+        let is_unsent = || self.unsent.iter().any(|(cause, _)| cause.psn == psn);
+        !self.owes_ack
+            || !psn.is_after(self.sent_cack)
+            || !(self.inbound.is_unreported(psn) || is_unsent())
+    }
+
     #[inline]
     pub fn send_owed_ack(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
+        if !self.unsent.is_empty() {
+            self.send_unsent_acks(io)?;
+        }
         if let Some((cause, response)) = self.owed {
             self.send_ack(&cause, &response, io).inspect_err(|_| self.owes_ack = true)?;
         }
-        if self.unsent.is_empty() { Ok(()) } else { self.send_unsent_acks(io) }
+        Ok(())
     }
 
     #[cold]
     fn send_unsent_acks(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
         let mut unsent = std::mem::take(&mut self.unsent);
-        unsent.retain(|(cause, response)| self.send_ack(cause, response, io).is_err());
-        self.owes_ack = !unsent.is_empty();
-        if self.owes_ack {
-            self.unsent = unsent;
+        let is_blocked =
+            |(cause, response): &(Cause, Ses)| self.send_ack(cause, response, io).is_err();
+        if let Some(sent) = unsent.iter().position(is_blocked) {
+            (self.unsent, self.owes_ack) = (unsent.split_off(sent), true);
             return Err(Blocked);
         }
         Ok(())
@@ -356,7 +370,8 @@ impl Channel {
     }
 
     fn send_own_ack(&mut self, cause: Cause, response: Ses, io: &mut Io<impl Context>) {
-        if self.send_ack(&cause, &response, io).is_err() && self.unsent.len() < WINDOW as usize {
+        let has_left = self.unsent.is_empty() && self.send_ack(&cause, &response, io).is_ok();
+        if !has_left && self.unsent.len() < WINDOW as usize {
             self.unsent.push((cause, response));
             self.owes_ack = true;
         }
@@ -383,6 +398,7 @@ impl Channel {
         let path = self.path_with(cause.entropy);
         io.cx.send_bytes(&path, &header, data.into()).map_err(|_| Blocked)?;
         self.inbound.reported();
+        self.sent_cack = ack.cack_psn;
         (self.owed, self.owes_ack) = (None, !self.unsent.is_empty());
         Ok(())
     }

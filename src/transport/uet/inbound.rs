@@ -135,6 +135,11 @@ impl Inbound {
         })
     }
 
+    pub fn is_unreported(&self, psn: Psn) -> bool {
+        let covers = |it: &Unreported| !it.lowest.is_after(psn) && !psn.is_after(it.highest);
+        self.unreported.as_ref().is_some_and(covers)
+    }
+
     pub fn has_coalesced_enough(&self, asked: bool) -> bool {
         self.unreported.as_ref().is_some_and(|unreported| {
             unreported.count >= MAX_COALESCED || (asked && unreported.bytes >= MAX_COALESCED_BYTES)

@@ -180,14 +180,6 @@ impl Pdc {
         }
     }
 
-    /// Whether its ACKs may stand for completions. The first, which may have to wait for a new ring,
-    /// stands for the opening alone.
-    pub fn has_taken_messages(&self) -> bool {
-        let Channel { inbound, start, .. } = &self.channel;
-        matches!(self.role, Role::Target(_))
-            && (inbound.expected() != *start + 1 || inbound.has_gap())
-    }
-
     /// Takes a turn at sending, and says whether it needs another.
     #[inline]
     pub fn transmit(&mut self, io: &mut Io<impl Context>) -> Result<bool, Blocked> {

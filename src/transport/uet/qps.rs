@@ -1,6 +1,6 @@
 //! An endpoint's queue pairs, by key and by the number that requests give.
 
-use crate::verbs::{QpState, RuNumber, RuQp};
+use crate::verbs::{Origin, QpState, RuNumber, RuQp};
 use crate::wire::uet::ses::ReturnCode;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -17,12 +17,14 @@ pub struct Qps {
     pub overrun: Vec<QpKey>,
     /// QPs that hold their completions until the ACKs have left.
     holding: Vec<QpKey>,
+    /// The request at hand, with the key of its PDC as the sender.
+    pub origin: Origin,
 }
 
 impl Qps {
     pub fn new(pid_on_fep: u16) -> Self {
-        let (all, by_number, overrun, holding) = Default::default();
-        Self { all, by_number, pid_on_fep, overrun, holding }
+        let (all, by_number, overrun, holding, origin) = Default::default();
+        Self { all, by_number, pid_on_fep, overrun, holding, origin }
     }
 
     pub fn insert(&mut self, qp: RuQp) -> QpKey {
@@ -68,7 +70,8 @@ impl Qps {
 
     #[inline]
     pub fn hold_reports(&mut self, key: QpKey) {
-        if self[key].qp.hold_reports() {
+        let origin = self.origin;
+        if self[key].qp.hold_reports(origin) {
             self.holding.push(key);
         }
     }
@@ -82,6 +85,13 @@ impl Qps {
     pub fn release_reports(&mut self) {
         while let Some(key) = self.holding.pop() {
             self[key].qp.release_reports();
+            self.completed(key);
+        }
+    }
+
+    pub fn release_answered(&mut self, is_answered: impl Fn(Origin) -> bool) {
+        for key in self.holding.clone() {
+            self[key].qp.release_answered(&is_answered);
             self.completed(key);
         }
     }

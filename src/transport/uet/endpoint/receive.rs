@@ -10,6 +10,7 @@ use crate::transport::uet::placement::{Refusal, response};
 use crate::transport::uet::target::Target;
 use crate::transport::uet::{Io, WINDOW};
 use crate::transport::{Context, Handled, Packet};
+use crate::verbs::Origin;
 use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode};
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use crate::wire::uet::{self, Pds, Ses};
@@ -56,7 +57,10 @@ impl Endpoint {
             let pdc = &mut self.table.pdcs[key];
             enlist(&mut self.ready, key, pdc);
             match &pds {
-                Pds::Request(request) => pdc.on_request(request, &arrival, &mut io)?,
+                Pds::Request(request) => {
+                    io.qps.origin = Origin { sender: key as u32, psn: request.psn.0 };
+                    pdc.on_request(request, &arrival, &mut io)?;
+                }
                 Pds::Ack(ack) => pdc.on_ack(ack, &arrival, &mut io),
                 Pds::Nack(nack) => pdc.on_nack(nack, &arrival, &mut io),
                 Pds::Control(control) => pdc.on_control(control, &arrival, &mut io)?,

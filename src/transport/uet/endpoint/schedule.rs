@@ -7,8 +7,9 @@ use crate::host::tuning::PDC_RECLAIM;
 use crate::transport::uet::Io;
 use crate::transport::uet::pdc::{self, Pdc, Role};
 use crate::transport::{Context, Handled, Packet, TURN, Transmit, Transport};
-use crate::verbs::QpState;
+use crate::verbs::{Origin, QpState};
 use crate::wire::ip::Envelope;
+use crate::wire::uet::Psn;
 
 impl Transport for Endpoint {
     #[inline]
@@ -78,10 +79,10 @@ impl Transport for Endpoint {
 }
 
 impl Endpoint {
-    /// Once all have left, the program gets the completions that they stand for.
+    /// The program gets the completions that they stand for, once they have left.
     #[inline]
     fn send_acks(&mut self, now: Time, cx: &mut impl Context) -> Transmit {
-        let (mut outcome, mut must_hold) = (Transmit::Done, false);
+        let mut outcome = Transmit::Done;
         for &key in &self.ready {
             let pdc = &mut self.table.pdcs[key];
             if pdc.channel.owes_ack
@@ -89,14 +90,18 @@ impl Endpoint {
             {
                 block(&mut self.blocked, key, pdc);
                 outcome = Transmit::Blocked;
-                must_hold |= pdc.has_taken_messages();
             }
         }
-        if !must_hold {
-            if self.qps.held_reports() > 0 {
-                cx.flush();
-            }
+        if self.qps.held_reports() > 0 {
+            cx.flush();
+        }
+        if outcome == Transmit::Done {
             self.qps.release_reports();
+        } else {
+            self.qps.release_answered(|Origin { sender, psn }| {
+                let pdc = self.table.pdcs.get(sender as usize);
+                pdc.is_none_or(|pdc| pdc.channel.has_answered(Psn(psn)))
+            });
         }
         outcome
     }
