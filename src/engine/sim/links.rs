@@ -1,4 +1,4 @@
-//! Simulated links: rings that refuse a packet when they are full, or sockets that drop it.
+//! Simulated links: a full socket drops a packet, and a full ring refuses it until it has long gone unread.
 
 use super::scheduler::{self, ThreadId, now, point, random};
 use crate::host::Result;
@@ -50,7 +50,7 @@ pub struct Port {
     probed_at: Option<Time>,
     pub is_dead: bool,
     is_down: bool,
-    /// How often the progress thread has watched and napped, and how many packets found the queue full.
+    /// How often the progress thread has watched and napped, and how many packets a full queue dropped.
     pub wake_ups: u64,
     pub naps: u64,
     pub overflows: u64,
@@ -173,7 +173,10 @@ impl PacketSink for Transmitter<'_> {
         let mut bytes = header.to_vec();
         bytes.resize(header.len() + len + padding, 0);
         fill(bytes[header.len()..][..len].as_mut().into()).map_err(NotSent::Failed)?;
-        self.batch.extend(full_for.is_none().then_some((slot, Datagram { envelope, bytes })));
+        match full_for {
+            None => self.batch.push((slot, Datagram { envelope, bytes })),
+            Some(_) => network(|network| network.ports[usize::from(slot.number())].overflows += 1),
+        }
         Ok(())
     }
 
