@@ -100,6 +100,8 @@ pub struct Qp {
     /// See `hold_reports`.
     holding_for: Option<Origin>,
     held: Vec<(Origin, Report)>,
+    /// Storage for `release_answered`: the senders that have a report without an answer.
+    waiting: Vec<u32>,
     notify: Notify,
     lease: Option<NumberLease>,
     _ticket: Ticket,
@@ -123,6 +125,7 @@ impl Qp {
             flushing: false,
             holding_for: None,
             held: Vec::new(),
+            waiting: Vec::new(),
             spare_receives: Vec::new(),
             lease: None,
             number: 0,
@@ -191,8 +194,9 @@ impl Qp {
     #[cold]
     pub fn release_answered(&mut self, is_answered: impl Fn(Origin) -> bool) {
         // Flushed receives and the last event come after all that succeeded.
-        let (has_failed, mut waiting) = (self.state() == QpState::Error, Vec::new());
-        let holding_for = self.holding_for.take();
+        let has_failed = self.state() == QpState::Error;
+        let (holding_for, mut waiting) =
+            (self.holding_for.take(), std::mem::take(&mut self.waiting));
         self.release(|origin| {
             if waiting.iter().any(|&sender| has_failed || sender == origin.sender) {
                 return false;
@@ -201,7 +205,8 @@ impl Qp {
             waiting.extend((!is_answered).then_some(origin.sender));
             is_answered
         });
-        self.holding_for = holding_for;
+        waiting.clear();
+        (self.holding_for, self.waiting) = (holding_for, waiting);
     }
 
     #[inline]

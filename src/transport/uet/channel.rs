@@ -141,6 +141,11 @@ impl Channel {
         (self.remote_id, self.path.slot) = (Some(remote_id), Some(slot_of(remote_id)));
     }
 
+    pub fn trim(&mut self) {
+        self.inbound.trim();
+        self.unsent.shrink_to_fit();
+    }
+
     fn ids(&self) -> (u16, u16) {
         (self.local_id, self.remote_id.unwrap_or(0))
     }
@@ -352,13 +357,16 @@ impl Channel {
     #[cold]
     fn send_unsent_acks(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
         let mut unsent = std::mem::take(&mut self.unsent);
-        let is_blocked =
-            |(cause, response): &(Cause, Ses)| self.send_ack(cause, response, io).is_err();
-        if let Some(sent) = unsent.iter().position(is_blocked) {
-            (self.unsent, self.owes_ack) = (unsent.split_off(sent), true);
-            return Err(Blocked);
+        let has_left =
+            |(cause, response): &&(Cause, Ses)| self.send_ack(cause, response, io).is_ok();
+        let sent = unsent.iter().take_while(has_left).count();
+        unsent.drain(..sent);
+        self.unsent = unsent;
+        if self.unsent.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        self.owes_ack = true;
+        Err(Blocked)
     }
 
     /// Sends the response of a packet that has arrived, or a default one if it was not kept.

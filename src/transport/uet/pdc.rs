@@ -265,11 +265,12 @@ impl Pdc {
             Role::Initiator(initiator, _) => {
                 initiator.clear(channel, true, io.cx);
                 initiator.trim();
+                channel.trim();
                 self.trimmed_at = io.now;
             }
             Role::Target(target) if target.is_idle() && silence < PDC_FORGET => {
                 target.trim();
-                channel.inbound.trim();
+                channel.trim();
                 self.trimmed_at = io.now;
             }
             Role::Target(target) if target.is_idle() => {

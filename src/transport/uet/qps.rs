@@ -90,7 +90,8 @@ impl Qps {
     }
 
     pub fn release_answered(&mut self, is_answered: impl Fn(Origin) -> bool) {
-        for key in self.holding.clone() {
+        for index in 0..self.holding.len() {
+            let key = self.holding[index];
             self[key].qp.release_answered(&is_answered);
             self.completed(key);
         }
