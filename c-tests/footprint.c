@@ -1,4 +1,5 @@
 /* What the device takes of the process: descriptors, threads, memory and time. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -149,7 +150,7 @@ TEST(an_idle_queue_pair_is_small)
 	}
 }
 
-/* Run under valgrind, which counts the allocations. */
+/* Run under valgrind, whose trace of allocations lands between the lines that this prints. */
 TEST(steady_traffic)
 {
 	/* It takes 20 s there with a core to itself. */
@@ -157,10 +158,15 @@ TEST(steady_traffic)
 	FOR_EACH(type, ALL_TYPES) {
 		struct pair pair = pair_of(*type);
 		size_t length = *type == IBV_QPT_UD ? 8 : 10000;
-		for (int round = 0; round < 500; round++)
+		for (int round = 0; round < 500; round++) {
+			/* By now each length has gone once, and the links and PDCs are open. */
+			if (round == 2)
+				fputs("steady traffic begins\n", stderr);
 			FOR_EACH(opcode, DATA_OPCODES)
 				if (supports(*type, *opcode))
 					transfer(pair, *opcode, round % 2 ? 8 : length);
+		}
+		fputs("steady traffic ends\n", stderr);
 	}
 }
 

@@ -148,18 +148,21 @@ fn another_user_cannot_pose_as_a_remote_host() {
 }
 
 fn packets_allocate_nothing(link: Link) {
-    let command = Host::new(link).ferrule("valgrind --fair-sched=yes --leak-check=no");
+    let command =
+        Host::new(link).ferrule("valgrind --fair-sched=yes --leak-check=no --trace-malloc=yes");
     let command = command.arg(c_program("verbs-tests")).arg("footprint.steady_traffic");
     let finished = command.time_limit(TIME_LIMIT).run();
     finished.counters.assert_only(link);
-    let count = |line: &str| {
-        let count = line.split_once("total heap usage: ")?.1.split_once(' ')?.0;
-        count.replace(',', "").parse::<u64>().ok()
-    };
-    // The case's own process is the one that allocates most.
-    let allocations = finished.stderr.lines().filter_map(count).max();
-    // Opening the device and making the objects takes some 3,000.
-    assert!(allocations.is_some_and(|count| count < 4000), "{finished}");
+    let count = |trace: &str| trace.matches("alloc(").count() + trace.matches("memalign(").count();
+    assert!(count(&finished.stderr) > 1000, "the trace lacks even the set-up: {finished}");
+    let rests = finished.stderr.split("steady traffic begins").skip(1);
+    let traces: Vec<_> =
+        rests.map(|rest| rest.split_once("steady traffic ends").unwrap().0).collect();
+    assert_eq!(traces.len(), 4, "one for each type of QP");
+    for trace in traces {
+        // A buffer may still grow, or a timer fire. One allocation in each round would make 498.
+        assert!(count(trace) < 200, "{trace}");
+    }
     assert!(finished.counters["tx_packets"] > 30_000, "{finished}");
 }
 on_each_link!(packets_allocate_nothing);
