@@ -3,7 +3,7 @@
 use super::for_each_seed;
 use super::links::Conditions;
 use super::process::{DEPTH, End, Kind, MEMORY, RETRIES, with_processes};
-use super::scheduler::{self, Preemption, now, random};
+use super::scheduler::{self, Preemption, now, one_of, random};
 use crate::host::counters::Counter;
 use crate::host::settings::Settings;
 use crate::host::tuning::{NAP, RU_GIVE_UP};
@@ -36,7 +36,7 @@ fn any_link() -> Conditions {
 }
 
 fn any_reliable_kind() -> Kind {
-    [Kind::Rc, Kind::Ru, Kind::OrderedRu][random(|random| random.usize(..3))]
+    one_of(&[Kind::Rc, Kind::Ru, Kind::OrderedRu])
 }
 
 /// Both ends poll without a pause, for `count` messages each way.
@@ -178,8 +178,7 @@ fn sends_beside_blocked_answers(kind: Kind) {
                 let fetch =
                     if kind == Kind::Rc { Operation::FetchAdd { remote, add: 1 } } else { read };
                 for _ in 0..20 {
-                    let operations =
-                        [(); 4].map(|()| [fetch, SEND][random(|random| random.usize(..2))]);
+                    let operations = [(); 4].map(|()| one_of(&[fetch, SEND]));
                     for (id, operation) in operations.into_iter().enumerate() {
                         (!operation.fetches()).then(|| receiver.post_receive(0, 8));
                         sender.post(id as u64, operation, (0, 8));

@@ -174,6 +174,10 @@ pub fn random<T>(draw: impl FnOnce(&mut fastrand::Rng) -> T) -> T {
     with(|it| draw(&mut it.random))
 }
 
+pub fn one_of<T: Copy>(choices: &[T]) -> T {
+    choices[random(|random| random.usize(..choices.len()))]
+}
+
 pub fn set_preemption(preemption: Option<Preemption>) {
     with(|it| it.preemption = preemption);
 }

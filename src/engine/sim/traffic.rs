@@ -5,7 +5,7 @@
 
 use super::links::Conditions;
 use super::process::{End, Kind, MEMORY, MTU, Process, with_processes};
-use super::scheduler::{self, Preemption, now, random};
+use super::scheduler::{self, Preemption, now, one_of, random};
 use crate::host::settings::Settings;
 use crate::verbs::{Completion, CompletionOpcode, Operation, Status};
 use std::cell::Cell;
@@ -34,10 +34,6 @@ struct Stream {
     requests: Vec<Request>,
     /// The responder's process is killed as soon as it has seen this many receives.
     fatal_receive: Option<usize>,
-}
-
-fn one_of<T: Copy>(choices: &[T]) -> T {
-    choices[random(|random| random.usize(..choices.len()))]
 }
 
 fn one_in(count: u32) -> bool {
