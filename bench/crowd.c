@@ -1,16 +1,17 @@
 /* What a message costs when many other queue pairs and regions exist.
  *
- *   ferrule run --netdev lo -- crowd rc|ru COUNT
+ *   ferrule run --netdev lo -- crowd rc|ru COUNT SENDS
  *
- * Makes COUNT queue pairs with a region each, and has each send to itself once. Then times 8-byte
- * sends on the middle one, from the post to both completions, and prints the mean in microseconds.
+ * Makes COUNT queue pairs with a region each, and has each send to itself once. Then times
+ * SENDS 8-byte sends on the middle one, from the post to both completions, and prints the mean in
+ * microseconds.
  */
 #include <string.h>
 
 #include "common.h"
 
 /* A PD has 4096 resource indices for RU. */
-enum { MESSAGES = 200000, QPS_PER_PD = 4000 };
+enum { QPS_PER_PD = 4000 };
 
 struct member {
 	struct ibv_qp *qp;
@@ -75,9 +76,9 @@ static void send_to_itself(struct member *member)
 
 int main(int argc, char **argv)
 {
-	need(argc == 3 && atoi(argv[2]) > 0, "reading rc|ru COUNT");
+	need(argc == 4 && atoi(argv[2]) > 0 && atoi(argv[3]) > 0, "reading rc|ru COUNT SENDS");
 
-	int count = atoi(argv[2]);
+	int count = atoi(argv[2]), sends = atoi(argv[3]);
 	struct member *members = calloc(count, sizeof(*members));
 	struct ibv_job_attr table = {
 		.comp_mask = IBV_JOB_ATTR_ID | IBV_JOB_ATTR_MAX_ADDR_ENTRIES,
@@ -103,8 +104,8 @@ int main(int argc, char **argv)
 
 	double start = seconds();
 
-	for (int i = 0; i < MESSAGES; i++)
+	for (int i = 0; i < sends; i++)
 		send_to_itself(&members[count / 2]);
-	printf("%.4f\n", (seconds() - start) / MESSAGES * 1e6);
+	printf("%.4f\n", (seconds() - start) / sends * 1e6);
 	return 0;
 }

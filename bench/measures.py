@@ -170,7 +170,7 @@ class Tools:
         return last_row(run(self.launcher(LOOPBACK[0], link, options) + command))[0]
 
     def in_crowd(self, link: str, kind: str, count: int) -> float:
-        command = [str(self.folder / "crowd"), kind, str(count)]
+        command = [str(self.folder / "crowd"), kind, str(count), "200000"]
         return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
 
     def unpinned(self, link: str, program: str, argument: int) -> float:

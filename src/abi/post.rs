@@ -6,11 +6,12 @@ use super::qp::QueuePair;
 use super::srq::SharedQueue;
 use super::sys::*;
 use super::{entry, mw};
+use crate::engine::SendBatch;
 use crate::host::settings::Limits;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::Source;
 use crate::verbs::{
-    Data, MwKind, Operation, QpType, Remote, RuAddress, SendFlags, SendWr, Sge, Target,
+    Data, MwKind, Operation, Qp, QpType, Remote, RuAddress, SendFlags, SendWr, Sge, Srq, Target,
 };
 use arrayvec::ArrayVec;
 use std::ffi::c_int;
@@ -31,6 +32,14 @@ impl From<&ibv_sge64> for Sge {
     fn from(sge: &ibv_sge64) -> Self {
         Self { address: sge.addr, len: sge.length, key: sge.lkey64 }
     }
+}
+
+/// # Safety
+/// `array` is null or has `count` entries.
+#[inline(always)]
+unsafe fn only_entry<'a, C>(array: *const C, count: c_int) -> Option<&'a C> {
+    // SAFETY: the caller's promise.
+    if count == 1 { unsafe { array.as_ref() } } else { None }
 }
 
 /// Appends a C array to an empty list. The list is the caller's, so that it is never moved.
@@ -80,7 +89,7 @@ pub unsafe fn ru_address(ah: *mut ibv_ah_ex, index: u32) -> Result<RuAddress> {
 
 /// # Safety
 /// The verb's contract, by which the opcode and the QP's type select the members of the unions.
-#[inline]
+#[inline(always)]
 unsafe fn request(wr: &ibv_send_wr, kind: QpType) -> Result<SendWr> {
     // SAFETY: the caller's promise.
     unsafe {
@@ -144,12 +153,38 @@ unsafe fn request(wr: &ibv_send_wr, kind: QpType) -> Result<SendWr> {
 
 /// # Safety
 /// The verb's contract, by which the data of an inline request is readable.
-#[inline]
-unsafe fn post_one(
-    wr: &ibv_send_wr,
-    kind: QpType,
-    post: impl FnOnce(&SendWr, Data<'_>) -> Result<()>,
-) -> Result<()> {
+#[inline(always)]
+unsafe fn post_one(wr: &ibv_send_wr, kind: QpType, batch: &mut SendBatch<'_>) -> Result<()> {
+    const NOT_PLAIN: u32 = SendFlags::SGE64.union(SendFlags::INLINE).bits();
+    // SAFETY: the caller's promise.
+    unsafe {
+        if wr.send_flags & NOT_PLAIN == 0
+            && let Some(sge) = only_entry(wr.__bindgen_anon_1.sg_list, wr.num_sge)
+        {
+            // Each arm is compiled for its own opcode and type.
+            macro_rules! try_post {
+                ($kind:ident) => {
+                    batch.try_post(&request(wr, QpType::$kind)?, sge.into())
+                };
+            }
+            let is_posted = match (kind, wr.opcode) {
+                (QpType::Rc, IBV_WR_SEND) => try_post!(Rc),
+                (QpType::Rc, IBV_WR_RDMA_WRITE) => try_post!(Rc),
+                (QpType::Ru, IBV_WR_SEND | IBV_WR_RDMA_WRITE) => try_post!(Ru),
+                _ => false,
+            };
+            if is_posted {
+                return Ok(());
+            }
+        }
+        post_any(wr, kind, batch)
+    }
+}
+
+/// # Safety
+/// As for `post_one`.
+#[inline(never)]
+unsafe fn post_any(wr: &ibv_send_wr, kind: QpType, batch: &mut SendBatch<'_>) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         let request = request(wr, kind)?;
@@ -167,7 +202,7 @@ unsafe fn post_one(
         } else {
             Data::Sges(&sges)
         };
-        post(&request, data)
+        batch.post(&request, data)
     }
 }
 
@@ -182,7 +217,13 @@ unsafe fn post_list<W>(
     bad_wr: *mut *mut W,
     post: impl FnOnce(&mut *mut W) -> Result<()>,
 ) -> c_int {
-    let Err(errno) = entry::fast(verb, || post(&mut wr)) else { return 0 };
+    let Err(errno) = entry::fast(
+        verb,
+        #[inline(always)]
+        || post(&mut wr),
+    ) else {
+        return 0;
+    };
     if !bad_wr.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad_wr.write(wr) };
@@ -197,26 +238,47 @@ pub unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the verb's contract.
     unsafe {
-        post_list("ibv_post_send", wr, bad_wr, |cursor| {
-            let pair = QueuePair::usable(qp)?;
-            pair.qp.post_send(|batch| {
-                while let Some(wr) = cursor.as_ref() {
-                    post_one(wr, pair.kind, |request, data| batch.post(request, data))?;
-                    *cursor = wr.next;
-                }
-                Ok(())
-            })
-        })
+        post_list(
+            "ibv_post_send",
+            wr,
+            bad_wr,
+            #[inline(always)]
+            |cursor| {
+                let pair = QueuePair::usable(qp)?;
+                pair.qp.post_send(
+                    #[inline(always)]
+                    |batch| {
+                        while let Some(wr) = cursor.as_ref() {
+                            post_one(wr, pair.kind, batch)?;
+                            *cursor = wr.next;
+                        }
+                        Ok(())
+                    },
+                )
+            },
+        )
     }
 }
 
-/// Passes each receive of a list of either width to `post`.
+/// Posts each receive of a list of either width, with `try_post` if it can.
 macro_rules! each_receive {
-    ($cursor:ident, $post:expr) => {{
-        while let Some(wr) = $cursor.as_ref() {
+    ($cursor:ident, $queue:ident: $type:ty, $try_post:ident, $post:ident) => {{
+        #[inline(never)]
+        unsafe fn post<C>(queue: $type, wr_id: u64, array: *const C, count: c_int) -> Result<()>
+        where
+            for<'a> &'a C: Into<Sge>,
+        {
             let mut sges = List::<Sge>::new();
-            convert(wr.sg_list, wr.num_sge.into(), &mut sges, |sge| sge.into())?;
-            $post(wr.wr_id, &sges)?;
+            // SAFETY: the verb's contract.
+            unsafe { convert(array, count.into(), &mut sges, |sge| sge.into()) }?;
+            queue.$post(wr_id, &sges)
+        }
+
+        while let Some(wr) = $cursor.as_ref() {
+            match only_entry(wr.sg_list, wr.num_sge) {
+                Some(sge) if $queue.$try_post(wr.wr_id, sge.into()) => {}
+                _ => post($queue, wr.wr_id, wr.sg_list, wr.num_sge)?,
+            }
             *$cursor = wr.next;
         }
         Ok(())
@@ -230,10 +292,19 @@ pub unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: the verb's contract.
     unsafe {
-        post_list("ibv_post_recv", wr, bad_wr, |cursor| {
-            let pair = QueuePair::usable(qp)?;
-            pair.qp.post_receive(|qp| each_receive!(cursor, |id, sges| qp.post_receive(id, sges)))
-        })
+        post_list(
+            "ibv_post_recv",
+            wr,
+            bad_wr,
+            #[inline(always)]
+            |cursor| {
+                let pair = QueuePair::usable(qp)?;
+                pair.qp.post_receive(
+                    #[inline(always)]
+                    |qp| each_receive!(cursor, qp: &mut Qp, try_post_receive, post_receive),
+                )
+            },
+        )
     }
 }
 
@@ -247,7 +318,9 @@ pub unsafe extern "C" fn ibv_post_recv64(
     unsafe {
         post_list("ibv_post_recv64", wr, bad_wr, |cursor| {
             let pair = QueuePair::of(qp)?;
-            pair.qp.post_receive(|qp| each_receive!(cursor, |id, sges| qp.post_receive(id, sges)))
+            pair.qp.post_receive(
+                |qp| each_receive!(cursor, qp: &mut Qp, try_post_receive, post_receive),
+            )
         })
     }
 }
@@ -261,7 +334,7 @@ pub unsafe extern "C" fn post_srq_recv(
     unsafe {
         post_list("ibv_post_srq_recv", wr, bad_wr, |cursor| {
             let srq = &SharedQueue::usable(srq)?.srq;
-            each_receive!(cursor, |id, sges| srq.post(id, sges))
+            each_receive!(cursor, srq: &Srq, try_post, post)
         })
     }
 }

@@ -3,10 +3,12 @@
 use super::endpoint::EndpointId;
 use crate::host::clock::Time;
 use crate::host::tuning::DESCHEDULED;
-use crate::transport::{Handled, Packet};
+use crate::memory::Lender;
+use crate::transport::{Form, Handled, Packet};
 use crate::wire::ip::Envelope;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// For one endpoint, more than a peer's window; and for all. A packet counts for at least `LEAST`.
 const MAX_BYTES_EACH: usize = 2 << 20;
@@ -29,10 +31,18 @@ struct Entry {
     queue: Queue,
 }
 
+/// A [`Packet`] without its bytes.
+struct Kept {
+    envelope: Envelope,
+    was_relayed: bool,
+    form: Form,
+    lender: Option<Arc<Lender>>,
+    len: usize,
+}
+
 #[derive(Default)]
 struct Queue {
-    /// Each with whether it was relayed, and its length.
-    packets: VecDeque<(Envelope, bool, usize)>,
+    packets: VecDeque<Kept>,
     /// Their bytes end to end, from `start` on.
     bytes: Vec<u8>,
     start: usize,
@@ -47,9 +57,13 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    #[inline]
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     pub fn reason(&self, id: EndpointId) -> Option<Reason> {
-        if self.entries.is_empty() { None } else { self.entries.get(&id).map(|entry| entry.reason) }
+        self.entries.get(&id).map(|entry| entry.reason)
     }
 
     pub fn ids(&self) -> Vec<EndpointId> {
@@ -98,7 +112,8 @@ impl Backlog {
         packet.bytes.read_start(&mut queue.bytes[end..]);
         // The endpoint was chosen by these, and a peer may since have changed its ring.
         queue.bytes[end..][..packet.head.len()].copy_from_slice(packet.head);
-        queue.packets.push_back((packet.envelope, packet.was_relayed, len));
+        let Packet { envelope, was_relayed, form, lender, .. } = *packet;
+        queue.packets.push_back(Kept { envelope, was_relayed, form, lender: lender.cloned(), len });
         (queue.charged, self.charged) = (queue.charged + charge, self.charged + charge);
         true
     }
@@ -112,9 +127,11 @@ impl Backlog {
         mut deliver: impl FnMut(&Packet<'_>) -> Handled,
     ) -> bool {
         let Some(Entry { queue, since, .. }) = self.entries.get_mut(&id) else { return true };
-        while let Some(&(envelope, was_relayed, len)) = queue.packets.front() {
-            let packet =
-                Packet { was_relayed, ..Packet::new(envelope, &queue.bytes[queue.start..][..len]) };
+        while let Some(&Kept { envelope, was_relayed, form, ref lender, len }) =
+            queue.packets.front()
+        {
+            let (lender, bytes) = (lender.as_ref(), &queue.bytes[queue.start..][..len]);
+            let packet = Packet { was_relayed, form, lender, ..Packet::new(envelope, bytes) };
             if deliver(&packet) == Handled::Later {
                 return false;
             }

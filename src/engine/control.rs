@@ -86,7 +86,7 @@ impl Engine<Host> {
     }
 
     fn describe(&self) -> Value {
-        let ids: Vec<_> = self.worker.lock().endpoints.keys().copied().collect();
+        let ids: Vec<_> = self.worker.lock().endpoints.iter().map(|(id, _)| id).collect();
         let mut qps = Vec::new();
         for id in ids {
             // A QP with a stalled thread inside is left out.

@@ -7,13 +7,15 @@ use crate::host::counters::Counter;
 use crate::host::sync::Mutex;
 use crate::host::sync::atomic::Ordering::Relaxed;
 use crate::host::tuning::{self, COALESCE};
-use crate::link::Links;
+use crate::link::{Links, ShortReader};
 use crate::memory::Dest;
 use crate::transport::{
-    Context, Handled, NotSent, Packet, PacketSink, Path, Peer, Process, Transmit, Transport,
+    Context, Form, Handled, NotSent, Packet, PacketSink, Path, Peer, Process, ShortWriter,
+    Transmit, Transport,
 };
 use crate::verbs::{self, RuNumber};
 use crate::wire::Slot;
+use crate::wire::local;
 use crate::wire::roce::Qpn;
 use std::any::Any;
 use std::net::IpAddr;
@@ -37,6 +39,7 @@ impl EndpointId {
     const CM: usize = Self::FIRST_RU + RuNumber::PIDS as usize;
     pub const COUNT: usize = Self::CM + 2;
 
+    #[inline(always)]
     pub fn index(self) -> usize {
         match self {
             Self::Qp(number) => (number % Qpn::PER_SLOT) as usize,
@@ -44,6 +47,21 @@ impl EndpointId {
             Self::Cm => Self::CM,
             Self::Stray => Self::CM + 1,
         }
+    }
+
+    /// Of a descriptor's [`local::addressee`].
+    pub fn of_descriptor(addressee: u32) -> Self {
+        if addressee < local::RU {
+            Self::Qp(addressee)
+        } else {
+            Self::Ru(addressee as u16 % RuNumber::PIDS)
+        }
+    }
+
+    /// The index of that, or of some other endpoint if the addressee is malformed.
+    #[inline(always)]
+    pub fn index_of_descriptor(addressee: u32) -> usize {
+        (addressee % Qpn::PER_SLOT) as usize + (addressee / local::RU) as usize * Self::FIRST_RU
     }
 
     pub fn from_index(index: usize, slot: Slot) -> Self {
@@ -56,6 +74,7 @@ impl EndpointId {
     }
 }
 
+type Reader<'a, P> = <<P as Platform>::Links as Links>::ShortReader<'a>;
 pub type Shared<T, P> = Arc<Mutex<Endpoint<T, P>>>;
 
 pub struct Endpoint<T, P: Platform> {
@@ -120,35 +139,65 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
     }
 
     /// Lets `post` add requests and count them. They leave now, or wait a moment for more.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, engine: &Engine<P>, post: impl FnOnce(&mut T, Time) -> u32) {
         let now = self.coalescer.batch_time().unwrap_or_else(|| engine.platform.now());
         match self.coalescer.posted(post(&mut self.transport, now), now) {
             Verdict::Wait => {}
             Verdict::StartWaiting => engine.schedule(self.id, now + COALESCE),
             Verdict::Send { quick_posts } => {
-                let now =
+                let mut now =
                     if self.coalescer.batch_time().is_some() { engine.platform.now() } else { now };
-                self.transmit(engine, now);
+                if !(engine.links.allows_short() && self.transmit_short(engine, now)) {
+                    self.transmit(engine, now);
+                    now = engine.platform.now();
+                }
                 if engine.wait.expects_event() {
                     // No poll will come to notice an unread packet.
                     engine.links.wake_napping_peers();
                 }
-                self.coalescer.sent(quick_posts, engine.platform.now());
+                self.coalescer.sent(quick_posts, now);
             }
         }
     }
 
     /// A turn at sending on the program's thread.
-    #[inline]
     pub fn transmit(&mut self, engine: &Engine<P>, now: Time) {
         if self.take_turn(engine, now, true) {
             engine.schedule(self.id, self.timer);
         }
     }
 
+    /// The rest of [`EndpointLock::receive_short`]'s records.
+    #[inline(never)]
+    fn receive_more(&mut self, now: Time, reader: &mut Reader<'_, P>) -> bool {
+        let mut one_sided = false;
+        while reader.has_next()
+            && let Some(handled) = reader.take(
+                #[inline(always)]
+                |short| self.transport.handle_short(short, now),
+            )
+        {
+            one_sided |= handled == Handled::OneSided;
+        }
+        one_sided
+    }
+
+    /// Returns whether that has done all that a turn would.
+    #[inline(always)]
+    fn transmit_short(&mut self, engine: &Engine<P>, now: Time) -> bool {
+        let Some(deadline) = self.transport.transmit_short(now) else { return false };
+        self.coalescer.clear(now);
+        self.blocked_since = None;
+        if deadline < self.timer {
+            self.timer = deadline;
+            engine.schedule(self.id, deadline);
+        }
+        true
+    }
+
     /// Returns whether `timer` has become earlier.
-    #[inline]
+    #[inline(never)]
     fn take_turn(&mut self, engine: &Engine<P>, now: Time, may_wait: bool) -> bool {
         self.coalescer.clear(now);
         let (transport, mut cx) = self.context(engine, now, may_wait);
@@ -169,6 +218,46 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
         let is_earlier = deadline < self.timer;
         self.timer = self.timer.min(deadline);
         is_earlier
+    }
+}
+
+/// The lock of an [`Endpoint`] of any transport.
+pub trait EndpointLock<P: Platform>: Send + Sync {
+    fn any(&self) -> &Mutex<dyn AnyEndpoint<P>>;
+
+    /// Takes and answers the next records while they are short and its own. Returns whether one was
+    /// [`Handled::OneSided`], or `None` if it has taken none.
+    fn receive_short(
+        &self,
+        engine: &Engine<P>,
+        now: Time,
+        reader: &mut Reader<'_, P>,
+    ) -> Option<bool>;
+}
+
+impl<T: Transport, P: Platform> EndpointLock<P> for Mutex<Endpoint<T, P>> {
+    fn any(&self) -> &Mutex<dyn AnyEndpoint<P>> {
+        self
+    }
+
+    fn receive_short(
+        &self,
+        engine: &Engine<P>,
+        now: Time,
+        reader: &mut Reader<'_, P>,
+    ) -> Option<bool> {
+        let this = &mut *self.try_lock()?;
+        let mut one_sided = reader.take(
+            #[inline(always)]
+            |short| this.transport.handle_short(short, now),
+        )? == Handled::OneSided;
+        if reader.has_next() {
+            one_sided |= this.receive_more(now, reader);
+        }
+        if !this.transmit_short(engine, now) && this.take_turn(engine, now, false) {
+            engine.schedule(this.id, this.timer);
+        }
+        Some(one_sided)
     }
 }
 
@@ -207,7 +296,8 @@ impl<T: Transport, P: Platform> AnyEndpoint<P> for Endpoint<T, P> {
     }
 
     fn respond(&mut self, engine: &Engine<P>, now: Time) -> bool {
-        self.take_turn(engine, now, false)
+        !(engine.links.allows_short() && self.transmit_short(engine, now))
+            && self.take_turn(engine, now, false)
     }
 
     fn timer(&self) -> Time {
@@ -255,6 +345,29 @@ impl<P: Platform, S: PacketSink> PacketSink for EndpointContext<'_, P, S> {
     }
 
     #[inline]
+    fn best_form(&mut self, path: &Path) -> Form {
+        self.sink.best_form(path)
+    }
+
+    fn short_writer(&mut self, path: &Path) -> Option<Arc<dyn ShortWriter>> {
+        self.sink.short_writer(path)
+    }
+
+    #[inline]
+    fn send_descriptor<E>(
+        &mut self,
+        path: &Path,
+        form: Form,
+        descriptor: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        self.sink
+            .send_descriptor(path, form, descriptor, len, fill)
+            .inspect(|()| self.has_sent = true)
+    }
+
+    #[inline(always)]
     fn flush(&mut self) {
         self.sink.flush();
     }

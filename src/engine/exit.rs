@@ -1,6 +1,5 @@
 //! What a process still owes when it exits: a word to its peers, and its counters.
 
-use super::endpoint::EndpointId;
 use super::host::OPEN;
 use super::{Engine, Platform};
 use crate::host::file::{self, File};
@@ -92,11 +91,8 @@ impl<P: Platform> Engine<P> {
     /// Sends what peers would otherwise wait for in vain.
     pub(super) fn shut_down(&self) {
         if let Some(worker) = self.briefly(|| self.worker.try_lock()) {
-            let qps = worker.endpoints.iter().filter(|(id, _)| **id != EndpointId::Cm);
             // The disconnections go last, since a peer takes nothing after them.
-            for endpoint in
-                qps.map(|(_, endpoint)| endpoint).chain(worker.endpoints.get(&EndpointId::Cm))
-            {
+            for (_, endpoint) in worker.endpoints.iter() {
                 if let Some(mut endpoint) = self.briefly(|| endpoint.try_lock()) {
                     endpoint.shut_down(self);
                 }

@@ -63,7 +63,7 @@ impl<P: Platform> Engine<P> {
         }
         self.set_port_down(true);
         let _ = thread::catch_panic(|| self.port.raise(Event::DeviceFatal));
-        for endpoint in self.worker.lock().endpoints.values() {
+        for (_, endpoint) in self.worker.lock().endpoints.iter() {
             let _ = thread::catch_panic(|| endpoint.lock().fail());
         }
     }

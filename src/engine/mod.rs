@@ -23,8 +23,11 @@ mod port_state;
 mod progress;
 mod qp;
 mod receive;
+mod reply;
+mod short;
 #[cfg(test)]
 mod sim;
+mod table;
 mod wait;
 mod worker;
 
@@ -86,6 +89,7 @@ pub struct Engine<P: Platform> {
     /// The endpoints that the worker should look at.
     pending: pending::PendingSet,
     wait: wait::Wait,
+    reply: reply::ReplyWait,
     peers: Peers,
     pdcs: Arc<Directory>,
     /// By PIDonFEP, the slot that was last found to hold it.
@@ -116,6 +120,7 @@ impl<P: Platform> Engine<P> {
                 next_qp: AtomicU32::new(platform.random() as u32),
                 this: this.clone(),
                 wait: Default::default(),
+                reply: Default::default(),
                 peers: Default::default(),
                 last_holders: (0..RuNumber::PIDS).map(|_| AtomicU8::new(0)).collect(),
                 groups: Default::default(),
@@ -133,6 +138,7 @@ impl<P: Platform> Engine<P> {
     }
 
     /// Has the worker look at an endpoint: at the next poll, and by `deadline` if there is none.
+    #[inline(never)]
     fn schedule(&self, id: EndpointId, deadline: Time) {
         self.pending.insert(id.index());
         self.on_deadline(deadline);

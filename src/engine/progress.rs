@@ -18,22 +18,40 @@ const NO_LINGER_FACTOR: u32 = 32;
 
 impl<P: Platform> Engine<P> {
     /// The work of a poll that found its CQ empty.
-    #[inline]
+    #[inline(never)]
     pub(super) fn assist(&self, cq: &Cq) {
         let now = self.platform.now();
-        let step = self.try_step(now, Scope::Active);
+        let step = self.try_step_inline(now, Scope::Active);
+        let completions = cq.backlog();
+        if completions == 0 {
+            return self.assist_further(cq, now, step);
+        }
+        self.count_poll(now, completions);
+        self.platform.with_backoff(|backoff| backoff.found_work(now, true));
+        if step.is_some_and(|step| !step.one_sided) {
+            self.await_reply(cq, now);
+        }
+    }
+
+    #[inline(always)]
+    fn count_poll(&self, now: Time, completions: u64) {
+        self.wait.count_polls(1 + completions);
+        if self.wait.may_extend_nap(now, const { NAP.checked_div(2).unwrap() }) {
+            self.links.end_nap_in(NAP);
+        }
+    }
+
+    /// For a poll whose first step has brought no completion.
+    #[inline(never)]
+    fn assist_further(&self, cq: &Cq, now: Time, step: Option<Step>) {
         // What came may have been an ACK, with the program's message behind it.
         let has_worked = step.is_some_and(|step| step.has_worked);
-        let last_step =
-            if has_worked && cq.backlog() == 0 { self.try_step(now, Scope::Active) } else { step };
+        let last_step = if has_worked { self.try_step(now, Scope::Active) } else { step };
         if last_step.is_none() && cq.expects_completion() {
             self.await_completion(cq, now);
         }
         let completions = cq.backlog();
-        self.wait.count_polls(1 + completions);
-        if self.wait.may_extend_nap(now, now + const { NAP.checked_div(2).unwrap() }) {
-            self.links.end_nap_in(NAP);
-        }
+        self.count_poll(now, completions);
         if completions > 0 || has_worked {
             return self.platform.with_backoff(|backoff| backoff.found_work(now, completions > 0));
         }
@@ -139,6 +157,7 @@ impl<P: Platform> Engine<P> {
             };
             if one_sided {
                 self.wait.served_one_sided();
+                self.reply.served_one_sided();
             }
             if self.wait.recent_polls() > polls || self.wait.may_nap() {
                 return false;

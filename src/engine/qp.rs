@@ -11,7 +11,7 @@ use crate::transport::roce::RoceQp;
 use crate::transport::uet::{self, QpKey};
 use crate::transport::{Path, packet_cost};
 use crate::verbs::{
-    AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuNumber, RuQp, SendWr,
+    AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuNumber, RuQp, SendWr, Sge,
 };
 use crate::wire::ip::{self, Envelope, Protocol};
 use crate::wire::roce::Qpn;
@@ -50,6 +50,16 @@ impl SendBatch<'_> {
         match &mut self.0 {
             Batch::Roce { roce, .. } => roce.post(wr, data),
             Batch::Ru(ru) => ru.post_send(wr, data),
+        }
+    }
+
+    /// The same for a send or a write with one SGE and no immediate, on any type but UD. After false,
+    /// `post` has to decide.
+    #[inline(always)]
+    pub fn try_post(&mut self, wr: &SendWr, sge: Sge) -> bool {
+        match &mut self.0 {
+            Batch::Roce { roce, .. } => roce.try_post(wr, sge),
+            Batch::Ru(ru) => ru.try_post_send(wr, sge),
         }
     }
 
@@ -203,7 +213,7 @@ impl<P: Platform> QueuePair<P> {
     }
 
     /// Lets `post` add requests, and then transmits them.
-    #[inline]
+    #[inline(always)]
     pub fn post_send<T>(&self, post: impl FnOnce(&mut SendBatch<'_>) -> T) -> T {
         match self.driver {
             Driver::Roce(ref endpoint) => {
@@ -223,12 +233,19 @@ impl<P: Platform> QueuePair<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_receive<T>(&self, post: impl FnOnce(&mut Qp) -> T) -> T {
-        match &self.driver {
-            Driver::Roce(endpoint) => post(&mut endpoint.lock().transport.qp),
-            Driver::Ru(endpoint, key) => post(&mut endpoint.lock().transport.qp(*key).qp),
-        }
+        let (mut roce, mut ru);
+        post(match &self.driver {
+            Driver::Roce(endpoint) => {
+                roce = endpoint.lock();
+                &mut roce.transport.qp
+            }
+            Driver::Ru(endpoint, key) => {
+                ru = endpoint.lock();
+                &mut ru.transport.qp(*key).qp
+            }
+        })
     }
 
     pub fn attach_mr(&self, mr: &Mr) -> Result<()> {

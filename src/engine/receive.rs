@@ -2,16 +2,18 @@
 
 use super::backlog::Reason;
 use super::endpoint::{AnyEndpoint, EndpointId};
-use super::worker::{Endpoints, WorkerState};
+use super::table::EndpointTable;
+use super::worker::WorkerState;
 use super::{Engine, Platform};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::host::sync::MutexGuard;
+use crate::host::sync::{Mutex, MutexGuard};
 use crate::host::tuning;
 use crate::link::{self, Links};
-use crate::transport::{self, Handled, Packet, PacketSink, uet};
+use crate::transport::{self, Form, Handled, Packet, PacketSink, uet};
 use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
+use crate::wire::local;
 use crate::wire::roce::{self, Qpn, Service};
 
 /// One step of the worker. An endpoint stays locked while packets for it follow one another, and
@@ -19,7 +21,7 @@ use crate::wire::roce::{self, Qpn, Service};
 pub struct RxBatch<'a, P: Platform> {
     engine: &'a Engine<P>,
     now: Time,
-    endpoints: &'a Endpoints<P>,
+    endpoints: &'a EndpointTable<P>,
     state: &'a mut WorkerState<P>,
     run: Option<Run<'a, P>>,
     pub saw_one_sided: bool,
@@ -39,7 +41,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     pub fn new(
         engine: &'a Engine<P>,
         now: Time,
-        endpoints: &'a Endpoints<P>,
+        endpoints: &'a EndpointTable<P>,
         state: &'a mut WorkerState<P>,
     ) -> Self {
         Self { engine, now, endpoints, state, run: None, saw_one_sided: false }
@@ -75,10 +77,19 @@ impl<'a, P: Platform> RxBatch<'a, P> {
 
     #[inline]
     pub fn deliver(&mut self, packet: &Packet<'_>) {
-        let (links, Envelope { protocol, dst, .. }) = (&self.engine.links, packet.envelope);
-        if !links.admit(packet, || self.is_for_us(packet)) {
+        if !self.engine.links.admit(packet, || self.is_for_us(packet)) {
             return;
         }
+        if packet.form == Form::Packet {
+            return self.deliver_packet(packet);
+        }
+        let id = local::addressee(packet.head).map(EndpointId::of_descriptor);
+        self.offer(id.unwrap_or(EndpointId::Stray), packet);
+    }
+
+    #[inline]
+    fn deliver_packet(&mut self, packet: &Packet<'_>) {
+        let (links, Envelope { protocol, dst, .. }) = (&self.engine.links, packet.envelope);
         if dst.is_multicast() {
             return self.multicast(packet);
         }
@@ -91,6 +102,9 @@ impl<'a, P: Platform> RxBatch<'a, P> {
             Some(owner) => links.relay(owner, packet),
             None => {
                 let id = self.endpoint_for(packet);
+                if id == EndpointId::Cm {
+                    self.state.last_cm_packet = self.now;
+                }
                 self.offer(id, packet);
             }
         }
@@ -128,7 +142,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
             }
             Protocol::UetUdp | Protocol::UetIp => self.endpoint_for(packet),
         };
-        self.endpoints.contains_key(&id)
+        self.endpoints.get(id).is_some()
     }
 
     #[inline(never)]
@@ -151,35 +165,34 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     #[inline]
     fn offer(&mut self, id: EndpointId, packet: &Packet<'_>) {
         let (engine, now) = (self.engine, self.now);
-        if id == EndpointId::Cm {
-            self.state.last_cm_packet = now;
+        let handled = match self.run_for(id) {
+            Some(run) if !run.declines => run.endpoint.receive(engine, now, packet),
+            _ => Handled::Later,
+        };
+        self.saw_one_sided |= handled == Handled::OneSided;
+        if handled == Handled::Later {
+            self.keep(id, packet);
         }
-        if let Some(run) = self.run_for(id) {
-            let handled = if run.declines {
-                Handled::Later
-            } else {
-                run.endpoint.receive(engine, now, packet)
-            };
-            if handled != Handled::Later {
-                self.saw_one_sided |= handled == Handled::OneSided;
-                return;
-            }
-            run.declines = true;
-            self.state.backlog.put_off(id, Reason::Declined, now);
-        } else if !self.endpoints.contains_key(&id) {
-            return self.refuse(packet);
-        }
-        let is_kept = self.state.backlog.keep(id, packet);
-        engine.adapter.counters.increment(if is_kept {
-            Counter::BusyQpPackets
-        } else {
-            Counter::BusyQpDrops
-        });
     }
 
-    fn refuse(&mut self, packet: &Packet<'_>) {
+    /// For a packet that its endpoint has not taken.
+    #[cold]
+    fn keep(&mut self, id: EndpointId, packet: &Packet<'_>) {
+        if let Some(run) = self.run.as_mut().filter(|run| run.id == id) {
+            run.declines = true;
+            self.state.backlog.put_off(id, Reason::Declined, self.now);
+        } else if self.endpoints.get(id).is_none() {
+            return self.refuse(id, packet);
+        }
+        let is_kept = self.state.backlog.keep(id, packet);
+        let counter = if is_kept { Counter::BusyQpPackets } else { Counter::BusyQpDrops };
+        self.engine.adapter.counters.increment(counter);
+    }
+
+    fn refuse(&mut self, id: EndpointId, packet: &Packet<'_>) {
         let (engine, stray) = (self.engine, &mut self.state.stray);
-        if packet.envelope.protocol == Protocol::Roce {
+        let is_ru = matches!(id, EndpointId::Ru(_)) || packet.envelope.protocol != Protocol::Roce;
+        if !is_ru {
             transport::roce::handle_without_qp(
                 packet,
                 &engine.peers,
@@ -195,39 +208,50 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     /// Begins or continues the endpoint's run. `None` if it does not exist, or is put off.
     #[inline]
     fn run_for(&mut self, id: EndpointId) -> Option<&mut Run<'a, P>> {
-        if self.run.as_ref().is_none_or(|run| run.id != id) {
-            let endpoint = self.endpoints.get(&id)?;
-            self.finish();
-            let reason = self.state.backlog.reason(id);
-            let guard = match reason {
-                _ if id == EndpointId::Cm
-                    && self.state.backlog.is_ahead_of_cm(self.state.last_cm_packet, self.now) =>
-                {
-                    None
-                }
-                Some(Reason::Busy) => endpoint.try_lock(),
-                _ => endpoint.try_lock_briefly(),
-            };
-            let Some(endpoint) = guard else {
-                self.come_back(id, Reason::Busy, Time::NEVER);
-                return None;
-            };
-            let run = self.run.insert(Run {
+        if self.run.as_ref().is_some_and(|run| run.id == id) {
+            return self.run.as_mut();
+        }
+        let endpoint = self.endpoints.get(id)?;
+        self.finish();
+        if self.state.backlog.is_empty()
+            && let Some(endpoint) = endpoint.try_lock()
+        {
+            return Some(self.run.insert(Run {
                 id,
                 endpoint,
-                needs_timer: reason.is_some(),
+                needs_timer: false,
                 declines: false,
-            });
-            if reason.is_some() {
-                let deliver = |packet: &Packet<'_>| {
-                    let handled = run.endpoint.receive(self.engine, self.now, packet);
-                    self.saw_one_sided |= handled == Handled::OneSided;
-                    handled
-                };
-                run.declines = !self.state.backlog.release(id, self.now, deliver);
-            }
+            }));
         }
-        self.run.as_mut()
+        self.run_after_backlog(id, endpoint)
+    }
+
+    #[cold]
+    fn run_after_backlog(
+        &mut self,
+        id: EndpointId,
+        endpoint: &'a Mutex<dyn AnyEndpoint<P>>,
+    ) -> Option<&mut Run<'a, P>> {
+        let (backlog, now) = (&mut self.state.backlog, self.now);
+        let reason = backlog.reason(id);
+        let guard = match reason {
+            _ if id == EndpointId::Cm && backlog.is_ahead_of_cm(self.state.last_cm_packet, now) => {
+                None
+            }
+            Some(Reason::Busy) => endpoint.try_lock(),
+            _ => endpoint.try_lock_briefly(),
+        };
+        let Some(mut endpoint) = guard else {
+            self.come_back(id, Reason::Busy, Time::NEVER);
+            return None;
+        };
+        let deliver = |packet: &Packet<'_>| {
+            let handled = endpoint.receive(self.engine, now, packet);
+            self.saw_one_sided |= handled == Handled::OneSided;
+            handled
+        };
+        let declines = !backlog.release(id, now, deliver);
+        Some(self.run.insert(Run { id, endpoint, needs_timer: reason.is_some(), declines }))
     }
 
     #[cold]
@@ -244,11 +268,20 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     /// Ends the present run.
     #[inline]
     pub fn finish(&mut self) {
+        let Some(run) = &mut self.run else { return };
+        let is_earlier = run.endpoint.respond(self.engine, self.now);
+        if is_earlier || run.needs_timer || run.declines {
+            self.take_timer();
+        }
+        self.run = None;
+    }
+
+    #[inline(never)]
+    fn take_timer(&mut self) {
         let Some(Run { id, mut endpoint, needs_timer, declines }) = self.run.take() else { return };
-        let is_earlier = endpoint.respond(self.engine, self.now);
         if declines {
             self.come_back(id, Reason::Declined, endpoint.timer());
-        } else if is_earlier || needs_timer {
+        } else {
             self.set_timer(id, endpoint.timer());
         }
         if needs_timer && endpoint.retire_if_finished() {

@@ -14,6 +14,7 @@
 use crate::host::clock::Time;
 use crate::host::sync::atomic::{AtomicU8, AtomicU64, Ordering::*};
 use crate::link::Sleep;
+use core::time::Duration;
 
 /// This many polls in a nap's time show a program that keeps polling, even if it shares its CPU.
 const POLLING: u64 = 8;
@@ -66,13 +67,13 @@ impl Wait {
         self.arrivals.load(Relaxed) >= NEEDLESS_WAKE_UPS && self.recent_polls() >= POLLING
     }
 
-    /// Whether the thread naps and would only nap again. It says no until `ask_again`.
+    /// Whether the thread naps and would only nap again. It then says no for `pause`.
     #[inline]
-    pub fn may_extend_nap(&self, now: Time, ask_again: Time) -> bool {
+    pub fn may_extend_nap(&self, now: Time, pause: Duration) -> bool {
         if now.0 < self.next_extension.load(Relaxed) {
             return false;
         }
-        self.next_extension.store(ask_again.0, Relaxed);
+        self.next_extension.store(now.0 + pause.as_nanos() as u64, Relaxed);
         let polls = self.polls.load(Relaxed);
         polls.saturating_sub(self.polls_at_extension.swap(polls, Relaxed)) >= POLLING
             && self.sleep.load(Relaxed) == Sleep::Nap as u8
@@ -132,6 +133,11 @@ impl Wait {
     /// The program is about to wait for an event, though it may poll a few more times first.
     pub fn on_arming(&self) -> bool {
         self.armed_until.store(self.polls.load(Relaxed) + POLLING, Relaxed);
+        self.on_last_poll()
+    }
+
+    /// The program is likely to stop polling, and yet to need what comes next.
+    pub fn on_last_poll(&self) -> bool {
         self.arrivals.store(0, Relaxed);
         self.forget_polls();
         self.wake_from(Sleep::Nap)

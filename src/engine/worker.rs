@@ -4,11 +4,11 @@
 //! endpoint's lock: it keeps a busy endpoint's packets, and comes back by its timer.
 
 use super::backlog::Backlog;
-use super::endpoint::{AnyEndpoint, Endpoint, EndpointId, Shared};
+use super::endpoint::{Endpoint, EndpointId, EndpointLock, Shared};
 use super::receive::RxBatch;
+use super::table::EndpointTable;
 use super::{Engine, Platform};
 use crate::host::clock::Time;
-use crate::host::sync::Mutex;
 use crate::host::tuning::OVERDUE;
 use crate::host::{Result, error};
 use crate::link::{Addressee, Links, Receiver, Scope};
@@ -18,10 +18,8 @@ use rustc_hash::FxHashMap;
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
-pub type Endpoints<P> = FxHashMap<EndpointId, Arc<Mutex<dyn AnyEndpoint<P>>>>;
-
 pub struct Worker<P: Platform> {
-    pub endpoints: Endpoints<P>,
+    pub endpoints: EndpointTable<P>,
     /// Those that a new RU QP may join, by PIDonFEP.
     pub ru_endpoints: FxHashMap<u16, Shared<uet::Endpoint, P>>,
     state: WorkerState<P>,
@@ -50,7 +48,7 @@ pub struct Step {
 impl<P: Platform> Worker<P> {
     pub fn new(
         directory: &Arc<Directory>,
-        cm: Arc<Mutex<dyn AnyEndpoint<P>>>,
+        cm: Arc<dyn EndpointLock<P>>,
         engine: &Weak<Engine<P>>,
     ) -> Self {
         let stray = uet::Endpoint::new(uet::Config::default(), directory.clone());
@@ -63,11 +61,9 @@ impl<P: Platform> Worker<P> {
             last_cm_packet: Time(0),
             now: Time(0),
         };
-        Self {
-            endpoints: [(EndpointId::Cm, cm)].into_iter().collect(),
-            ru_endpoints: FxHashMap::default(),
-            state,
-        }
+        let mut endpoints = EndpointTable::new();
+        endpoints.insert(EndpointId::Cm, cm);
+        Self { endpoints, ru_endpoints: FxHashMap::default(), state }
     }
 
     pub fn deadline(&self) -> Time {
@@ -75,7 +71,7 @@ impl<P: Platform> Worker<P> {
     }
 
     pub fn remove(&mut self, id: EndpointId) {
-        self.endpoints.remove(&id);
+        self.endpoints.remove(id);
         if let EndpointId::Ru(pid_on_fep) = id {
             self.ru_endpoints.remove(&pid_on_fep);
         }
@@ -106,9 +102,41 @@ impl<P: Platform> Worker<P> {
 
 impl<P: Platform> Engine<P> {
     /// Does a bounded amount of what is due; `None` if another thread is doing that.
-    #[inline]
+    #[inline(never)]
     pub(super) fn try_step(&self, now: Time, scope: Scope) -> Option<Step> {
+        self.try_step_inline(now, scope)
+    }
+
+    #[inline(always)]
+    pub(super) fn try_step_inline(&self, now: Time, scope: Scope) -> Option<Step> {
         let mut worker = self.worker.try_lock()?;
+        let (guard, state) = (self.fail_on_panic(), &mut worker.state);
+        state.now = state.now.max(now);
+        // What is kept for a busy endpoint must not be overtaken.
+        let (short, has_more) = match state.backlog.is_empty() && self.links.allows_short() {
+            true => self.receive_short(&worker.endpoints, worker.state.now),
+            false => (Step::default(), true),
+        };
+        guard.disarm();
+        if short.has_worked && self.wait.on_arrival() {
+            self.links.wake();
+        }
+        if has_more
+            || scope != Scope::Active
+            || worker.deadline() <= now
+            || !self.pending.is_empty()
+        {
+            let Step { has_worked, one_sided } = self.step(&mut worker, now, scope);
+            return Some(Step {
+                has_worked: has_worked | short.has_worked,
+                one_sided: one_sided | short.one_sided,
+            });
+        }
+        Some(short)
+    }
+
+    #[inline(never)]
+    fn step(&self, worker: &mut Worker<P>, now: Time, scope: Scope) -> Step {
         let deadline = worker.deadline();
         // A peer is blamed only once we have read all that it has sent.
         let scope = match deadline {
@@ -116,7 +144,7 @@ impl<P: Platform> Engine<P> {
             _ if now - deadline < OVERDUE => Scope::Each,
             _ => Scope::All,
         };
-        Some(worker.batch(self, now, |batch| {
+        worker.batch(self, now, |batch| {
             let has_received = self.links.receive(scope, &mut |packet| batch.deliver(packet));
             if has_received && self.wait.on_arrival() {
                 self.links.wake();
@@ -131,7 +159,7 @@ impl<P: Platform> Engine<P> {
                 batch.fire_timers();
             }
             Step { has_worked: has_received || has_pending, one_sided: batch.saw_one_sided }
-        }))
+        })
     }
 
     /// Lets `look` use an endpoint whose transport is a `T`; `None` if there is no such endpoint.
@@ -143,7 +171,7 @@ impl<P: Platform> Engine<P> {
     ) -> Result<Option<R>> {
         let try_once = || {
             let worker = self.worker.lock();
-            let Some(endpoint) = worker.endpoints.get(&id) else { return Some(None) };
+            let Some(endpoint) = worker.endpoints.get(id) else { return Some(None) };
             let endpoint: &mut dyn Any = &mut *endpoint.try_lock()?;
             Some(endpoint.downcast_mut().map(&mut look))
         };
@@ -170,7 +198,7 @@ impl<P: Platform> Receiver for Engine<P> {
     fn has(&self, addressee: Addressee) -> bool {
         match addressee {
             Addressee::Qp(number) => {
-                self.worker.lock().endpoints.contains_key(&EndpointId::Qp(number))
+                self.worker.lock().endpoints.get(EndpointId::Qp(number)).is_some()
             }
             Addressee::Connection(id) => self.cm.lock().transport.manager.has(id),
             Addressee::Pdc { id, peer, peer_id } => {

@@ -10,6 +10,7 @@ use super::mapping::Mapping;
 use super::{Error, Result, bail, ensure, error};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -29,7 +30,7 @@ pub type Record = [u64; RECORD_WORDS];
 pub struct SharedJob {
     device: IpAddr,
     socket: LocalSocket,
-    table: Mapping,
+    table: Arc<Mapping>,
     pub id: u32,
     pub sgid_index: u8,
     pub entries: u32,
@@ -72,7 +73,7 @@ impl SharedJob {
         table.words()[1].store(sgid_index.into(), Relaxed);
         socket.connect(&name)?;
         park(&socket, FORMAT, &[&file, place?.into_socket().fd()])?;
-        Ok(Self { device, socket, table, id, sgid_index, entries })
+        Ok(Self { device, socket, table: Arc::new(table), id, sgid_index, entries })
     }
 
     /// A descriptor for `import`. Without an exporter it is valid as long as it is open.
@@ -106,7 +107,7 @@ impl SharedJob {
         let [id, sgid_index, entries @ ..] = table.words() else { return Err(not_a_job()) };
         let (id, sgid_index) = (id.load(Relaxed) as u32, sgid_index.load(Relaxed) as u8);
         let entries = (entries.len() / ENTRY_WORDS) as u32;
-        Ok(Self { device, socket, table, id, sgid_index, entries })
+        Ok(Self { device, socket, table: Arc::new(table), id, sgid_index, entries })
     }
 
     /// Returns `None` beyond the table.
@@ -118,6 +119,12 @@ impl SharedJob {
         const TRIES: usize = 1000;
         let copies = self.entry(index)?.chunks_exact(COPY_WORDS);
         Some(copies.cycle().take(TRIES).find_map(load).unwrap_or_default())
+    }
+
+    /// Remembers what an entry holds now. `None` beyond the table.
+    pub fn watch(&self, index: u32) -> Option<Watch> {
+        let (record, start) = (self.read(index)?, HEADER_WORDS + index as usize * ENTRY_WORDS);
+        Some(Watch { table: self.table.clone(), start, record })
     }
 
     /// Returns `None` beyond the table.
@@ -138,6 +145,29 @@ impl SharedJob {
     fn entry(&self, index: u32) -> Option<&[AtomicU64]> {
         let start = HEADER_WORDS + index as usize * ENTRY_WORDS;
         self.table.words().get(start..start + ENTRY_WORDS)
+    }
+}
+
+/// An entry of a table, as it once was. It does not keep the job.
+#[derive(Debug)]
+pub struct Watch {
+    table: Arc<Mapping>,
+    start: usize,
+    pub record: Record,
+}
+
+impl Watch {
+    /// A writer starts with the first copy.
+    #[inline(always)]
+    pub fn is_unchanged(&self) -> bool {
+        let words = self
+            .table
+            .words()
+            .get(self.start..)
+            .and_then(|words| words.first_chunk::<RECORD_WORDS>());
+        words.is_some_and(|words| {
+            words.iter().zip(&self.record).all(|(word, &was)| word.load(SeqCst) == was)
+        })
     }
 }
 

@@ -30,6 +30,8 @@ pub const LONGEST_SPIN: Duration = ms(4);
 /// A thread that has had its CPU for this long, with nothing to do, wakes the napping peers that
 /// have not read its packets. It is about what the wake-up costs.
 pub const UNREAD: Duration = us(10);
+/// How long a poll stays for the write that answers the program's own: what a wake-up would cost.
+pub const REPLY_WAIT: Duration = us(20);
 /// If yields have not let the holder of a lock finish for this long, the scheduler prefers us. A
 /// real-time thread, which it always prefers, sleeps once in so long a wait.
 pub const YIELDS_FAIL: Duration = ms(1);

@@ -13,7 +13,8 @@ use crate::host::log::warning;
 use crate::host::mapping::Mapping;
 use crate::host::tuning::{NAP, SETUP_RETRY};
 use crate::host::{descriptors, thread};
-use crate::transport::Packet;
+use crate::memory::{Lender, Stamp};
+use crate::transport::{Form, Packet};
 use crate::wire;
 use slab::Slab;
 use std::io::ErrorKind;
@@ -243,6 +244,18 @@ impl Caller {
             || socket::is_local(src, links.config.interface)
     }
 
+    /// Root could read any process, and so be led to read one that has since become privileged. So
+    /// loans are taken only from our own user.
+    fn best_form(&self, links: &HostLinks, sample: Stamp) -> (Form, Option<Arc<Lender>>) {
+        if links.tap.needs_packets() {
+            return (Form::Packet, None);
+        }
+        let is_welcome = |&(_, uid): &_| links.single_copy && uid == thread::effective_uid();
+        let lender =
+            self.socket.peer().ok().filter(is_welcome).and_then(|(pid, _)| Lender::of(pid, sample));
+        (if lender.is_some() { Form::Loan } else { Form::Descriptor }, lender.map(Arc::new))
+    }
+
     fn user(&self) -> Option<u32> {
         self.socket.peer().ok().map(|(_, uid)| uid)
     }
@@ -262,14 +275,16 @@ impl Caller {
             return false;
         }
         match message {
-            Ok(Message::Ring { src, salt }) if !self.has_ring => {
+            Ok(Message::Ring { src, salt, sample }) if !self.has_ring => {
                 let mapping = file.and_then(|file| Mapping::open(file).ok());
                 let Some(reader) = mapping.and_then(|mapping| ring::Reader::new(mapping, salt))
                 else {
                     warning!("cannot map the ring of a process on {src}; raise `ulimit -n`?");
                     return false;
                 };
-                let ring = Ring { caller: self.id, reader, src, dst: self.address, closed: false };
+                let (best_form, lender) = self.best_form(links, sample);
+                let (caller, id, dst) = (self.id, Ring::next_id(), self.address);
+                let ring = Ring { caller, id, reader, src, dst, best_form, lender, closed: false };
                 links.inbox.lock().add_ring(ring);
                 self.has_ring = true;
                 true

@@ -1,15 +1,18 @@
 //! Everything that packets for this process arrive on.
 
-use super::Sleep;
 use super::ring::{self, Corrupt};
 use super::socket::{Port, SocketReader};
+use super::{ShortReader, Sleep};
 use crate::host::counters::{Counter, PROCESS};
 use crate::host::log::warning;
 use crate::host::mapping::Mapping;
-use crate::transport::Packet;
-use crate::wire::{self, ip::Envelope};
+use crate::memory::Lender;
+use crate::transport::{Form, Packet, RingId, Short};
+use crate::wire::ip::Envelope;
+use crate::wire::{self, local};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The most bytes that one ring gives in one turn. A lone writer should get its ACKs early, so that
 /// it keeps copying. Each of many may have to be woken, which should be worth a whole window.
@@ -18,12 +21,19 @@ const WHOLE_RING: u64 = ring::CAPACITY as u64;
 /// In a turn a packet counts for at least this, since a short one takes time too.
 const LEAST_BYTES: u64 = 2048;
 
+/// As many short descriptors as a lone writer's turn has packets.
+const SHORT_TURN: u64 = LONE_TURN / LEAST_BYTES;
+
 pub struct Ring {
     /// The control plane's name for the connection that it came on.
     pub caller: usize,
+    pub id: RingId,
     pub reader: ring::Reader<Mapping>,
     pub src: IpAddr,
     pub dst: IpAddr,
+    /// What its writer has been told that we take.
+    pub best_form: Form,
+    pub lender: Option<Arc<Lender>>,
     /// Its writer has gone, or it is corrupt. It is removed once it is empty.
     pub closed: bool,
 }
@@ -41,6 +51,9 @@ struct Socket {
 pub struct Inbox {
     rings: Vec<Ring>,
     sockets: Vec<Socket>,
+    /// When rings last had packets, more than one had.
+    has_many_writers: bool,
+    has_active_socket: bool,
 }
 
 impl Inbox {
@@ -48,19 +61,57 @@ impl Inbox {
     /// were any. `reads_all` includes the other sockets.
     #[inline]
     pub fn drain(&mut self, reads_all: bool, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
-        let mut found = false;
-        if let Some(first) = self.rings.iter().position(|ring| ring.reader.has_packet()) {
-            let is_shared = self.rings[first + 1..].iter().any(|ring| ring.reader.has_packet());
-            let turn = if is_shared { WHOLE_RING } else { LONE_TURN };
-            for ring in &mut self.rings[first..] {
-                found |= ring.drain(turn, LEAST_BYTES, deliver);
+        let mut writers = 0;
+        for ring in self.rings.iter_mut().filter(|ring| ring.reader.has_packet()) {
+            let turn = if self.has_many_writers { WHOLE_RING } else { LONE_TURN };
+            writers += usize::from(ring.drain(turn, true, deliver));
+            self.has_many_writers |= writers > 1;
+        }
+        self.has_many_writers &= writers != 1;
+        let reads_sockets = reads_all || self.has_active_socket || self.rings.is_empty();
+        (reads_sockets && self.drain_sockets(reads_all, deliver)) | (writers > 0)
+    }
+
+    /// See [`super::Links::receive_short`].
+    #[inline(always)]
+    pub fn drain_short(
+        &mut self,
+        mut take: impl FnMut(&mut ShortCursor<'_>) -> Option<()>,
+    ) -> bool {
+        let mut has_more = self.has_active_socket || self.rings.is_empty();
+        for ring in &mut self.rings {
+            let cursor = ring.reader.cursor();
+            if !cursor.has_record() {
+                continue;
+            }
+            let mut short = ShortCursor { cursor, ring: ring.id, left: SHORT_TURN };
+            loop {
+                if take(&mut short).is_none() {
+                    has_more = true;
+                    break;
+                }
+                if !short.has_next() {
+                    break;
+                }
+            }
+            let count = SHORT_TURN - short.left;
+            if count > 0 {
+                let position = short.cursor.release();
+                ring.reader.move_to(position);
+                PROCESS.add(Counter::ShmRxPackets, count);
+                PROCESS.add(Counter::ShmRxDescriptors, count);
             }
         }
-        let reads_all = reads_all
-            || self.rings.is_empty() && !self.sockets.iter().any(|socket| socket.is_active);
+        has_more
+    }
+
+    #[inline(never)]
+    fn drain_sockets(&mut self, reads_all: bool, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        let (reads_all, mut found) = (reads_all || !self.has_active_socket, false);
         for socket in self.sockets.iter_mut().filter(|socket| reads_all || socket.is_active) {
             found |= socket.read(deliver) > 0;
         }
+        self.has_active_socket |= found;
         found
     }
 
@@ -68,14 +119,14 @@ impl Inbox {
     pub fn drain_all(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
         let mut found = false;
         for ring in &mut self.rings {
-            found |= ring.drain(WHOLE_RING, 0, deliver);
+            found |= ring.drain(WHOLE_RING, false, deliver);
         }
         for socket in &mut self.sockets {
             let mut bytes = 0;
             while bytes <= socket.reader.port.receive_buffer as usize
                 && let read @ 1.. = socket.read(deliver)
             {
-                (found, bytes) = (true, bytes + read);
+                (found, self.has_active_socket, bytes) = (true, true, bytes + read);
             }
         }
         found
@@ -84,8 +135,9 @@ impl Inbox {
     /// Tells the writers of all rings, and lists the sockets to wait for. Returns false if the
     /// thread should not sleep, because a packet that would wake it is here already.
     pub fn announce_sleep(&mut self, sleep: Sleep, ports: &mut Vec<Arc<Port>>) -> bool {
-        self.rings
-            .retain(|ring| !ring.closed || ring.reader.peek().is_ok_and(|next| next.is_some()));
+        let has_more =
+            |ring: &Ring| matches!(ring.reader.peek(&mut [0; wire::MAX_HEADER]), Ok(Some(_)));
+        self.rings.retain(|ring| !ring.closed || has_more(ring));
         let flag = match sleep {
             Sleep::Awake => 0,
             Sleep::Nap => ring::NAPPING,
@@ -100,10 +152,12 @@ impl Inbox {
                 ports.push(socket.reader.port.clone());
             }
         }
+        self.has_active_socket = self.sockets.iter().any(|socket| socket.is_active);
         sleep != Sleep::Watch || !self.rings.iter().any(|ring| ring.reader.has_packet())
     }
 
     pub fn add_ring(&mut self, ring: Ring) {
+        ring.reader.set_best_form(ring.best_form);
         self.rings.push(ring);
     }
 
@@ -122,6 +176,7 @@ impl Inbox {
 
     pub fn remove_port(&mut self, address: IpAddr) {
         self.sockets.retain(|socket| socket.reader.port.address != address);
+        self.has_active_socket = self.sockets.iter().any(|socket| socket.is_active);
     }
 }
 
@@ -136,50 +191,98 @@ impl Socket {
     }
 }
 
+pub struct ShortCursor<'a> {
+    cursor: ring::Cursor<'a>,
+    ring: RingId,
+    left: u64,
+}
+
+impl ShortReader for ShortCursor<'_> {
+    #[inline(always)]
+    fn take<T>(&mut self, handle: impl FnOnce(Short<'_>) -> Option<T>) -> Option<T> {
+        let bytes = self.cursor.short()?;
+        let outcome = handle(Short { ring: self.ring, bytes })?;
+        self.cursor.advance(bytes.len());
+        self.left -= 1;
+        Some(outcome)
+    }
+
+    #[inline(always)]
+    fn addressee(&self) -> u32 {
+        local::addressee(&self.cursor.first_word().to_ne_bytes()).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    fn has_next(&self) -> bool {
+        self.cursor.has_record() && self.left > 0
+    }
+}
+
 impl Ring {
-    #[inline]
-    fn drain(
-        &mut self,
-        turn: u64,
-        least_bytes: u64,
-        deliver: &mut impl FnMut(&Packet<'_>),
-    ) -> bool {
-        let (mut packets, mut taken, mut head) = (0, 0, [0; wire::MAX_HEADER]);
+    pub fn next_id() -> RingId {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        RingId(LAST.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// Reads about `turn` bytes. If that `is_fair`, a record counts for the time that it takes.
+    #[inline(never)]
+    fn drain(&mut self, turn: u64, is_fair: bool, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        let (mut records, mut descriptors, mut taken) = (0, 0, 0);
+        let mut head = [0; wire::MAX_HEADER];
         while taken < turn {
-            let (label, bytes) = match self.reader.peek() {
-                Ok(Some(packet)) => packet,
+            let (label, bytes) = match self.reader.peek(&mut head) {
+                Ok(Some(record)) => record,
                 Ok(None) => break,
                 Err(Corrupt) => {
-                    if !std::mem::replace(&mut self.closed, true) {
-                        PROCESS.increment(Counter::MalformedPackets);
-                        warning!("a process on {} has damaged its ring; ignoring it", self.src);
-                    }
+                    self.close_as_damaged();
                     break;
                 }
             };
-            let (ring::Label { protocol, src_port, traffic_class, hop_limit }, len) =
+            let (ring::Label { protocol, form, src_port, traffic_class, hop_limit }, len) =
                 (label, bytes.len());
-            let envelope = Envelope {
-                protocol,
-                src: self.src,
-                dst: self.dst,
-                src_port,
-                traffic_class,
-                hop_limit,
-            };
-            deliver(&Packet {
-                envelope,
-                head: bytes.read_start(&mut head),
-                bytes,
-                was_relayed: false,
-            });
+            let (src, dst) = (self.src, self.dst);
+            let envelope = Envelope { protocol, src, dst, src_port, traffic_class, hop_limit };
+            let (head, lender) = (&head[..len.min(wire::MAX_HEADER)], self.lender.as_ref());
+            if form <= self.best_form {
+                deliver(&Packet {
+                    envelope,
+                    head,
+                    bytes,
+                    was_relayed: false,
+                    form,
+                    ring: self.id,
+                    lender,
+                });
+            } else {
+                PROCESS.increment(Counter::MalformedPackets);
+            }
             self.reader.pop(len);
-            (packets, taken) = (packets + 1, taken + ring::record_size(len).max(least_bytes));
+            let mut least = LEAST_BYTES;
+            if form == Form::Loan {
+                least = LONE_TURN;
+                self.check_lender();
+            }
+            (records, descriptors) = (records + 1, descriptors + u64::from(form != Form::Packet));
+            taken += ring::record_size(len).max(if is_fair { least } else { 0 });
         }
-        if packets > 0 {
-            self.reader.release();
-            PROCESS.add(Counter::ShmRxPackets, packets);
+        self.reader.release();
+        PROCESS.add(Counter::ShmRxPackets, records);
+        PROCESS.add(Counter::ShmRxDescriptors, descriptors);
+        records > 0
+    }
+
+    #[cold]
+    fn close_as_damaged(&mut self) {
+        if !std::mem::replace(&mut self.closed, true) {
+            PROCESS.increment(Counter::MalformedPackets);
+            warning!("a process on {} has damaged its ring; ignoring it", self.src);
         }
-        packets > 0
+    }
+
+    #[inline(never)]
+    fn check_lender(&self) {
+        if self.lender.as_ref().is_some_and(|lender| lender.is_refused()) {
+            self.reader.set_best_form(Form::Descriptor);
+        }
     }
 }

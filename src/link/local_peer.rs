@@ -2,8 +2,9 @@
 
 use super::addressee::{Addressee, Answers, MAX_QUESTIONS, Presence};
 use super::message::Message;
-use super::ring::{self, Writer};
+use super::ring::{self, Label, Writer};
 use crate::host::clock::{self, Time};
+use crate::host::counters::{Counter, PROCESS};
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
@@ -11,11 +12,13 @@ use crate::host::mapping::Mapping;
 use crate::host::sync::{Mutex, MutexGuard};
 use crate::host::thread;
 use crate::host::tuning::{self, RING_PASSING, STOPPED};
-use crate::transport::Packet;
+use crate::memory::Guard;
+use crate::transport::{FIRST_LINE, Form, Packet, ShortWriter};
 use crate::wire::Slot;
-use crate::wire::ip::Envelope;
+use crate::wire::ip::{Envelope, Protocol};
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// Root and our own user can read this process's memory anyway.
@@ -40,7 +43,9 @@ pub fn is_absent(error: &io::Error) -> bool {
 /// answer before sending.
 pub struct LocalPeer {
     pub socket: LocalSocket,
-    ring: Mutex<Writer<Mapping>>,
+    ring: Mutex<Writer<Arc<Mapping>>>,
+    /// The ring's.
+    memory: Arc<Mapping>,
     /// The message and the descriptor that hand the ring over, until the kernel has taken them.
     unpassed: Mutex<Option<(Message<'static>, Fd)>>,
     is_passed: AtomicBool,
@@ -56,6 +61,9 @@ pub struct LocalPeer {
 static REFUSED_SINCE: AtomicU64 = AtomicU64::new(0);
 static NEXT_TRY: AtomicU64 = AtomicU64::new(0);
 
+/// Never recalled.
+static SAMPLE: Guard = Guard::of(0x6665_7272_756c_6521);
+
 /// Whether it has taken none for so long that waiting is of no use.
 fn is_passing_hopeless(now: Time) -> bool {
     let since = REFUSED_SINCE.load(Relaxed);
@@ -67,11 +75,13 @@ impl LocalPeer {
         let socket = call(dst, slot)?;
         let (mapping, file) = Mapping::create(c"ferrule-ring", ring::BYTES)?;
         let salt = crate::host::random() | 1;
-        let unpassed = Mutex::new(Some((Message::Ring { src, salt }, file)));
-        let ring = Mutex::new(Writer::new(mapping, salt));
+        let unpassed =
+            Mutex::new(Some((Message::Ring { src, salt, sample: SAMPLE.stamp() }, file)));
+        let memory = Arc::new(mapping);
+        let ring = Mutex::new(Writer::new(memory.clone(), salt));
         let (is_passed, full_since, gone) = Default::default();
         let answers = (!is_trusted(&socket)).then(Mutex::default);
-        let peer = Self { socket, ring, unpassed, is_passed, full_since, gone, answers };
+        let peer = Self { socket, ring, memory, unpassed, is_passed, full_since, gone, answers };
         peer.pass_ring();
         Ok(peer)
     }
@@ -105,8 +115,14 @@ impl LocalPeer {
     /// Whether packets may be waiting for the ring: to be handed over, or for a thread that has it and
     /// is not running.
     pub fn lacks_ring(&self, now: Time) -> bool {
-        self.lock_ring(false).is_none()
+        self.lock_ring(false).map(|mut ring| self.publish(&mut ring)).is_none()
             || self.full_since.load(Relaxed) != 0 && !self.has_ring() && !is_passing_hopeless(now)
+    }
+
+    /// Another user's process is first asked whether it has a packet's QP, so it gets only packets.
+    #[inline(always)]
+    pub fn takes(&self, form: Form) -> bool {
+        self.answers.is_none() && ring::takes(&self.memory, form)
     }
 
     /// Whether a packet with this header may go to it.
@@ -136,8 +152,8 @@ impl LocalPeer {
     }
 
     /// `None` if the caller may not wait, and the thread that has the ring is not running.
-    #[inline]
-    pub fn lock_ring(&self, may_wait: bool) -> Option<MutexGuard<'_, Writer<Mapping>>> {
+    #[inline(always)]
+    pub fn lock_ring(&self, may_wait: bool) -> Option<MutexGuard<'_, Writer<Arc<Mapping>>>> {
         if may_wait { Some(self.ring.lock()) } else { self.ring.try_lock_briefly() }
     }
 
@@ -151,10 +167,14 @@ impl LocalPeer {
     }
 
     /// Records whether the ring had room; returns whether it has been full for too long.
-    #[inline]
+    #[inline(always)]
     pub fn is_stuck(&self, had_room: bool, now: Time) -> bool {
+        (!had_room || self.full_since.load(Relaxed) != 0) && self.note_room(had_room, now)
+    }
+
+    #[cold]
+    fn note_room(&self, had_room: bool, now: Time) -> bool {
         match (had_room, self.full_since.load(Relaxed)) {
-            (true, 0) => {}
             (true, _) => self.full_since.store(0, Relaxed),
             (false, 0) => self.full_since.store(now.0, Relaxed),
             (false, since) if self.is_passed.load(Relaxed) => return now - Time(since) > STOPPED,
@@ -168,16 +188,47 @@ impl LocalPeer {
     }
 
     /// Call after writing to the ring.
-    #[inline]
-    pub fn publish(&self, ring: &mut Writer<Mapping>) {
+    #[inline(always)]
+    pub fn publish(&self, ring: &mut Writer<Arc<Mapping>>) {
         if ring.publish() {
-            self.tell(&Message::Wake, &[]);
+            self.wake();
         }
     }
 
+    #[inline(never)]
+    fn wake(&self) {
+        self.tell(&Message::Wake, &[]);
+    }
+
+    #[inline(always)]
+    fn push_short(&self, bytes: &[u8], len: usize, is_last: bool) -> bool {
+        // A descriptor says itself what it is.
+        const LABEL: Label = Label {
+            protocol: Protocol::Roce,
+            form: Form::Descriptor,
+            src_port: 0,
+            traffic_class: 0,
+            hop_limit: 0,
+        };
+        if self.is_gone() || self.full_since.load(Relaxed) != 0 {
+            return false;
+        }
+        let Some(mut ring) = self.ring.try_lock() else { return false };
+        let Some(must_wake) = ring.push_short(LABEL, bytes, len, is_last) else { return false };
+        PROCESS.increment(Counter::ShmTxPackets);
+        if must_wake {
+            self.wake();
+        }
+        true
+    }
+
     pub fn wake_if_napping(&self) {
-        if self.ring.try_lock().is_some_and(|mut ring| ring.finds_reader_napping()) {
-            self.tell(&Message::Wake, &[]);
+        if self
+            .ring
+            .try_lock()
+            .is_some_and(|mut ring| ring.publish() || ring.finds_reader_napping())
+        {
+            self.wake();
         }
     }
 
@@ -193,6 +244,27 @@ impl LocalPeer {
             self.mark_gone();
         }
         sent.is_ok()
+    }
+}
+
+impl ShortWriter for LocalPeer {
+    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool {
+        self.push_short(line, len.min(FIRST_LINE), is_last)
+    }
+
+    fn push(&self, bytes: &[u8], is_last: bool) -> bool {
+        self.push_short(bytes, bytes.len(), is_last)
+    }
+
+    /// Whoever has the ring publishes before letting go of it for good.
+    fn flush(&self) {
+        if let Some(mut ring) = self.ring.try_lock() {
+            self.publish(&mut ring);
+        }
+    }
+
+    fn is_gone(&self) -> bool {
+        self.is_gone()
     }
 }
 

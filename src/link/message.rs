@@ -7,13 +7,15 @@ use super::addressee::Addressee;
 use super::control::Status;
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
+use crate::memory::Stamp;
 use crate::wire::cm::CommId;
 use crate::wire::ip::{self, Envelope, Protocol};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// Of these messages and of the ring's layout.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -21,6 +23,8 @@ pub enum Message<'a> {
     Ring {
         src: IpAddr,
         salt: u64,
+        /// A guard by which to try whether the sender's memory can be read.
+        sample: Stamp,
     },
     /// There are packets in the ring.
     Wake,
@@ -64,8 +68,9 @@ impl<'a> Message<'a> {
     pub fn send(&self, socket: &LocalSocket, fds: &[&Fd]) -> io::Result<()> {
         let bytes = match *self {
             Self::Wake => return socket.send(&[VERSION, 1], fds),
-            Self::Ring { src, salt } => {
-                [&[VERSION, 0], &ip::gid_of(src)[..], &salt.to_be_bytes()].concat()
+            Self::Ring { src, salt, sample } => {
+                [&[VERSION, 0], &ip::gid_of(src)[..], &salt.to_be_bytes(), sample.as_bytes()]
+                    .concat()
             }
             Self::Relay { envelope, bytes } | Self::Sealed { envelope, bytes } => {
                 let start = [
@@ -118,8 +123,10 @@ impl<'a> Message<'a> {
         };
         Some(match *bytes {
             [0, ref rest @ ..] => {
-                let (src, salt) = source(rest)?;
-                Self::Ring { src, salt: u64::from_be_bytes(salt.try_into().ok()?) }
+                let (src, rest) = source(rest)?;
+                let (&salt, sample) = rest.split_first_chunk()?;
+                let sample = Stamp::read_from_bytes(sample).ok()?;
+                Self::Ring { src, salt: u64::from_be_bytes(salt), sample }
             }
             [1] => Self::Wake,
             [kind @ (2 | 5), code, traffic_class, hop_limit, high, low, ref rest @ ..] => {

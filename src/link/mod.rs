@@ -42,7 +42,7 @@ use crate::host::settings::{Link, Settings};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
 use crate::host::timer::TimerFd;
 use crate::host::{Result, interfaces};
-use crate::transport::{Packet, PacketSink, Path};
+use crate::transport::{Packet, PacketSink, Path, Short};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use std::net::IpAddr;
@@ -56,6 +56,7 @@ pub trait Links: Send + Sync + 'static {
     type Routes: Default + Send;
     /// What the progress thread keeps between its waits.
     type Control: Default;
+    type ShortReader<'a>: ShortReader;
 
     fn slot(&self) -> Slot;
 
@@ -70,6 +71,13 @@ pub trait Links: Send + Sync + 'static {
 
     /// Passes packets that have arrived to `deliver`, and returns whether there were any.
     fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool;
+
+    /// Whether short descriptors may pass just now, either way.
+    fn allows_short(&self) -> bool;
+
+    /// Gives `take` each ring that has a record, until it has none or `take` returns `None`. Returns whether
+    /// `receive` may find more.
+    fn receive_short(&self, take: impl FnMut(&mut Self::ShortReader<'_>) -> Option<()>) -> bool;
 
     /// Whether a packet that has arrived counts. A capture asks whether it `is_for_us`.
     fn admit(&self, packet: &Packet<'_>, is_for_us: impl FnOnce() -> bool) -> bool;
@@ -122,6 +130,18 @@ pub trait Links: Send + Sync + 'static {
     fn try_send_delayed(&self) -> Option<()>;
 }
 
+/// Reads a ring for one turn, while its records are short descriptors.
+pub trait ShortReader {
+    /// Shows `handle` the current record if it is one, and moves past it unless that returns `None`.
+    fn take<T>(&mut self, handle: impl FnOnce(Short<'_>) -> Option<T>) -> Option<T>;
+
+    /// The current record's [`crate::wire::local::addressee`]. Its writer can still change that.
+    fn addressee(&self) -> u32;
+
+    /// After a `take`: whether there is a current record again.
+    fn has_next(&self) -> bool;
+}
+
 /// How far a call of [`Links::receive`] goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -170,6 +190,7 @@ pub struct HostLinks {
     requests: SpinLock<Vec<control::Request>>,
     config: socket::Config,
     use_shm: bool,
+    single_copy: bool,
     addresses: Vec<IpAddr>,
     claims: slot::SlotClaims,
     ports: RwLock<Vec<Arc<Port>>>,
@@ -210,6 +231,7 @@ impl HostLinks {
                 receive_buffer: settings.socket_buffer,
             },
             use_shm: settings.link == Link::Auto,
+            single_copy: !settings.no_single_copy,
             addresses,
             claims,
             ports: RwLock::default(),
@@ -274,6 +296,7 @@ impl HostLinks {
 impl Links for HostLinks {
     type Routes = RouteCache;
     type Control = ControlPlane;
+    type ShortReader<'a> = inbox::ShortCursor<'a>;
 
     #[inline]
     fn slot(&self) -> Slot {
@@ -290,14 +313,25 @@ impl Links for HostLinks {
         Transmitter::new(self, routes, now).may_wait(may_wait)
     }
 
+    #[inline(always)]
+    fn allows_short(&self) -> bool {
+        !self.tap.is_on()
+    }
+
+    #[inline(always)]
+    fn receive_short(&self, take: impl FnMut(&mut Self::ShortReader<'_>) -> Option<()>) -> bool {
+        let Some(mut inbox) = self.inbox.try_lock() else { return true };
+        inbox.drain_short(take)
+    }
+
     #[inline]
     fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
-        match scope {
-            Scope::All => self.inbox.lock().drain_all(deliver),
-            Scope::Each => self.inbox.lock().drain(true, deliver),
-            Scope::Active => {
-                self.inbox.try_lock().is_some_and(|mut inbox| inbox.drain(false, deliver))
-            }
+        let inbox =
+            if scope == Scope::Active { self.inbox.try_lock() } else { Some(self.inbox.lock()) };
+        match (inbox, scope) {
+            (None, _) => false,
+            (Some(mut inbox), Scope::All) => inbox.drain_all(deliver),
+            (Some(mut inbox), _) => inbox.drain(scope == Scope::Each, deliver),
         }
     }
 

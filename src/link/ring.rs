@@ -1,4 +1,4 @@
-//! A ring of packets in shared memory, with one writer and one reader.
+//! A ring of packets and descriptors in shared memory, with one writer and one reader.
 //!
 //! The reader watches the place of the next record rather than an index, so a short packet costs
 //! one cache line. A record starts on a line with a stamp, written last, that is its position
@@ -13,6 +13,7 @@
 pub mod fuzz;
 
 use crate::memory::{Dest, Source};
+use crate::transport::Form;
 use crate::wire::{self, ip::Protocol};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -20,12 +21,15 @@ const LINE: usize = 64;
 pub const CAPACITY: usize = 128 * wire::MAX_PAYLOAD;
 /// The stamp and a word of [`Label`].
 const RECORD_HEADER: usize = 16;
-const MAX_PACKET: usize = wire::MAX_HEADER + wire::MAX_PAYLOAD;
+const MAX_RECORD: usize = wire::MAX_HEADER + wire::local::MAX_DATA as usize;
 /// A record that starts near the end runs on into this much extra room, so it never wraps.
-const OVERHANG: usize = (RECORD_HEADER + MAX_PACKET).next_multiple_of(LINE);
-/// Only packets of one line may fill this last part, so that ACKs get through a busy ring.
+const OVERHANG: usize = (RECORD_HEADER + MAX_RECORD).next_multiple_of(LINE);
+/// Only records without data may fill this last part, so that ACKs get through a busy ring.
 const RESERVE: usize = CAPACITY / 16;
-const SHORT_PACKET: usize = 2 * LINE - RECORD_HEADER;
+/// What a record of one line holds, and of two.
+const ONE_LINE: usize = LINE - RECORD_HEADER;
+const TWO_LINES: usize = ONE_LINE + LINE;
+const MAX_SHORT: usize = ONE_LINE + wire::local::MAX_SHORT_DATA as usize;
 /// The writer takes lines from the reader's cache this far ahead, beyond those that it watches.
 const WRITE_AHEAD: u64 = 8 * LINE as u64;
 /// Records are shown once this many bytes of them wait.
@@ -34,6 +38,8 @@ const GROUP: u64 = 32 * LINE as u64;
 /// Words of the control area, two lines apart because lines are fetched in pairs.
 const READ_POSITION: usize = 0;
 const READER_SLEEPS: usize = 16;
+/// The highest [`Form`] that the reader takes.
+const BEST_FORM: usize = 17;
 const DATA: usize = 32;
 /// The values of `READER_SLEEPS` besides 0. A napping reader is woken only for records that it has
 /// left unread, and a watching one for each.
@@ -43,63 +49,75 @@ pub const WATCHING: u64 = 2;
 /// The size of the shared mapping.
 pub const BYTES: usize = DATA * 8 + CAPACITY + OVERHANG;
 
+type Words = [AtomicU64; BYTES / 8];
+type Record = [AtomicU64; OVERHANG / 8];
+
 /// The memory of a ring: `BYTES / 8` words, zero at first.
 pub trait Memory {
     fn words(&self) -> &[AtomicU64];
+
+    #[inline(always)]
+    fn ring(&self) -> &Words {
+        self.words().first_chunk().expect("the ring is mapped")
+    }
 }
 
 impl Memory for crate::host::mapping::Mapping {
-    #[inline]
+    #[inline(always)]
     fn words(&self) -> &[AtomicU64] {
         self.words()
     }
 }
 
-/// What travels with a packet besides its bytes; the addresses are those of the ring.
+impl<M: Memory> Memory for std::sync::Arc<M> {
+    #[inline(always)]
+    fn words(&self) -> &[AtomicU64] {
+        M::words(self)
+    }
+}
+
+/// What travels with a record besides its bytes; the addresses are those of the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
     pub protocol: Protocol,
+    pub form: Form,
     pub src_port: u16,
     pub traffic_class: u8,
     pub hop_limit: u8,
 }
 
+const FORMS: [Form; 3] = [Form::Packet, Form::Descriptor, Form::Loan];
+
 impl Label {
-    #[inline]
+    #[inline(always)]
     fn pack(self, len: usize) -> u64 {
-        let ([len0, len1], [port0, port1]) =
-            ((len as u16).to_le_bytes(), self.src_port.to_le_bytes());
-        u64::from_le_bytes([
-            len0,
-            len1,
-            port0,
-            port1,
-            self.traffic_class,
-            self.hop_limit,
-            self.protocol as u8,
-            0,
-        ])
+        let Self { protocol, form, src_port, traffic_class, hop_limit } = self;
+        let bytes = u32::from_le_bytes([traffic_class, hop_limit, protocol as u8, form as u8]);
+        len as u64 | u64::from(src_port) << 16 | u64::from(bytes) << 32
     }
 
-    #[inline]
+    #[inline(always)]
     fn unpack(word: u64) -> Option<(Self, usize)> {
-        let [len0, len1, port0, port1, traffic_class, hop_limit, protocol, _] = word.to_le_bytes();
-        let (len, src_port) =
-            (u16::from_le_bytes([len0, len1]).into(), u16::from_le_bytes([port0, port1]));
+        let [.., traffic_class, hop_limit, protocol, form] = word.to_le_bytes();
+        let (len, src_port) = (usize::from(word as u16), (word >> 16) as u16);
         let protocol = *Protocol::ALL.get(usize::from(protocol))?;
-        (len <= MAX_PACKET).then_some((Self { protocol, src_port, traffic_class, hop_limit }, len))
+        let form = *FORMS.get(usize::from(form))?;
+        let longest =
+            if form == Form::Packet { wire::MAX_HEADER + wire::MAX_PAYLOAD } else { MAX_RECORD };
+        (len <= longest)
+            .then_some((Self { protocol, form, src_port, traffic_class, hop_limit }, len))
     }
 }
 
-/// The words of the record at `position`, if it held `len` bytes.
-#[inline]
-fn record(words: &[AtomicU64], position: u64, len: usize) -> &[AtomicU64] {
-    &words[DATA + position as usize % CAPACITY / 8..][..(RECORD_HEADER + len).div_ceil(8)]
+/// The words from `position` on, as many as the longest record has.
+#[inline(always)]
+fn record(words: &Words, position: u64) -> &Record {
+    words[DATA + position as usize % CAPACITY / 8..].first_chunk().expect("there is an overhang")
 }
 
-#[inline]
+#[inline(always)]
 pub fn record_size(len: usize) -> u64 {
-    (RECORD_HEADER + len).next_multiple_of(LINE) as u64
+    ((RECORD_HEADER + len + LINE - 1) & !(LINE - 1)) as u64
 }
 
 #[inline]
@@ -112,8 +130,33 @@ fn prefetch_for_writing(word: &AtomicU64) {
     let _ = word;
 }
 
+/// Where a record is being written.
+struct Place<'a>(&'a Record);
+
+impl Place<'_> {
+    #[inline(always)]
+    fn part(&self, offset: usize, len: usize) -> Dest<'_> {
+        assert!(offset + len <= OVERHANG - RECORD_HEADER);
+        // SAFETY: that many bytes follow the header within what `record` gives, which are atomics.
+        unsafe { Dest::from_raw(self.0[2..].as_ptr().cast::<u8>().cast_mut().add(offset), len) }
+    }
+}
+
+/// The first line goes last, and whole.
+#[inline(always)]
+fn copy_lines(bytes: &[u8], len: usize, place: &Place<'_>) {
+    if len > ONE_LINE {
+        place.part(ONE_LINE, len - ONE_LINE).copy_from(bytes[ONE_LINE..len].into());
+    }
+    place.part(0, ONE_LINE).copy_from(bytes[..ONE_LINE].into());
+}
+
 pub struct Writer<M> {
     memory: M,
+    state: WriterState,
+}
+
+struct WriterState {
     salt: u64,
     position: u64,
     /// The first record that the reader cannot see yet. Those behind it have their stamps.
@@ -125,92 +168,139 @@ pub struct Writer<M> {
 impl<M: Memory> Writer<M> {
     /// `salt` is odd, so that no stamp is zero.
     pub fn new(memory: M, salt: u64) -> Self {
-        Self { memory, salt, position: 0, shown: 0, read: 0 }
+        Self { memory, state: WriterState { salt, position: 0, shown: 0, read: 0 } }
     }
 
-    /// Appends a packet of `len` bytes, if `fill` succeeds. Returns `None` if there is no room.
+    /// Appends `header` and `len` more bytes, if `fill` succeeds. Returns `None` if there is no room.
     /// [`Writer::publish`] must follow the last one.
-    #[inline]
+    #[inline(always)]
     pub fn push<E>(
         &mut self,
         label: Label,
+        header: &[u8],
         len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Option<Result<(), E>> {
-        let (words, size) = (self.memory.words(), record_size(len));
-        let room = if size > LINE as u64 { CAPACITY - RESERVE } else { CAPACITY };
-        let fits = |read: u64| (self.position + size).wrapping_sub(read) <= room as u64;
-        if !fits(self.read.wrapping_sub(RESERVE as u64)) {
-            self.read = words[READ_POSITION].load(Ordering::Acquire); // pairs with `release`
-            if !fits(self.read) {
-                return None;
+        let total = header.len() + len;
+        let spare = if len > 0 { RESERVE } else { 0 };
+        self.state.append(self.memory.ring(), label, total, spare, |place| {
+            // The reader is watching the first line. Written piecemeal, it would go back and forth.
+            let (mut staged, is_short) = ([0; TWO_LINES], total <= TWO_LINES);
+            let mut dest =
+                if is_short { staged[..total].as_mut().into() } else { place.part(0, total) };
+            let head = dest.take(header.len());
+            fill(dest)?;
+            head.copy_from(header.into());
+            if is_short {
+                copy_lines(&staged, total, place);
             }
-        }
-        let record = record(words, self.position, len);
-        // SAFETY: `len` bytes follow the header within `record`, which consists of atomics.
-        let place = unsafe { Dest::from_raw(record[2..].as_ptr().cast_mut().cast(), len) };
-        let filled = if len <= SHORT_PACKET {
-            // The reader is watching this line. Written piecemeal, it would go back and forth.
-            let mut packet = [0; SHORT_PACKET];
-            fill(packet[..len].as_mut().into()).map(|()| place.copy_from(packet[..len].into()))
-        } else {
-            fill(place)
+            Ok(())
+        })
+    }
+
+    /// Appends the first `len` of `bytes`, which fill a line at least. Returns `None` if there is no
+    /// room. If it `is_last` it publishes, and returns what that does.
+    #[inline(always)]
+    pub fn push_short(
+        &mut self,
+        label: Label,
+        bytes: &[u8],
+        len: usize,
+        is_last: bool,
+    ) -> Option<bool> {
+        let (words, state) = (self.memory.ring(), &mut self.state);
+        let copy = |place: &Place<'_>| {
+            copy_lines(bytes, len, place);
+            Ok::<_, core::convert::Infallible>(())
         };
-        if filled.is_ok() {
-            record[1].store(label.pack(len), Ordering::Relaxed);
-            if self.position != self.shown {
-                record[0].store(self.position ^ self.salt, Ordering::Relaxed);
-            }
-            self.position += size;
-            if self.position - self.shown >= GROUP {
-                self.show();
-            }
-            self.take_ahead(size);
-        }
-        Some(filled)
-    }
-
-    /// Lets a reader that is awake see all that was pushed.
-    #[inline]
-    fn show(&mut self) {
-        if self.shown != self.position {
-            let stamp = &record(self.memory.words(), self.shown, 0)[0];
-            stamp.store(self.shown ^ self.salt, Ordering::Release); // pairs with `has_packet`
-            self.shown = self.position;
-        }
-    }
-
-    /// Fetches as many lines for writing as were just used, unless they are yet to be read.
-    #[inline]
-    fn take_ahead(&self, size: u64) {
-        let start = self.position + WRITE_AHEAD;
-        if (start + size).wrapping_sub(self.read) <= CAPACITY as u64 {
-            let lines = record(self.memory.words(), start, size as usize - RECORD_HEADER);
-            lines.iter().step_by(LINE / 8).for_each(prefetch_for_writing);
-        }
+        let Ok(()) = state.append(words, label, len, RESERVE, copy)?;
+        Some(is_last && state.publish(words))
     }
 
     /// Shows all that was pushed. Returns whether the reader has gone to sleep and is ours to wake.
     #[inline]
     pub fn publish(&mut self) -> bool {
-        self.show();
-        // Pairs with the fence in `announce_sleep`: we see its flag, or it sees our record.
-        fence(Ordering::SeqCst);
-        let flag = &self.memory.words()[READER_SLEEPS];
-        flag.load(Ordering::Relaxed) == WATCHING && flag.swap(0, Ordering::Relaxed) != 0
+        self.state.publish(self.memory.ring())
     }
 
     /// Returns whether the reader naps although records wait, and is ours to wake.
     pub fn finds_reader_napping(&mut self) -> bool {
-        let words = self.memory.words();
-        if self.read != self.position {
-            self.read = words[READ_POSITION].load(Ordering::Acquire);
+        let (words, WriterState { position, read, .. }) = (self.memory.ring(), &mut self.state);
+        if read != position {
+            *read = words[READ_POSITION].load(Ordering::Acquire);
         }
         let flag = &words[READER_SLEEPS];
-        self.read != self.position
+        read != position
             && flag.load(Ordering::Relaxed) == NAPPING
             && flag.swap(0, Ordering::Relaxed) != 0
     }
+}
+
+impl WriterState {
+    /// `write` gets the place of the record's `len` bytes. It needs `spare` bytes of room beyond them.
+    #[inline(always)]
+    fn append<E>(
+        &mut self,
+        words: &Words,
+        label: Label,
+        len: usize,
+        spare: usize,
+        write: impl FnOnce(&Place<'_>) -> Result<(), E>,
+    ) -> Option<Result<(), E>> {
+        assert!(len <= MAX_RECORD);
+        let (start, end) = (self.position, self.position + record_size(len));
+        if end.wrapping_sub(self.read) > (CAPACITY - 2 * RESERVE) as u64 {
+            self.read = words[READ_POSITION].load(Ordering::Acquire); // pairs with `release`
+            if end.wrapping_sub(self.read) > (CAPACITY - spare) as u64 {
+                return None;
+            }
+        } else {
+            // Fetches as many lines for writing as are used. These have been read.
+            let (lines, count) = (record(words, end + WRITE_AHEAD), (end - start) as usize / LINE);
+            prefetch_for_writing(&lines[0]);
+            if len > ONE_LINE {
+                lines.iter().step_by(LINE / 8).take(count).for_each(prefetch_for_writing);
+            }
+        }
+        let record = record(words, start);
+        if let Err(error) = write(&Place(record)) {
+            return Some(Err(error));
+        }
+        record[1].store(label.pack(len), Ordering::Relaxed);
+        if start != self.shown {
+            record[0].store(start ^ self.salt, Ordering::Relaxed);
+        }
+        self.position = end;
+        if end - self.shown >= GROUP {
+            self.show(words);
+        }
+        Some(Ok(()))
+    }
+
+    /// Lets a reader that is awake see all that was pushed.
+    #[inline(always)]
+    fn show(&mut self, words: &Words) {
+        if self.shown != self.position {
+            // Pairs with the reader's look at the stamp.
+            record(words, self.shown)[0].store(self.shown ^ self.salt, Ordering::Release);
+            self.shown = self.position;
+        }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, words: &Words) -> bool {
+        self.show(words);
+        // Pairs with the fence in `announce_sleep`: we see its flag, or it sees our record.
+        fence(Ordering::SeqCst);
+        let flag = &words[READER_SLEEPS];
+        flag.load(Ordering::Relaxed) == WATCHING && flag.swap(0, Ordering::Relaxed) != 0
+    }
+}
+
+/// Whether the reader takes this form. Until it has the ring, it takes only packets.
+#[inline(always)]
+pub fn takes(memory: &impl Memory, form: Form) -> bool {
+    form as u64 <= memory.ring()[BEST_FORM].load(Ordering::Relaxed)
 }
 
 /// A record with an impossible label. Nothing after it can be trusted.
@@ -235,28 +325,53 @@ impl<M: Memory> Reader<M> {
         })
     }
 
-    #[inline]
-    pub fn has_packet(&self) -> bool {
-        let stamp = record(self.memory.words(), self.position, 0)[0].load(Ordering::Acquire);
-        stamp == self.position ^ self.salt
+    pub fn set_best_form(&self, form: Form) {
+        self.memory.ring()[BEST_FORM].store(form as u64, Ordering::Relaxed);
     }
 
-    /// The next packet, which stays until `pop`.
-    #[inline]
-    pub fn peek(&self) -> Result<Option<(Label, Source<'_>)>, Corrupt> {
-        if !self.has_packet() {
-            return Ok(None);
-        }
-        let words = self.memory.words();
-        let word = record(words, self.position, 0)[1].load(Ordering::Relaxed);
-        let (label, len) = Label::unpack(word).ok_or(Corrupt)?;
-        let bytes = record(words, self.position, len)[2..].as_ptr();
-        // SAFETY: `record` has checked that `len` bytes follow the header.
-        Ok(Some((label, unsafe { Source::from_raw(bytes.cast(), len) })))
+    #[inline(always)]
+    fn next(&self) -> Option<&Record> {
+        let record = record(self.memory.ring(), self.position);
+        (record[0].load(Ordering::Acquire) == self.position ^ self.salt).then_some(record)
+    }
+
+    #[inline(always)]
+    pub fn has_packet(&self) -> bool {
+        self.next().is_some()
+    }
+
+    /// The next record, which stays until `pop`. Its start is copied to `head`.
+    #[inline(always)]
+    pub fn peek(
+        &self,
+        head: &mut [u8; wire::MAX_HEADER],
+    ) -> Result<Option<(Label, Source<'_>)>, Corrupt> {
+        let Some(record) = self.next() else { return Ok(None) };
+        let (label, len) = Label::unpack(record[1].load(Ordering::Relaxed)).ok_or(Corrupt)?;
+        // SAFETY: the longest record's bytes follow the header within `record`.
+        let bytes = unsafe { Source::from_raw(record[2..].as_ptr().cast(), MAX_RECORD) };
+        // A line beyond the record may be in the writer's cache.
+        match head.get_mut(..ONE_LINE) {
+            Some(line) if len <= ONE_LINE => bytes.read_start(line),
+            _ => bytes.read_start(head),
+        };
+        Ok(Some((label, bytes.slice(0..len))))
+    }
+
+    #[inline(always)]
+    pub fn cursor(&self) -> Cursor<'_> {
+        let (words, position) = (self.memory.ring(), self.position);
+        Cursor { words, salt: self.salt, position, record: record(words, position) }
+    }
+
+    /// Moves past what a cursor has released.
+    #[inline(always)]
+    pub fn move_to(&mut self, position: u64) {
+        (self.position, self.released) = (position, position);
     }
 
     /// Moves past the packet that `peek` gave, which had `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, len: usize) {
         self.position += record_size(len);
         if self.position - self.released >= RESERVE as u64 {
@@ -265,18 +380,63 @@ impl<M: Memory> Reader<M> {
     }
 
     /// Shows the writer how far we have read.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
         self.released = self.position;
-        self.memory.words()[READ_POSITION].store(self.position, Ordering::Release);
+        self.memory.ring()[READ_POSITION].store(self.position, Ordering::Release);
     }
 
     /// `sleep` is `NAPPING`, `WATCHING` or 0. A watching reader then looks for a packet once more.
     pub fn announce_sleep(&self, sleep: u64) {
-        self.memory.words()[READER_SLEEPS].store(sleep, Ordering::Relaxed);
+        self.memory.ring()[READER_SLEEPS].store(sleep, Ordering::Relaxed);
         if sleep == WATCHING {
             fence(Ordering::SeqCst); // pairs with `publish`
         }
+    }
+}
+
+/// Reads short descriptors with less ado than [`Reader::peek`].
+pub struct Cursor<'a> {
+    words: &'a Words,
+    salt: u64,
+    position: u64,
+    record: &'a Record,
+}
+
+impl<'a> Cursor<'a> {
+    #[inline(always)]
+    pub fn has_record(&self) -> bool {
+        self.record[0].load(Ordering::Acquire) == self.position ^ self.salt
+    }
+
+    /// The bytes of the record that is there, if it is a short descriptor.
+    #[inline(always)]
+    pub fn short(&self) -> Option<Source<'a>> {
+        const FORM_AND_LEN: u64 = 0xff << 56 | 0xffff;
+        let label = self.record[1].load(Ordering::Relaxed);
+        let len = (label & FORM_AND_LEN) ^ ((Form::Descriptor as u64) << 56);
+        // SAFETY: the longest record's bytes follow the header within `record`.
+        (len <= MAX_SHORT as u64)
+            .then(|| unsafe { Source::from_raw(self.record[2..].as_ptr().cast(), len as usize) })
+    }
+
+    #[inline(always)]
+    pub fn first_word(&self) -> u64 {
+        self.record[2].load(Ordering::Relaxed)
+    }
+
+    /// Moves past a record of `len` bytes.
+    #[inline(always)]
+    pub fn advance(&mut self, len: usize) {
+        self.position += record_size(len);
+        self.record = record(self.words, self.position);
+    }
+
+    /// Shows the writer how far it has read. [`Reader::move_to`] must follow.
+    #[inline(always)]
+    pub fn release(self) -> u64 {
+        self.words[READ_POSITION].store(self.position, Ordering::Release);
+        self.position
     }
 }
 
@@ -285,8 +445,13 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    const LABEL: Label =
-        Label { protocol: Protocol::UetUdp, src_port: 0xc001, traffic_class: 2, hop_limit: 9 };
+    const LABEL: Label = Label {
+        protocol: Protocol::UetUdp,
+        form: Form::Descriptor,
+        src_port: 0xc001,
+        traffic_class: 2,
+        hop_limit: 9,
+    };
 
     fn memory() -> Vec<AtomicU64> {
         (0..BYTES / 8).map(|_| AtomicU64::new(0)).collect()
@@ -302,19 +467,24 @@ mod tests {
             let mut reader = Reader::new(&memory[..], seed | 1).unwrap();
             let mut queued = std::collections::VecDeque::new();
             for _ in 0..5000 {
-                let packet = vec![random.u8(..); random.usize(..=MAX_PACKET)];
+                let longest = [ONE_LINE, 3 * LINE, MAX_RECORD][random.usize(..3)];
+                let mut packet = vec![0; random.usize(..=longest)];
+                random.fill(&mut packet);
+                let (header, data) = packet.split_at(random.usize(..=packet.len().min(wire::MAX_HEADER)));
                 let fill = |dest: Dest<'_>| {
-                    dest.copy_from(packet[..].into());
+                    dest.copy_from(data.into());
                     Ok::<_, ()>(())
                 };
-                if writer.push(LABEL, packet.len(), fill).is_some() {
+                if writer.push(LABEL, header, data.len(), fill).is_some() {
                     queued.push_back(packet);
                     continue;
                 }
                 writer.publish();
                 prop_assert!(!queued.is_empty(), "an empty ring has room");
                 for expected in queued.drain(..random.usize(..=queued.len())) {
-                    let (label, bytes) = reader.peek().unwrap().unwrap();
+                    let (mut head, len) = ([0; wire::MAX_HEADER], expected.len().min(wire::MAX_HEADER));
+                    let (label, bytes) = reader.peek(&mut head).unwrap().unwrap();
+                    prop_assert_eq!(&head[..len], &expected[..len]);
                     prop_assert!(label == LABEL && bytes.to_vec() == expected);
                     reader.pop(expected.len());
                 }
@@ -331,10 +501,10 @@ mod tests {
         for (count, len) in [(GROUP / LINE as u64, 8), (1, wire::MAX_PAYLOAD)] {
             for _ in 0..count {
                 assert!(!reader.has_packet());
-                writer.push(LABEL, len, |_| Ok::<_, ()>(()));
+                writer.push(LABEL, &[], len, |_| Ok::<_, ()>(()));
             }
             for _ in 0..count {
-                assert_eq!(reader.peek().unwrap().unwrap().1.len(), len);
+                assert_eq!(reader.peek(&mut [0; wire::MAX_HEADER]).unwrap().unwrap().1.len(), len);
                 reader.pop(len);
             }
         }
@@ -344,7 +514,10 @@ mod tests {
     fn an_impossible_length_is_corruption() {
         let memory = memory();
         memory[DATA].store(7, Ordering::Relaxed);
-        memory[DATA + 1].store(LABEL.pack(MAX_PACKET + 1), Ordering::Relaxed);
-        assert_eq!(Reader::new(&memory[..], 7).unwrap().peek().err(), Some(Corrupt));
+        memory[DATA + 1].store(LABEL.pack(MAX_RECORD + 1), Ordering::Relaxed);
+        assert_eq!(
+            Reader::new(&memory[..], 7).unwrap().peek(&mut [0; wire::MAX_HEADER]).err(),
+            Some(Corrupt)
+        );
     }
 }

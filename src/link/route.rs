@@ -47,7 +47,7 @@ pub(super) struct Route {
 }
 
 impl Route {
-    #[inline]
+    #[inline(always)]
     pub fn serves(&self, Path { envelope, slot }: &Path) -> bool {
         let Key { protocol, src, dst, slot: ours } = &self.key;
         (protocol, ours) == (&envelope.protocol, slot)
@@ -65,9 +65,9 @@ pub struct RouteCache {
 }
 
 impl RouteCache {
-    #[inline]
-    pub fn is_shared_memory(&self) -> bool {
-        self.last.as_ref().is_some_and(|route| matches!(route.via, Via::Shm(_)))
+    #[inline(always)]
+    pub(super) fn local_peer(&self) -> Option<&Arc<LocalPeer>> {
+        if let Via::Shm(peer) = &self.last.as_ref()?.via { Some(peer) } else { None }
     }
 
     pub(super) fn switch(&mut self, links: &HostLinks, path: &Path) {

@@ -1,6 +1,7 @@
 //! Putting packets on the link that leads to their peer.
 
 use super::addressee::Presence;
+use super::local_peer::LocalPeer;
 use super::ring::{Label, Writer};
 use super::route::{Route, Via};
 use super::socket::SendBatch;
@@ -10,9 +11,10 @@ use crate::host::counters::{Counter, PROCESS};
 use crate::host::mapping::Mapping;
 use crate::host::sync::MutexGuard;
 use crate::memory::Dest;
-use crate::transport::{NotSent, PacketSink, Path};
+use crate::transport::{Form, NotSent, PacketSink, Path, ShortWriter};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce;
+use std::sync::Arc;
 
 /// Gathers packets while they go the same way. Dropping it sends them. It may hold a ring's lock,
 /// so a thread uses one at a time.
@@ -20,18 +22,44 @@ pub struct Transmitter<'a> {
     pub(super) links: &'a HostLinks,
     pub(super) cache: &'a mut RouteCache,
     pub(super) now: Time,
-    /// Packets for the cached route: how many are in its ring, or those that await its socket.
-    in_ring: u64,
-    /// Held from the first packet to the flush, since locking waits for all earlier stores.
-    ring: Option<MutexGuard<'a, Writer<Mapping>>>,
+    /// The cached route's, from the first packet to the flush, since locking waits for all earlier stores.
+    ring: Option<OpenRing<'a>>,
+    /// Or else the packets that await its socket.
     pub(super) batch: Option<Box<SendBatch>>,
     may_wait: bool,
+}
+
+struct OpenRing<'a> {
+    peer: &'a LocalPeer,
+    writer: MutexGuard<'a, Writer<Arc<Mapping>>>,
+    records: u64,
+}
+
+impl OpenRing<'_> {
+    #[inline(always)]
+    fn push<E>(
+        &mut self,
+        (envelope, form): (&Envelope, Form),
+        header: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Option<Result<(), E>> {
+        let &Envelope { protocol, src_port, traffic_class, hop_limit, .. } = envelope;
+        let label = Label { protocol, form, src_port, traffic_class, hop_limit };
+        let pushed = self.writer.push(label, header, len, fill)?;
+        self.records += u64::from(pushed.is_ok());
+        // The reader should not sleep through the start of a long run.
+        if self.records == 4 {
+            self.peer.publish(&mut self.writer);
+        }
+        Some(pushed)
+    }
 }
 
 impl<'a> Transmitter<'a> {
     #[inline]
     pub fn new(links: &'a HostLinks, cache: &'a mut RouteCache, now: Time) -> Self {
-        Self { links, cache, now, in_ring: 0, ring: None, batch: None, may_wait: true }
+        Self { links, cache, now, ring: None, batch: None, may_wait: true }
     }
 
     /// Unless it may wait, it takes a ring that another thread keeps for a full one.
@@ -41,7 +69,7 @@ impl<'a> Transmitter<'a> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_route(&mut self, path: &Path) {
         if !self.cache.last.as_ref().is_some_and(|route| route.serves(path)) {
             self.reroute(path);
@@ -53,10 +81,41 @@ impl<'a> Transmitter<'a> {
         self.flush();
         self.cache.switch(self.links, path);
     }
+
+    /// `None` if the cached route has no ring, or another thread keeps it.
+    #[inline(always)]
+    fn open_ring(&mut self) -> Option<&mut OpenRing<'a>> {
+        if self.ring.is_none() {
+            // SAFETY: the cache keeps the peer alive, and `flush` drops the ring before the cache
+            // changes or our borrow of it ends.
+            let peer = unsafe { &*Arc::as_ptr(self.cache.local_peer()?) };
+            self.ring = Some(OpenRing { peer, writer: peer.lock_ring(self.may_wait)?, records: 0 });
+        }
+        self.ring.as_mut()
+    }
+
+    #[inline(never)]
+    fn send_batch(&mut self) {
+        if let Some(Route { via: Via::Socket { port, is_local }, .. }) = self.cache.last.as_deref()
+            && let Some(mut batch) = self.batch.take()
+        {
+            batch.send(port, *is_local, self.now);
+            self.links.spare_batches.give_back(batch);
+        }
+    }
+
+    /// Finds the route, and says whether both ends let descriptors use it.
+    #[inline(always)]
+    fn takes(&mut self, path: &Path, form: Form) -> bool {
+        !self.links.tap.is_on() && (form < Form::Loan || self.links.single_copy) && {
+            self.find_route(path);
+            self.cache.local_peer().is_some_and(|peer| peer.takes(form))
+        }
+    }
 }
 
 impl Drop for Transmitter<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.flush();
     }
@@ -78,21 +137,43 @@ impl PacketSink for Transmitter<'_> {
     }
 
     #[inline]
+    fn best_form(&mut self, path: &Path) -> Form {
+        let is_local = self.links.is_shared_memory(path.envelope.dst) && path.slot.is_some();
+        let mut forms = [Form::Loan, Form::Descriptor].into_iter();
+        forms.find(|&form| is_local && self.takes(path, form)).unwrap_or_default()
+    }
+
+    fn short_writer(&mut self, path: &Path) -> Option<Arc<dyn ShortWriter>> {
+        self.takes(path, Form::Descriptor).then(|| Some(self.cache.local_peer()?.clone() as _))?
+    }
+
+    #[inline]
+    fn send_descriptor<E>(
+        &mut self,
+        path: &Path,
+        form: Form,
+        descriptor: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        let now = self.now;
+        let ring =
+            self.takes(path, form).then(|| self.open_ring()).flatten().ok_or(NotSent::Blocked)?;
+        let pushed = ring.push((&path.envelope, form), descriptor, len, fill);
+        if ring.peer.is_stuck(pushed.is_some(), now) {
+            PROCESS.increment(Counter::TxErrors);
+            return Ok(());
+        }
+        pushed.ok_or(NotSent::Blocked)?.map_err(NotSent::Failed)
+    }
+
+    #[inline(always)]
     fn flush(&mut self) {
-        match self.cache.last.as_deref() {
-            Some(Route { via: Via::Shm(peer), .. }) => {
-                if let Some(mut ring) = self.ring.take() {
-                    peer.publish(&mut ring);
-                    PROCESS.add(Counter::ShmTxPackets, std::mem::take(&mut self.in_ring));
-                }
-            }
-            Some(Route { via: Via::Socket { port, is_local }, .. }) => {
-                if let Some(mut batch) = self.batch.take() {
-                    batch.send(port, *is_local, self.now);
-                    self.links.spare_batches.give_back(batch);
-                }
-            }
-            _ => {}
+        if let Some(OpenRing { peer, mut writer, records }) = self.ring.take() {
+            peer.publish(&mut writer);
+            PROCESS.add(Counter::ShmTxPackets, records);
+        } else if self.batch.is_some() {
+            self.send_batch();
         }
     }
 
@@ -113,12 +194,11 @@ impl Transmitter<'_> {
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
         self.find_route(path);
-        let envelope @ Envelope { protocol, src_port, traffic_class, hop_limit, .. } =
-            path.envelope;
-        let padding = if protocol == Protocol::Roce { roce::padding(payload_len) } else { 0 };
+        let (envelope, now) = (&path.envelope, self.now);
+        let padding =
+            if envelope.protocol == Protocol::Roce { roce::padding(payload_len) } else { 0 };
         let len = header.len() + payload_len + padding;
-        let write = |mut dest: Dest<'_>| {
-            dest.take(header.len()).copy_from(header.into());
+        let fill = |mut dest: Dest<'_>| {
             fill(dest.take(payload_len)).map_err(NotSent::Failed)?;
             if padding > 0 {
                 dest.zero();
@@ -128,44 +208,40 @@ impl Transmitter<'_> {
 
         let mut via = self.cache.last.as_deref().map(|route| &route.via);
         if let Some(Via::Shm(peer)) = via {
-            match peer.presence(&envelope, header, payload_len > 0) {
+            match peer.presence(envelope, header, payload_len > 0) {
                 Presence::Present => {}
                 Presence::Unknown => return Err(NotSent::Blocked),
                 Presence::Absent => via = None,
             }
         }
         match via {
-            Some(Via::Shm(peer)) => {
-                let label = Label { protocol, src_port, traffic_class, hop_limit };
-                if self.ring.is_none() {
-                    // SAFETY: the cache keeps the peer alive, and `flush` drops the guard
-                    // before the cache changes or our borrow of it ends.
-                    let peer = unsafe { &*std::sync::Arc::as_ptr(peer) };
-                    self.ring = peer.lock_ring(self.may_wait);
-                }
-                let ring = self.ring.as_mut().ok_or(NotSent::Blocked)?;
-                let pushed = if peer.has_ring() { ring.push(label, len, write) } else { None };
-                if peer.is_stuck(pushed.is_some(), self.now) {
+            Some(Via::Shm(_)) => {
+                let ring = self.open_ring().ok_or(NotSent::Blocked)?;
+                let pushed = match ring.peer.has_ring() {
+                    true => {
+                        ring.push((envelope, Form::Packet), header, payload_len + padding, fill)
+                    }
+                    false => None,
+                };
+                if ring.peer.is_stuck(pushed.is_some(), now) {
                     PROCESS.increment(Counter::TxErrors);
                     return Ok(());
                 }
                 pushed.ok_or(NotSent::Blocked)??;
-                self.in_ring += 1;
-                // The reader should not sleep through the start of a long run.
-                if self.in_ring == 4 {
-                    peer.publish(ring);
-                }
             }
             Some(Via::Socket { port, is_local }) => {
                 let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
-                if !batch.has_room(&envelope, header, len) {
+                if !batch.has_room(envelope, header, len) {
                     batch.send(port, *is_local, self.now);
                 }
-                batch.push(&envelope, len, write)?;
+                batch.push(envelope, len, |mut dest| {
+                    dest.take(header.len()).copy_from(header.into());
+                    fill(dest)
+                })?;
             }
             None => {
                 // A local fault is still a local fault, even if the packet has nowhere to go.
-                write(vec![0; len].as_mut_slice().into())?;
+                fill(vec![0; payload_len + padding].as_mut_slice().into())?;
                 PROCESS.increment(Counter::TxErrors);
             }
         }

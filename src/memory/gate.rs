@@ -28,6 +28,13 @@ impl Gate {
         (self.0.fetch_add(COPY, Acquire) < CALL || self.await_calls()).then(|| Copying(self))
     }
 
+    /// `None` during a call.
+    #[inline(always)]
+    pub fn try_copy(&self) -> Option<Copying<'_>> {
+        let (word, copying) = (self.0.fetch_add(COPY, Acquire), Copying(self));
+        (word < CALL).then_some(copying)
+    }
+
     #[cold]
     fn await_calls(&self) -> bool {
         self.0.fetch_add(WAITING_COPY - COPY, Relaxed);
@@ -53,9 +60,20 @@ impl Gate {
         }
     }
 
+    /// After `begin_call`: waits for the copies in progress however long they take.
+    pub fn outwait_copies(&self) {
+        while !thread::wait_until(GATE_WAIT, || self.0.load(Acquire).is_multiple_of(WAITING_COPY)) {
+        }
+    }
+
     #[inline]
     pub fn end_call(&self) {
         self.0.fetch_sub(CALL, Release);
+    }
+
+    /// Forgets the calls that are inside.
+    pub fn forget_calls(&self) {
+        self.0.fetch_and(CALL - 1, Relaxed);
     }
 
     /// Forgets all who are inside.

@@ -47,7 +47,7 @@ impl Change {
             let registry = Registry::lock();
             change.began = registry.now();
             if stops_copies {
-                registry.for_each(&Class::ALL, &range, |node, _| node.value.gate.begin_call());
+                registry.for_each(&Class::ALL, &range, |node, _| node.value.begin_call());
             }
         }
         change
@@ -103,6 +103,7 @@ impl Change {
         registry.for_each(&Class::ALL, part, |node, pages| {
             if node.serial() < self.began && !part.is_empty() {
                 mark(pages);
+                node.value.guard.recall();
             }
         });
     }

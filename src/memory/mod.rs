@@ -10,13 +10,17 @@
 mod gate;
 pub mod heap;
 mod intervals;
+mod loan;
 pub mod mappings;
 mod pages;
 mod region;
 mod registry;
+mod shortcut;
 mod span;
 mod stack;
 
+pub use loan::{Borrowed, Guard, Incoming, Lender, Loan, Recalled, Stamp};
 pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};
+pub use shortcut::{ReadShortcut, WriteShortcut};
 pub use span::{Dest, Source};

@@ -93,16 +93,11 @@ impl Pages {
     }
 
     #[inline]
-    pub fn check(&self, range: &Range<usize>, write: bool) -> Result<(), LostPage> {
-        if self.changed_end.load(Relaxed) <= range.start {
-            Ok(())
-        } else {
-            self.search(range, write)
-        }
+    pub fn is_unchanged_from(&self, address: usize) -> bool {
+        self.changed_end.load(Relaxed) <= address
     }
 
-    #[cold]
-    fn search(&self, range: &Range<usize>, write: bool) -> Result<(), LostPage> {
+    pub fn check(&self, range: &Range<usize>, write: bool) -> Result<(), LostPage> {
         let (start, end) = (self.changed_start.load(Relaxed), self.changed_end.load(Relaxed));
         for (page, state) in self.within(&(range.start.max(start)..range.end.min(end))) {
             let state = state.load(Relaxed);

@@ -1,9 +1,10 @@
 //! Ranges of memory that were found accessible when they were registered, and the way into them.
 
-use super::gate::Copying;
+use super::gate::{Copying, Gate};
 use super::pages::LostPage;
 use super::registry::{Class, Registration};
-use super::{Dest, Source, heap, stack};
+use super::shortcut::{ReadShortcut, Shortcut, WriteShortcut};
+use super::{Dest, Guard, Loan, Source, heap, stack};
 use crate::host::address_space::{self, populate};
 use crate::host::{Result, ensure};
 use std::ops::Range;
@@ -27,6 +28,7 @@ enum Backing {
     /// Keeps it alive.
     Own {
         _words: Arc<[AtomicU64]>,
+        guard: Arc<Guard>,
     },
 }
 
@@ -65,7 +67,7 @@ impl Region {
             start: _words.as_ptr() as usize,
             len,
             writable: true,
-            backing: Backing::Own { _words },
+            backing: Backing::Own { _words, guard: Arc::default() },
         }
     }
 
@@ -98,7 +100,7 @@ impl Region {
         Some(Self { start: self.locate(offset, len)?, len: len as usize, ..self.clone() })
     }
 
-    /// Lends `len` bytes to `read`. If they are the application's, it must not allocate or free.
+    /// Shows `len` bytes to `read`. If they are the application's, it must not allocate or free.
     #[inline(always)]
     pub fn read<T>(
         &self,
@@ -113,7 +115,7 @@ impl Region {
         Ok(read(unsafe { Source::from_raw(start as *const u8, len as usize) }))
     }
 
-    /// Lends `len` bytes to `write`, on the same terms.
+    /// Shows `len` bytes to `write`, on the same terms.
     #[inline(always)]
     pub fn write<T>(
         &self,
@@ -129,6 +131,51 @@ impl Region {
         Ok(write(unsafe { Dest::from_raw(start as *mut u8, len as usize) }))
     }
 
+    /// Lets another process pull `len` bytes, for as long as `guard` and the region's own stand.
+    /// `None` if they cannot be read, or are in a heap, where any `free` might take them.
+    pub fn lend(&self, offset: u64, len: u64, guard: &Guard) -> Option<Loan> {
+        let start = self.locate(offset, len)?;
+        let bytes = start..start + len as usize;
+        let _copying = self.begin_copy(bytes.clone(), false).ok()?;
+        let is_freed =
+            matches!(&self.backing, Backing::Application(it) if it.entry().class() != Class::InUse);
+        (!is_freed).then(|| Loan::new(bytes, [self.guard().stamp(), guard.stamp()]))
+    }
+
+    /// `None` unless all of it is the application's, and nothing has happened to it.
+    pub fn read_shortcut(&self) -> Option<ReadShortcut> {
+        self.shortcut().map(ReadShortcut)
+    }
+
+    pub fn write_shortcut(&self) -> Option<WriteShortcut> {
+        self.shortcut().filter(|_| self.writable).map(WriteShortcut)
+    }
+
+    fn shortcut(&self) -> Option<Shortcut> {
+        let Backing::Application(registration) = &self.backing else { return None };
+        let (entry, _copying) = (registration.entry(), registration.entry().gate.try_copy()?);
+        // SAFETY: we are inside the gate, and keep it only if the pages are as they were registered.
+        // Any change to them, and the registration's end, changes the guard.
+        let shortcut = unsafe { Shortcut::new(entry, self.start, self.len) };
+        (entry.class() == Class::InUse && registration.pages().is_unchanged_from(self.start))
+            .then_some(shortcut)
+    }
+
+    /// Ends the loans and shortcuts of all its parts, and of the region that it is a part of.
+    pub fn recall(&self) {
+        match &self.backing {
+            Backing::Application(registration) => registration.entry().recall(),
+            Backing::Own { guard, .. } => guard.recall(),
+        }
+    }
+
+    fn guard(&self) -> &Guard {
+        match &self.backing {
+            Backing::Application(registration) => &registration.entry().guard,
+            Backing::Own { guard, .. } => guard,
+        }
+    }
+
     /// Checks that the program still has the pages, and holds off the calls that could change that.
     #[inline(always)]
     fn begin_copy(
@@ -138,22 +185,31 @@ impl Region {
     ) -> Result<[Option<Copying<'_>>; 2], Unreachable> {
         let Backing::Application(registration) = &self.backing else { return Ok([None, None]) };
         let entry = registration.entry();
-        let mut copying = [None, entry.gate.begin_copy()];
-        if entry.class() != Class::InUse {
-            // A heap's gate comes before a registration's.
-            drop(copying);
-            let heap = entry.class().gate().and_then(|gate| gate.begin_copy());
-            copying = [Some(heap.ok_or(Unreachable::Changing)?), entry.gate.begin_copy()];
+        let copying = entry.gate.begin_copy().ok_or(Unreachable::Changing)?;
+        if entry.class() == Class::InUse && registration.pages().is_unchanged_from(range.start) {
+            return Ok([None, Some(copying)]);
         }
-        if copying[1].is_none() {
-            return Err(Unreachable::Changing);
-        }
-        if entry.class() != Class::InUse {
-            heap::look_for_unseen_trim(entry.class(), registration.pages(), &range);
-        }
-        registration.pages().check(&range, write).map_err(Unreachable::Lost)?;
-        Ok(copying)
+        check_pages(registration, copying, range, write)
     }
+}
+
+#[cold]
+fn check_pages<'a>(
+    registration: &'a Registration,
+    copying: Copying<'a>,
+    range: Range<usize>,
+    write: bool,
+) -> Result<[Option<Copying<'a>>; 2], Unreachable> {
+    let (entry, mut copying) = (registration.entry(), [None, Some(copying)]);
+    if let Some(heap) = entry.class().gate() {
+        // A heap's gate comes before a registration's.
+        drop(copying);
+        let enter = |gate: &'a Gate| gate.begin_copy().ok_or(Unreachable::Changing);
+        copying = [Some(enter(heap)?), Some(enter(&entry.gate)?)];
+        heap::look_for_unseen_trim(entry.class(), registration.pages(), &range);
+    }
+    registration.pages().check(&range, write).map_err(Unreachable::Lost)?;
+    Ok(copying)
 }
 
 fn check(start: usize, len: usize, write: bool) -> Result<()> {

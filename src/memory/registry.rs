@@ -2,6 +2,7 @@
 
 use super::gate::Gate;
 use super::intervals::{self, Tree};
+use super::loan::Guard;
 use super::pages::Pages;
 use crate::host::fork::{self, Generation};
 use crate::host::thread::{self, NoSignals};
@@ -35,16 +36,35 @@ impl Class {
 #[derive(Default)]
 pub struct Entry {
     pub gate: Gate,
+    /// It never goes back, since a node outlives its registrations.
+    pub guard: Guard,
     class: AtomicU8,
     /// Its [`Registration`]'s, while it is in a tree.
     pages: AtomicPtr<Pages>,
 }
 
 impl Entry {
+    /// Keeps copies off its pages until the gate's `end_call`, those of other processes too.
+    pub fn begin_call(&self) {
+        self.gate.begin_call();
+        self.guard.recall();
+    }
+
+    /// Ends its loans and shortcuts, and waits for this process's copies.
+    pub fn recall(&self) {
+        self.begin_call();
+        self.gate.outwait_copies();
+        self.gate.end_call();
+    }
+
     /// It changes only during a call at the gate.
     #[inline]
     pub fn class(&self) -> Class {
-        Class::ALL[usize::from(self.class.load(Relaxed))]
+        match self.class.load(Relaxed) {
+            0 => Class::InUse,
+            1 => Class::FreedInMainHeap,
+            _ => Class::FreedInThreadHeap,
+        }
     }
 }
 
@@ -120,7 +140,7 @@ impl Registry {
     /// copies in progress have ended. Returns its range.
     pub fn reclassify_one(&self, range: &Range<usize>, class: Class) -> Option<Range<usize>> {
         let node = TREES[Class::InUse as usize].find(range)?;
-        node.value.gate.begin_call();
+        node.value.begin_call();
         self.change(|| {
             TREES[Class::InUse as usize].remove(node);
             node.value.class.store(class as u8, Relaxed);
@@ -189,7 +209,7 @@ impl Registration {
         let registry = Registry::lock();
         let node = registry.take_node().inspect(|&node| {
             node.assign(range, registry.now());
-            node.value.gate.reset();
+            node.value.gate.forget_calls();
             node.value.class.store(Class::InUse as u8, Relaxed);
             node.value.pages.store((&raw const *pages).cast_mut(), Relaxed);
             registry.change(|| TREES[Class::InUse as usize].insert(node));
@@ -199,7 +219,7 @@ impl Registration {
     }
 
     #[inline]
-    pub fn entry(&self) -> &Entry {
+    pub fn entry(&self) -> &'static Entry {
         &self.node.value
     }
 
@@ -212,6 +232,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
+            self.entry().recall();
             let registry = Registry::lock();
             registry.change(|| TREES[self.entry().class() as usize].remove(self.node));
             registry.put_aside(self.node);

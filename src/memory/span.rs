@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering, compiler_fence};
 
 /// Bytes that can be read for `'a`, though someone else may be changing them.
 #[derive(Clone, Copy, Debug)]
@@ -40,11 +40,19 @@ impl<'a> Source<'a> {
     }
 
     /// Copies as much of the start as fits, so that it can be checked and then trusted.
-    #[inline]
+    #[inline(always)]
     pub fn read_start(self, buffer: &mut [u8]) -> &[u8] {
         let len = self.len.min(buffer.len());
         Dest::from(&mut buffer[..len]).copy_from(self.slice(0..len));
+        // Or the compiler could read the original again in place of the copy.
+        compiler_fence(Ordering::SeqCst);
         &buffer[..len]
+    }
+
+    /// Panics unless the lengths are equal.
+    #[inline(always)]
+    pub(super) fn copy_to(self, buffer: &mut [u8]) {
+        Dest { is_warm: false, ..buffer.into() }.copy_from(self);
     }
 
     pub fn to_vec(self) -> Vec<u8> {
@@ -94,6 +102,10 @@ impl<'a> Dest<'a> {
         self.len == 0
     }
 
+    pub(super) fn address(&self) -> u64 {
+        self.start as u64
+    }
+
     /// Splits off the first `len` bytes. Panics if there are fewer.
     #[inline]
     pub fn take(&mut self, len: usize) -> Self {
@@ -104,9 +116,9 @@ impl<'a> Dest<'a> {
     }
 
     /// Panics unless the lengths are equal.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, source: Source<'_>) {
-        assert_eq!(self.len, source.len);
+        assert!(self.len == source.len);
         if self.len > VECTOR_COPY && self.is_warm {
             return self.copy_in_pieces(source);
         }
@@ -126,12 +138,29 @@ impl<'a> Dest<'a> {
     /// Like `copy_from`, for memory that the application may be watching: the end is stored
     /// last, as the widest aligned word that fits, so that a flag there is never seen early or
     /// torn.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(mut self, source: Source<'_>) {
-        assert_eq!(self.len, source.len);
+        assert!(self.len == source.len);
+        let Some(body) =
+            self.len.checked_sub(8).filter(|body| (self.start.addr() + body).is_multiple_of(8))
+        else {
+            return self.deliver_unaligned(source);
+        };
+        if body > 0 {
+            self.take(body).copy_from(source.slice(0..body));
+        }
+        // SAFETY: eight bytes remain on both sides, and ours are aligned.
+        unsafe {
+            let last = source.start.add(body).cast::<u64>().read_unaligned();
+            AtomicU64::from_ptr(self.start.cast()).store(last, Ordering::Release);
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_unaligned(mut self, source: Source<'_>) {
         let Some(widest) = self.len.checked_ilog2() else { return };
         let alignment = (self.start as usize + self.len).trailing_zeros();
-        let body = self.len - (1 << alignment.min(widest).min(3));
+        let body = self.len - (1 << alignment.min(widest).min(2));
         if body > 0 {
             self.take(body).copy_from(source.slice(0..body));
         }
@@ -145,7 +174,6 @@ impl<'a> Dest<'a> {
         // SAFETY: `self.len` bytes remain on both sides, and ours are aligned to that size.
         unsafe {
             match self.len {
-                8 => store!(AtomicU64, u64),
                 4 => store!(AtomicU32, u32),
                 2 => store!(AtomicU16, u16),
                 _ => store!(AtomicU8, u8),

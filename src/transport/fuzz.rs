@@ -4,6 +4,7 @@
 //! a few bytes changed. Whatever the script does, nothing may panic, no byte outside the granted
 //! region may change, the peers must come to rest, and each send must complete exactly once.
 
+use super::Form;
 use super::sim::{Datagram, Faults, Host, Network};
 use crate::host::{claim, clock::Time};
 use crate::verbs::{Access, CompletionOpcode, Mr, MrSpec, Operation, Remote, Sge};
@@ -58,11 +59,12 @@ pub trait Peers {
 }
 
 /// Plays the script, then leaves the peers alone until they are at rest.
-pub fn meddle<P: Peers>(peers: &mut P, script: &mut Script<'_>) {
+pub fn meddle<P: Peers>(peers: &mut P, best_form: Form, script: &mut Script<'_>) {
     const MOST_HELD: usize = 64;
     const MOST_ROUNDS: usize = 100_000;
     let mut network = Network::new(0, Faults::default());
     (network.latency, network.capacity) = (Duration::ZERO, 0);
+    network.best_form = best_form;
     let mut held = VecDeque::<Datagram>::new();
     while !script.is_over() {
         let (choice, mut arrivals) = (script.below(16), Vec::new());
@@ -109,7 +111,7 @@ pub fn meddle<P: Peers>(peers: &mut P, script: &mut Script<'_>) {
 }
 
 fn forge(datagram: &mut Datagram, headers: usize, script: &mut Script<'_>) {
-    let Datagram { envelope, bytes } = datagram;
+    let Datagram { envelope, bytes, form, .. } = datagram;
     for _ in 0..=script.below(3) {
         let (at, change) = (script.below(headers), script.byte());
         match (script.below(12), bytes.get_mut(at)) {
@@ -118,6 +120,7 @@ fn forge(datagram: &mut Datagram, headers: usize, script: &mut Script<'_>) {
             (6..8, Some(byte)) => *byte = change,
             (8, _) => bytes.resize(script.below(wire::MAX_HEADER + wire::MAX_PAYLOAD), change),
             (9, _) => bytes.resize((bytes.len() + usize::from(change % 16)).saturating_sub(8), 0),
+            (10, _) if *form != Form::Packet => *form = [Form::Descriptor, Form::Loan][at % 2],
             (10, _) => (envelope.traffic_class, envelope.src_port) = (change, at as u16),
             _ => {
                 let at = at.min(bytes.len());
@@ -133,23 +136,25 @@ pub struct Guarded {
     pub host: Host,
     open: Mr,
     read_only: Mr,
+    /// Some messages are long enough for a loan.
+    has_long: bool,
     posted: u64,
     pending: BTreeSet<u64>,
 }
 
 impl Guarded {
-    const PART: usize = 8192;
+    const PART: usize = 72 << 10;
+    const LONG: usize = Self::PART;
     const OPEN: usize = Self::PART;
     const READ_ONLY: usize = 2 * Self::PART;
     const LEN: usize = 4 * Self::PART;
     const GUARD: u8 = 0xa5;
     const RECEIVE_ID: u64 = u64::MAX;
 
-    #[expect(clippy::new_without_default)]
-    pub fn new() -> Self {
+    pub fn new(best_form: Form) -> Self {
         let host = Host::new(claim::unused_address(), Self::LEN);
-        host.write(0, &[Self::GUARD; Self::LEN]);
-        host.write(Self::OPEN, &[0; Self::PART]);
+        host.write(0, &vec![Self::GUARD; Self::LEN]);
+        host.write(Self::OPEN, &vec![0; Self::PART]);
         let register = |at: usize, access| {
             let memory = host.memory.part(at as u64, Self::PART as u64).unwrap();
             Mr::new(&host.pd, MrSpec { memory, iova: at as u64, access }).unwrap()
@@ -157,7 +162,14 @@ impl Guarded {
         let everything = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_CHANGE;
         let open = register(Self::OPEN, everything | Access::FLUSH_GLOBAL);
         let read_only = register(Self::READ_ONLY, Access::REMOTE_READ);
-        Self { host, open, read_only, posted: 0, pending: BTreeSet::new() }
+        Self {
+            host,
+            open,
+            read_only,
+            has_long: best_form == Form::Loan,
+            posted: 0,
+            pending: BTreeSet::new(),
+        }
     }
 
     /// Mostly at one of the open region's ends.
@@ -177,8 +189,9 @@ impl Guarded {
     }
 
     /// The id and the memory of a receive.
-    pub fn receive(&self, script: &mut Script<'_>) -> (u64, [Sge; 2]) {
-        (Self::RECEIVE_ID, [self.sge(script.below(64), script), self.sge(2048, script)])
+    pub fn receive(&self, script: &mut Script<'_>) -> (u64, Vec<Sge>) {
+        let lens = if self.has_long { &[Self::LONG][..] } else { &[script.below(64), 2048] };
+        (Self::RECEIVE_ID, lens.iter().map(|&len| self.sge(len, script)).collect())
     }
 
     /// The id, the operation and the memory of a send, which may not suit the QP.
@@ -187,6 +200,7 @@ impl Guarded {
         let len = match script.below(4) {
             _ if kind > 9 => 8,
             0 => script.below(32),
+            1 if self.has_long => Self::LONG - 256 * script.below(256),
             1 => 256 * script.below(8),
             _ => script.below(2200),
         };
@@ -222,7 +236,7 @@ impl Guarded {
         self.take_completions();
         assert!(self.pending.is_empty(), "sends {:?} never completed", self.pending);
         for at in (0..Self::LEN).step_by(Self::PART).filter(|&at| at != Self::OPEN) {
-            let is_intact = self.host.read(at, Self::PART) == [Self::GUARD; Self::PART];
+            let is_intact = self.host.read(at, Self::PART) == vec![Self::GUARD; Self::PART];
             assert!(is_intact, "the bytes from {at} on have changed");
         }
     }

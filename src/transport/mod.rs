@@ -7,6 +7,7 @@
 pub mod cm;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod local;
 mod pacer;
 mod peer;
 mod retry;
@@ -17,13 +18,14 @@ mod timers;
 pub mod uet;
 mod window;
 
+pub use local::{FIRST_LINE, RingId, Short, ShortWriter};
 pub use peer::{Peer, Peers};
 pub use timers::TimerQueue;
 pub use window::packet_cost;
 
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::memory::{Dest, Source};
+use crate::memory::{Dest, Lender, Source};
 use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use std::convert::Infallible;
@@ -47,6 +49,18 @@ pub trait Transport: Send + 'static {
 
     /// Sends what may leave, for one turn.
     fn poll_transmit(&mut self, now: Time, cx: &mut impl Context) -> Transmit;
+
+    /// Takes a short descriptor if it is its own and nothing about it is unusual. After `None`,
+    /// [`Transport::handle_packet`] can take it as if this had not been called.
+    fn handle_short(&mut self, _short: Short<'_>, _now: Time) -> Option<Handled> {
+        None
+    }
+
+    /// Does the work of `poll_transmit` and `poll_timeout`, as far as that is to send short
+    /// descriptors. After `None` those have to follow.
+    fn transmit_short(&mut self, _now: Time) -> Option<Time> {
+        None
+    }
 
     /// When `handle_timeout` should next be called.
     fn poll_timeout(&self) -> Time;
@@ -124,7 +138,18 @@ pub struct Path {
     pub slot: Option<Slot>,
 }
 
-/// A packet that has arrived and passed its checksum.
+/// What a record in a ring is. Everything on a socket is a packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    #[default]
+    Packet,
+    /// One of [`crate::wire::local`], with its data.
+    Descriptor,
+    /// A descriptor with a [`crate::memory::Loan`] in place of its data.
+    Loan,
+}
+
+/// A packet that has arrived and passed its checksum, or a descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     pub envelope: Envelope,
@@ -135,6 +160,11 @@ pub struct Packet<'a> {
     pub bytes: Source<'a>,
     /// Another process has passed it on, so it goes no further.
     pub was_relayed: bool,
+    pub form: Form,
+    /// The ring that it is in, if any.
+    pub ring: RingId,
+    /// The process that sent it, if we can read that one's memory.
+    pub lender: Option<&'a Arc<Lender>>,
 }
 
 impl<'a> Packet<'a> {
@@ -146,6 +176,9 @@ impl<'a> Packet<'a> {
             head: &bytes[..bytes.len().min(crate::wire::MAX_HEADER)],
             bytes: bytes.into(),
             was_relayed: false,
+            form: Form::Packet,
+            ring: RingId::NONE,
+            lender: None,
         }
     }
 }
@@ -173,6 +206,28 @@ pub trait PacketSink {
         payload_len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>>;
+
+    /// The highest form that the process at the end of `path` takes from us just now.
+    fn best_form(&mut self, _path: &Path) -> Form {
+        Form::Packet
+    }
+
+    /// The ring at the end of `path`, if it takes descriptors.
+    fn short_writer(&mut self, _path: &Path) -> Option<Arc<dyn ShortWriter>> {
+        None
+    }
+
+    /// Like `send`, with no padding. It is `Blocked` too if `form` is above the best.
+    fn send_descriptor<E>(
+        &mut self,
+        _path: &Path,
+        _form: Form,
+        _descriptor: &[u8],
+        _len: usize,
+        _fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        Err(NotSent::Blocked)
+    }
 
     /// Makes the packets leave that were gathered to share a system call.
     fn flush(&mut self) {}

@@ -61,6 +61,8 @@ pub struct RetryTimer {
     /// When the present wait began, and its length, which is zero if the timer is stopped.
     started: Time,
     wait: u64,
+    /// The length of a first wait, if nothing has changed since it was worked out; or else zero.
+    usual_wait: u64,
     /// The waits since the last progress that count, and those in which the peer was stalled.
     silence: u64,
     excused: u64,
@@ -120,7 +122,28 @@ impl RetryTimer {
             // The last wait is never a short one, since a probe must have time to be answered.
             let left = limit.total.saturating_sub(self.silence).max(1);
             (self.started, self.wait) = (now, if left < wait + wait / 2 { left } else { wait });
+            self.usual_wait = if self.backoff == 0 && self.silence == 0 { self.wait } else { 0 };
         }
+    }
+
+    /// The same, for a sender that measures no round trips. `limit` is the same until [`Self::forget_limit`].
+    #[inline(always)]
+    pub fn start_as_usual(&mut self, now: Time, limit: impl FnOnce() -> Limit) {
+        if self.wait == 0 {
+            (self.started, self.wait) = (now, self.usual_wait);
+            if self.wait == 0 {
+                self.start_anew(now, limit());
+            }
+        }
+    }
+
+    #[cold]
+    fn start_anew(&mut self, now: Time, limit: Limit) {
+        self.start(now, limit);
+    }
+
+    pub fn forget_limit(&mut self) {
+        self.usual_wait = 0;
     }
 
     #[inline]
@@ -141,6 +164,14 @@ impl RetryTimer {
         self.has_progressed = true;
     }
 
+    /// A short descriptor was answered. Those are sent once, so the answer ends the backoff, and
+    /// they are none of the window's business.
+    #[inline(always)]
+    pub fn answered(&mut self) {
+        self.stop();
+        self.backoff = 0;
+    }
+
     #[inline]
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.has_progressed)
@@ -155,7 +186,7 @@ impl RetryTimer {
             mean if mean == 0 || self.is_guess => (sample, sample / 2),
             mean => ((7 * mean + sample) / 8, (3 * self.deviation + mean.abs_diff(sample)) / 4),
         };
-        (self.backoff, self.is_guess) = (0, false);
+        (self.backoff, self.is_guess, self.usual_wait) = (0, false, 0);
     }
 
     /// The first transmission, or a later one, was answered after this long. On a path that is slower
@@ -170,7 +201,7 @@ impl RetryTimer {
     /// The path has certainly lost a packet. The first time, that ends a long wait.
     pub fn on_loss(&mut self) {
         if !std::mem::replace(&mut self.has_lost, true) {
-            self.pause();
+            (self.wait, self.usual_wait) = (0, 0);
         }
     }
 
@@ -188,7 +219,7 @@ impl RetryTimer {
             return None;
         }
         let wait = std::mem::take(&mut self.wait);
-        self.backoff = MAX_BACKOFF.min(self.backoff + 1);
+        (self.backoff, self.usual_wait) = (MAX_BACKOFF.min(self.backoff + 1), 0);
         self.jitter = self.jitter.wrapping_add(1).wrapping_mul(0x9e37_79b9);
         // We may have been stopped before the packet even left.
         if nanos(now - deadline) > wait + nanos(RESEND_SLACK) {

@@ -1,21 +1,22 @@
 //! A simulated network in virtual time, and the verbs objects of a simulated host.
 
 use super::{
-    Context, NotSent, Packet, PacketSink, Path, Peer, Peers, Process, Transmit, Transport,
+    Context, FIRST_LINE, Form, NotSent, Packet, PacketSink, Path, Peer, Peers, Process, RingId,
+    Short, ShortWriter, Transmit, Transport,
 };
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::interfaces::{DeviceInfo, Interface};
 use crate::host::settings::Limits;
 use crate::host::sync::Mutex;
-use crate::memory::{Dest, Region};
+use crate::memory::{Dest, Lender, Region};
 use crate::verbs::*;
 use crate::wire::Slot;
 use crate::wire::{self, ip::Envelope, ip::Protocol};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
@@ -33,11 +34,43 @@ pub struct Faults {
 pub struct Datagram {
     pub envelope: Envelope,
     pub bytes: Vec<u8>,
+    pub form: Form,
+    pub ring: RingId,
 }
 
+/// Simulated processes share this one's memory, and pull from it with the real system call.
+static LENDER: LazyLock<Arc<Lender>> =
+    LazyLock::new(|| Lender::of_this_process().expect("process_vm_readv is allowed").into());
+
 impl Datagram {
+    pub fn new(envelope: Envelope, bytes: Vec<u8>) -> Self {
+        Self { envelope, bytes, form: Form::Packet, ring: RingId::NONE }
+    }
+
+    /// What a [`PacketSink`] has been given.
+    pub fn filled<E>(
+        (path, form): (&Path, Form),
+        header: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<Self, NotSent<E>> {
+        let is_padded = (path.envelope.protocol, form) == (Protocol::Roce, Form::Packet);
+        let mut bytes = header.to_vec();
+        bytes.resize(header.len() + len + if is_padded { wire::roce::padding(len) } else { 0 }, 0);
+        fill(bytes[header.len()..][..len].as_mut().into()).map_err(NotSent::Failed)?;
+        Ok(Self { form, ..Self::new(path.envelope, bytes) })
+    }
+
     pub fn packet(&self) -> Packet<'_> {
-        Packet::new(self.envelope, &self.bytes)
+        let (form, ring, lender) =
+            (self.form, self.ring, (self.form == Form::Loan).then(|| &*LENDER));
+        Packet { form, ring, lender, ..Packet::new(self.envelope, &self.bytes) }
+    }
+
+    pub fn short(&self) -> Option<Short<'_>> {
+        let is_short = self.form == Form::Descriptor
+            && self.bytes.len() <= FIRST_LINE + wire::local::MAX_SHORT_DATA as usize;
+        is_short.then(|| Short { ring: self.ring, bytes: self.bytes[..].into() })
     }
 }
 
@@ -50,9 +83,12 @@ pub struct Network {
     pub random: fastrand::Rng,
     /// Of each peer's window.
     pub capacity: u32,
+    pub best_form: Form,
     pub before_send: Box<dyn Fn()>,
     pub peers: Arc<Peers>,
     in_flight: BTreeMap<(Time, u64), Datagram>,
+    /// What short writers have pushed.
+    pushed: Arc<Mutex<Vec<Datagram>>>,
     woken: Arc<Woken>,
     waker: Waker,
 }
@@ -71,6 +107,8 @@ impl Network {
         let woken = Arc::<Woken>::default();
         Self {
             capacity: 1 << 20,
+            best_form: Form::Packet,
+            pushed: Arc::default(),
             before_send: Box::new(|| ()),
             peers: Arc::default(),
             waker: woken.clone().into(),
@@ -101,6 +139,14 @@ impl Network {
         if transport.poll_timeout() <= now {
             transport.handle_timeout(now, self);
         }
+        if self.best_form != Form::Packet && !self.woken.0.load(Relaxed) {
+            let deadline = transport.transmit_short(now);
+            let pushed = std::mem::take(&mut *self.pushed.lock());
+            pushed.into_iter().for_each(|datagram| self.put(datagram));
+            if let Some(deadline) = deadline {
+                return deadline;
+            }
+        }
         loop {
             let outcome = transport.poll_transmit(now, self);
             if outcome != Transmit::More && !self.woken.0.swap(false, Relaxed) {
@@ -110,6 +156,25 @@ impl Network {
                     Time::NEVER
                 };
                 return retry.min(transport.poll_timeout());
+            }
+        }
+    }
+
+    /// Hands over what has arrived, in the engine's order.
+    pub fn deliver(&mut self, datagram: &Datagram, transport: &mut impl Transport) {
+        if datagram.short().and_then(|short| transport.handle_short(short, self.now)).is_none() {
+            transport.handle_packet(&datagram.packet(), self.now, self);
+        }
+    }
+
+    fn put(&mut self, datagram: Datagram) {
+        self.sent += 1;
+        for copy in 0..=u64::from(self.happens(self.faults.duplication)) {
+            let late = self.happens(self.faults.reordering);
+            let delay = self.latency * if late { self.random.u32(2..20) } else { 1 };
+            if !self.happens(self.faults.loss) {
+                let datagram = Datagram { ring: RingId(1), ..datagram.clone() };
+                self.in_flight.insert((self.now + delay, 2 * self.sent + copy), datagram);
             }
         }
     }
@@ -156,25 +221,51 @@ impl PacketSink for Network {
         payload_len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
+        self.send_descriptor(path, Form::Packet, header, payload_len, fill)
+    }
+
+    fn best_form(&mut self, _: &Path) -> Form {
+        self.best_form
+    }
+
+    fn short_writer(&mut self, path: &Path) -> Option<Arc<dyn ShortWriter>> {
+        Some(Arc::new(Pusher(path.envelope, self.pushed.clone())))
+    }
+
+    fn send_descriptor<E>(
+        &mut self,
+        path: &Path,
+        form: Form,
+        header: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
         (self.before_send)();
-        if self.happens(self.faults.blocking) {
+        if self.happens(self.faults.blocking) || form > self.best_form {
             return Err(NotSent::Blocked);
         }
-        let mut bytes = [header, &vec![0; payload_len]].concat();
-        fill(bytes[header.len()..].as_mut().into()).map_err(NotSent::Failed)?;
-        if path.envelope.protocol == Protocol::Roce {
-            bytes.resize(bytes.len() + wire::roce::padding(payload_len), 0);
-        }
-        self.sent += 1;
-        for copy in 0..=u64::from(self.happens(self.faults.duplication)) {
-            let late = self.happens(self.faults.reordering);
-            let delay = self.latency * if late { self.random.u32(2..20) } else { 1 };
-            if !self.happens(self.faults.loss) {
-                let datagram = Datagram { envelope: path.envelope, bytes: bytes.clone() };
-                self.in_flight.insert((self.now + delay, 2 * self.sent + copy), datagram);
-            }
-        }
-        Ok(())
+        Datagram::filled((path, form), header, len, fill).map(|datagram| self.put(datagram))
+    }
+}
+
+struct Pusher(Envelope, Arc<Mutex<Vec<Datagram>>>);
+
+impl ShortWriter for Pusher {
+    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool {
+        self.push(&line[..len], is_last)
+    }
+
+    fn push(&self, bytes: &[u8], _: bool) -> bool {
+        self.1
+            .lock()
+            .push(Datagram { form: Form::Descriptor, ..Datagram::new(self.0, bytes.into()) });
+        true
+    }
+
+    fn flush(&self) {}
+
+    fn is_gone(&self) -> bool {
+        false
     }
 }
 

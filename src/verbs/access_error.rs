@@ -1,7 +1,7 @@
 //! Why an access to memory was refused, and the words for it.
 
 use super::types::Access;
-use crate::memory::{LostPage, Region, Unreachable};
+use crate::memory::{LostPage, Recalled, Region, Unreachable};
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,14 @@ pub enum AccessError {
         key: u64,
         address: u64,
     },
+    /// The fault lies with the peer's loan, and the data has to come again as packets.
+    Recalled,
+}
+
+impl From<Recalled> for AccessError {
+    fn from(Recalled: Recalled) -> Self {
+        Self::Recalled
+    }
 }
 
 impl AccessError {
@@ -82,6 +90,7 @@ impl fmt::Display for AccessError {
             Self::Changing { key } => {
                 write!(f, "a call that may give up the pages of key {key:#x} does not end")
             }
+            Self::Recalled => f.write_str("the peer's memory can no longer be read"),
             Self::Ambiguous { key, address } => write!(
                 f,
                 "{address:#x} could be an offset or an address in the zero-based region of key \

@@ -11,7 +11,7 @@ use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::host::{self, Result, ensure, error};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::*};
 
 /// A device has one port.
 pub const PORT: u32 = 1;
@@ -39,6 +39,8 @@ pub struct Adapter {
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
     /// A bit for each GID whose address the interface has lost.
     lost_gids: AtomicU64,
+    /// How often those have changed, or a job key has ended.
+    route_changes: AtomicU64,
     key_indices: Mutex<FxHashSet<u32>>,
     qp_numbers: Mutex<FxHashSet<u32>>,
     pub(super) job_keys: Mutex<Quota>,
@@ -65,6 +67,7 @@ impl Adapter {
             counters,
             used: Default::default(),
             lost_gids: AtomicU64::new(0),
+            route_changes: AtomicU64::new(0),
             key_indices: Mutex::default(),
             qp_numbers: Mutex::default(),
             job_keys,
@@ -94,6 +97,16 @@ impl Adapter {
         let lost = |gid: &GidEntry| u64::from(!interface.has(gid.address));
         let bits = self.info.gids.iter().rev().fold(0, |bits, gid| bits << 1 | lost(gid));
         self.lost_gids.store(bits, Relaxed);
+        self.note_route_change();
+    }
+
+    pub(super) fn note_route_change(&self) {
+        self.route_changes.fetch_add(1, Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn route_changes(&self) -> u64 {
+        self.route_changes.load(Acquire)
     }
 
     pub fn has_lost_gid(&self, index: u32) -> bool {

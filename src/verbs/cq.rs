@@ -1,6 +1,7 @@
 //! Completion queues.
 
 use super::adapter::{Adapter, Resource, Ticket};
+use super::fifo::Fifo;
 use super::types::{Event, Notify};
 use crate::host::log::warning;
 use crate::host::sync::atomic::{
@@ -10,7 +11,6 @@ use crate::host::sync::atomic::{
 use crate::host::sync::{SpinGuard, SpinLock};
 use crate::host::{Result, clock, ensure, error};
 use rustc_hash::FxHashMap;
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// `enum ibv_wc_status`
@@ -84,6 +84,7 @@ bitflags::bitflags! {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Completion {
     pub wr_id: u64,
     /// The immediate as a number (not in network order), or the invalidated key.
@@ -116,8 +117,10 @@ enum Armed {
 }
 
 struct Queue {
-    entries: VecDeque<Completion>,
+    entries: Fifo<Completion>,
     capacity: usize,
+    /// The capacity while it is known that a completion needs nothing but its place, or else zero.
+    plain_room: usize,
     armed: Armed,
     /// How many entries had been added when the latest solicited or failed one was.
     urgent_until: u64,
@@ -127,12 +130,8 @@ struct Queue {
     forgotten: FxHashMap<u32, u64>,
 }
 
-impl Queue {
-    #[inline]
-    fn is_forgotten(&self, completion: &Completion, number: u64) -> bool {
-        !self.forgotten.is_empty()
-            && self.forgotten.get(&completion.qp_num).is_some_and(|&end| number < end)
-    }
+fn is_forgotten(forgotten: &FxHashMap<u32, u64>, completion: &Completion, number: u64) -> bool {
+    forgotten.get(&completion.qp_num).is_some_and(|&end| number < end)
 }
 
 pub struct Cq {
@@ -163,6 +162,7 @@ impl Cq {
             queue: SpinLock::new(Queue {
                 entries,
                 capacity,
+                plain_room: 0,
                 armed: Armed::No,
                 urgent_until: 0,
                 overrun: false,
@@ -195,7 +195,7 @@ impl Cq {
         ensure!(waiting as i64 <= size, EINVAL, "{waiting} unpolled completions do not fit {size}");
         entries.append(&mut queue.entries);
         std::mem::swap(&mut queue.entries, &mut entries);
-        queue.capacity = capacity;
+        (queue.capacity, queue.plain_room) = (capacity, 0);
         Ok(())
     }
 
@@ -206,6 +206,7 @@ impl Cq {
     pub fn arm(&self, solicited_only: bool) {
         let mut queue = self.queue.lock();
         queue.armed = queue.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });
+        queue.plain_room = 0;
         if self.seems_empty.load(Relaxed) && self.purge(&mut queue) > 0 {
             let urgent = queue.urgent_until > self.removed.load(Relaxed);
             self.announce(queue, urgent);
@@ -213,7 +214,6 @@ impl Cq {
     }
 
     /// Gives the event for a completion, if one was asked for.
-    #[inline]
     fn announce(&self, mut queue: SpinGuard<'_, Queue>, urgent: bool) {
         if queue.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
             queue.armed = Armed::No;
@@ -227,6 +227,11 @@ impl Cq {
     #[inline]
     pub fn backlog(&self) -> u64 {
         self.added.load(Relaxed).saturating_sub(self.removed.load(Relaxed))
+    }
+
+    pub fn holds_only(&self, opcode: CompletionOpcode) -> bool {
+        self.backlog() == 1
+            && self.queue.lock().entries.front().is_some_and(|it| it.opcode == opcode)
     }
 
     /// Whether a completion is about to come, whose ACK the peer may have already.
@@ -244,26 +249,48 @@ impl Cq {
     /// Passes up to `limit` completions to `take`, which must not block; returns how many.
     #[inline]
     pub fn poll(&self, limit: usize, mut take: impl FnMut(&Completion)) -> usize {
-        let is_empty = self.backlog() == 0;
-        if self.seems_empty.load(Relaxed) != is_empty {
-            self.seems_empty.store(is_empty, Relaxed);
-        }
-        if is_empty {
+        if self.backlog() == 0 {
+            if !self.seems_empty.load(Relaxed) {
+                self.seems_empty.store(true, Relaxed);
+            }
             return 0;
         }
+        self.seems_empty.store(false, Relaxed);
         let mut queue = self.queue.lock();
+        if !queue.forgotten.is_empty() {
+            return self.poll_past_forgotten(&mut queue, limit, take);
+        }
+        let mut count = 0;
+        while count < limit
+            && let Some(completion) = queue.entries.front()
+        {
+            take(completion);
+            queue.entries.advance();
+            count += 1;
+        }
+        self.removed.store(self.removed.load(Relaxed) + count as u64, Relaxed);
+        count
+    }
+
+    #[cold]
+    fn poll_past_forgotten(
+        &self,
+        queue: &mut Queue,
+        limit: usize,
+        mut take: impl FnMut(&Completion),
+    ) -> usize {
         let (mut count, mut number) = (0, self.removed.load(Relaxed));
         while count < limit
-            && let Some(completion) = queue.entries.pop_front()
+            && let Some(completion) = queue.entries.pop()
         {
-            if !queue.is_forgotten(&completion, number) {
+            if !is_forgotten(&queue.forgotten, &completion, number) {
                 take(&completion);
                 count += 1;
             }
             number += 1;
         }
         self.removed.store(number, Relaxed);
-        if !queue.forgotten.is_empty() && queue.entries.is_empty() {
+        if queue.entries.is_empty() {
             queue.forgotten.clear();
             self.seems_empty.store(count == 0, Relaxed);
         }
@@ -271,39 +298,74 @@ impl Cq {
     }
 
     /// Returns the completion's number, or `None` if the CQ has overrun.
-    #[inline]
-    pub(super) fn push(&self, mut completion: Completion, solicited: bool) -> Option<u64> {
+    #[inline(always)]
+    pub(super) fn push(&self, completion: &Completion, solicited: bool) -> Option<u64> {
+        let mut queue = self.queue.lock();
+        if queue.entries.len() >= queue.plain_room {
+            return self.push_with_care(queue, *completion, solicited);
+        }
+        let number = self.add(&mut queue, completion);
+        if solicited || completion.status != Status::Success {
+            queue.urgent_until = number + 1;
+        }
+        Some(number)
+    }
+
+    #[inline(always)]
+    fn add(&self, queue: &mut Queue, completion: &Completion) -> u64 {
+        queue.entries.push(*completion);
+        let number = self.added.load(Relaxed);
+        self.added.store(number + 1, Relaxed);
+        number
+    }
+
+    #[inline(never)]
+    fn push_with_care(
+        &self,
+        mut queue: SpinGuard<'_, Queue>,
+        mut completion: Completion,
+        solicited: bool,
+    ) -> Option<u64> {
         if self.options.timestamps {
             completion.timestamp = clock::now().0;
         }
-        let mut queue = self.queue.lock();
-        if queue.overrun || !self.fits(&mut queue, 1) {
-            if !self.options.ignore_overrun {
-                let (first, capacity) =
-                    (!std::mem::replace(&mut queue.overrun, true), queue.capacity);
-                drop(queue);
-                if first {
-                    let qp = completion.qp_num;
-                    warning!(
-                        "QP {qp:#x} overran a CQ of {capacity} entries; poll it or enlarge it"
-                    );
-                    (self.notify)(Event::CqError);
-                }
-                return None;
-            }
-            queue.entries.pop_front();
-            self.removed.store(self.removed.load(Relaxed) + 1, Relaxed);
+        if queue.overrun || queue.entries.len() >= queue.capacity {
+            queue = self.make_room(queue, completion.qp_num)?;
         }
-        let urgent = solicited || completion.status != Status::Success;
-        queue.entries.push_back(completion);
-        let number = self.added.load(Relaxed);
-        self.added.store(number + 1, Relaxed);
+        let (number, urgent) =
+            (self.add(&mut queue, &completion), solicited || completion.status != Status::Success);
         if urgent {
             queue.urgent_until = number + 1;
         }
+        let is_plain = queue.armed == Armed::No && !self.options.timestamps;
+        queue.plain_room = if is_plain { queue.capacity } else { 0 };
         self.announce(queue, urgent);
-
         Some(number)
+    }
+
+    /// For a completion of `qp`; `None` if that overruns the CQ.
+    #[cold]
+    fn make_room<'a>(
+        &self,
+        mut queue: SpinGuard<'a, Queue>,
+        qp: u32,
+    ) -> Option<SpinGuard<'a, Queue>> {
+        if !queue.overrun && self.fits(&mut queue, 1) {
+            return Some(queue);
+        }
+        if self.options.ignore_overrun {
+            queue.entries.pop();
+            self.removed.store(self.removed.load(Relaxed) + 1, Relaxed);
+            return Some(queue);
+        }
+        let (first, capacity) = (!std::mem::replace(&mut queue.overrun, true), queue.capacity);
+        queue.plain_room = 0;
+        drop(queue);
+        if first {
+            warning!("QP {qp:#x} overran a CQ of {capacity} entries; poll it or enlarge it");
+            (self.notify)(Event::CqError);
+        }
+        None
     }
 
     /// Removes the completions of a QP that is reset or destroyed, as NICs do: their `wr_id`s
@@ -331,14 +393,13 @@ impl Cq {
     /// Removes the forgotten entries now, and returns how many others there are.
     fn purge(&self, queue: &mut Queue) -> usize {
         if !queue.forgotten.is_empty() {
-            let (mut entries, mut number) =
-                (std::mem::take(&mut queue.entries), self.removed.load(Relaxed));
+            let (Queue { entries, forgotten, .. }, mut number) =
+                (&mut *queue, self.removed.load(Relaxed));
             entries.retain(|completion| {
                 number += 1;
-                !queue.is_forgotten(completion, number - 1)
+                !is_forgotten(forgotten, completion, number - 1)
             });
             self.removed.store(number - entries.len() as u64, Relaxed);
-            queue.entries = entries;
             queue.forgotten.clear();
         }
         queue.entries.len()
@@ -346,15 +407,13 @@ impl Cq {
 }
 
 /// Sizes are one less than a power of two, as on most NICs and on Soft-RoCE.
-fn allocate(adapter: &Adapter, size: i64) -> Result<(VecDeque<Completion>, usize)> {
+fn allocate(adapter: &Adapter, size: i64) -> Result<(Fifo<Completion>, usize)> {
     let limit = adapter.limits.max_cqe;
     if !(1..=limit.into()).contains(&size) {
         return Err(error!(EINVAL, "cqe is {size}; it must be from 1 to max_cqe, {limit}"));
     }
     let capacity = (size as usize + 1).next_power_of_two() - 1;
-    let mut entries = VecDeque::new();
-    entries
-        .try_reserve_exact(capacity)
+    let entries = Fifo::with_capacity(capacity)
         .map_err(|_| error!(ENOMEM, "no memory for {size} entries"))?;
     Ok((entries, capacity))
 }

@@ -9,8 +9,8 @@ use super::keys::Accessor;
 use super::qp::Qp;
 use super::recv::RecvWqe;
 use super::send::{Operation, Payload, Remote, SendWqe};
-use super::types::Access;
-use crate::memory::{Dest, Source};
+use super::types::{Access, Sge};
+use crate::memory::{Dest, Incoming, Loan, Source};
 use std::fmt::{self, Display};
 use std::sync::atomic::{self, AtomicU64, Ordering::SeqCst};
 
@@ -149,7 +149,7 @@ pub fn write(
     job: Option<u32>,
     range: Range,
     offset: u32,
-    data: Source<'_>,
+    data: Incoming<'_>,
 ) -> Result<(), Error> {
     let (Range { key, address, len }, needed) = (range, Access::REMOTE_WRITE);
     let by = accessor(qp, job, needed)?;
@@ -158,20 +158,32 @@ pub fn write(
     }
     let store = |mut dest: Dest<'_>| {
         dest.take(offset as usize);
-        dest.take(data.len()).deliver(data);
+        data.deliver(0, dest.take(data.len()))
     };
-    qp.pd
-        .keys()
-        .write_remote(key, (address, len.into()), needed, by, store)
-        .map_err(Error::RemoteKey)
+    let stored = qp.pd.keys().write_remote(key, (address, len.into()), needed, by, store);
+    stored.and_then(|delivered| Ok(delivered?)).map_err(Error::RemoteKey)
+}
+
+/// The same for all of a short write. Returns false if that would fail.
+#[inline(always)]
+pub fn write_short(qp: &Qp, job: Option<u32>, range: Range, data: Source<'_>) -> bool {
+    #[inline(never)]
+    fn write_and_remember(qp: &Qp, job: Option<u32>, range: Range, data: Source<'_>) -> bool {
+        qp.last_keys.remote_write.set(qp.pd.keys().known_remote_write(range.key, qp.number));
+        write(qp, job, range, 0, data.into()).is_ok()
+    }
+
+    accessor(qp, job, Access::REMOTE_WRITE).is_ok()
+        && (qp.last_keys.remote_write.deliver(range.key, (range.address, range.len), data)
+            || write_and_remember(qp, job, range, data))
 }
 
 /// Makes the checks of [`write`], and stores nothing.
 pub fn check_write(qp: &Qp, job: Option<u32>, range: Range) -> Result<(), Error> {
-    write(qp, job, range, 0, Source::EMPTY)
+    write(qp, job, range, 0, Source::EMPTY.into())
 }
 
-/// Checks a read, and lends its bytes to `take`, which must not allocate.
+/// Checks a read, and shows its bytes to `take`, which must not allocate.
 #[inline]
 pub fn read<T>(
     qp: &Qp,
@@ -188,6 +200,12 @@ pub fn read<T>(
         return Ok(take(Source::EMPTY));
     }
     qp.pd.keys().read_remote(key, (address, len.into()), needed, by, take).map_err(Error::RemoteKey)
+}
+
+/// Lends the bytes of a read. `None` if they have to be copied, or if [`read`] would refuse.
+pub fn lend(qp: &Qp, job: Option<u32>, range: Range) -> Option<Loan> {
+    let (by, guard) = (accessor(qp, job, Access::REMOTE_READ).ok()?, qp.loan_guard());
+    qp.pd.keys().lend_remote(range.key, (range.address, range.len.into()), by, guard)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -250,21 +268,43 @@ pub struct Delivery {
 
 /// The posted receive that an arriving message uses, once it has taken one.
 #[derive(Debug, Default)]
-pub struct Receive(Option<RecvWqe>);
+pub struct Receive {
+    wqe: Option<RecvWqe>,
+    /// Its entries, if it has several.
+    list: Vec<Sge>,
+}
 
 impl Receive {
     #[inline]
     pub fn is_claimed(&self) -> bool {
-        self.0.is_some()
+        self.wqe.is_some()
     }
 
     /// Takes the next posted receive, unless it has one.
     #[inline]
-    pub fn claim(&mut self, qp: &mut Qp) -> Result<&RecvWqe, Error> {
-        if self.0.is_none() {
-            self.0 = qp.take_receive();
+    pub fn claim(&mut self, qp: &mut Qp) -> Result<&[Sge], Error> {
+        let wqe = match &mut self.wqe {
+            Some(wqe) => wqe,
+            none => {
+                let wqe = none.insert(qp.take_receive().ok_or(Error::NoReceive)?);
+                if wqe.list_len > 0 {
+                    self.list = qp.spare_lists.pop().unwrap_or_default();
+                    std::mem::swap(&mut self.list, &mut qp.taken_list);
+                }
+                wqe
+            }
+        };
+        Ok(if wqe.list_len == 0 { std::slice::from_ref(&wqe.sge) } else { &self.list })
+    }
+
+    /// Returns the `wr_id` of the claimed receive.
+    #[inline(always)]
+    pub fn end(&mut self, qp: &mut Qp) -> Option<u64> {
+        let wqe = self.wqe.take()?;
+        if wqe.list_len > 0 {
+            qp.spare_lists.push(std::mem::take(&mut self.list));
         }
-        self.0.as_ref().ok_or(Error::NoReceive)
+        Some(wqe.wr_id)
     }
 
     /// Stores `data` at `offset` of a message that has at least `needed` bytes.
@@ -273,53 +313,55 @@ impl Receive {
         &mut self,
         qp: &mut Qp,
         offset: u32,
-        data: Source<'_>,
+        data: Incoming<'_>,
         needed: u64,
     ) -> Result<(), Error> {
-        let &RecvWqe { ref sges, capacity, .. } = self.claim(qp)?;
+        let sges = self.claim(qp)?;
+        let capacity = Sge::total(sges);
         if needed > capacity {
             return Err(Error::ReceiveTooShort { needed, capacity });
         }
         qp.receive_pd().keys().scatter(sges, offset.into(), data).map_err(Error::ReceiveKey)
     }
 
+    /// Stores all of a short send, and gives the `wr_id` for [`complete`]. After `None`, `store` would
+    /// fail.
+    #[inline(always)]
+    pub fn store_short(&mut self, qp: &mut Qp, data: Source<'_>) -> Option<u64> {
+        if !self.is_claimed()
+            && let Some(wr_id) = qp.fill_receive(data)
+        {
+            return Some(wr_id);
+        }
+        self.store_and_remember(qp, data)
+    }
+
+    #[inline(never)]
+    fn store_and_remember(&mut self, qp: &mut Qp, data: Source<'_>) -> Option<u64> {
+        if let [only] = self.claim(qp).ok()? {
+            qp.last_keys.receive.set(qp.receive_pd().keys().known_receive(only.key));
+        }
+        self.store(qp, 0, data.into(), data.len() as u64).ok()?;
+        self.end(qp)
+    }
+
     /// On RU, a write with an immediate may complete without having claimed a receive.
     #[inline]
     pub fn complete(&mut self, qp: &mut Qp, delivery: Delivery) {
-        let Delivery { is_write, immediate, invalidated, grh_is_ipv4, .. } = delivery;
-        let mut flags = CompletionFlags::empty();
-        flags.set(CompletionFlags::WITH_IMM, immediate.is_some());
-        flags.set(CompletionFlags::WITH_INV, invalidated.is_some());
-        flags.set(CompletionFlags::GRH, grh_is_ipv4.is_some());
-        let completion = Completion {
-            wr_id: self.0.take().map_or(0, |wqe| qp.end_receive(wqe)),
-            opcode: if is_write {
-                CompletionOpcode::ReceiveWriteImmediate
-            } else {
-                CompletionOpcode::Receive
-            },
-            byte_len: delivery.len,
-            immediate: immediate.or(invalidated.map(u64::from)).unwrap_or(0),
-            src_qp: delivery.src_qp,
-            job_id: delivery.job_id,
-            // Mellanox NICs give the packet's type here on RoCE, and UCX relies on it.
-            sl: grh_is_ipv4.map_or(0, |is_ipv4| if is_ipv4 { 2 } else { 1 }),
-            flags,
-            ..Completion::default()
-        };
-        qp.complete_receive(completion, delivery.is_solicited);
+        let wr_id = self.end(qp).unwrap_or(0);
+        complete(qp, wr_id, delivery);
     }
 
     /// Ends the claimed receive with an error, and says why.
     #[cold]
     pub fn fail(&mut self, qp: &mut Qp, status: Status, reason: impl Display) {
-        let Some(wr_id) = self.0.take().map(|wqe| qp.end_receive(wqe)) else { return };
+        let Some(wr_id) = self.end(qp) else { return };
         qp.explain(wr_id, status, format_args!("{reason}"));
         qp.fail_receive(wr_id, status);
     }
 
     pub fn flush(&mut self, qp: &mut Qp) {
-        if let Some(wr_id) = self.0.take().map(|wqe| qp.end_receive(wqe)) {
+        if let Some(wr_id) = self.end(qp) {
             qp.fail_receive(wr_id, Status::Flushed);
         }
     }
@@ -327,8 +369,36 @@ impl Receive {
     /// Makes the claimed receive the next to be taken again: its message has failed through no
     /// fault of the receive's.
     pub fn give_back(&mut self, qp: &mut Qp) {
-        if let Some(wqe) = self.0.take() {
-            qp.put_back_receive(wqe);
+        if let Some(wqe) = self.wqe {
+            qp.put_back_receive(wqe, &self.list);
+            self.end(qp);
         }
     }
+}
+
+/// Reports a receive that has ended well.
+#[inline(always)]
+pub fn complete(qp: &mut Qp, wr_id: u64, delivery: Delivery) {
+    let Delivery { is_write, immediate, invalidated, grh_is_ipv4, .. } = delivery;
+    let mut flags = CompletionFlags::empty();
+    flags.set(CompletionFlags::WITH_IMM, immediate.is_some());
+    flags.set(CompletionFlags::WITH_INV, invalidated.is_some());
+    flags.set(CompletionFlags::GRH, grh_is_ipv4.is_some());
+    let completion = Completion {
+        wr_id,
+        opcode: if is_write {
+            CompletionOpcode::ReceiveWriteImmediate
+        } else {
+            CompletionOpcode::Receive
+        },
+        byte_len: delivery.len,
+        immediate: immediate.or(invalidated.map(u64::from)).unwrap_or(0),
+        src_qp: delivery.src_qp,
+        job_id: delivery.job_id,
+        // Mellanox NICs give the packet's type here on RoCE, and UCX relies on it.
+        sl: grh_is_ipv4.map_or(0, |is_ipv4| if is_ipv4 { 2 } else { 1 }),
+        flags,
+        ..Completion::default()
+    };
+    qp.complete_receive(completion, delivery.is_solicited);
 }

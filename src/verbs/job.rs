@@ -4,7 +4,7 @@ use super::adapter::{Adapter, KeyLease, PORT, Pd};
 use super::address::{AddressVector, AhAttr};
 use super::ru::RuNumber;
 use crate::host::fd::Fd;
-use crate::host::shared_job::{Exporter, Record, SharedJob};
+use crate::host::shared_job::{Exporter, Record, SharedJob, Watch};
 use crate::host::{Error, Result, ensure, error, interfaces};
 use crate::wire::ip::Protocol;
 use crate::wire::uet::ses::JOB_ID_MASK;
@@ -144,9 +144,18 @@ impl Job {
         self.shared.write(index, Record::default()).ok_or_else(|| self.beyond_table(index))
     }
 
-    #[inline]
     pub fn query(&self, index: u32) -> Result<PeerAttr> {
-        let record = self.shared.read(index).ok_or_else(|| self.beyond_table(index))?;
+        self.peer_in(index, self.shared.read(index))
+    }
+
+    /// The same, with the means to tell whether that still holds.
+    pub(super) fn watch(&self, index: u32) -> Result<(PeerAttr, Option<Watch>)> {
+        let watch = self.shared.watch(index);
+        Ok((self.peer_in(index, watch.as_ref().map(|watch| watch.record))?, watch))
+    }
+
+    fn peer_in(&self, index: u32, record: Option<Record>) -> Result<PeerAttr> {
+        let record = record.ok_or_else(|| self.beyond_table(index))?;
         let empty = || error!(ENOENT, "entry {index} of job {} is empty", self.id()).expected();
         PeerAttr::from_record(record).ok_or_else(empty)
     }
@@ -194,6 +203,7 @@ impl JobKey {
 impl Drop for JobKey {
     fn drop(&mut self) {
         self.pd.keys_mut().jobs.remove(&self.lease.key);
+        self.pd.adapter().note_route_change();
         self.pd.adapter().job_keys.lock().give_back();
     }
 }

@@ -3,11 +3,13 @@
 use super::access_error::AccessError;
 use super::adapter::{Adapter, KeyLease};
 use super::job::Job;
+use super::last_key::Known;
 use super::mw::MwKind;
 use super::types::{Access, Sge};
 use crate::host::{self, ensure};
-use crate::memory::{Dest, Region, Source};
+use crate::memory::{Dest, Guard, Incoming, Loan, ReadShortcut, Region, Source, WriteShortcut};
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Marks a 64-bit key of ours, whose low half is the 32-bit key. It lies in the vendor bits of a
@@ -53,6 +55,13 @@ pub(super) struct Entry {
     pub children: u32,
 }
 
+impl Entry {
+    /// Ends the loans and shortcuts that were made under it.
+    pub fn recall(&self) {
+        self.mr_entry.as_ref().inspect(|mr_entry| mr_entry.memory.recall());
+    }
+}
+
 /// The QP on which a peer's request arrived, and on RU the job that it carries.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Accessor {
@@ -95,11 +104,11 @@ impl Keys {
         if let Some(parent) = entry.parent.and_then(|key| self.by_index(key)) {
             parent.children += 1;
         }
-        self.entries.insert(entry.key >> 8, entry);
+        self.entries.insert(entry.key >> 8, entry).inspect(Entry::recall);
     }
 
     pub(super) fn remove(&mut self, key: u32) -> Option<Entry> {
-        let entry = self.entries.remove(&(key >> 8))?;
+        let entry = self.entries.remove(&(key >> 8)).inspect(Entry::recall)?;
         if let Some(parent) = entry.parent.and_then(|key| self.by_index(key)) {
             parent.children -= 1;
         }
@@ -129,13 +138,13 @@ impl Keys {
         self.entries.get_mut(&(key >> 8))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, key: u64) -> Option<&Entry> {
         let key = narrow(key)?;
         self.entries.get(&(key >> 8)).filter(|entry| entry.key == key)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_remote(&self, key: u64) -> Option<&Entry> {
         self.find(self.chosen.get(&key).map_or(key, |&own| own.into()))
     }
@@ -161,7 +170,7 @@ impl Keys {
         Ok((&mr_entry.memory, mr_entry.admit(key, mr_entry.iova, address, len, needed)?))
     }
 
-    /// Lends `read` the bytes that a peer wants to read or flush. See [`Region::read`].
+    /// Shows `read` the bytes that a peer wants to read or flush. See [`Region::read`].
     #[inline(always)]
     pub(super) fn read_remote<T>(
         &self,
@@ -175,7 +184,7 @@ impl Keys {
         memory.read(offset, range.1, read).map_err(|why| AccessError::of(key, memory, why))
     }
 
-    /// Lends `write` the bytes that a peer wants to change. See [`Region::write`].
+    /// Shows `write` the bytes that a peer wants to change. See [`Region::write`].
     #[inline(always)]
     pub(super) fn write_remote<T>(
         &self,
@@ -187,6 +196,18 @@ impl Keys {
     ) -> Result<T, AccessError> {
         let (memory, offset) = self.remote(key, range, needed, by)?;
         memory.write(offset, range.1, write).map_err(|why| AccessError::of(key, memory, why))
+    }
+
+    /// Lends the bytes that a peer wants to read. See [`Region::lend`].
+    pub(super) fn lend_remote(
+        &self,
+        key: u64,
+        range: (u64, u64),
+        by: Accessor,
+        guard: &Guard,
+    ) -> Option<Loan> {
+        let (memory, offset) = self.remote(key, range, Access::REMOTE_READ, by).ok()?;
+        memory.lend(offset, range.1, guard)
     }
 
     /// The size of the region behind a key that a peer may use, from its first address.
@@ -212,6 +233,31 @@ impl Keys {
         Ok(Some((&mr_entry.memory, mr_entry.admit(key, start, address, len.into(), needed)?)))
     }
 
+    /// `None` unless a use of the key needs no check but that of the range.
+    fn known_local(&self, key: u64, needed: Access) -> Option<&MrEntry> {
+        let mr_entry =
+            self.find(key).filter(|entry| entry.holder == Holder::Region)?.mr_entry.as_ref()?;
+        (mr_entry.access & (needed | Access::ZERO_BASED) == needed).then_some(mr_entry)
+    }
+
+    pub(super) fn known_send(&self, key: u64) -> Option<Known<ReadShortcut>> {
+        let MrEntry { memory, iova, .. } = self.known_local(key, Access::empty())?;
+        Some(Known { key, iova: *iova, shortcut: memory.read_shortcut()? })
+    }
+
+    pub(super) fn known_receive(&self, key: u64) -> Option<Known<WriteShortcut>> {
+        let MrEntry { memory, iova, .. } = self.known_local(key, Access::LOCAL_WRITE)?;
+        Some(Known { key, iova: *iova, shortcut: memory.write_shortcut()? })
+    }
+
+    /// For requests that come to `qp` from any job.
+    pub(super) fn known_remote_write(&self, key: u64, qp: u32) -> Option<Known<WriteShortcut>> {
+        let iova = self.find_remote(key)?.mr_entry.as_ref()?.iova;
+        let (memory, _) =
+            self.remote(key, (iova, 0), Access::REMOTE_WRITE, Accessor { qp, job: None }).ok()?;
+        Some(Known { key, iova, shortcut: memory.write_shortcut()? })
+    }
+
     /// Checks every entry that is not empty, and touches no memory.
     #[inline]
     pub(super) fn check_local(&self, list: &[Sge], needed: Access) -> Result<(), AccessError> {
@@ -225,51 +271,102 @@ impl Keys {
         })
     }
 
+    /// Lends up to `len` bytes from `offset` of the list, as far as they lie in one entry.
+    pub(super) fn lend(
+        &self,
+        list: &[Sge],
+        offset: u64,
+        len: usize,
+        guard: &Guard,
+    ) -> Option<Loan> {
+        let (sge, skip, len) = pieces(list, offset, len).next()?;
+        let (memory, start) = self.local(sge, Access::empty()).ok()??;
+        memory.lend(start + skip, len as u64, guard)
+    }
+
     /// Fills `dest` from `offset` bytes into the list, which must be long enough.
     #[inline]
     pub(super) fn gather(
         &self,
         list: &[Sge],
         offset: u64,
-        mut dest: Dest<'_>,
+        dest: Dest<'_>,
     ) -> Result<(), AccessError> {
-        for (sge, skip, len) in pieces(list, offset, dest.len()) {
-            let piece = dest.take(len);
-            match self.local(sge, Access::empty())? {
-                Some((memory, start)) => memory
-                    .read(start + skip, len as u64, |source| piece.copy_from(source))
-                    .map_err(|why| AccessError::of(sge.key, memory, why))?,
-                None => piece.zero(),
-            }
+        match list {
+            [only] if !dest.is_empty() => self.read_entry(only, offset, dest),
+            _ => self.gather_pieces(list, offset, dest),
         }
-        Ok(())
     }
 
-    /// Stores `source` at `offset` bytes into the list, which must be long enough.
+    #[inline(never)]
+    fn gather_pieces(
+        &self,
+        list: &[Sge],
+        offset: u64,
+        mut dest: Dest<'_>,
+    ) -> Result<(), AccessError> {
+        pieces(list, offset, dest.len())
+            .try_for_each(|(sge, skip, len)| self.read_entry(sge, skip, dest.take(len)))
+    }
+
+    #[inline(always)]
+    fn read_entry(&self, sge: &Sge, skip: u64, dest: Dest<'_>) -> Result<(), AccessError> {
+        let Some((memory, start)) = self.local(sge, Access::empty())? else {
+            dest.zero();
+            return Ok(());
+        };
+        memory
+            .read(start + skip, dest.len() as u64, |source| dest.copy_from(source))
+            .map_err(|why| AccessError::of(sge.key, memory, why))
+    }
+
+    /// Stores `data` at `offset` bytes into the list, which must be long enough.
     #[inline]
     pub(super) fn scatter(
         &self,
         list: &[Sge],
         offset: u64,
-        source: Source<'_>,
+        data: Incoming<'_>,
+    ) -> Result<(), AccessError> {
+        match list {
+            [only] if !data.is_empty() => self.write_entry(only, offset, data, 0..data.len()),
+            _ => self.scatter_pieces(list, offset, data),
+        }
+    }
+
+    #[inline(never)]
+    fn scatter_pieces(
+        &self,
+        list: &[Sge],
+        offset: u64,
+        data: Incoming<'_>,
     ) -> Result<(), AccessError> {
         let mut done = 0;
-        for (sge, skip, len) in pieces(list, offset, source.len()) {
-            if let Some((memory, start)) = self.local(sge, Access::LOCAL_WRITE)? {
-                let deliver = |dest: Dest<'_>| dest.deliver(source.slice(done..done + len));
-                memory
-                    .write(start + skip, len as u64, deliver)
-                    .map_err(|why| AccessError::of(sge.key, memory, why))?;
-            }
+        pieces(list, offset, data.len()).try_for_each(|(sge, skip, len)| {
             done += len;
-        }
-        Ok(())
+            self.write_entry(sge, skip, data, done - len..done)
+        })
+    }
+
+    #[inline(always)]
+    fn write_entry(
+        &self,
+        sge: &Sge,
+        skip: u64,
+        data: Incoming<'_>,
+        part: Range<usize>,
+    ) -> Result<(), AccessError> {
+        let Some((memory, start)) = self.local(sge, Access::LOCAL_WRITE)? else { return Ok(()) };
+        let written =
+            memory.write(start + skip, part.len() as u64, |dest| data.deliver(part.start, dest));
+        Ok(written.map_err(|why| AccessError::of(sge.key, memory, why))??)
     }
 }
 
 impl MrEntry {
     /// The address by which an SGE names the first byte of a zero-based region. The man page wants
     /// offsets there, and Ultra Ethernet programs give virtual addresses.
+    #[inline(never)]
     fn local_start(&self, key: u64, address: u64) -> Result<u64, AccessError> {
         let start = self.memory.address();
         match address < self.memory.len() {
@@ -280,7 +377,7 @@ impl MrEntry {
     }
 
     /// Checks rights and range, with the first byte at `start`; returns the range's offset.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(
         &self,
         key: u64,

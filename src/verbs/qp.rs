@@ -3,16 +3,19 @@
 use super::adapter::{NumberLease, PORT, Pd, Resource, Ticket};
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode, Cq, Status};
+use super::last_key::LastKeys;
 use super::qp_attr::{self, AttrMask, QpAttr};
 use super::recv::{RecvQueue, RecvWqe, Srq};
-use super::send::{Remote, SendFlags, SendWqe, SendWr};
+use super::send::{Operation, Remote, SendFlags, SendWqe, SendWr};
 use super::types::{Access, Event, Notify, QpState, QpType, Sge};
 use super::{keys, ru};
 use crate::host::counters::Counter;
 use crate::host::log::warning;
 use crate::host::settings::Limits;
 use crate::host::{Result, bail, ensure, error};
+use crate::memory::{Guard, Source};
 use crate::wire::ip::Protocol;
+use std::cell::OnceCell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
@@ -66,6 +69,7 @@ pub struct QpInit {
 }
 
 /// What the program is told of a peer's request.
+#[derive(Clone, Copy)]
 enum Report {
     Receive { completion: Completion, solicited: bool },
     Event(Event),
@@ -93,8 +97,13 @@ pub struct Qp {
     /// The peer of a connected QP, from RTR on.
     pub peer: Option<AddressVector>,
     receives: RecvQueue,
-    /// Receives that have ended, whose storage serves the next.
-    spare_receives: Vec<RecvWqe>,
+    /// Storage for the entries of receives that have several.
+    pub(super) spare_lists: Vec<Vec<Sge>>,
+    /// The entries of the receive that was taken last, if it has several.
+    pub(super) taken_list: Vec<Sge>,
+    pub(super) last_keys: LastKeys,
+    /// See `loan_guard`.
+    loan_guard: OnceCell<Box<Guard>>,
     /// Whether the error state still has to be followed by `finish_flush`.
     flushing: bool,
     /// See `hold_reports`.
@@ -126,7 +135,10 @@ impl Qp {
             holding_for: None,
             held: Vec::new(),
             waiting: Vec::new(),
-            spare_receives: Vec::new(),
+            spare_lists: Vec::new(),
+            taken_list: Vec::new(),
+            last_keys: LastKeys::default(),
+            loan_guard: OnceCell::new(),
             lease: None,
             number: 0,
             kind,
@@ -162,9 +174,32 @@ impl Qp {
         self.attr.state
     }
 
+    #[inline(always)]
+    pub fn has_failed(&self) -> bool {
+        self.state() == QpState::Error
+    }
+
     #[inline]
     pub fn count(&self, counter: Counter) {
         self.pd.adapter().counters.increment(counter);
+    }
+
+    /// Counts the packets that a descriptor stands for, beyond the one that its link has counted.
+    #[inline]
+    pub fn count_run(&self, counter: Counter, packets: u32) {
+        if packets > 1 {
+            self.pd.adapter().counters.add(counter, u64::from(packets) - 1);
+        }
+    }
+
+    /// What the loans of this QP stand on. This may allocate.
+    pub(super) fn loan_guard(&self) -> &Guard {
+        self.loan_guard.get_or_init(|| Box::new(Guard::unique()))
+    }
+
+    /// Must come before the program learns that a request has ended which its peer may yet pull.
+    pub fn recall_loans(&self) {
+        self.loan_guard.get().inspect(|guard| guard.recall());
     }
 
     pub fn raise(&mut self, event: Event) {
@@ -184,10 +219,29 @@ impl Qp {
     }
 
     /// This can overrun the CQ, and so lead to the error state.
-    #[inline]
+    #[inline(always)]
     pub fn release_reports(&mut self) {
         self.holding_for = None;
-        self.release(|_| true);
+        if !self.held.is_empty() {
+            self.release_all();
+        }
+    }
+
+    #[inline(never)]
+    fn release_all(&mut self) {
+        let mut index = 0;
+        while let Some((_, report)) = self.held.get(index) {
+            match report {
+                Report::Event(event) => (self.notify)(*event),
+                Report::Receive { completion, solicited } => {
+                    let number = self.recv_cq.push(completion, *solicited);
+                    self.after_push(completion.status, number);
+                }
+            }
+            index += 1;
+        }
+        self.held.clear();
+        self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
     }
 
     /// For when some answers are blocked: releases the reports whose own have left, and holds on.
@@ -209,12 +263,11 @@ impl Qp {
         (self.holding_for, self.waiting) = (holding_for, waiting);
     }
 
-    #[inline]
     fn release(&mut self, mut may_go: impl FnMut(Origin) -> bool) {
         if !self.held.is_empty() {
             let mut held = std::mem::take(&mut self.held);
             for (_, report) in held.extract_if(.., |&mut (origin, _)| may_go(origin)) {
-                self.report(report);
+                self.show(report);
             }
             if held.is_empty() {
                 self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
@@ -223,7 +276,7 @@ impl Qp {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn report(&mut self, report: Report) {
         if let Some(origin) = self.holding_for {
             if self.held.is_empty() {
@@ -231,10 +284,15 @@ impl Qp {
             }
             return self.held.push((origin, report));
         }
+        self.show(report);
+    }
+
+    #[inline(never)]
+    fn show(&mut self, report: Report) {
         match report {
             Report::Event(event) => (self.notify)(event),
             Report::Receive { completion, solicited } => {
-                let number = self.recv_cq.push(completion, solicited);
+                let number = self.recv_cq.push(&completion, solicited);
                 self.after_push(completion.status, number);
             }
         }
@@ -277,12 +335,16 @@ impl Qp {
         self.attr.sq_draining = (from, attr.state) == (QpState::Rts, QpState::Sqd);
         match attr.state {
             QpState::Reset => self.reset(),
-            QpState::Error => self.flushing |= from != QpState::Error,
+            QpState::Error => {
+                self.recall_loans();
+                self.flushing |= from != QpState::Error;
+            }
             _ => {}
         }
     }
 
     fn reset(&mut self) {
+        self.recall_loans();
         (self.attr, self.peer, self.flushing) =
             (Self::initial_attr(self.kind, &self.pd), None, false);
         self.receives.clear();
@@ -298,6 +360,7 @@ impl Qp {
     /// Moves to the error state. The transport then ends what it has begun, flushes its sends
     /// and calls `finish_flush`.
     pub fn enter_error(&mut self) {
+        self.recall_loans();
         self.flushing |= self.state() != QpState::Error;
         (self.attr.state, self.attr.sq_draining) = (QpState::Error, false);
     }
@@ -305,8 +368,7 @@ impl Qp {
     /// Flushes the posted receives, once for each entry into the error state.
     pub fn finish_flush(&mut self) {
         if std::mem::take(&mut self.flushing) {
-            let mut wqe = RecvWqe::default();
-            while self.receives.take(&mut wqe) {
+            while let Some(wqe) = self.receives.take(&mut self.taken_list) {
                 self.fail_receive(wqe.wr_id, Status::Flushed);
             }
             if self.srq.is_some() {
@@ -322,36 +384,53 @@ impl Qp {
         }
     }
 
+    /// Whether it is a send or a write that is sure to pass `check_send`, on any type but UD.
+    #[inline(always)]
+    pub(super) fn is_plain_send(&self, wr: &SendWr) -> bool {
+        let is_plain = match wr.operation {
+            Operation::Send { immediate: None } => true,
+            Operation::Write { remote, immediate: None } => {
+                self.kind == QpType::Ru || remote.key >> 32 == 0
+            }
+            _ => false,
+        };
+        is_plain && self.state() == QpState::Rts && SendFlags::all().contains(wr.flags)
+    }
+
     /// The checks of `ibv_post_send` that do not depend on the queue.
     #[inline]
-    pub fn check_send(&self, wr: &SendWr) -> Result<()> {
+    pub fn check_send(&self, &SendWr { flags, ref operation, .. }: &SendWr) -> Result<()> {
         let (number, kind, state) = (self.number, self.kind, self.state());
         let ready = !matches!(state, QpState::Reset | QpState::Init | QpState::Rtr);
         ensure!(ready, EINVAL, "QP {number:#x} is in {state:?}; it sends from Rts on");
-        let unknown = wr.flags.bits() & !SendFlags::all().bits();
+        let unknown = flags.bits() & !SendFlags::all().bits();
         ensure!(unknown == 0, EINVAL, "send_flags {unknown:#x} are not supported");
-        if !wr.operation.is_valid_on(kind) {
-            let opcode = wr.operation.completion_opcode();
+        if !operation.is_valid_on(kind) {
+            let opcode = operation.completion_opcode();
             let errno = if kind == QpType::Ru { libc::EOPNOTSUPP } else { libc::EINVAL };
             let reason = format_args!("QP {number:#x} is {kind:?}, which has no such {opcode:?}");
             return Err(crate::host::Error::new(errno, reason));
         }
-        if let Some(Remote { key, .. }) = wr.operation.remote() {
+        if let Some(Remote { key, .. }) = operation.remote() {
             let fits = kind == QpType::Ru || keys::narrow(key).is_some();
             ensure!(fits, EINVAL, "rkey {key:#x} does not fit the 32 bits of {kind:?}");
         }
         Ok(())
     }
 
-    #[inline]
+    /// Returns false if it takes more than a place in the queue, and so `post_receive`.
+    #[inline(always)]
+    pub fn try_post_receive(&mut self, wr_id: u64, sge: Sge) -> bool {
+        // With an SRQ its own queue has no room.
+        !matches!(self.state(), QpState::Reset | QpState::Error)
+            && self.receives.try_post(wr_id, sge)
+    }
+
     pub fn post_receive(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let number = self.number;
         ensure!(self.srq.is_none(), EINVAL, "QP {number:#x} takes its receives from an SRQ");
-        ensure!(
-            self.state() != QpState::Reset,
-            EINVAL,
-            "QP {number:#x} is in Reset; move it to Init"
-        );
+        let is_reset = self.state() == QpState::Reset;
+        ensure!(!is_reset, EINVAL, "QP {number:#x} is in Reset; move it to Init");
         self.receives.post(wr_id, sges)?;
         if self.state() == QpState::Error {
             self.receives.clear();
@@ -361,34 +440,28 @@ impl Qp {
     }
 
     /// Takes the next posted receive, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_receive(&mut self) -> Option<RecvWqe> {
-        let mut wqe = self.spare_receives.pop().unwrap_or_default();
-        let is_taken = match &self.srq {
-            Some(srq) => srq.take(&mut wqe),
-            None => self.receives.take(&mut wqe),
-        };
-        if !is_taken {
-            self.spare_receives.push(wqe);
-            return None;
-        }
-        Some(wqe)
-    }
-
-    /// Returns its `wr_id`.
-    #[inline]
-    pub(super) fn end_receive(&mut self, wqe: RecvWqe) -> u64 {
-        let wr_id = wqe.wr_id;
-        self.spare_receives.push(wqe);
-        wr_id
-    }
-
-    pub(super) fn put_back_receive(&mut self, wqe: RecvWqe) {
         match &self.srq {
-            Some(srq) => srq.put_back(&wqe),
-            None => self.receives.put_back(&wqe),
+            Some(srq) => srq.take(&mut self.taken_list),
+            None => self.receives.take(&mut self.taken_list),
         }
-        self.spare_receives.push(wqe);
+    }
+
+    /// If the next posted receive has the last one's key and no fault, fills it and gives its `wr_id`.
+    #[inline(always)]
+    pub(super) fn fill_receive(&mut self, data: Source<'_>) -> Option<u64> {
+        match &self.srq {
+            Some(srq) => srq.fill_next(&self.last_keys.receive, data),
+            None => self.receives.fill_next(&self.last_keys.receive, data),
+        }
+    }
+
+    pub(super) fn put_back_receive(&mut self, wqe: RecvWqe, list: &[Sge]) {
+        match &self.srq {
+            Some(srq) => srq.put_back(wqe, list),
+            None => self.receives.put_back(wqe, list),
+        }
     }
 
     pub fn has_receive(&self) -> bool {
@@ -412,7 +485,7 @@ impl Qp {
     }
 
     /// Reports a send if it is signaled or failed; returns the completion's number in the CQ.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_send(
         &mut self,
         wqe: &SendWqe,
@@ -423,11 +496,11 @@ impl Qp {
             return None;
         }
         let completion = Completion { status, job_id, qp_num: self.number, ..wqe.completion() };
-        let number = self.send_cq.push(completion, false);
+        let number = self.send_cq.push(&completion, false);
         self.after_push(status, number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_receive(&mut self, completion: Completion, solicited: bool) {
         let completion = Completion { qp_num: self.number, ..completion };
         self.report(Report::Receive { completion, solicited });
@@ -438,16 +511,23 @@ impl Qp {
         self.complete_receive(Completion { wr_id, status, opcode, ..Completion::default() }, false);
     }
 
-    #[inline]
+    #[inline(always)]
     fn after_push(&mut self, status: Status, number: Option<u64>) -> Option<u64> {
+        if status != Status::Success || number.is_none() {
+            self.after_failure(status, number.is_none());
+        }
+        number
+    }
+
+    #[cold]
+    fn after_failure(&mut self, status: Status, has_overrun: bool) {
         if !matches!(status, Status::Success | Status::Flushed) {
             self.count(Counter::ErrorCompletions);
         }
-        if number.is_none() && self.state() != QpState::Error {
-            self.raise(Event::QpFatal);
+        if has_overrun && self.state() != QpState::Error {
             self.enter_error();
+            self.raise(Event::QpFatal);
         }
-        number
     }
 
     /// Says why a request is about to complete with an error.

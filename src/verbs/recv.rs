@@ -1,77 +1,112 @@
 //! Receive queues, a QP's own or shared.
 
 use super::adapter::{Pd, Resource, Ticket};
+use super::fifo::Fifo;
+use super::last_key::LastKey;
 use super::types::{Event, Notify, Sge};
 use crate::host::sync::SpinLock;
 use crate::host::{Result, ensure, error};
+use crate::memory::{Source, WriteShortcut};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// A receive that has left its queue. Reusing one avoids an allocation per message.
-#[derive(Clone, Debug, Default)]
-pub struct RecvWqe {
+/// A posted receive.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RecvWqe {
     pub wr_id: u64,
-    pub sges: Vec<Sge>,
-    pub capacity: u64,
+    /// Its only entry, or else an empty one.
+    pub sge: Sge,
+    /// How many entries it has, if that is more than one.
+    pub list_len: u32,
 }
 
 #[derive(Debug)]
 pub(super) struct RecvQueue {
-    /// Each request's id and how many of `sges` are its own.
-    requests: VecDeque<(u64, u8)>,
-    sges: VecDeque<Sge>,
+    requests: Fifo<RecvWqe>,
+    /// The entries of those that have several.
+    lists: VecDeque<Sge>,
     max_wr: u32,
     max_sge: u32,
 }
 
 impl RecvQueue {
     pub fn new(max_wr: u32, max_sge: u32) -> Result<Self> {
-        let (mut requests, mut sges) = (VecDeque::new(), VecDeque::new());
-        requests
-            .try_reserve_exact(max_wr as usize)
-            .and_then(|()| sges.try_reserve_exact(max_wr as usize * max_sge as usize))
+        let mut lists = VecDeque::new();
+        let listed = if max_sge > 1 { max_wr as usize * max_sge as usize } else { 0 };
+        let requests = (lists.try_reserve_exact(listed))
+            .and_then(|()| Fifo::with_capacity(max_wr as usize))
             .map_err(|_| error!(ENOMEM, "no memory for {max_wr} receives"))?;
-        Ok(Self { requests, sges, max_wr, max_sge })
+        Ok(Self { requests, lists, max_wr, max_sge })
     }
 
     pub fn len(&self) -> usize {
         self.requests.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        match *sges {
+            [sge] if self.try_post(wr_id, sge) => Ok(()),
+            _ => self.post_list(wr_id, sges),
+        }
+    }
+
+    /// Returns false if `post` would fail.
+    #[inline(always)]
+    pub fn try_post(&mut self, wr_id: u64, sge: Sge) -> bool {
+        let fits = self.len() < self.max_wr as usize && self.max_sge > 0;
+        if fits {
+            self.requests.push(RecvWqe { wr_id, sge, list_len: 0 });
+        }
+        fits
+    }
+
+    #[inline(never)]
+    fn post_list(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let (count, max_sge, max_wr) = (sges.len(), self.max_sge, self.max_wr);
         ensure!(count <= max_sge as usize, EINVAL, "num_sge is {count}; the queue takes {max_sge}");
-        ensure!(
-            self.len() < max_wr as usize,
-            ENOMEM,
-            "the receive queue is full (max_wr is {max_wr})"
-        );
-        self.requests.push_back((wr_id, count as u8));
-        sges.iter().for_each(|&sge| self.sges.push_back(sge));
+        let has_room = self.len() < max_wr as usize;
+        ensure!(has_room, ENOMEM, "the receive queue is full (max_wr is {max_wr})");
+        self.lists.extend(sges);
+        self.requests.push(RecvWqe { wr_id, sge: Sge::default(), list_len: count as u32 });
         Ok(())
     }
 
-    #[inline]
-    pub fn take(&mut self, into: &mut RecvWqe) -> bool {
-        let Some((wr_id, count)) = self.requests.pop_front() else { return false };
-        into.sges.clear();
-        for _ in 0..count {
-            into.sges.extend(self.sges.pop_front());
+    #[inline(always)]
+    pub fn fill_next(&mut self, last: &LastKey<WriteShortcut>, data: Source<'_>) -> Option<u64> {
+        let &RecvWqe { wr_id, ref sge, list_len } = self.requests.front()?;
+        if list_len > 0 || !last.deliver(sge.key, (sge.address, sge.len), data) {
+            return None;
         }
-        (into.wr_id, into.capacity) = (wr_id, Sge::total(&into.sges));
-        true
+        self.requests.advance();
+        Some(wr_id)
+    }
+
+    /// If the receive has several entries, they replace those in `list`.
+    #[inline(always)]
+    pub fn take(&mut self, list: &mut Vec<Sge>) -> Option<RecvWqe> {
+        let wqe = self.requests.pop()?;
+        if wqe.list_len > 0 {
+            self.take_list(wqe.list_len, list);
+        }
+        Some(wqe)
+    }
+
+    #[inline(never)]
+    fn take_list(&mut self, len: u32, list: &mut Vec<Sge>) {
+        list.clear();
+        list.extend(self.lists.drain(..len as usize));
     }
 
     /// Undoes a `take`.
-    pub fn put_back(&mut self, wqe: &RecvWqe) {
-        self.requests.push_front((wqe.wr_id, wqe.sges.len() as u8));
-        wqe.sges.iter().rev().for_each(|&sge| self.sges.push_front(sge));
+    pub fn put_back(&mut self, wqe: RecvWqe, list: &[Sge]) {
+        self.requests.put_back(wqe);
+        list[..wqe.list_len as usize].iter().rev().for_each(|&sge| self.lists.push_front(sge));
     }
 
     pub fn clear(&mut self) {
         self.requests.clear();
-        self.sges.clear();
+        self.lists.clear();
     }
 }
 
@@ -132,7 +167,7 @@ impl Srq {
         ensure!(posted <= size as usize, EINVAL, "{posted} posted receives do not fit {size}");
         if let Some(queue) = &mut larger {
             queue.requests.append(&mut shared.queue.requests);
-            queue.sges.append(&mut shared.queue.sges);
+            queue.lists.append(&mut shared.queue.lists);
             std::mem::swap(queue, &mut shared.queue);
         }
         shared.limit = limit;
@@ -144,23 +179,38 @@ impl Srq {
         self.shared.lock().queue.post(wr_id, sges)
     }
 
-    pub(super) fn put_back(&self, wqe: &RecvWqe) {
-        self.shared.lock().queue.put_back(wqe);
+    /// Returns false if `post` would fail.
+    #[inline]
+    pub fn try_post(&self, wr_id: u64, sge: Sge) -> bool {
+        self.shared.lock().queue.try_post(wr_id, sge)
+    }
+
+    pub(super) fn put_back(&self, wqe: RecvWqe, list: &[Sge]) {
+        self.shared.lock().queue.put_back(wqe, list);
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.shared.lock().queue.len() == 0
     }
 
+    pub(super) fn take(&self, list: &mut Vec<Sge>) -> Option<RecvWqe> {
+        self.take_with(|queue| queue.take(list))
+    }
+
+    #[inline(never)]
+    pub(super) fn fill_next(&self, last: &LastKey<WriteShortcut>, data: Source<'_>) -> Option<u64> {
+        self.take_with(|queue| queue.fill_next(last, data))
+    }
+
     #[inline]
-    pub(super) fn take(&self, into: &mut RecvWqe) -> bool {
+    fn take_with<T>(&self, take: impl FnOnce(&mut RecvQueue) -> Option<T>) -> Option<T> {
         let mut shared = self.shared.lock();
-        let taken = shared.queue.take(into);
-        if taken && shared.queue.len() < shared.limit as usize {
+        let taken = take(&mut shared.queue)?;
+        if shared.queue.len() < shared.limit as usize {
             shared.limit = 0;
             drop(shared);
             (self.notify)(Event::SrqLimitReached);
         }
-        taken
+        Some(taken)
     }
 }

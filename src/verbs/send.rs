@@ -5,11 +5,11 @@ use super::adapter::Pd;
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode};
 use super::mw::Bind;
-use super::qp::QpCaps;
+use super::qp::{Qp, QpCaps};
 use super::ru::RuAddress;
 use super::types::{QpType, Sge};
 use crate::host::{Result, ensure, error};
-use crate::memory::{Dest, Source};
+use crate::memory::{Dest, Incoming, Loan, Source};
 
 bitflags::bitflags! {
     /// `enum ibv_send_flags`
@@ -89,7 +89,7 @@ impl Operation {
     }
 
     /// The table of ibv_post_send(3), and RU's.
-    #[inline]
+    #[inline(always)]
     pub fn is_valid_on(&self, kind: QpType) -> bool {
         match self {
             Self::Send { .. } => true,
@@ -159,8 +159,17 @@ pub struct SendWqe {
     pub wr: SendWr,
     /// Of its data; it saturates, far above the largest message.
     pub len: u32,
-    /// `None` if its data is inline.
-    sge_count: Option<u8>,
+    data: Stored,
+    /// For its queue, once it has ended: the number of its completion in the CQ.
+    pub(super) reported_as: u64,
+}
+
+/// Where a posted request has its data.
+#[derive(Clone, Copy, Debug)]
+enum Stored {
+    OneSge(Sge),
+    Sges { count: u8 },
+    Inline,
 }
 
 impl SendWqe {
@@ -191,10 +200,29 @@ impl<'a> Payload<'a> {
         }
     }
 
+    /// The same for all of a short request. Returns false if `read` would fail.
+    #[inline(always)]
+    pub fn read_short(self, qp: &Qp, dest: &mut [u8]) -> bool {
+        match self {
+            Self::Sges([only]) if qp.last_keys.send.read(only, dest) => true,
+            Self::Sges(list) => read_and_remember(list, qp, dest),
+            Self::Inline(bytes) => {
+                dest.copy_from_slice(bytes);
+                true
+            }
+        }
+    }
+
     /// Stores the answer to a read or an atomic, from `offset` on.
     #[inline]
-    pub fn write(self, pd: &Pd, offset: u32, data: Source<'_>) -> Result<(), AccessError> {
+    pub fn write(self, pd: &Pd, offset: u32, data: Incoming<'_>) -> Result<(), AccessError> {
         pd.keys().scatter(self.sges(), offset.into(), data)
+    }
+
+    /// Lends up to `len` bytes from `offset` on, or `None` if they have to be copied.
+    pub fn lend(self, qp: &Qp, offset: u32, len: u32) -> Option<Loan> {
+        let guard = qp.loan_guard();
+        qp.pd.keys().lend(self.sges(), offset.into(), len as usize, guard)
     }
 
     /// None if it is inline.
@@ -202,6 +230,15 @@ impl<'a> Payload<'a> {
     pub(super) fn sges(self) -> &'a [Sge] {
         if let Self::Sges(list) = self { list } else { &[] }
     }
+}
+
+#[inline(never)]
+fn read_and_remember(list: &[Sge], qp: &Qp, dest: &mut [u8]) -> bool {
+    let keys = qp.pd.keys();
+    if let [only] = list {
+        qp.last_keys.send.set(keys.known_send(only.key));
+    }
+    keys.gather(list, 0, dest.into()).is_ok()
 }
 
 /// Numbered entries for posted requests. An entry is first used after all lower ones, so that a
@@ -233,26 +270,59 @@ impl SendSlots {
     }
 
     /// Checks a request against the QP's capabilities and copies it into entry `index`.
-    #[inline(always)]
     pub fn store(&mut self, index: usize, wr: &SendWr, data: Data<'_>) -> Result<()> {
-        let Self { max_sge, max_inline, stride, .. } = *self;
         if index == self.wqes.len() {
-            self.wqes.push(SendWqe { wr: *wr, len: 0, sge_count: None });
-            self.sges.resize(self.wqes.len() * max_sge, Sge::default());
-            self.inline.resize(self.wqes.len() * stride, 0);
+            self.grow();
         }
-        let (len, sge_count) = match data {
+        if !matches!(data, Data::Sges(&[only]) if self.try_store(index, wr, only)) {
+            let (len, data) = self.store_data(index, &wr.operation, data)?;
+            self.wqes[index] = SendWqe { wr: *wr, len, data, reported_as: 0 };
+        }
+        Ok(())
+    }
+
+    /// The same for one SGE and an entry that has been used before. Returns false if that is not so.
+    #[inline(always)]
+    pub fn try_store(&mut self, index: usize, wr: &SendWr, sge: Sge) -> bool {
+        let Some(wqe) = self.wqes.get_mut(index).filter(|_| self.max_sge > 0) else { return false };
+        (wqe.wr.wr_id, wqe.wr.flags) = (wr.wr_id, wr.flags);
+        (wqe.len, wqe.data) = (sge.len, Stored::OneSge(sge));
+        // These spare the common cases a copy of the largest.
+        match wr.operation {
+            Operation::Send { immediate: None } => {
+                wqe.wr.operation = Operation::Send { immediate: None }
+            }
+            other => wqe.wr.operation = other,
+        }
+        match wr.target {
+            Target::Connected => wqe.wr.target = Target::Connected,
+            other => wqe.wr.target = other,
+        }
+        true
+    }
+
+    fn store_data(
+        &mut self,
+        index: usize,
+        operation: &Operation,
+        data: Data<'_>,
+    ) -> Result<(u32, Stored)> {
+        let Self { max_sge, max_inline, stride, .. } = *self;
+        Ok(match data {
             Data::Sges(list) => {
                 let count = list.len();
                 ensure!(count <= max_sge, EINVAL, "num_sge is {count}; max_send_sge is {max_sge}");
                 let places = self.sges[index * max_sge..].iter_mut();
                 places.zip(list).for_each(|(place, sge)| *place = *sge);
-                (Sge::total(list).try_into().unwrap_or(u32::MAX), Some(count as u8))
+                (
+                    Sge::total(list).try_into().unwrap_or(u32::MAX),
+                    Stored::Sges { count: count as u8 },
+                )
             }
             Data::Inline(parts) => {
-                ensure!(!wr.operation.fetches(), EINVAL, "a read or an atomic cannot be inline");
+                ensure!(!operation.fetches(), EINVAL, "a read or an atomic cannot be inline");
                 let len = parts.iter().fold(0usize, |len, part| len.saturating_add(part.len()));
-                let is_operand = matches!(wr.operation, Operation::AtomicWrite { .. });
+                let is_operand = matches!(operation, Operation::AtomicWrite { .. });
                 ensure!(
                     len <= if is_operand { stride } else { max_inline },
                     EINVAL,
@@ -260,11 +330,18 @@ impl SendSlots {
                 );
                 let mut dest = Dest::from(&mut self.inline[index * stride..][..len]);
                 parts.iter().for_each(|&part| dest.take(part.len()).copy_from(part));
-                (len as u32, None)
+                (len as u32, Stored::Inline)
             }
-        };
-        self.wqes[index] = SendWqe { wr: *wr, len, sge_count };
-        Ok(())
+        })
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let (operation, target) = (Operation::Send { immediate: None }, Target::Connected);
+        let wr = SendWr { wr_id: 0, flags: SendFlags::empty(), operation, target };
+        self.wqes.push(SendWqe { wr, len: 0, data: Stored::Inline, reported_as: 0 });
+        self.sges.resize(self.wqes.len() * self.max_sge, Sge::default());
+        self.inline.resize(self.wqes.len() * self.stride, 0);
     }
 
     #[inline]
@@ -272,12 +349,22 @@ impl SendSlots {
         &self.wqes[index]
     }
 
+    #[inline]
+    pub(super) fn wqe_mut(&mut self, index: usize) -> &mut SendWqe {
+        &mut self.wqes[index]
+    }
+
     #[inline(always)]
     pub fn payload(&self, index: usize) -> Payload<'_> {
         let wqe = &self.wqes[index];
-        match wqe.sge_count {
-            Some(count) => Payload::Sges(&self.sges[index * self.max_sge..][..count.into()]),
-            None => Payload::Inline(&self.inline[index * self.stride..][..wqe.len as usize]),
+        match wqe.data {
+            Stored::OneSge(ref only) => Payload::Sges(std::slice::from_ref(only)),
+            Stored::Sges { count } => {
+                Payload::Sges(&self.sges[index * self.max_sge..][..count.into()])
+            }
+            Stored::Inline => {
+                Payload::Inline(&self.inline[index * self.stride..][..wqe.len as usize])
+            }
         }
     }
 }

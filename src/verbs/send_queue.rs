@@ -3,8 +3,10 @@
 use super::cq::Status;
 use super::qp::Qp;
 use super::send::{Data, Payload, SendSlots, SendWqe, SendWr};
-use crate::host::{Result, bail};
-use std::collections::VecDeque;
+use super::types::Sge;
+use crate::host::{Result, ensure};
+
+const NOT_REPORTED: u64 = u64::MAX;
 
 /// Requests are numbered as they are posted: `freed <= head <= tail`.
 ///
@@ -17,21 +19,17 @@ pub struct SendQueue {
     freed: u64,
     head: u64,
     tail: u64,
-    /// For each completion not yet seen to be polled: its number in the CQ and its request's.
-    reported: VecDeque<(u64, u64)>,
 }
 
 impl SendQueue {
     pub fn new(qp: &Qp) -> Result<Self> {
-        let depth = qp.caps.max_send_wr as usize;
-        let entries = depth.next_power_of_two();
+        let entries = (qp.caps.max_send_wr as usize).next_power_of_two();
         Ok(Self {
             slots: SendSlots::new(entries, &qp.caps)?,
             mask: entries as u64 - 1,
             freed: 0,
             head: 0,
             tail: 0,
-            reported: VecDeque::with_capacity(depth),
         })
     }
 
@@ -47,35 +45,48 @@ impl SendQueue {
         self.tail
     }
 
-    #[inline]
     pub fn post(&mut self, qp: &Qp, wr: &SendWr, data: Data<'_>) -> Result<()> {
         qp.check_send(wr)?;
-        if self.tail - self.freed == u64::from(qp.caps.max_send_wr) {
-            self.reclaim(qp)?;
-        }
+        ensure!(
+            self.has_room(qp),
+            ENOMEM,
+            "the send queue of QP {:#x} is full (max_send_wr is {}); an entry is freed by polling its \
+             completion, or that of a later, signaled request",
+            qp.number,
+            qp.caps.max_send_wr
+        );
         self.slots.store((self.tail & self.mask) as usize, wr, data)?;
         self.tail += 1;
         Ok(())
     }
 
-    fn reclaim(&mut self, qp: &Qp) -> Result<()> {
-        let before = self.freed;
-        while let Some(&(completion, request)) = self.reported.front()
-            && qp.send_cq.was_polled(completion)
-        {
-            self.freed = request + 1;
-            self.reported.pop_front();
+    /// The same for a plain send or write of a connected QP. After false, `post` has to decide.
+    #[inline(always)]
+    pub fn try_post(&mut self, qp: &Qp, wr: &SendWr, sge: Sge) -> bool {
+        let is_posted = qp.is_plain_send(wr)
+            && self.has_room(qp)
+            && self.slots.try_store((self.tail & self.mask) as usize, wr, sge);
+        self.tail += u64::from(is_posted);
+        is_posted
+    }
+
+    /// If it is full, this frees the entries up to the oldest that has given a completion.
+    #[inline(always)]
+    fn has_room(&mut self, qp: &Qp) -> bool {
+        if self.tail - self.freed < qp.caps.max_send_wr.into() {
+            return true;
         }
-        if self.freed == before {
-            bail!(
-                ENOMEM,
-                "the send queue of QP {:#x} is full (max_send_wr is {}); an entry is freed by \
-                 polling its completion, or that of a later, signaled request",
-                qp.number,
-                qp.caps.max_send_wr
-            );
+        for request in self.freed..self.head {
+            let completion = self.wqe(request).reported_as;
+            if qp.send_cq.was_polled(completion) {
+                self.freed = request + 1;
+                return true;
+            }
+            if completion != NOT_REPORTED {
+                break;
+            }
         }
-        Ok(())
+        false
     }
 
     /// Takes back the requests from number `tail` on, which no transport has seen.
@@ -88,17 +99,16 @@ impl SendQueue {
         self.slots.wqe((number & self.mask) as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self, number: u64) -> Payload<'_> {
         self.slots.payload((number & self.mask) as usize)
     }
 
     /// Ends the oldest request.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, qp: &mut Qp, status: Status) {
-        if let Some(completion) = qp.complete_send(self.wqe(self.head), status, 0) {
-            self.reported.push_back((completion, self.head));
-        }
+        let wqe = self.slots.wqe_mut((self.head & self.mask) as usize);
+        wqe.reported_as = qp.complete_send(wqe, status, 0).unwrap_or(NOT_REPORTED);
         self.head += 1;
     }
 
@@ -110,6 +120,5 @@ impl SendQueue {
 
     pub fn clear(&mut self) {
         (self.freed, self.head, self.tail) = (0, 0, 0);
-        self.reported.clear();
     }
 }

@@ -69,9 +69,12 @@ pub struct Sge {
 }
 
 impl Sge {
-    #[inline]
+    #[inline(always)]
     pub fn total(list: &[Self]) -> u64 {
-        list.iter().map(|sge| u64::from(sge.len)).sum()
+        match list {
+            [only] => only.len.into(),
+            _ => list.iter().map(|sge| u64::from(sge.len)).sum(),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod captures;
 pub mod cm;
 pub mod icrc;
 pub mod ip;
+pub mod local;
 pub mod roce;
 mod slot;
 pub mod uet;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
-use crate::{engine, given_up, survival};
+use crate::{engine, given_up, local, survival};
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
 pub fn verbs_tests(host: &Host, cases: &str) -> Run {
@@ -68,8 +68,15 @@ const SET_APART: &[&str] =
 fn every_topic_is_run() {
     let list = verbs_tests(&Host::new(Link::Auto), "--list").run().stdout;
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
-    let run =
-        [ON_EACH_LINK, SET_APART, DEBUGGING, engine::TOPICS, given_up::TOPICS, survival::TOPICS];
+    let run = [
+        ON_EACH_LINK,
+        SET_APART,
+        DEBUGGING,
+        engine::TOPICS,
+        given_up::TOPICS,
+        local::TOPICS,
+        survival::TOPICS,
+    ];
     assert_eq!(found, run.concat().into_iter().collect());
 }
 

@@ -15,6 +15,7 @@ mod engine;
 mod files;
 mod given_up;
 mod loading;
+mod local;
 mod middleware;
 mod network_rules;
 mod packages;

@@ -17,6 +17,8 @@ fn libfabric(network: &Network) {
 }
 // It ignores loopback interfaces.
 variants!(libfabric {
+    auto_veth: &Network::veth(Link::Auto, Family::V4).on_one_host(),
+    auto_two_copies: &Network::veth(Link::Auto, Family::V4).on_one_host().without_single_copy(),
     raw_veth: &Network::veth(Link::Raw, Family::V4),
     udp_veth: &Network::veth(Link::Udp, Family::V4),
 });
@@ -43,6 +45,7 @@ fn ucx(network: &Network) {
 }
 variants!(ucx {
     auto_loopback: &Network::loopback(Link::Auto),
+    auto_two_copies: &Network::loopback(Link::Auto).without_single_copy(),
     udp_veth: &Network::veth(Link::Udp, Family::V4),
 });
 
@@ -75,5 +78,6 @@ fn open_mpi(network: &Network) {
 }
 variants!(open_mpi {
     auto_veth: &Network::veth(Link::Auto, Family::V4),
+    auto_two_copies: &Network::veth(Link::Auto, Family::V4).without_single_copy(),
     udp_veth: &Network::veth(Link::Udp, Family::V4),
 });

@@ -1,16 +1,20 @@
 //! Unmodified programs that connect through librdmacm. `docs/programs.md` lists them.
 
-use crate::harness::{Finished, Network, Process, TCP_PORT, on_each_ipv6_network, on_each_network};
+use crate::harness::{
+    Finished, Link, Network, Process, TCP_PORT, on_each_ipv6_network, on_each_network,
+};
 use crate::rdma_cm::wait_for_listener;
 
 /// The port of most of librdmacm's examples.
 const EXAMPLE_PORT: u16 = 7471;
 
-/// Makes a module of tests from each `fn(&Network)`: shared memory, and sockets between hosts.
+/// Makes a module of tests from each `fn(&Network)`: shared memory with and without the single
+/// copy, and sockets between hosts.
 macro_rules! near_and_far {
     ($($test:ident),+ $(,)?) => {$(
         $crate::harness::variants!($test {
             auto_loopback: &Network::loopback(Link::Auto),
+            auto_two_copies: &Network::loopback(Link::Auto).without_single_copy(),
             udp_veth: &Network::veth(Link::Udp, Family::V4),
         });
     )+};
@@ -106,7 +110,10 @@ fn qperf(network: &Network) {
     assert!(client.counters["cm_tx_packets"] >= 12 * 3, "{client}");
     client.counters.assert_only(network.link);
 }
-crate::harness::variants!(qperf { auto_loopback: &Network::loopback(Link::Auto) });
+crate::harness::variants!(qperf {
+    auto_loopback: &Network::loopback(Link::Auto),
+    auto_two_copies: &Network::loopback(Link::Auto).without_single_copy(),
+});
 
 fn fio(network: &Network) {
     // A forked job would leave the process group, and outlive a test that fails.
@@ -117,6 +124,8 @@ fn fio(network: &Network) {
         let line = format!("{job} --rw=write --iodepth=4 --hostname=SERVER --verb={verb}");
         let client = run(network, server, &line, 1024);
         assert!(client.stdout.contains("io=4096KiB"), "{client}");
+        let pulls = verb == "read" && network.link == Link::Auto && network.client.single_copy;
+        assert_eq!(client.counters["pulled_bytes"] > 0, pulls, "{client}");
     }
 }
 

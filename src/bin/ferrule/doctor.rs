@@ -8,10 +8,13 @@ use crate::run;
 use ferrule::host::interfaces;
 use ferrule::host::settings::{self, Link, Settings};
 use ferrule::link::selftest::{self, Abilities};
+use ferrule::memory::{Guard, Lender, Stamp};
 use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv6Addr};
+use std::os::unix::process::parent_id;
 use std::process::Command;
+use zerocopy::{FromBytes, IntoBytes};
 
 /// With less, the window of a fast transfer is smaller than it could be.
 const AMPLE_BUFFER: u32 = 2 << 20;
@@ -22,6 +25,9 @@ pub struct Doctor {
     /// Be the process that opens a device through libibverbs
     #[arg(long, hide = true)]
     open_device: bool,
+    /// Be the process that reads its parent's memory, at the place that stdin names
+    #[arg(long, hide = true)]
+    read_parent: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -53,6 +59,10 @@ impl Doctor {
         if self.open_device {
             return open_device().map(|library| println!("{library}"));
         }
+        if self.read_parent {
+            let lender = Lender::of(parent_id(), Stamp::read_from_io(io::stdin())?);
+            return lender.map(drop).ok_or_else(|| "it is refused".into());
+        }
         let settings = self.options.apply()?;
         // An address of our own keeps the checks away from programs that are running.
         let [_, high, middle, low] = std::process::id().to_be_bytes();
@@ -66,6 +76,9 @@ impl Doctor {
         }
         let has_verbs = report("libibverbs", libibverbs(address));
         let links = links(address);
+        if links.contains(&Link::Auto) {
+            report("single copy", single_copy(&settings));
+        }
         let has_link =
             links.iter().any(|&link| settings.link == Link::Auto || settings.link == link);
         if has_devices && has_verbs && has_link {
@@ -122,6 +135,31 @@ fn links(address: IpAddr) -> Vec<Link> {
         report("IPv6", ipv6());
     }
     working
+}
+
+/// A child tries to read us, since Yama lets any process read itself and its children.
+fn single_copy(settings: &Settings) -> Result<String, Ailment> {
+    let by_ring = |cause| format!("{cause}, so long messages go through the ring");
+    if settings.no_single_copy {
+        return Err(ailment(by_ring("it is turned off"), "use --single-copy on"));
+    }
+    let (guard, cure) = (
+        Guard::unique(),
+        "none is needed, but it is often faster with CAP_SYS_PTRACE, or with \
+         kernel.yama.ptrace_scope=0 and a seccomp profile that allows the call",
+    );
+    let attempt = || {
+        let (stdin, mut pipe) = io::pipe()?;
+        guard.stamp().write_to_io(&mut pipe)?;
+        Command::new(std::env::current_exe()?)
+            .args(["doctor", "--read-parent"])
+            .stdin(stdin)
+            .output()
+    };
+    match attempt().map_err(|error| ailment(error, "install Ferrule again"))?.status.success() {
+        true => Ok("process_vm_readv, between processes of one user".into()),
+        false => Err(ailment(by_ring("process_vm_readv is refused"), cure)),
+    }
 }
 
 fn ipv6() -> Result<String, Ailment> {

@@ -142,14 +142,14 @@ impl CmState {
 
 /// The counter says why a packet is no CM message.
 fn parse(arrival: &Arrival<'_>) -> Result<Mad, Counter> {
-    let (expected, mut bytes) = (cm::headers(arrival.headers.psn), [0; MAD_LEN]);
-    if arrival.headers.opcode != expected.opcode || arrival.payload.len() != MAD_LEN {
-        return Err(Counter::MalformedPackets);
-    }
+    let expected = cm::headers(arrival.headers.psn);
+    let bytes = arrival.payload.to_array::<MAD_LEN>();
+    let bytes = bytes
+        .filter(|_| arrival.headers.opcode == expected.opcode)
+        .ok_or(Counter::MalformedPackets)?;
     if arrival.headers.qkey != expected.qkey {
         return Err(Counter::QkeyViolations);
     }
-    arrival.payload.read_start(&mut bytes);
     Mad::parse(&bytes).ok_or(Counter::MalformedPackets)
 }
 

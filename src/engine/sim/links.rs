@@ -4,15 +4,18 @@ use super::scheduler::{self, ThreadId, now, point, random};
 use crate::host::Result;
 use crate::host::clock::Time;
 use crate::host::tuning::STOPPED;
-use crate::link::{Links, Receiver, Scope, Sleep};
+use crate::link::{Links, Receiver, Scope, ShortReader, Sleep};
 use crate::memory::Dest;
 use crate::transport::sim::Datagram;
-use crate::transport::{NotSent, Packet, PacketSink, Path, packet_cost};
+use crate::transport::{
+    FIRST_LINE, Form, NotSent, Packet, PacketSink, Path, RingId, Short, ShortWriter, packet_cost,
+};
 use crate::wire::ip::Protocol;
-use crate::wire::{Slot, roce, uet};
+use crate::wire::{Slot, local, roce, uet};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// What a thread takes to get going once it is woken.
@@ -21,6 +24,8 @@ pub const WAKE_UP: Duration = Duration::from_micros(10);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conditions {
     pub is_ring: bool,
+    /// Of a ring that neither delays, repeats nor reorders.
+    pub best_form: Form,
     /// Of each process's queue, as `packet_cost` counts.
     pub capacity: u32,
     pub delay: Duration,
@@ -49,7 +54,7 @@ pub struct Port {
     /// When the oldest unanswered probe was sent.
     probed_at: Option<Time>,
     pub is_dead: bool,
-    is_down: bool,
+    pub is_down: bool,
     /// How often the progress thread has watched and napped, and how many packets a full queue dropped.
     pub wake_ups: u64,
     pub naps: u64,
@@ -67,6 +72,8 @@ pub struct Port {
 pub struct Network {
     pub conditions: Conditions,
     pub ports: Vec<Port>,
+    /// Descriptors that their ring's reader cannot see yet.
+    pub unshown: Vec<(Slot, Datagram)>,
 }
 
 thread_local! {
@@ -97,6 +104,25 @@ impl Port {
 }
 
 impl Network {
+    /// Shows what a ring's writer has pushed, and `more` behind it.
+    fn publish(&mut self, (ring, slot): (RingId, Slot), more: Option<Datagram>) {
+        let earlier: Vec<_> =
+            self.unshown.extract_if(.., |(to, it)| (it.ring, *to) == (ring, slot)).collect();
+        for datagram in earlier.into_iter().map(|(_, datagram)| datagram).chain(more) {
+            self.put(slot, Datagram { ring, ..datagram }, false);
+        }
+    }
+
+    /// For how long a ring has been full.
+    fn full_for(&mut self, slot: Slot) -> Option<Duration> {
+        let Self { conditions, ports, .. } = self;
+        let port = ports
+            .get_mut(usize::from(slot.number()))
+            .filter(|port| conditions.is_ring && !port.is_dead)?;
+        port.full_since = (!port.has_room(conditions)).then(|| port.full_since.unwrap_or(now()));
+        port.full_since.map(|since| now() - since)
+    }
+
     fn put(&mut self, slot: Slot, datagram: Datagram, was_relayed: bool) {
         if super::is_single_seed() {
             eprintln!("{:?} to slot {slot}: {}", now(), describe(&datagram));
@@ -126,16 +152,22 @@ impl Network {
     }
 }
 
-fn describe(Datagram { envelope, bytes }: &Datagram) -> String {
+fn describe(Datagram { envelope, bytes, form, .. }: &Datagram) -> String {
     match envelope.protocol {
+        _ if *form != Form::Packet => format!("{form:?} of {}: {:02x?}", bytes.len(), &bytes[..32]),
         Protocol::Roce => format!("{:?}", roce::Headers::parse(bytes, bytes.len())),
         _ => format!("{:?}", uet::Packet::parse(bytes).map(|packet| (packet.pds, packet.ses))),
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct SimLinks(pub Slot);
 
 impl SimLinks {
+    fn ring(&self) -> RingId {
+        RingId(u64::from(self.0.number()) + 1)
+    }
+
     fn port<T>(&self, action: impl FnOnce(&mut Port) -> T) -> T {
         network(|network| action(&mut network.ports[usize::from(self.0.number())]))
     }
@@ -156,25 +188,35 @@ impl PacketSink for Transmitter<'_> {
         len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
-        let (envelope, slot) = (path.envelope, path.slot.unwrap_or(self.links.0));
-        let full_for = network(|Network { conditions, ports }| {
-            let port = ports
-                .get_mut(usize::from(slot.number()))
-                .filter(|port| conditions.is_ring && !port.is_dead)?;
-            port.full_since =
-                (!port.has_room(conditions)).then(|| port.full_since.unwrap_or(now()));
-            port.full_since.map(|since| now() - since)
-        });
+        self.send_descriptor(path, Form::Packet, header, len, fill)
+    }
+
+    fn best_form(&mut self, path: &Path) -> Form {
+        let is_open = path.slot.is_some() && self.links.allows_short();
+        if is_open { network(|network| network.conditions.best_form) } else { Form::Packet }
+    }
+
+    fn short_writer(&mut self, path: &Path) -> Option<Arc<dyn ShortWriter>> {
+        (self.best_form(path) != Form::Packet).then(|| Arc::new(Writer(*self.links, *path)) as _)
+    }
+
+    fn send_descriptor<E>(
+        &mut self,
+        path: &Path,
+        form: Form,
+        header: &[u8],
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), NotSent<E>> {
+        let slot = path.slot.unwrap_or(self.links.0);
+        let full_for = network(|network| network.full_for(slot));
         let is_locked = self.may_be_locked && random(|random| random.bool());
-        if is_locked || full_for.is_some_and(|time| time < STOPPED) {
+        if is_locked || full_for.is_some_and(|time| time < STOPPED) || form > self.best_form(path) {
             return Err(NotSent::Blocked);
         }
-        let padding = if envelope.protocol == Protocol::Roce { roce::padding(len) } else { 0 };
-        let mut bytes = header.to_vec();
-        bytes.resize(header.len() + len + padding, 0);
-        fill(bytes[header.len()..][..len].as_mut().into()).map_err(NotSent::Failed)?;
+        let datagram = Datagram::filled((path, form), header, len, fill)?;
         match full_for {
-            None => self.batch.push((slot, Datagram { envelope, bytes })),
+            None => self.batch.push((slot, datagram)),
             Some(_) => network(|network| network.ports[usize::from(slot.number())].overflows += 1),
         }
         Ok(())
@@ -185,9 +227,9 @@ impl PacketSink for Transmitter<'_> {
             point();
             if !self.links.port(|port| port.is_dead || port.is_down) {
                 network(|network| {
-                    self.batch
-                        .drain(..)
-                        .for_each(|(slot, datagram)| network.put(slot, datagram, false))
+                    self.batch.drain(..).for_each(|(slot, datagram)| {
+                        network.publish((self.links.ring(), slot), Some(datagram))
+                    })
                 });
             }
             self.batch.clear();
@@ -201,9 +243,96 @@ impl Drop for Transmitter<'_> {
     }
 }
 
+struct Writer(SimLinks, Path);
+
+impl ShortWriter for Writer {
+    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool {
+        self.push(&line[..len], is_last)
+    }
+
+    fn push(&self, bytes: &[u8], is_last: bool) -> bool {
+        point();
+        let (Self(links, Path { envelope, slot }), form) = (self, Form::Descriptor);
+        let (slot, ring) = (slot.expect("it has a ring"), links.ring());
+        if links.port(|port| port.has_busy_rings) && random(|random| random.bool())
+            || network(|network| network.full_for(slot)).is_some()
+        {
+            return false;
+        }
+        network(|network| {
+            network
+                .unshown
+                .push((slot, Datagram { form, ring, ..Datagram::new(*envelope, bytes.into()) }))
+        });
+        if is_last {
+            self.flush();
+        }
+        true
+    }
+
+    fn flush(&self) {
+        if !self.0.port(|port| port.is_dead) {
+            network(|network| self.1.slot.map(|slot| network.publish((self.0.ring(), slot), None)));
+        }
+    }
+
+    fn is_gone(&self) -> bool {
+        false
+    }
+}
+
+/// With what is left of its turn.
+pub struct Reader(SimLinks, usize);
+
+impl Reader {
+    fn current(&self) -> Option<Datagram> {
+        self.0.port(|port| {
+            port.queue.front().filter(|_| port.has_packet()).map(|queued| queued.datagram.clone())
+        })
+    }
+}
+
+impl ShortReader for Reader {
+    fn take<T>(&mut self, handle: impl FnOnce(Short<'_>) -> Option<T>) -> Option<T> {
+        let outcome = handle(self.current()?.short()?)?;
+        self.0.port(|port| port.queue.pop_front());
+        self.1 -= 1;
+        Some(outcome)
+    }
+
+    fn addressee(&self) -> u32 {
+        self.current().and_then(|datagram| local::addressee(&datagram.bytes)).unwrap_or(0)
+    }
+
+    fn has_next(&self) -> bool {
+        self.1 > 0 && self.0.port(|port| port.has_packet())
+    }
+}
+
 impl Links for SimLinks {
     type Routes = ();
     type Control = ();
+    type ShortReader<'a> = Reader;
+
+    fn allows_short(&self) -> bool {
+        !self.port(|port| port.is_down)
+    }
+
+    fn receive_short(&self, mut take: impl FnMut(&mut Reader) -> Option<()>) -> bool {
+        if network(|network| network.conditions.best_form) == Form::Packet
+            || self.port(|port| port.is_poisoned)
+        {
+            return true;
+        }
+        point();
+        let mut reader = Reader(*self, random(|random| random.usize(1..32)));
+        while reader.has_next() {
+            if take(&mut reader).is_none() {
+                return true;
+            }
+        }
+        false
+    }
 
     fn slot(&self) -> Slot {
         self.0
@@ -242,11 +371,7 @@ impl Links for SimLinks {
 
     fn relay(&self, slot: Slot, packet: &Packet<'_>) {
         network(|network| {
-            network.put(
-                slot,
-                Datagram { envelope: packet.envelope, bytes: packet.bytes.to_vec() },
-                true,
-            )
+            network.put(slot, Datagram::new(packet.envelope, packet.bytes.to_vec()), true)
         });
     }
 
@@ -286,7 +411,7 @@ impl Links for SimLinks {
     }
 
     fn wake_napping_peers(&self) {
-        network(|Network { conditions, ports }| {
+        network(|Network { conditions, ports, .. }| {
             let is_napping = |port: &&mut Port| {
                 matches!(port.waiter, Some((_, Sleep::Nap))) && port.has_packet()
             };

@@ -114,11 +114,20 @@ pub fn with_processes<const N: usize>(
     settings: &Settings,
     play: impl FnOnce(&[Rc<Process>; N]),
 ) {
-    network(|network| {
-        *network = Network { conditions, ports: (0..N).map(|_| Port::default()).collect() }
-    });
+    with_processes_of(MEMORY, conditions, settings, play);
+}
+
+/// Each has `memory` bytes.
+pub fn with_processes_of<const N: usize>(
+    memory: usize,
+    conditions: Conditions,
+    settings: &Settings,
+    play: impl FnOnce(&[Rc<Process>; N]),
+) {
+    let ports = (0..N).map(|_| Port::default()).collect();
+    network(|network| *network = Network { conditions, ports, unshown: Vec::new() });
     CLAIMS.take();
-    let processes = std::array::from_fn(|number| Rc::new(Process::start(number, settings)));
+    let processes = std::array::from_fn(|number| Rc::new(Process::start(number, memory, settings)));
     play(&processes);
     scheduler::set_preemption(None);
     for process in &processes {
@@ -130,7 +139,7 @@ pub fn with_processes<const N: usize>(
 }
 
 impl Process {
-    fn start(number: usize, settings: &Settings) -> Self {
+    fn start(number: usize, memory: usize, settings: &Settings) -> Self {
         let counters = COUNTERS.with(|&all| &all[number]);
         counters.reset();
         let adapter = Adapter::with(
@@ -141,7 +150,7 @@ impl Process {
         );
         let engine =
             Engine::new(Sim, SimLinks(Slot::new(number).unwrap()), adapter.clone(), settings);
-        let (host, its_engine) = (Host::on(&adapter, MEMORY), engine.clone());
+        let (host, its_engine) = (Host::on(&adapter, memory), engine.clone());
         let events = host.events.clone();
         engine.port.subscribe(Arc::new(Box::new(move |event| events.lock().push(event))));
         let device =

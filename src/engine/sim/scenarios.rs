@@ -7,12 +7,14 @@ use super::scheduler::{self, Preemption, now, one_of, random};
 use crate::host::counters::Counter;
 use crate::host::settings::Settings;
 use crate::host::tuning::{NAP, RU_GIVE_UP};
+use crate::transport::Form;
 use crate::verbs::{Event, Operation, QpInit, QpType, Status};
 use std::rc::Rc;
 use std::time::Duration;
 
-const RING: Conditions = Conditions {
+const PACKET_RING: Conditions = Conditions {
     is_ring: true,
+    best_form: Form::Packet,
     capacity: 1 << 20,
     delay: Duration::ZERO,
     loss: 0.0,
@@ -20,7 +22,8 @@ const RING: Conditions = Conditions {
     reordering: 0.0,
 };
 /// With Linux's usual buffer.
-const SOCKET: Conditions = Conditions { is_ring: false, capacity: 416 << 10, delay: us(2), ..RING };
+const SOCKET: Conditions =
+    Conditions { is_ring: false, capacity: 416 << 10, delay: us(2), ..PACKET_RING };
 const SEND: Operation = Operation::Send { immediate: None };
 
 const fn us(count: u64) -> Duration {
@@ -31,8 +34,12 @@ const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+fn any_ring() -> Conditions {
+    Conditions { best_form: one_of(&[Form::Packet, Form::Descriptor, Form::Loan]), ..PACKET_RING }
+}
+
 fn any_link() -> Conditions {
-    if random(|random| random.bool()) { RING } else { SOCKET }
+    if random(|random| random.u8(..3)) > 0 { any_ring() } else { SOCKET }
 }
 
 fn any_reliable_kind() -> Kind {
@@ -110,7 +117,7 @@ fn a_short_burst_does_not_wait_for_a_sender_that_has_stopped_polling() {
 #[test]
 fn a_sender_that_waits_for_an_event_wakes_a_peer_that_has_stopped_polling() {
     for_each_seed(40, || {
-        with_processes(RING, &Settings::default(), |[a, b]| {
+        with_processes(any_ring(), &Settings::default(), |[a, b]| {
             let ends = Rc::new(End::pair(any_reliable_kind(), [a, b]));
             ping_pong(&ends, 30);
             let (end, arms_first) = (&ends[0], random(|random| random.bool()));
@@ -147,7 +154,7 @@ fn polls_after_arming_do_not_delay_the_event() {
 #[test]
 fn answers_are_not_lost_while_another_thread_has_the_ring() {
     for_each_seed(40, || {
-        with_processes(RING, &Settings::default(), |[a, b]| {
+        with_processes(any_ring(), &Settings::default(), |[a, b]| {
             let ([reader, _target], [sender, _receiver]) =
                 (End::pair(any_reliable_kind(), [a, b]), End::pair(Kind::Ud, [a, b]));
             b.port(|port| port.has_busy_rings = true);
@@ -168,7 +175,7 @@ fn answers_are_not_lost_while_another_thread_has_the_ring() {
 
 /// Two peers mix sends with requests that get answers of their own, and any answer may be blocked.
 fn sends_beside_blocked_answers(kind: Kind) {
-    with_processes(RING, &Settings::default(), |[a, b, receiving]| {
+    with_processes(any_ring(), &Settings::default(), |[a, b, receiving]| {
         receiving.port(|port| port.has_busy_rings = true);
         let play = |process| {
             let [sender, receiver] = End::pair(kind, [process, receiving]);
@@ -389,7 +396,7 @@ fn a_stream_takes_as_many_round_trips_whatever_the_delay() {
     for_each_seed(40, || {
         const MESSAGES: u32 = 8;
         let delay = ms(random(|random| random.u64(1..=100)));
-        let conditions = Conditions { delay, ..any_link() };
+        let conditions = Conditions { delay, best_form: Form::Packet, ..any_link() };
         with_processes(conditions, &Settings::default(), |[a, b]| {
             let ([end, _peer], start) = (End::pair(any_reliable_kind(), [a, b]), now());
             let reads = random(|random| random.bool());

@@ -4,9 +4,10 @@
 //! bytes in place. And what a program has seen arrive succeeds, even if it is killed at once.
 
 use super::links::Conditions;
-use super::process::{End, Kind, MEMORY, MTU, Process, with_processes};
+use super::process::{End, Kind, MEMORY, MTU, Process, with_processes_of};
 use super::scheduler::{self, Preemption, now, one_of, random};
 use crate::host::settings::Settings;
+use crate::transport::Form;
 use crate::verbs::{Completion, CompletionOpcode, Operation, Status};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -14,8 +15,8 @@ use std::time::Duration;
 
 const STREAMS: usize = 3;
 const REQUESTS: usize = 6;
-/// Each request has this much memory to itself on both sides, and so has each receive.
-const CELL: usize = MEMORY / STREAMS / (2 * REQUESTS + 1) / 8 * 8;
+/// Some requests in so much memory are long enough for a loan.
+const MUCH_MEMORY: usize = 16 * MEMORY;
 
 struct Request {
     operation: Operation,
@@ -30,6 +31,8 @@ struct Request {
 struct Stream {
     kind: Kind,
     ends: [End; 2],
+    /// Each request has this much memory to itself on both sides, and so has each receive.
+    cell: usize,
     base: usize,
     requests: Vec<Request>,
     /// The responder's process is killed as soon as it has seen this many receives.
@@ -47,15 +50,16 @@ fn any_time(longest: Duration) -> Duration {
 
 impl Stream {
     fn new(index: usize, processes: [&Rc<Process>; 2]) -> Self {
+        let cell = processes[0].host.memory.len() as usize / STREAMS / (2 * REQUESTS + 1) / 8 * 8;
         let (kind, base) = (
             one_of(&[Kind::Rc, Kind::Rc, Kind::Ru, Kind::OrderedRu]),
-            index * (2 * REQUESTS + 1) * CELL,
+            index * (2 * REQUESTS + 1) * cell,
         );
         let (ends, mut count) = (End::pair(kind, processes), 0u64);
         let request = |id: usize| {
-            let (offset, immediate) = (base + id * CELL, Some(id as u64));
+            let (offset, immediate) = (base + id * cell, Some(id as u64));
             let mut data =
-                vec![0; one_of(&[0, 8, MTU as usize, random(|random| random.usize(..=CELL))])];
+                vec![0; one_of(&[0, 8, MTU as usize, random(|random| random.usize(..=cell))])];
             random(|random| random.fill(&mut data));
             let remote = ends[0].remote(offset);
             let operation = match random(|random| random.u8(..5)) {
@@ -63,7 +67,7 @@ impl Stream {
                 1 => Operation::Write { remote, immediate: None },
                 2 => Operation::Read { remote },
                 3 if kind == Kind::Rc => Operation::FetchAdd {
-                    remote: ends[0].remote(base + 2 * REQUESTS * CELL),
+                    remote: ends[0].remote(base + 2 * REQUESTS * cell),
                     add: 1,
                 },
                 _ => Operation::Send { immediate },
@@ -77,7 +81,7 @@ impl Stream {
             Request { operation, offset, data, status: None.into(), seen_at: None.into() }
         };
         let requests = (0..random(|random| random.usize(1..=REQUESTS))).map(request).collect();
-        Self { kind, ends, base, requests, fatal_receive: None }
+        Self { kind, ends, cell, base, requests, fatal_receive: None }
     }
 
     fn request(&self) {
@@ -112,7 +116,7 @@ impl Stream {
         loop {
             let was_over = is_over.get();
             while posted < REQUESTS && (one_in(2) || now() - since > Duration::from_millis(20)) {
-                end.post_receive(self.base + (REQUESTS + posted) * CELL, CELL);
+                end.post_receive(self.base + (REQUESTS + posted) * self.cell, self.cell);
                 posted += 1;
             }
             let Some(completion) = end.poll().filter(|_| !is_dead(end)) else {
@@ -187,8 +191,14 @@ pub fn scenario() {
     if !is_ring || one_in(4) {
         conditions.delay = any_time(Duration::from_millis(20));
         (conditions.loss, conditions.duplication, conditions.reordering) = (rate(), rate(), rate());
+    } else {
+        conditions.best_form = one_of(&[Form::Packet, Form::Descriptor, Form::Loan, Form::Loan]);
+        // As when a port is down for a moment.
+        conditions.loss = if conditions.best_form == Form::Packet { 0.0 } else { rate() };
     }
-    with_processes(conditions, &Settings::default(), |processes: &[_; 3]| {
+    let memory =
+        if conditions.best_form != Form::Packet && one_in(8) { MUCH_MEMORY } else { MEMORY };
+    with_processes_of(memory, conditions, &Settings::default(), |processes: &[_; 3]| {
         processes.iter().for_each(|it| it.port(|port| port.has_busy_rings = is_ring && one_in(3)));
         // Process 2 only responds, so that it can be killed. Others may send to themselves.
         let stream = |index| {

@@ -47,6 +47,8 @@ pub struct Settings {
     pub link: Link,
     /// Send and receive single packets, never segmented bursts.
     pub no_offload: bool,
+    /// Copy long messages through the ring, even where `process_vm_readv` is allowed.
+    pub no_single_copy: bool,
     pub socket_buffer: Option<u32>,
     pub log: log::Level,
     pub stats_dir: Option<PathBuf>,

@@ -56,6 +56,13 @@ pub const ALL: &[Setting] = &[
         apply: |all, text| switch(text).map(|on| all.no_offload = !on),
     },
     Setting {
+        option: "single-copy",
+        value_name: "on|off",
+        help: "Copy long messages straight between processes on one device, with process_vm_readv, \
+               where the system allows it. Default: on",
+        apply: |all, text| switch(text).map(|on| all.no_single_copy = !on),
+    },
+    Setting {
         option: "socket-buffer",
         value_name: "BYTES",
         help: "The receive buffer to ask for, of which the kernel grants up to \

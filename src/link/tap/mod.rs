@@ -42,10 +42,15 @@ impl Tap {
         self.is_on.load(Relaxed)
     }
 
+    /// Whether there are faults or a capture, which know only packets.
+    pub fn needs_packets(&self) -> bool {
+        self.injector.is_some() || self.capture.is_some()
+    }
+
     /// Stops all packets in both directions, or lets them pass again.
     pub fn cut(&self, is_cut: bool) {
         self.is_cut.store(is_cut, Relaxed);
-        self.is_on.store(is_cut || self.injector.is_some() || self.capture.is_some(), Relaxed);
+        self.is_on.store(is_cut || self.needs_packets(), Relaxed);
     }
 
     /// Whether a packet is lost because the port is down. Counts it if so.

@@ -71,7 +71,7 @@ impl Transmitter<'_> {
                 Ok(())
             });
             // A ring's lock is taken under the tap's, so it must not be kept.
-            if this.cache.is_shared_memory() {
+            if this.cache.local_peer().is_some() {
                 this.flush();
             }
             outcome

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::host::sync::Mutex;
+use crate::transport::Form;
 use crate::transport::fuzz::{Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
 use crate::wire::cm::{MAD_LEN, reason};
@@ -57,7 +58,7 @@ pub fn run(input: &[u8]) {
         let service = Service { address: address(SERVER), id, is_ipv6: false };
         pair.managers[SERVER].listen(service, Listener { owner, kind, is_private: false });
     }
-    meddle(&mut pair, &mut Script(input));
+    meddle(&mut pair, Form::Packet, &mut Script(input));
     for manager in &pair.managers {
         assert!(manager.connections.is_empty() && manager.origins.is_empty());
         assert!(manager.backlogs.is_empty() && manager.deadlines.earliest() == Time::NEVER);
@@ -92,7 +93,7 @@ impl Peers for Pair {
     }
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
-        let Datagram { envelope, bytes } = datagram;
+        let Datagram { envelope, bytes, .. } = datagram;
         if let Some((_, payload)) = Headers::parse(bytes, bytes.len())
             && let Ok(payload) = <&[u8; MAD_LEN]>::try_from(&bytes[payload])
             && let Some(mad) = Mad::parse(payload)

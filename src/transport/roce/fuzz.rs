@@ -2,12 +2,13 @@
 
 use super::RoceQp;
 use crate::host::clock::Time;
-use crate::transport::Transport;
+use crate::transport::Form;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
 use crate::verbs::{Access, AddressVector, AttrMask, Data, Qp, QpAttr, QpState, QpType};
 use crate::verbs::{SendFlags, SendWr, Target};
-use crate::wire::roce;
+use crate::wire::local;
+use crate::wire::roce::{self, Qpn};
 
 const FIRST_QP: u32 = 10;
 
@@ -18,7 +19,17 @@ struct Pair {
 }
 
 pub fn run(input: &[u8]) {
-    let (script, memory) = (&mut Script(input), Guarded::new());
+    run_with(Form::Packet, input);
+}
+
+/// The same between processes on one device.
+pub fn run_local(input: &[u8]) {
+    let (&first, rest) = input.split_first().unwrap_or((&0, input));
+    run_with(if first % 4 == 0 { Form::Loan } else { Form::Descriptor }, rest);
+}
+
+fn run_with(best_form: Form, input: &[u8]) {
+    let (script, memory) = (&mut Script(input), Guarded::new(best_form));
     let host = &memory.host;
     let kind = [QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud][script.below(4)];
     let vector = host.ah_attr(host.address).resolve(host.pd.adapter()).unwrap();
@@ -46,12 +57,12 @@ pub fn run(input: &[u8]) {
         qp
     });
     let mut pair = Pair { qps, vector, memory };
-    meddle(&mut pair, script);
+    meddle(&mut pair, best_form, script);
     pair.memory.check();
 }
 
 impl Peers for Pair {
-    const HEADERS: usize = roce::MAX_HEADERS_LEN;
+    const HEADERS: usize = roce::MAX_HEADERS_LEN + 8;
 
     fn act(&mut self, script: &mut Script<'_>, _: Time) {
         let qp = &mut self.qps[script.below(2)];
@@ -77,14 +88,19 @@ impl Peers for Pair {
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
         let packet = datagram.packet();
-        if roce::is_plain_notification(packet.head) {
+        if packet.form == Form::Packet && roce::is_plain_notification(packet.head) {
             return super::handle_without_qp(&packet, &network.peers.clone(), network);
         }
-        let Some(number) = roce::dest_qp(packet.head) else { return };
-        self.qps[number.get() as usize % 2].handle_packet(&packet, network.now, network);
+        let number = match packet.form {
+            Form::Packet => roce::dest_qp(packet.head).map(Qpn::get),
+            _ => local::addressee(packet.head),
+        };
+        number.inspect(|number| network.deliver(datagram, &mut self.qps[*number as usize % 2]));
     }
 
     fn run(&mut self, network: &mut Network) -> Time {
+        // They share a window and a waker, so each may wake the other.
+        network.drive(&mut self.qps[1]);
         self.qps.iter_mut().map(|qp| network.drive(qp)).fold(Time::NEVER, Time::min)
     }
 }
@@ -92,4 +108,9 @@ impl Peers for Pair {
 #[test]
 fn forged_packets_do_no_harm() {
     crate::transport::fuzz::replay("roce", run);
+}
+
+#[test]
+fn forged_descriptors_do_no_harm() {
+    crate::transport::fuzz::replay("roce-local", run_local);
 }

@@ -5,7 +5,7 @@ use crate::host::counters::Counter;
 use crate::host::log::warning;
 use crate::verbs::exec::{self, Delivery, Range, Receive};
 use crate::verbs::{Event, Qp, Status};
-use crate::wire::roce::{Extra, Headers, Nak, Operation, Psn};
+use crate::wire::roce::{Extra, Headers, Nak, Operation, Position, Psn};
 use std::fmt::Display;
 use std::net::IpAddr;
 
@@ -94,7 +94,7 @@ impl Inbound {
         self.open = None;
     }
 
-    /// Places one packet of a send or a write. After `NoReceive` nothing has changed.
+    /// Places one packet or run of a send or a write. After `NoReceive` nothing has changed.
     #[inline]
     pub fn accept(&mut self, qp: &mut Qp, arrival: &Arrival<'_>) -> Result<(), Refusal> {
         let opcode = arrival.headers.opcode;
@@ -104,9 +104,13 @@ impl Inbound {
                 format_args!("a {position:?} {:?} packet is out of turn", opcode.operation);
             return Err(Refusal::invalid(reason));
         }
-        if len > mtu || (len < mtu && !position.is_last()) {
+        let first_len = arrival.first_len();
+        let ends_early = !position.is_last() && (len == 0 || len & (mtu - 1) != 0);
+        if first_len > mtu || first_len < mtu.min(len) || ends_early {
+            let position =
+                Position::new(position.is_first(), position.is_last() && first_len == len);
             return Err(Refusal::invalid(format_args!(
-                "a {position:?} packet has {len} bytes, but our path MTU is {mtu}; both ends need the same"
+                "a {position:?} packet has {first_len} bytes, but our path MTU is {mtu}; both ends need the same"
             )));
         }
         let offset = if position.is_first() { 0 } else { self.placed };
@@ -115,9 +119,9 @@ impl Inbound {
         } else {
             self.place_write(qp, offset, arrival)?;
         }
-        self.placed = offset.saturating_add(len);
+        let placed = offset.saturating_add(len);
         if !position.is_last() {
-            self.open = Some(opcode.operation);
+            (self.open, self.placed) = (Some(opcode.operation), placed);
             return Ok(());
         }
         if opcode.extra == Extra::Invalidate {
@@ -125,7 +129,7 @@ impl Inbound {
         }
         self.open = None;
         if opcode.operation == Operation::Send || opcode.extra == Extra::Immediate {
-            self.receive.complete(qp, delivery(arrival.headers, self.placed, qp.attr.dest_qp_num));
+            self.receive.complete(qp, delivery(arrival.headers, placed, qp.attr.dest_qp_num));
         }
         Ok(())
     }
@@ -148,11 +152,20 @@ impl Inbound {
             )));
         }
         if opcode.extra == Extra::Immediate {
-            // An empty write checks the QP's rights alone, and they come before the receive.
-            exec::check_write(qp, None, Range::default())?;
-            self.receive.claim(qp)?;
+            // Its first packet would fail before the last took a receive.
+            if arrival.packets() > 1 {
+                exec::check_write(qp, None, self.write)?;
+            }
+            self.claim_for_write(qp)?;
         }
         Ok(exec::write(qp, None, self.write, offset, arrival.payload)?)
+    }
+
+    /// Takes the receive for a write's immediate.
+    pub fn claim_for_write(&mut self, qp: &mut Qp) -> Result<(), exec::Error> {
+        // An empty write checks the QP's rights alone, and they come before the receive.
+        exec::check_write(qp, None, Range::default())?;
+        self.receive.claim(qp).map(drop)
     }
 
     /// Takes the QP to the error state. The claimed receive reports why, or else an event does.

@@ -1,5 +1,6 @@
 //! RoCEv2 queue pairs: the RC, UC and UD services of InfiniBand (IBTA chapter 9).
 
+mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inbound;
@@ -12,47 +13,77 @@ mod tests;
 mod timeouts;
 mod unreliable;
 
-use super::{Context, Handled, Packet, Path, Peers, Transmit, Transport};
+use super::{
+    Context, Form, Handled, Packet, Path, Peers, RingId, Short, ShortWriter, Transmit, Transport,
+};
 use crate::host::Result;
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::log::{debug, warning};
 use crate::host::tuning::DESCHEDULED;
-use crate::memory::Source;
+use crate::memory::Incoming;
 use crate::verbs::{
-    AddressVector, AttrMask, Data, Event, Qp, QpAttr, QpState, QpType, SendQueue, SendWr,
+    AddressVector, AttrMask, Data, Event, Qp, QpAttr, QpState, QpType, SendQueue, SendWr, Sge,
 };
-use crate::wire::TRAILER;
 use crate::wire::ip::{Envelope, Protocol};
-use crate::wire::roce::{self, Extra, Headers, Operation, Psn, Qpn, Service};
+use crate::wire::local::RoceDescriptor;
+use crate::wire::roce::{self, Extra, Headers, Opcode, Operation, Psn, Qpn, Service};
+use descriptor::Run;
 use inbound::Inbound;
 use requester::Requester;
 use responder::Responder;
+use std::sync::Arc;
 use unreliable::{MarkAnswers, Sender};
 
 /// A NIC's interrupt would have woken a program long before this many completions waited.
 const BEHIND: u64 = 16;
 
-/// A parsed packet.
+/// A parsed packet or descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival<'a> {
     pub envelope: &'a Envelope,
     pub headers: &'a Headers,
-    pub payload: Source<'a>,
-    /// From the BTH to the end of the ICRC.
-    pub len: usize,
+    pub payload: Incoming<'a>,
+    /// `None` for a packet.
+    run: Option<Run>,
 }
 
-/// Parses a packet for `receive`; `None` if it is malformed.
+impl Arrival<'_> {
+    /// How many packets it stands for.
+    #[inline]
+    fn packets(&self) -> u32 {
+        self.run.map_or(1, |run| outbound::packet_count(self.payload.len() as u32, run.mtu))
+    }
+
+    /// The payload of the first of them.
+    #[inline]
+    fn first_len(&self) -> u32 {
+        (self.payload.len() as u32).min(self.run.map_or(u32::MAX, |run| run.mtu))
+    }
+}
+
+/// Parses a packet or a descriptor for `receive`; `None` if it is malformed.
 #[inline]
-pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -> T) -> Option<T> {
+pub fn with_arrival<T>(
+    packet: &Packet<'_>,
+    mut receive: impl FnMut(&Arrival<'_>) -> T,
+) -> Option<T> {
     let Packet { envelope, head, bytes, .. } = packet;
-    let Some((headers, payload)) = Headers::parse(head, bytes.len()) else {
-        debug!("a RoCE packet from {} is malformed: {head:02x?}", envelope.src);
-        return None;
+    let outcome = match packet.form {
+        Form::Packet => Headers::parse(head, bytes.len()).map(|(headers, payload)| {
+            receive(&Arrival {
+                envelope,
+                headers: &headers,
+                payload: bytes.slice(payload).into(),
+                run: None,
+            })
+        }),
+        Form::Descriptor | Form::Loan => descriptor::with_arrival(packet, receive),
     };
-    let (payload, len) = (bytes.slice(payload), bytes.len() + TRAILER);
-    Some(receive(&Arrival { envelope, headers: &headers, payload, len }))
+    if outcome.is_none() {
+        debug!("a RoCE packet from {} is malformed: {head:02x?}", envelope.src);
+    }
+    outcome
 }
 
 /// Takes a congestion notification, or a packet for a QP that does not exist.
@@ -108,6 +139,15 @@ pub struct RoceQp {
     starved_since: Option<Time>,
     /// Whether a packet has arrived since RTR.
     established: bool,
+    /// RC only: the ring on which the peer's descriptors come, and the way back.
+    peer_ring: RingId,
+    writer: Option<Arc<dyn ShortWriter>>,
+}
+
+/// Whether its state asks nothing of the queues.
+#[inline(always)]
+fn is_working(qp: &Qp) -> bool {
+    matches!(qp.state(), QpState::Rtr | QpState::Rts)
 }
 
 impl RoceQp {
@@ -123,6 +163,8 @@ impl RoceQp {
             marks: MarkAnswers::default(),
             starved_since: None,
             established: false,
+            peer_ring: RingId::NONE,
+            writer: None,
         })
     }
 
@@ -136,9 +178,8 @@ impl RoceQp {
             (self.inbound, self.requester, self.responder, self.sender, self.established) =
                 Default::default();
         }
-        if mask.contains(AttrMask::AV) {
-            self.requester.leave_window();
-        }
+        (self.peer_ring, self.writer) = (RingId::NONE, None);
+        self.requester.on_modify(mask.contains(AttrMask::AV));
         if mask.contains(AttrMask::RQ_PSN) {
             self.inbound.expected = Psn::new(attr.rq_psn);
         }
@@ -160,6 +201,12 @@ impl RoceQp {
     #[inline]
     pub fn post(&mut self, wr: &SendWr, data: Data<'_>) -> Result<()> {
         self.sq.post(&self.qp, wr, data)
+    }
+
+    /// See [`SendQueue::try_post`].
+    #[inline(always)]
+    pub fn try_post(&mut self, wr: &SendWr, sge: Sge) -> bool {
+        self.sq.try_post(&self.qp, wr, sge)
     }
 
     /// Marks the start of a batch of posts, for `take_back`.
@@ -184,8 +231,13 @@ impl RoceQp {
         (self.sq.tail() - mark) as u32
     }
 
-    #[inline]
-    fn receive(&mut self, arrival: &Arrival<'_>, now: Time, cx: &mut impl Context) -> Handled {
+    fn receive(
+        &mut self,
+        arrival: &Arrival<'_>,
+        ring: RingId,
+        now: Time,
+        cx: &mut impl Context,
+    ) -> Handled {
         let Headers { opcode, src_qp, .. } = *arrival.headers;
         if opcode.service == Service::Cnp {
             // A pacer's query. It comes here so as not to overtake the packets that wait for us.
@@ -195,11 +247,15 @@ impl RoceQp {
         if opcode.service != Service::Rc && self.waits_for_program(arrival, now) {
             return Handled::Later;
         }
+        self.qp.count_run(Counter::ShmRxPackets, arrival.packets());
         if let Err(counter) = self.admit(arrival) {
             self.explain_drop(arrival, counter);
             self.qp.count(counter);
         } else {
             let Self { qp, sq, inbound, .. } = self;
+            if qp.kind == QpType::Rc && arrival.run.is_some() {
+                self.peer_ring = ring;
+            }
             match (qp.kind, &self.connection) {
                 (QpType::Rc, Some(to)) if opcode.is_response() => {
                     self.requester.receive(qp, sq, to, arrival, now)
@@ -296,6 +352,7 @@ impl RoceQp {
         }
     }
 
+    #[inline(never)]
     fn apply_other_state(&mut self) {
         let Self { qp, sq, .. } = self;
         // First, since it may overrun the CQ and so lead to the error state.
@@ -320,10 +377,36 @@ impl RoceQp {
 impl Transport for RoceQp {
     #[inline]
     fn handle_packet(&mut self, packet: &Packet<'_>, now: Time, cx: &mut impl Context) -> Handled {
-        with_arrival(packet, |arrival| self.receive(arrival, now, cx)).unwrap_or_else(|| {
-            self.qp.count(Counter::MalformedPackets);
-            Handled::Done
-        })
+        with_arrival(packet, |arrival| self.receive(arrival, packet.ring, now, cx)).unwrap_or_else(
+            || {
+                self.qp.count(Counter::MalformedPackets);
+                Handled::Done
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn handle_short(&mut self, mut short: Short<'_>, _: Time) -> Option<Handled> {
+        const ACK: u8 = Opcode::only(Service::Rc, Operation::Ack).encode();
+        let Self { qp, sq, inbound, .. } = self;
+        let descriptor: RoceDescriptor = short.read()?;
+        if (short.ring, descriptor.dest_qp) != (self.peer_ring, qp.number) || !is_working(qp) {
+            return None;
+        }
+        if descriptor.opcode == ACK {
+            return self
+                .requester
+                .receive_short_ack(qp, sq, Psn::new(descriptor.psn))
+                .map(|()| Handled::Done);
+        }
+        self.responder.receive_short(qp, inbound, &descriptor, short.bytes)
+    }
+
+    #[inline(always)]
+    fn transmit_short(&mut self, now: Time) -> Option<Time> {
+        let Self { qp, sq, inbound, writer: Some(writer), .. } = self else { return None };
+        self.responder.transmit_short(qp, inbound, &**writer)?;
+        is_working(qp).then(|| self.requester.transmit_short(qp, sq, &**writer, now))?
     }
 
     fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
@@ -340,6 +423,11 @@ impl Transport for RoceQp {
         let Self { qp, sq, inbound, responder, .. } = self;
         let outcome = match (qp.kind, &self.connection) {
             (QpType::Rc, Some(to)) => {
+                if self.peer_ring != RingId::NONE
+                    && self.writer.as_ref().is_none_or(|it| it.is_gone())
+                {
+                    self.writer = cx.short_writer(&to.path);
+                }
                 let responses = responder.transmit(qp, inbound, to, cx);
                 responses.max(self.requester.transmit(qp, sq, to, now, cx))
             }
@@ -353,7 +441,7 @@ impl Transport for RoceQp {
         outcome
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_timeout(&self) -> Time {
         self.requester.deadline()
     }

@@ -1,10 +1,14 @@
-//! Turning a send request into packets, for all three services.
+//! Turning a send request into packets or descriptors, for all three services.
 
 use super::Connection;
-use crate::transport::{Context, NotSent, Path};
+use super::descriptor::{Run, describe};
+use crate::host::counters::Counter;
+use crate::memory::{Dest, Loan};
+use crate::transport::{Context, Form, NotSent, Path, local};
 use crate::verbs::exec::WrError;
 use crate::verbs::{Operation, Payload, Qp, SendFlags, SendWqe};
 use crate::wire::roce::{self, Extra, Headers, Opcode, Position, Psn, Service};
+use zerocopy::IntoBytes;
 
 /// How many PSNs a request takes.
 #[inline]
@@ -22,11 +26,12 @@ pub fn packet_count(len: u32, mtu: u32) -> u32 {
     (len.saturating_sub(1) >> mtu.trailing_zeros()) + 1
 }
 
-/// One packet of a request.
+/// One packet of a request, or a run of them.
 pub struct Segment {
     pub headers: Headers,
     offset: u32,
     len: u32,
+    form: Form,
 }
 
 impl Segment {
@@ -85,11 +90,42 @@ impl Segment {
                     && (operation == Wire::Send || extra.is_some());
             }
         }
-        Self { headers, offset, len: if headers.opcode.has_payload() { len } else { 0 } }
+        let len = if headers.opcode.has_payload() { len } else { 0 };
+        Self { headers, offset, len, form: Form::Packet }
+    }
+
+    /// `Loan` is for a read that takes one.
+    #[inline]
+    pub fn in_form(self, form: Form) -> Self {
+        Self { form, ..self }
+    }
+
+    #[inline]
+    pub fn packets(&self, mtu: u32) -> u32 {
+        packet_count(self.len, mtu)
+    }
+
+    /// Sends a loan of its data.
+    pub fn lend<E>(
+        &self,
+        qp: &Qp,
+        path: &Path,
+        loan: Loan,
+        cx: &mut impl Context,
+    ) -> Result<(), NotSent<E>> {
+        let run = Run { mtu: qp.attr.mtu(), form: Form::Loan };
+        local::send_loan(
+            cx,
+            path,
+            describe(&self.headers, run).as_bytes(),
+            &loan.shortened(self.len),
+        )?;
+        qp.count_run(Counter::ShmTxPackets, self.packets(run.mtu));
+        Ok(())
     }
 
     pub fn empty(headers: Headers) -> Self {
-        Self { headers, offset: 0, len: 0 }
+        Self { headers, offset: 0, len: 0, form: Form::Packet }
     }
 
     #[inline]
@@ -114,10 +150,23 @@ impl Segment {
         last_step: impl FnOnce(),
     ) -> Result<(), NotSent<WrError>> {
         let (len, mut buffer) = (self.len as usize, [0; roce::MAX_HEADERS_LEN]);
-        cx.send(path, self.headers.emit(len, &mut buffer), len, |dest| {
+        let fill = |dest: Dest<'_>| {
             payload.read(&qp.pd, self.offset, dest)?;
             last_step();
             Ok(())
-        })
+        };
+        if self.form == Form::Packet {
+            return cx.send(path, self.headers.emit(len, &mut buffer), len, fill);
+        }
+        let run = Run { mtu: qp.attr.mtu(), form: self.form };
+        cx.send_descriptor(
+            path,
+            Form::Descriptor,
+            describe(&self.headers, run).as_bytes(),
+            len,
+            fill,
+        )?;
+        qp.count_run(Counter::ShmTxPackets, self.packets(run.mtu));
+        Ok(())
     }
 }

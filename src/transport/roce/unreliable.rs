@@ -1,6 +1,7 @@
 //! UC and UD (IBTA 9.8): a send completes when its link has it, and what cannot be received is
 //! dropped without a word to the sender.
 
+use super::descriptor;
 use super::inbound::{self, Inbound, Refusal};
 use super::outbound::{Segment, psn_count};
 use super::{Arrival, Connection};
@@ -10,10 +11,11 @@ use crate::host::log::{debug, warning};
 use crate::memory::Source;
 use crate::transport::NotSent;
 use crate::transport::pacer::Verdict;
-use crate::transport::{Context, Path, Peer, TURN, Transmit, packet_cost};
+use crate::transport::{Context, Form, Path, Peer, TURN, Transmit, packet_cost};
 use crate::verbs::exec::{self, Delivery, WrError};
 use crate::verbs::{Qp, QpState, SendQueue, Status, Target};
 use crate::wire::ip::Protocol;
+use crate::wire::local::MAX_DATA;
 use crate::wire::roce::{self, Headers, Opcode, Operation, Psn, Qpn, Service};
 use std::sync::Arc;
 
@@ -42,6 +44,7 @@ impl Sender {
         self.sent == 0
     }
 
+    #[inline(never)]
     pub fn transmit(
         &mut self,
         qp: &mut Qp,
@@ -93,7 +96,13 @@ impl Sender {
         }
         let (mut segment, path) = match (wqe.wr.target, to) {
             (_, Some(to)) => {
-                (Segment::new(Service::Uc, to, wqe, self.psn, self.sent * mtu, mtu), to.path)
+                let form = cx.best_form(&to.path).min(Form::Descriptor);
+                let span = if form == Form::Packet { mtu } else { MAX_DATA };
+                (
+                    Segment::new(Service::Uc, to, wqe, self.psn, self.sent * mtu, span)
+                        .in_form(form),
+                    to.path,
+                )
             }
             (Target::Datagram { .. }, _) if total > 1 => {
                 let reason =
@@ -111,7 +120,7 @@ impl Sender {
                 let mut segment = Segment::new(Service::Ud, &to, wqe, self.psn, 0, mtu);
                 segment.headers.qkey = if qkey & OWN_QKEY == 0 { qkey } else { qp.attr.qkey };
                 segment.headers.src_qp = Qpn::new(qp.number);
-                (segment, to.path)
+                (segment.in_form(cx.best_form(&to.path).min(Form::Descriptor)), to.path)
             }
             _ => {
                 return Err(NotSent::Failed(WrError::new(
@@ -122,7 +131,8 @@ impl Sender {
         };
         let peer =
             self.peer.take().filter(|peer| peer.is_at(&path)).unwrap_or_else(|| cx.peer(&path));
-        let (pacer, cost) = (&self.peer.insert(peer).pacer, packet_cost(wqe.len.min(mtu)));
+        let count = segment.packets(mtu);
+        let (pacer, cost) = (&self.peer.insert(peer).pacer, count * packet_cost(wqe.len.min(mtu)));
         let verdict = pacer.lock().admit(qp.number, cost, now);
         if verdict == Verdict::Wait {
             return Err(NotSent::Blocked);
@@ -138,7 +148,7 @@ impl Sender {
         if verdict == Verdict::Query {
             return Err(NotSent::Blocked);
         }
-        (self.psn, self.sent) = (self.psn + 1, self.sent + 1);
+        (self.psn, self.sent) = (self.psn + count, self.sent + count);
         Ok(self.sent == total)
     }
 }
@@ -166,7 +176,7 @@ impl MarkAnswers {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn transmit(&mut self, cx: &mut impl Context) -> Transmit {
         self.0.retain(|&answer| !Self::send(answer, cx));
         if self.0.is_empty() { Transmit::Done } else { Transmit::Blocked }
@@ -182,7 +192,7 @@ impl MarkAnswers {
 /// A gap loses the rest of its message, and any first packet starts afresh (IBTA 9.8.2.2).
 pub fn receive_connected(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_>) {
     let (psn, is_first) = (arrival.headers.psn, arrival.headers.opcode.position.is_first());
-    let in_order = std::mem::replace(&mut inbound.expected, psn + 1) == psn;
+    let in_order = std::mem::replace(&mut inbound.expected, psn + arrival.packets()) == psn;
     if !in_order {
         qp.count(Counter::OutOfSequencePackets);
     }
@@ -192,13 +202,22 @@ pub fn receive_connected(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'
     if (is_first || !inbound.is_between_messages())
         && let Err(refusal) = inbound.accept(qp, arrival)
     {
+        if arrival.packets() > 1 {
+            // Nothing is sent again, so its packets get as far as they can now.
+            inbound.expected = psn;
+            return descriptor::for_each_packet(arrival, |packet| {
+                if qp.state().receives() {
+                    receive_connected(qp, inbound, packet);
+                }
+            });
+        }
         inbound.abandon_message();
         refuse(qp, inbound, arrival, &refusal);
     }
 }
 
 pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_>) {
-    let Arrival { envelope, headers, payload, len } = *arrival;
+    let Arrival { envelope, headers, payload, .. } = *arrival;
     if headers.qkey != qp.attr.qkey {
         qp.count(Counter::QkeyViolations);
         let (number, from, theirs, ours) = (qp.number, envelope.src, headers.qkey, qp.attr.qkey);
@@ -206,10 +225,10 @@ pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_
             "QP {number:#x} drops a datagram from {from}: its Q_Key is {theirs:#x}, ours {ours:#x}"
         );
     }
-    let (grh, receive) = (envelope.grh(len), &mut inbound.receive);
+    let (grh, receive) = (envelope.grh(headers.packet_len(payload.len())), &mut inbound.receive);
     let total = (grh.len() + payload.len()) as u32;
     let placed = (receive.store(qp, grh.len() as u32, payload, total.into()))
-        .and_then(|()| receive.store(qp, 0, grh[..].into(), total.into()));
+        .and_then(|()| receive.store(qp, 0, Source::from(&grh[..]).into(), total.into()));
     if let Err(error) = placed {
         return refuse(qp, inbound, arrival, &error.into());
     }

@@ -1,6 +1,7 @@
 //! What both ends of a PDC do alike: they address the peer, admit its packets and answer them.
 
 use super::inbound::{Cause, Guaranteed, Inbound, Novelty};
+use super::local::Rings;
 use super::outbound::Outbound;
 use super::{Blocked, Io, MAX_ACK_DATA, WINDOW};
 use crate::host::clock::Time;
@@ -44,7 +45,7 @@ pub enum Reply {
     Guaranteed(Ses, ArrayVec<u8, MAX_ACK_DATA>),
 }
 
-fn slot_of(pdc_id: u16) -> Slot {
+pub fn slot_of(pdc_id: u16) -> Slot {
     Slot::from_top_byte((pdc_id >> 8) as u8)
 }
 
@@ -111,6 +112,7 @@ pub struct Channel {
     pub wants_close: bool,
     /// When the peer was last heard, or the silence began to matter.
     pub heard_at: Time,
+    pub rings: Rings,
 }
 
 impl Channel {
@@ -122,6 +124,7 @@ impl Channel {
             local_id: 0,
             remote_id: None,
             inbound: Inbound::new(start),
+            rings: Rings::default(),
             owes_ack: false,
             owed: None,
             unsent: Vec::new(),
@@ -142,6 +145,7 @@ impl Channel {
     }
 
     pub fn trim(&mut self) {
+        self.rings.outgoing = None;
         self.inbound.trim();
         self.unsent.shrink_to_fit();
     }

@@ -151,6 +151,11 @@ impl Directory {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn has_new_shortage(&self, seen: u64) -> bool {
+        self.shortages.load(SeqCst) != seen
+    }
+
     /// The peer for which ids have run out since `seen` was last brought up to date.
     #[inline]
     pub(super) fn new_shortage(&self, seen: &mut u64) -> Option<IpAddr> {

@@ -2,7 +2,7 @@
 
 use super::{Config, Directory, Endpoint, Finder, QpKey, addressee};
 use crate::host::clock::Time;
-use crate::transport::Transport;
+use crate::transport::Form;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
 use crate::verbs::*;
@@ -28,7 +28,17 @@ fn number(side: usize) -> RuNumber {
 }
 
 pub fn run(input: &[u8]) {
-    let (script, memory) = (&mut Script(input), Guarded::new());
+    run_with(Form::Packet, input);
+}
+
+/// The same between processes on one device.
+pub fn run_local(input: &[u8]) {
+    let (&first, rest) = input.split_first().unwrap_or((&0, input));
+    run_with(if first % 4 == 0 { Form::Loan } else { Form::Descriptor }, rest);
+}
+
+fn run_with(best_form: Form, input: &[u8]) {
+    let (script, memory) = (&mut Script(input), Guarded::new(best_form));
     let host = &memory.host;
     let attr = JobAttr { id: 42, max_addr_entries: 1, ..JobAttr::default() };
     let key = JobKey::new(&host.pd, &Job::new(host.pd.adapter(), &attr).unwrap()).unwrap();
@@ -57,7 +67,7 @@ pub fn run(input: &[u8]) {
     });
     let finders = ends.each_ref().map(|(end, _)| Finder::new(end.table.directory.clone()));
     let mut pair = Pair { ends, finders, key, memory };
-    meddle(&mut pair, script);
+    meddle(&mut pair, best_form, script);
     assert!(pair.ends.iter().all(|(endpoint, _)| endpoint.table.pdcs.is_empty()), "a PDC is left");
     pair.memory.check();
 }
@@ -108,10 +118,10 @@ impl Peers for Pair {
         addressee(&packet);
         let endpoint = &mut self.ends[side].0;
         let found = self.finders[side].endpoint_for(&packet);
-        if let Some(id) = uet::pds::named_pdc(packet.head) {
+        if let Some(id) = uet::pds::named_pdc(packet.head).filter(|_| packet.form == Form::Packet) {
             assert_eq!(found, endpoint.table.find(packet.envelope.src, id).map(|_| PID));
         }
-        endpoint.handle_packet(&packet, network.now, network);
+        network.deliver(datagram, endpoint);
     }
 
     fn run(&mut self, network: &mut Network) -> Time {
@@ -125,4 +135,9 @@ impl Peers for Pair {
 #[test]
 fn forged_packets_do_no_harm() {
     crate::transport::fuzz::replay("uet", run);
+}
+
+#[test]
+fn forged_descriptors_do_no_harm() {
+    crate::transport::fuzz::replay("uet-local", run_local);
 }

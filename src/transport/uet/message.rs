@@ -4,9 +4,7 @@ use super::qps::{QpKey, Qps};
 use crate::host::clock::Time;
 use crate::host::tuning::RU_GIVE_UP;
 use crate::memory::Source;
-use crate::verbs::{
-    AccessError, Destination, Operation, Remote, RuNumber, RuQp, SendFlags, Status,
-};
+use crate::verbs::{AccessError, Operation, Remote, RuNumber, RuQp, SendFlags, Status};
 use crate::wire::uet::Psn;
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
 use std::fmt;
@@ -93,6 +91,8 @@ pub struct Message {
     pub follows_reads: bool,
     /// When a target first put it off.
     pub put_off_at: Option<Time>,
+    /// It has been tried as descriptors, and has not got through.
+    pub needs_packets: bool,
     pub attempt: Attempt,
 }
 
@@ -100,6 +100,8 @@ pub struct Message {
 #[derive(Default)]
 pub struct Attempt {
     pub first_psn: Psn,
+    /// Or else the number of its latest descriptor.
+    pub last_descriptor: u16,
     /// Where its next packet begins.
     pub offset: u32,
     pub all_sent: bool,
@@ -112,7 +114,7 @@ pub struct Attempt {
 
 impl Message {
     #[inline]
-    pub fn new(key: QpKey, ru: &RuQp, entry: u32, route: &Destination) -> Self {
+    pub fn new(key: QpKey, ru: &RuQp, entry: u32, (qpn, job_id): (RuNumber, u32)) -> Self {
         let wqe = ru.sends.wqe(entry);
         let nowhere = Remote { address: 0, key: 0 };
         let (opcode, remote, header_data) = match wqe.wr.operation {
@@ -121,7 +123,6 @@ impl Message {
             Operation::Read { remote } => (Opcode::READ, remote, None),
             _ => unreachable!("an RU QP takes no other operation"),
         };
-        let qpn = route.peer.qpn;
         let first = ses::Request {
             opcode,
             delivery_complete: wqe.wr.flags.contains(SendFlags::DELIVERY_COMPLETE),
@@ -131,7 +132,7 @@ impl Message {
             last: false,
             message_id: 0,
             generation: 0,
-            job_id: route.job_id,
+            job_id,
             pid_on_fep: qpn.pid_on_fep(),
             resource_index: qpn.resource_index(),
             buffer_offset: remote.address,
@@ -142,11 +143,12 @@ impl Message {
         Self {
             owner: Some((key, entry)),
             first,
-            job_id: route.job_id,
+            job_id,
             mtu: ru.mtu(),
             follows_reads: wqe.wr.flags.contains(SendFlags::FENCE)
                 || ru.semantics.order.follows_reads(&wqe.wr.operation),
             put_off_at: None,
+            needs_packets: false,
             attempt: Attempt::default(),
         }
     }
@@ -167,6 +169,7 @@ impl Message {
             first,
             follows_reads: false,
             put_off_at: None,
+            needs_packets: true,
             attempt: Attempt::default(),
             ..*self
         }
@@ -223,7 +226,7 @@ impl Message {
         }
         let RuQp { qp, sends, .. } = &qps[key];
 
-        if let Err(error) = sends.payload(entry).write(&qp.pd, offset, data.slice(0..span)) {
+        if let Err(error) = sends.payload(entry).write(&qp.pd, offset, data.slice(0..span).into()) {
             self.fail(Failure::Denied(error));
         }
     }

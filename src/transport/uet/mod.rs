@@ -15,12 +15,14 @@ mod finder;
 pub mod fuzz;
 mod inbound;
 mod initiator;
+mod local;
 mod message;
 mod nscc;
 mod outbound;
 mod pdc;
 mod placement;
 mod qps;
+mod receiver;
 mod table;
 mod target;
 #[cfg(test)]

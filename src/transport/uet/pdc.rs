@@ -9,7 +9,7 @@ use super::{Blocked, Io};
 use crate::host::clock::Time;
 use crate::host::tuning::{PDC_CLOSE, PDC_FORGET, PDC_TRIM, RESEND_SLACK};
 use crate::transport::retry::{Expiry, Limit};
-use crate::transport::{Context, Process};
+use crate::transport::{Context, Form, Process};
 use crate::wire::uet::pds::{self, ControlKind, NackCode, NackMeaning, Subject};
 use crate::wire::uet::{Psn, Ses};
 
@@ -41,12 +41,22 @@ pub struct Pdc {
     /// Whether it is in the endpoint's lists of these names.
     pub is_ready: bool,
     pub is_blocked: bool,
+    /// Its last turn has left nothing to do, and only short messages have come and gone since.
+    pub is_short: bool,
 }
 
 impl Pdc {
     pub fn new(channel: Channel, role: Role) -> Self {
         let timer = Time::NEVER;
-        Self { channel, role, trimmed_at: Time(0), timer, is_ready: false, is_blocked: false }
+        Self {
+            channel,
+            role,
+            trimmed_at: Time(0),
+            timer,
+            is_ready: false,
+            is_blocked: false,
+            is_short: false,
+        }
     }
 
     /// Whether `spdcid` is the peer's id. An initiator learns that from the first answer.
@@ -180,15 +190,34 @@ impl Pdc {
         }
     }
 
+    /// Sends the ACKs that it owes.
+    #[inline]
+    pub fn send_answers(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
+        let channel = &mut self.channel;
+        if let Role::Target(Target { receiver, .. }) = &mut self.role
+            && let Some(answer) = receiver.owed_answer(channel, io.qps)
+        {
+            // Where no descriptor can pass, it is as good as lost.
+            if io.cx.best_form(&channel.path) != Form::Packet
+                && !channel.send_descriptor(&answer, io.cx)
+            {
+                return Err(Blocked);
+            }
+            receiver.answered();
+        }
+        if channel.owes_ack { channel.send_owed_ack(io) } else { Ok(()) }
+    }
+
     /// Takes a turn at sending, and says whether it needs another.
     #[inline]
     pub fn transmit(&mut self, io: &mut Io<impl Context>) -> Result<bool, Blocked> {
         let channel = &self.channel;
         match &mut self.role {
-            Role::Initiator(initiator, _) => {
+            Role::Initiator(initiator, flow) => {
                 initiator.start_burst();
+                initiator.begin_local_turn(channel, io);
                 initiator.outbound.begin_turn(channel.known_path(), io.now, io.cx);
-                let more = take_turn(|| initiator.send_next(channel, io));
+                let more = take_turn(|| initiator.send_next(channel, flow.pid_on_fep, io));
                 initiator.clear(channel, false, io.cx);
                 initiator.end_turn(io.now);
                 more
@@ -202,6 +231,16 @@ impl Pdc {
             }
             Role::Closing { .. } | Role::Ended => Ok(false),
         }
+    }
+
+    /// After a turn that has left nothing to do.
+    pub fn takes_short(&self) -> bool {
+        self.channel.rings.outgoing.is_some()
+            && match &self.role {
+                Role::Initiator(initiator, _) => initiator.takes_short(),
+                Role::Target(_) => !self.channel.wants_close,
+                Role::Closing { .. } | Role::Ended => false,
+            }
     }
 
     #[inline]
@@ -230,7 +269,7 @@ impl Pdc {
 
     fn end(&mut self, io: &mut Io<impl Context>) {
         if let Role::Target(target) = &mut self.role {
-            target.placement.cancel(None, io.qps);
+            target.cancel(None, io.qps);
         }
         self.role = Role::Ended;
     }

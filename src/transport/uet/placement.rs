@@ -53,7 +53,7 @@ impl Refusal {
             ReceiveTooShort { .. } => C::TOO_LONG,
             ReceiveKey(_) => C::HOST_ACCESS_FAILED,
             RemoteKey(Key::UnknownKey { .. } | Key::Qp { .. }) | Invalidation { .. } => C::BAD_KEY,
-            RemoteKey(Key::Lost { .. } | Key::Changing { .. }) => C::NO_TRANSLATION,
+            RemoteKey(Key::Lost { .. } | Key::Changing { .. } | Key::Recalled) => C::NO_TRANSLATION,
             RemoteKey(Key::Rights { .. }) => C::PERMISSION_VIOLATION,
             RemoteKey(Key::Range { .. } | Key::Ambiguous { .. }) => C::BAD_ADDRESS,
             RemoteKey(Key::Job { .. }) => C::BAD_JOB,
@@ -284,7 +284,8 @@ impl Partial {
         qps: &mut Qps,
     ) -> Result<(), Refusal> {
         let qp = &mut qps[key].qp;
-        let stored = self.receive.store(qp, request.offset(), payload, request.length.into());
+        let stored =
+            self.receive.store(qp, request.offset(), payload.into(), request.length.into());
         if let Err(error) = stored
             && let Some(status) = error.receive_status()
         {
@@ -301,22 +302,14 @@ impl Partial {
         payload: Source<'_>,
         qps: &mut Qps,
     ) -> Result<(), Refusal> {
-        let (held, job, range) = (qps.held_reports(), Some(request.job_id), range_of(request));
-        let RuQp { qp, semantics, .. } = &mut qps[key];
-        // The completion needs room at the first packet, and still at the last to arrive.
+        let (job, range) = (Some(request.job_id), range_of(request));
         let is_last = self.missing as usize == payload.len();
         if self.immediate.is_some()
             && (is_last || matches!(request.position, Position::First { .. }))
         {
-            exec::check_write(qp, job, range)?;
-            if semantics.usage.contains(Usage::IMM_DATA_RQ) {
-                self.receive.claim(qp)?;
-            } else if !qp.recv_cq.has_room(held + 1) {
-                // No posted receive paces these completions, and a peer must not overrun the CQ.
-                return Err(ReturnCode::NO_MATCH.into());
-            }
+            make_room(&mut self.receive, key, job, range, qps)?;
         }
-        Ok(exec::write(qp, job, range, request.offset(), payload)?)
+        Ok(exec::write(&qps[key].qp, job, range, request.offset(), payload.into())?)
     }
 
     fn fail(&mut self, code: ReturnCode, qps: &mut Qps) {
@@ -333,16 +326,41 @@ impl Partial {
         if !self.receive.is_claimed() && self.immediate.is_none() {
             return;
         }
-        let delivery = Delivery {
-            is_write: request.opcode == Opcode::WRITE,
-            len: self.length,
-            immediate: self.immediate,
-            src_qp: request.initiator,
-            job_id: request.job_id,
-            // UET has no solicited bit, and a program that waits for one must not wait for ever.
-            is_solicited: true,
-            ..Delivery::default()
-        };
+        let sender = (request.initiator, request.job_id);
+        let delivery =
+            delivery(request.opcode == Opcode::WRITE, self.length, self.immediate, sender);
         self.receive.complete(&mut qps[key].qp, delivery);
     }
+}
+
+/// For the completion of a write with an immediate. It needs room when the write's first part
+/// arrives, and still when the last does.
+pub fn make_room(
+    receive: &mut Receive,
+    key: QpKey,
+    job: Option<u32>,
+    range: Range,
+    qps: &mut Qps,
+) -> Result<(), Refusal> {
+    let held = qps.held_reports();
+    let RuQp { qp, semantics, .. } = &mut qps[key];
+    exec::check_write(qp, job, range)?;
+    if semantics.usage.contains(Usage::IMM_DATA_RQ) {
+        receive.claim(qp)?;
+    } else if !qp.recv_cq.has_room(held + 1) {
+        // No posted receive paces these completions, and a peer must not overrun the CQ.
+        return Err(ReturnCode::NO_MATCH.into());
+    }
+    Ok(())
+}
+
+#[inline(always)]
+pub fn delivery(
+    is_write: bool,
+    len: u32,
+    immediate: Option<u64>,
+    (src_qp, job_id): (u32, u32),
+) -> Delivery {
+    // UET has no solicited bit, and a program that waits for one must not wait for ever.
+    Delivery { is_write, len, immediate, src_qp, job_id, is_solicited: true, ..Delivery::default() }
 }

@@ -12,7 +12,9 @@ pub struct QpKey(u32);
 pub struct Qps {
     all: Slab<RuQp>,
     by_number: FxHashMap<RuNumber, QpKey>,
-    pid_on_fep: u16,
+    /// The last that was found there.
+    last_addressed: QpKey,
+    pub pid_on_fep: u16,
     /// QPs that a completion has put into the error state, by overrunning their CQ.
     pub overrun: Vec<QpKey>,
     /// QPs that hold their completions until the ACKs have left.
@@ -24,7 +26,7 @@ pub struct Qps {
 impl Qps {
     pub fn new(pid_on_fep: u16) -> Self {
         let (all, by_number, overrun, holding, origin) = Default::default();
-        Self { all, by_number, pid_on_fep, overrun, holding, origin }
+        Self { all, by_number, last_addressed: QpKey(0), pid_on_fep, overrun, holding, origin }
     }
 
     pub fn insert(&mut self, qp: RuQp) -> QpKey {
@@ -59,16 +61,26 @@ impl Qps {
     pub fn addressed(&self, number: RuNumber, job_id: u32) -> Result<QpKey, ReturnCode> {
         let found = self.by_number.get(&number).map(|&key| (key, &self[key]));
         match found.filter(|(_, ru)| ru.qp.state() == QpState::Rts) {
-            Some((_, ru)) if number.is_relative() && ru.job_id != Some(job_id) => {
-                Err(ReturnCode::BAD_JOB)
-            }
+            Some((_, ru)) if !takes_job(ru, job_id) => Err(ReturnCode::BAD_JOB),
             Some((key, _)) => Ok(key),
             None if self.has_pid(number.pid_on_fep()) => Err(ReturnCode::BAD_INDEX),
             None => Err(ReturnCode::BAD_PID),
         }
     }
 
-    #[inline]
+    /// The same, and quicker for the same QP as last time.
+    #[inline(always)]
+    pub fn find_addressed(&mut self, number: RuNumber, job_id: u32) -> Option<QpKey> {
+        let is_it = |ru: &RuQp| {
+            ru.number() == number && ru.qp.state() == QpState::Rts && takes_job(ru, job_id)
+        };
+        if !self.all.get(self.last_addressed.0 as usize).is_some_and(is_it) {
+            self.last_addressed = self.addressed(number, job_id).ok()?;
+        }
+        Some(self.last_addressed)
+    }
+
+    #[inline(always)]
     pub fn hold_reports(&mut self, key: QpKey) {
         let origin = self.origin;
         if self[key].qp.hold_reports(origin) {
@@ -81,7 +93,7 @@ impl Qps {
         self.holding.iter().map(|&key| self[key].qp.held_reports()).sum()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release_reports(&mut self) {
         while let Some(key) = self.holding.pop() {
             self[key].qp.release_reports();
@@ -98,12 +110,17 @@ impl Qps {
     }
 
     /// Must follow whatever may have added a completion.
-    #[inline]
+    #[inline(always)]
     pub fn completed(&mut self, key: QpKey) {
         if self[key].qp.state() == QpState::Error && !self.overrun.contains(&key) {
             self.overrun.push(key);
         }
     }
+}
+
+#[inline(always)]
+fn takes_job(ru: &RuQp, job_id: u32) -> bool {
+    !ru.number().is_relative() || ru.job_id == Some(job_id)
 }
 
 impl std::ops::Index<QpKey> for Qps {

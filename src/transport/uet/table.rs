@@ -2,6 +2,7 @@
 
 use super::directory::{Directory, Opening};
 use super::pdc::Pdc;
+use crate::transport::RingId;
 use crate::verbs::RuNumber;
 use crate::wire::ip::Protocol;
 use rustc_hash::FxHashMap;
@@ -63,6 +64,10 @@ pub struct Table {
     by_flow: Index<Flow>,
     by_opening: FxHashMap<Opening, usize>,
     by_id: Index<(IpAddr, u16)>,
+    /// Those that have had a descriptor.
+    by_ring: FxHashMap<(RingId, u16), usize>,
+    /// By the low bits of an id, the key that was last found there.
+    recent: [u16; 16],
     pub directory: Arc<Directory>,
     /// The endpoint's name there.
     pid_on_fep: u16,
@@ -75,6 +80,8 @@ impl Table {
             by_flow: Index::new(),
             by_opening: FxHashMap::default(),
             by_id: Index::new(),
+            by_ring: FxHashMap::default(),
+            recent: [0; 16],
             directory,
             pid_on_fep,
         }
@@ -84,6 +91,43 @@ impl Table {
     #[inline]
     pub fn find(&mut self, peer: IpAddr, id: u16) -> Option<usize> {
         self.by_id.get(&(peer, id))
+    }
+
+    #[inline(always)]
+    pub fn find_by_ring(&mut self, ring: RingId, id: u16) -> Option<usize> {
+        let key = self.recent[Self::place_of(id)].into();
+        match self.pdcs.get(key) {
+            Some(Pdc { channel, .. })
+                if (channel.rings.incoming, channel.local_id) == (ring, id) =>
+            {
+                Some(key)
+            }
+            _ => self.look_up_by_ring(ring, id),
+        }
+    }
+
+    /// The two roles count their ids apart, in the bit above the low byte.
+    #[inline(always)]
+    fn place_of(id: u16) -> usize {
+        usize::from(id ^ id >> 5) % 16
+    }
+
+    #[inline(never)]
+    fn look_up_by_ring(&mut self, ring: RingId, id: u16) -> Option<usize> {
+        self.by_ring
+            .get(&(ring, id))
+            .copied()
+            .inspect(|&key| self.recent[Self::place_of(id)] = key as u16)
+    }
+
+    /// A descriptor for the PDC has come on `ring`.
+    pub fn set_ring(&mut self, key: usize, ring: RingId) {
+        let channel = &mut self.pdcs[key].channel;
+        if ring != RingId::NONE && ring != channel.rings.incoming {
+            self.by_ring.remove(&(channel.rings.incoming, channel.local_id));
+            self.by_ring.insert((ring, channel.local_id), key);
+            channel.rings.incoming = ring;
+        }
     }
 
     /// The initiator that takes new messages of `flow`.
@@ -135,6 +179,7 @@ impl Table {
         let channel = self.pdcs.remove(key).channel;
         let peer = channel.path.envelope.reversed();
         self.by_id.remove(&(peer.src, channel.local_id));
+        self.by_ring.remove(&(channel.rings.incoming, channel.local_id));
         let opening = Opening::of(&peer, channel.remote_id.unwrap_or(0), channel.start);
         let was_target = self.opened_by(&opening) == Some(key);
         if was_target {

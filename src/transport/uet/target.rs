@@ -5,7 +5,8 @@ use super::inbound::Cause;
 use super::message::number_of;
 use super::outbound::Outbound;
 use super::placement::{Placement, Refusal, Rejection, range_of, response};
-use super::qps::Qps;
+use super::qps::{QpKey, Qps};
+use super::receiver::Receiver;
 use super::{Blocked, Io, MAX_ACK_DATA, WINDOW, atomic};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
@@ -78,6 +79,7 @@ impl ReadChunk {
 pub struct Target {
     pub outbound: Outbound<ReadChunk>,
     pub placement: Placement,
+    pub receiver: Receiver,
     reads: VecDeque<ReadChunk>,
     /// In ROD, the last packet that was dropped since one arrived in order.
     last_early: Option<Psn>,
@@ -89,8 +91,16 @@ pub struct Target {
 impl Target {
     pub fn new(mut outbound: Outbound<ReadChunk>) -> Self {
         outbound.establish();
-        let (placement, reads) = Default::default();
-        Self { outbound, placement, reads, last_early: None, probed_at: None, was_stalled: false }
+        let (placement, receiver, reads) = Default::default();
+        Self {
+            outbound,
+            placement,
+            receiver,
+            reads,
+            last_early: None,
+            probed_at: None,
+            was_stalled: false,
+        }
     }
 
     #[inline]
@@ -106,7 +116,7 @@ impl Target {
         };
         let cause = arrival.cause(pds.psn, pds.retransmitted, io.now);
         channel.inbound.clear(pds.clear_psn);
-        self.probed_at = None;
+        self.on_arrival();
         if !channel.admit(&cause, request.message_id, io)
             || !self.is_in_order(channel, &cause, pds.ack_requested, io.cx)
         {
@@ -240,6 +250,18 @@ impl Target {
                 Ok(nominal_size(&path.envelope, header.len()))
             }
         }
+    }
+
+    /// Fails the messages for `qp`, or for every QP. Returns whether that has to be answered.
+    pub fn cancel(&mut self, qp: Option<QpKey>, qps: &mut Qps) -> bool {
+        self.placement.cancel(qp, qps);
+        self.receiver.cancel(qp, qps)
+    }
+
+    /// The initiator is not stalled.
+    #[inline(always)]
+    pub fn on_arrival(&mut self) {
+        self.probed_at = None;
     }
 
     #[inline]

@@ -11,7 +11,8 @@ pub use send_pool::SendPool;
 
 use super::exec::{self, WrError};
 use super::{AttrMask, Data, JobKey, Mr, Operation, Qp, QpAttr, QpInit, QpState, RuPeer};
-use super::{SendWr, Status, Target};
+use super::{SendWqe, SendWr, Sge, Status, Target};
+use crate::host::shared_job::Watch;
 use crate::host::{Result, bail, ensure};
 use crate::wire::Slot;
 use rustc_hash::FxHashSet;
@@ -44,6 +45,16 @@ pub struct Destination {
     pub job_id: u32,
 }
 
+/// How the last request that could leave has named its peer.
+struct LastRoute {
+    address: RuAddress,
+    jkey: u32,
+    /// The adapter's count, before it was looked up.
+    route_changes: u64,
+    /// If it was an index.
+    entry: Option<Watch>,
+}
+
 /// Checks that `mask` suits an RU QP's change of state.
 pub(super) fn check_transition(from: QpState, to: QpState, mask: AttrMask) -> Result<()> {
     use {AttrMask as M, QpState::*};
@@ -64,6 +75,7 @@ pub struct RuQp {
     pub semantics: Semantics,
     /// Of the key that it was created with.
     pub job_id: Option<u32>,
+    last_route: Option<LastRoute>,
     /// The keys of the regions that are attached to it.
     attached: FxHashSet<u32>,
     _job_key: Option<Arc<JobKey>>,
@@ -85,7 +97,16 @@ impl RuQp {
         // Last, because the PD keeps its PIDonFEP.
         number::assign(&mut qp, ru.number, job_id.is_some(), slot)?;
         let RuInit { src_id, job_key: _job_key, .. } = ru;
-        Ok(Self { qp, sends, src_id, semantics, job_id, attached: FxHashSet::default(), _job_key })
+        Ok(Self {
+            qp,
+            sends,
+            src_id,
+            semantics,
+            job_id,
+            last_route: None,
+            attached: FxHashSet::default(),
+            _job_key,
+        })
     }
 
     pub fn number(&self) -> RuNumber {
@@ -113,8 +134,31 @@ impl RuQp {
         self.sends.post(&self.qp, wr, data)
     }
 
+    /// The same for a plain send or write. After false, `post_send` has to decide.
+    #[inline(always)]
+    pub fn try_post_send(&mut self, wr: &SendWr, sge: Sge) -> bool {
+        self.qp.is_plain_send(wr)
+            && matches!(wr.target, Target::Job { .. })
+            && self.sends.try_post(&self.qp, wr, sge)
+    }
+
+    /// Whether a staged request goes where the last did for which `route` has given a destination.
+    #[inline(always)]
+    pub fn has_same_route(&self, wqe: &SendWqe) -> bool {
+        let (Some(last), Target::Job { address, jkey }) = (&self.last_route, &wqe.wr.target) else {
+            return false;
+        };
+        let is_same = match (&last.address, address, &last.entry) {
+            (RuAddress::Index(last), RuAddress::Index(index), Some(entry)) => {
+                last == index && entry.is_unchanged()
+            }
+            (RuAddress::Handle(last), RuAddress::Handle(peer), _) => last == peer,
+            _ => false,
+        };
+        is_same && last.jkey == *jkey && last.route_changes == self.qp.pd.adapter().route_changes()
+    }
+
     /// Checks a staged request and finds its peer. A request that cannot leave is completed.
-    #[inline]
     pub fn route(&mut self, entry: u32) -> Option<Destination> {
         let mut job_id = self.job_id.unwrap_or(0);
         let status = if self.qp.state() == QpState::Error {
@@ -133,8 +177,8 @@ impl RuQp {
         None
     }
 
-    #[inline]
-    fn check_request(&self, entry: u32, job_id: &mut u32) -> Result<RuPeer, WrError> {
+    fn check_request(&mut self, entry: u32, job_id: &mut u32) -> Result<RuPeer, WrError> {
+        let route_changes = self.qp.pd.adapter().route_changes();
         let (wqe, keys) = (self.sends.wqe(entry), self.qp.pd.keys());
         let Target::Job { address, jkey } = wqe.wr.target else {
             unreachable!("post_send takes no other target")
@@ -144,15 +188,17 @@ impl RuQp {
             WrError::new(Status::LocalAccess, reason)
         })?;
         *job_id = job.id();
-        let peer = match address {
-            RuAddress::Handle(peer) => Ok(peer),
-            RuAddress::Index(index) => {
-                job.query(index).and_then(|entry| entry.resolve(self.qp.pd.adapter()))
-            }
+        let found = match address {
+            RuAddress::Handle(peer) => Ok((peer, None)),
+            RuAddress::Index(index) => job
+                .watch(index)
+                .and_then(|(peer, watch)| Ok((peer.resolve(self.qp.pd.adapter())?, watch))),
         };
         drop(keys);
-        let peer = peer.map_err(|reason| WrError::new(Status::LocalQpOperation, reason))?;
+        let (peer, watch) =
+            found.map_err(|reason| WrError::new(Status::LocalQpOperation, reason))?;
         exec::begin_request(&self.qp, wqe, self.sends.payload(entry), self.mtu())?;
+        self.last_route = Some(LastRoute { address, jkey, route_changes, entry: watch });
         Ok(peer)
     }
 
@@ -183,6 +229,7 @@ impl RuQp {
             bail!(EBUSY, "MR {key:#x} is attached to QP {other:#x} already");
         }
         mr_entry.qp = Some(self.qp.number);
+        mr_entry.memory.recall();
         self.attached.insert(key);
         Ok(())
     }

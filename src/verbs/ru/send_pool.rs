@@ -1,8 +1,8 @@
 //! A send queue whose requests complete in any order, so that one peer cannot hold up another.
 
 use crate::host::{Result, error};
-use crate::verbs::{Data, Payload, Qp, SendSlots, SendWqe, SendWr, Status};
-use std::collections::VecDeque;
+use crate::verbs::fifo::Fifo;
+use crate::verbs::{Data, Payload, Qp, SendSlots, SendWqe, SendWr, Sge, Status};
 
 /// As on a NIC, the entry of a request that gave a completion is free once that has been polled.
 /// Without an order, a later completion says nothing about an unsignaled request, so its entry is
@@ -15,20 +15,22 @@ pub struct SendPool {
     posted: u64,
     free: Vec<u32>,
     /// Posted requests that the transport has not seen.
-    staged: VecDeque<u32>,
+    staged: Fifo<u32>,
     /// Completions not yet seen to be polled: the number in the CQ, and the entry.
-    reported: VecDeque<(u64, u32)>,
+    reported: Fifo<(u64, u32)>,
 }
 
 impl SendPool {
     pub(super) fn new(qp: &Qp) -> Result<Self> {
+        let depth = qp.caps.max_send_wr as usize;
+        let no_memory = |_| error!(ENOMEM, "no memory for {depth} sends");
         Ok(Self {
-            slots: SendSlots::new(qp.caps.max_send_wr as usize, &qp.caps)?,
+            slots: SendSlots::new(depth, &qp.caps)?,
             pending: Vec::new(),
             posted: 0,
             free: Vec::new(),
-            staged: VecDeque::new(),
-            reported: VecDeque::new(),
+            staged: Fifo::with_capacity(depth).map_err(no_memory)?,
+            reported: Fifo::with_capacity(depth).map_err(no_memory)?,
         })
     }
 
@@ -39,10 +41,27 @@ impl SendPool {
             error!(ENOMEM, "the send queue of QP {number:#x} is full (max_send_wr is {depth})")
         })?;
         self.slots.store(entry as usize, wr, data).inspect_err(|_| self.free.push(entry))?;
+        self.stage(entry);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn try_post(&mut self, qp: &Qp, wr: &SendWr, sge: Sge) -> bool {
+        let Some(entry) = self.free_entry(qp) else { return false };
+        let is_stored = self.slots.try_store(entry as usize, wr, sge);
+        if is_stored {
+            self.stage(entry)
+        } else {
+            self.free.push(entry)
+        }
+        is_stored
+    }
+
+    #[inline(always)]
+    fn stage(&mut self, entry: u32) {
         self.pending[entry as usize] = Some(self.posted);
         self.posted += 1;
-        self.staged.push_back(entry);
-        Ok(())
+        self.staged.push(entry);
     }
 
     /// How many posted requests have not ended.
@@ -50,14 +69,18 @@ impl SendPool {
         self.pending.iter().flatten().count()
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_entry(&mut self, qp: &Qp) -> Option<u32> {
         if let Some(&(completion, entry)) = self.reported.front()
             && qp.send_cq.was_polled(completion)
         {
-            self.reported.pop_front();
+            self.reported.advance();
             return Some(entry);
         }
+        self.unreported_entry(qp)
+    }
+
+    fn unreported_entry(&mut self, qp: &Qp) -> Option<u32> {
         self.free.pop().or_else(|| {
             let unused = self.pending.len() as u32;
             (unused < qp.caps.max_send_wr).then(|| self.pending.push(None)).map(|()| unused)
@@ -66,7 +89,7 @@ impl SendPool {
 
     /// Takes back the requests that the transport has not seen.
     pub fn withdraw(&mut self) {
-        for entry in self.staged.drain(..) {
+        while let Some(entry) = self.staged.pop() {
             self.pending[entry as usize] = None;
             self.free.push(entry);
         }
@@ -75,7 +98,7 @@ impl SendPool {
     /// The entry of the oldest request that the transport has not seen.
     #[inline]
     pub fn next_staged(&mut self) -> Option<u32> {
-        self.staged.pop_front()
+        self.staged.pop()
     }
 
     #[inline]
@@ -83,16 +106,16 @@ impl SendPool {
         self.slots.wqe(entry as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self, entry: u32) -> Payload<'_> {
         self.slots.payload(entry as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, qp: &mut Qp, entry: u32, status: Status, job_id: u32) {
         self.pending[entry as usize] = None;
         match qp.complete_send(self.wqe(entry), status, job_id) {
-            Some(completion) => self.reported.push_back((completion, entry)),
+            Some(completion) => self.reported.push((completion, entry)),
             None => self.free.push(entry),
         }
     }

@@ -208,6 +208,12 @@ impl Headers {
         valid.then_some((headers, payload_at..payload_at + payload_len))
     }
 
+    /// The length of a packet with `payload_len` bytes, from the BTH to the end of the ICRC.
+    pub fn packet_len(&self, payload_len: usize) -> usize {
+        let headers = self.emit(payload_len, &mut [0; MAX_HEADERS_LEN]).len();
+        headers + payload_len + padding(payload_len) + super::TRAILER
+    }
+
     /// Writes the headers of a packet with `payload_len` bytes, which [`padding`] must follow.
     #[inline(always)]
     pub fn emit<'a>(&self, payload_len: usize, buffer: &'a mut [u8; MAX_HEADERS_LEN]) -> &'a [u8] {

@@ -143,7 +143,7 @@ impl Opcode {
     }
 
     #[inline]
-    pub fn encode(self) -> u8 {
+    pub const fn encode(self) -> u8 {
         self.service as u8 | LOOKUP.1[index(self.operation, self.position, self.extra)]
     }
 

@@ -110,7 +110,9 @@ fn finding(report: &str, subject: &str) -> String {
 fn the_doctor_tries_each_link() {
     let host = Host::new(Link::Auto);
     let report = tool(&host, User::Root, "doctor").run().stdout;
-    for subject in ["devices", "libibverbs", "shm link", "udp link", "raw link", "steering"] {
+    for subject in
+        ["devices", "libibverbs", "shm link", "udp link", "raw link", "steering", "single copy"]
+    {
         assert!(finding(&report, subject).starts_with("ok"), "{report}");
     }
 
@@ -118,6 +120,9 @@ fn the_doctor_tries_each_link() {
     let raw = finding(&report, "raw link");
     assert!(raw.starts_with("no") && raw.contains("CAP_NET_RAW") && raw.contains("cure: "));
     tool(&host, User::Nobody, "doctor --link raw").run_to_failure();
+
+    let report = tool(&host, User::Root, "doctor --single-copy off").run().stdout;
+    assert!(finding(&report, "single copy").contains("through the ring"), "{report}");
 
     // Sockets can still be opened, but their packets have no route.
     host.command("ip route del local 127.0.0.0/8 dev lo table local").run();

@@ -72,6 +72,8 @@ pub struct Host {
     /// Where peers find it.
     pub address: String,
     pub link: Link,
+    /// For `--single-copy`.
+    pub single_copy: bool,
     /// Who runs [`Host::ferrule`]. At first the least privileged user that the link allows.
     pub user: User,
     /// The `ferrule` command, if not the one under test.
@@ -86,6 +88,7 @@ impl Host {
             netdev: "lo".into(),
             address: "127.0.0.1".into(),
             link,
+            single_copy: true,
             user: if link == Link::Raw { User::Root } else { User::Nobody },
             launcher: None,
             namespace: Arc::new(Namespace::new()),
@@ -114,6 +117,7 @@ impl Host {
             .args(["run", "--netdev", &self.netdev, "--link", self.link.name(), "--stats-dir"])
             .arg_stats_dir()
             .begin_command()
+            .options(if self.single_copy { "" } else { "--single-copy off" })
             .line(line)
     }
 

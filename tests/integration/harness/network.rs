@@ -20,6 +20,8 @@ pub struct Network {
     pub client: Host,
     /// Where the client finds the server's TCP port. Some tools can only use IPv4 for that.
     pub tcp_address: String,
+    /// A veth pair ends with the namespace of either end.
+    _far_end: Host,
     _cores: Lock,
 }
 
@@ -28,7 +30,12 @@ impl Network {
     pub fn loopback(link: Link) -> Self {
         let host = Host::new(link);
         let tcp_address = host.address.clone();
-        Self { link, server: host.clone(), client: host, tcp_address, _cores: both_cores() }
+        Self::of(host.clone(), host, tcp_address)
+    }
+
+    fn of(server: Host, client: Host, tcp_address: String) -> Self {
+        let (link, _far_end) = (server.link, client.clone());
+        Self { link, server, client, tcp_address, _far_end, _cores: both_cores() }
     }
 
     /// Two namespaces, joined by `veth0` with an MTU of 1500. The devices use `family`.
@@ -53,7 +60,18 @@ impl Network {
             let is_up = || host.command("ip link show veth0").run().stdout.contains("state UP");
             assert!(wait_until(is_up), "veth0 did not come up");
         }
-        Self { link, server, client, tcp_address: "192.0.2.1".into(), _cores: both_cores() }
+        Self::of(server, client, "192.0.2.1".into())
+    }
+
+    /// The client moves in with the server.
+    pub fn on_one_host(self) -> Self {
+        Self { client: self.server.clone(), ..self }
+    }
+
+    /// Long messages go through the rings.
+    pub fn without_single_copy(mut self) -> Self {
+        (self.server.single_copy, self.client.single_copy) = (false, false);
+        self
     }
 
     /// Runs `line` as a server, then with the server's address as a client. Both must succeed,

@@ -25,11 +25,12 @@ mod wait;
 mod pending;
 
 use real_std::{arch, boxed, iter};
-use surroundings::{host, link, memory, sync, wire};
+use surroundings::{host, link, memory, sync, transport, wire};
 
 fn main() {
-    let models: [(&str, fn()); 5] = [
+    let models: [(&str, fn()); 6] = [
         ("records arrive whole and in order", models::records_arrive_whole_and_in_order),
+        ("so do short descriptors", models::short_descriptors_arrive_whole_and_in_order),
         ("a sleeping reader is woken", models::a_sleeping_reader_is_woken),
         ("no pending number is missed", models::no_pending_number_is_missed),
         ("a new deadline is not slept through", models::a_new_deadline_is_not_slept_through),

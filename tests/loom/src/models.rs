@@ -4,6 +4,7 @@ use crate::host::{clock::Time, mapping::Mapping};
 use crate::link::Sleep;
 use crate::pending::PendingSet;
 use crate::ring::{self, Label, Reader, Writer};
+use crate::transport::Form;
 use crate::wait::Wait;
 use crate::wire::ip::Protocol;
 use loom::thread;
@@ -14,10 +15,12 @@ fn new_ring() -> (Writer<Mapping>, Reader<Mapping>) {
     (Writer::new(memory.clone(), 1), Reader::new(memory, 1).unwrap())
 }
 
+fn label(form: Form, number: u16) -> Label {
+    Label { protocol: Protocol::Roce, form, src_port: number, traffic_class: 0, hop_limit: 0 }
+}
+
 fn push(writer: &mut Writer<Mapping>, number: u16) -> bool {
-    let label =
-        Label { protocol: Protocol::Roce, src_port: number, traffic_class: 0, hop_limit: 0 };
-    writer.push(label, 0, |_| Ok::<_, ()>(())).is_some()
+    writer.push(label(Form::Packet, number), &[], 0, |_| Ok::<_, ()>(())).is_some()
 }
 
 /// The first two records are shown together, and the third takes the place of the first.
@@ -35,13 +38,37 @@ pub fn records_arrive_whole_and_in_order() {
     });
     for number in 1..=3 {
         let label = loop {
-            match reader.peek().unwrap() {
+            match reader.peek(&mut []).unwrap() {
                 Some((label, _)) => break label,
                 None => thread::yield_now(),
             }
         };
         assert_eq!(label.src_port, number);
         reader.pop(0);
+    }
+    writing.join().unwrap();
+}
+
+/// A stale label would be a packet's, or none.
+pub fn short_descriptors_arrive_whole_and_in_order() {
+    let (mut writer, mut reader) = new_ring();
+    let writing = thread::spawn(move || {
+        for is_last in [false, true] {
+            while writer.push_short(label(Form::Descriptor, 0), &[0; 48], 0, is_last).is_none() {
+                writer.publish();
+                thread::yield_now();
+            }
+        }
+    });
+    for _ in 0..2 {
+        let mut cursor = reader.cursor();
+        while !cursor.has_record() {
+            thread::yield_now();
+        }
+        assert!(cursor.short().is_some());
+        cursor.advance(0);
+        let position = cursor.release();
+        reader.move_to(position);
     }
     writing.join().unwrap();
 }
@@ -53,7 +80,7 @@ pub fn a_sleeping_reader_is_woken() {
         writer.publish()
     });
     reader.announce_sleep(ring::WATCHING);
-    let sleeps = reader.peek().unwrap().is_none();
+    let sleeps = reader.peek(&mut []).unwrap().is_none();
     let wakes_it = writing.join().unwrap();
     assert!(wakes_it || !sleeps);
 }

@@ -1,6 +1,8 @@
 //! What the product's files import, as loom needs it.
 
 pub mod sync {
+    pub use real_std::sync::Arc;
+
     pub mod atomic {
         pub use loom::sync::atomic::{Ordering, fence};
 
@@ -46,6 +48,15 @@ pub mod sync {
     }
 }
 
+pub mod transport {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Form {
+        Packet,
+        Descriptor,
+        Loan,
+    }
+}
+
 pub mod link {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum Sleep {
@@ -85,6 +96,7 @@ pub mod host {
 /// Loom cannot see plain copies, so the models' packets are empty and their labels stand for the
 /// payload: both are written before the stamp, with no ordering of their own.
 pub mod memory {
+    #[derive(Clone, Copy)]
     pub struct Source<'a>(core::marker::PhantomData<&'a ()>);
     pub struct Dest<'a>(core::marker::PhantomData<&'a ()>);
 
@@ -92,10 +104,20 @@ pub mod memory {
         pub unsafe fn from_raw(_: *const u8, _: usize) -> Self {
             Self(Default::default())
         }
+
+        pub fn slice(self, _: core::ops::Range<usize>) -> Self {
+            self
+        }
+
+        pub fn read_start(self, _: &mut [u8]) {}
     }
 
     impl Dest<'_> {
         pub unsafe fn from_raw(_: *mut u8, _: usize) -> Self {
+            Self(Default::default())
+        }
+
+        pub fn take(&mut self, _: usize) -> Self {
             Self(Default::default())
         }
 
@@ -119,6 +141,11 @@ pub mod memory {
 pub mod wire {
     pub const MAX_HEADER: usize = 0;
     pub const MAX_PAYLOAD: usize = 1;
+
+    pub mod local {
+        pub const MAX_DATA: u32 = 1;
+        pub const MAX_SHORT_DATA: u32 = 0;
+    }
 
     pub mod ip {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! The RU queue pairs and PDCs of one PIDonFEP, and the way from a request to its PDC.
 
+mod descriptors;
 mod receive;
 mod schedule;
 
@@ -7,6 +8,7 @@ use super::Io;
 use super::channel::{self, Channel};
 use super::directory::Directory;
 use super::initiator::Initiator;
+use super::initiator::short::{ShortMessage, is_short};
 use super::message::Message;
 use super::outbound::Outbound;
 use super::pdc::{Pdc, Role};
@@ -15,7 +17,7 @@ use super::table::{Flow, Table};
 use crate::host::Result;
 use crate::host::clock::Time;
 use crate::transport::{Context, Path, TimerQueue};
-use crate::verbs::{AttrMask, Destination, QpAttr, QpState, RuQp};
+use crate::verbs::{AttrMask, Destination, QpAttr, QpState, RuNumber, RuQp};
 use crate::wire::ip::{ECN_CE, Envelope};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::Mode;
@@ -45,6 +47,10 @@ pub struct Endpoint {
     pub(super) table: Table,
     /// PDCs that something has happened to.
     ready: VecDeque<usize>,
+    /// PDCs that have only short messages to answer, and to send.
+    short_targets: Vec<usize>,
+    short_initiators: Vec<usize>,
+    last_route: Option<LastRoute>,
     /// PDCs that wait for room on their link or in their peer's window.
     blocked: Vec<usize>,
     /// A PDC's entry is replaced only by an earlier one; a deadline that has moved later is found
@@ -56,6 +62,15 @@ pub struct Endpoint {
     pub(super) start_psn: Option<Psn>,
 }
 
+/// Where the last request went. It lasts no longer than its PDC serves the flow.
+#[derive(Clone, Copy)]
+struct LastRoute {
+    qp: QpKey,
+    pdc: usize,
+    to: RuNumber,
+    job_id: u32,
+}
+
 impl Endpoint {
     pub fn new(config: Config, directory: Arc<Directory>) -> Self {
         Self {
@@ -64,6 +79,9 @@ impl Endpoint {
             random: fastrand::Rng::with_seed(config.seed),
             qps: Qps::new(config.pid_on_fep),
             ready: VecDeque::new(),
+            short_targets: Vec::new(),
+            short_initiators: Vec::new(),
+            last_route: None,
             blocked: Vec::new(),
             timers: TimerQueue::default(),
             shortages: 0,
@@ -138,39 +156,52 @@ impl Endpoint {
     /// Makes every PDC let go of a QP's requests and receives. Their ids limit how many there are.
     fn release(&mut self, qp: QpKey) {
         for (key, pdc) in &mut self.table.pdcs {
-            match &mut pdc.role {
+            let has_changed = match &mut pdc.role {
                 Role::Initiator(initiator, _) if !initiator.is_idle() => {
-                    initiator.disown(qp);
-                    enlist(&mut self.ready, key, pdc);
+                    initiator.disown(qp, &self.qps);
+                    true
                 }
-                Role::Target(target) => target.placement.cancel(Some(qp), &mut self.qps),
-                _ => {}
+                Role::Target(target) => target.cancel(Some(qp), &mut self.qps),
+                _ => false,
+            };
+            if has_changed {
+                enlist(&mut self.ready, key, pdc);
             }
         }
     }
 
     /// Takes over the sends that were posted on a QP, and says how many there were.
-    #[inline]
+    #[inline(always)]
     pub fn posted(&mut self, key: QpKey, now: Time) -> u32 {
         let mut count = 0;
         while let Some(entry) = self.qps[key].sends.next_staged() {
             count += 1;
-            let Some(route) = self.qps[key].route(entry) else {
-                self.qps.completed(key);
-                continue;
-            };
-            let pdc_key = self.initiator_for(&route, key, now);
-            let message = Message::new(key, &self.qps[key], entry, &route);
-            let pdc = &mut self.table.pdcs[pdc_key];
-            if let Role::Initiator(initiator, _) = &mut pdc.role {
-                if initiator.is_idle() {
-                    pdc.channel.heard_at = now;
-                }
-                initiator.waiting.push_back(message);
+            if !self.post_short(key, entry) {
+                self.post(key, entry, now);
             }
-            enlist(&mut self.ready, pdc_key, pdc);
         }
         count
+    }
+
+    #[inline(never)]
+    fn post(&mut self, qp: QpKey, entry: u32, now: Time) {
+        let Some(route) = self.qps[qp].route(entry) else { return self.qps.completed(qp) };
+        let (key, to, job_id) = (self.initiator_for(&route, qp, now), route.peer.qpn, route.job_id);
+        self.last_route = Some(LastRoute { qp, pdc: key, to, job_id });
+        if is_short(self.qps[qp].sends.wqe(entry))
+            && self.add_short(key, ShortMessage { qp, entry, to, job_id })
+        {
+            return;
+        }
+        let pdc = &mut self.table.pdcs[key];
+        if let Role::Initiator(initiator, _) = &mut pdc.role {
+            if initiator.is_idle() {
+                pdc.channel.heard_at = now;
+            }
+            initiator.lengthen(&self.qps);
+            initiator.waiting.push_back(Message::new(qp, &self.qps[qp], entry, (to, job_id)));
+        }
+        enlist(&mut self.ready, key, pdc);
     }
 
     #[inline]
@@ -227,6 +258,7 @@ impl Endpoint {
 
 #[inline]
 fn enlist(ready: &mut VecDeque<usize>, key: usize, pdc: &mut Pdc) {
+    pdc.is_short = false;
     if !std::mem::replace(&mut pdc.is_ready, true) {
         ready.push_back(key);
     }

@@ -6,7 +6,8 @@ use crate::host::counters::Counter;
 use crate::host::tuning::PDC_RECLAIM;
 use crate::transport::uet::Io;
 use crate::transport::uet::pdc::{self, Pdc, Role};
-use crate::transport::{Context, Handled, Packet, TURN, Transmit, Transport};
+use crate::transport::uet::receiver::LOCAL;
+use crate::transport::{Context, Form, Handled, Packet, Short, TURN, Transmit, Transport};
 use crate::verbs::{Origin, QpState};
 use crate::wire::ip::Envelope;
 use crate::wire::uet::Psn;
@@ -14,7 +15,20 @@ use crate::wire::uet::Psn;
 impl Transport for Endpoint {
     #[inline]
     fn handle_packet(&mut self, packet: &Packet<'_>, now: Time, cx: &mut impl Context) -> Handled {
-        self.receive(packet, now, cx)
+        match packet.form {
+            Form::Packet => self.receive(packet, now, cx),
+            Form::Descriptor | Form::Loan => self.receive_descriptor(packet, now, cx),
+        }
+    }
+
+    #[inline(always)]
+    fn handle_short(&mut self, short: Short<'_>, now: Time) -> Option<Handled> {
+        self.receive_short(short, now)
+    }
+
+    #[inline(always)]
+    fn transmit_short(&mut self, now: Time) -> Option<Time> {
+        self.take_short_turns(now)
     }
 
     fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
@@ -28,6 +42,7 @@ impl Transport for Endpoint {
 
     #[inline]
     fn poll_transmit(&mut self, now: Time, cx: &mut impl Context) -> Transmit {
+        self.enlist_short();
         for key in self.blocked.drain(..) {
             self.table.pdcs[key].is_blocked = false;
             enlist(&mut self.ready, key, &mut self.table.pdcs[key]);
@@ -85,9 +100,7 @@ impl Endpoint {
         let mut outcome = Transmit::Done;
         for &key in &self.ready {
             let pdc = &mut self.table.pdcs[key];
-            if pdc.channel.owes_ack
-                && pdc.channel.send_owed_ack(&mut Io { now, cx, qps: &mut self.qps }).is_err()
-            {
+            if pdc.send_answers(&mut Io { now, cx, qps: &mut self.qps }).is_err() {
                 block(&mut self.blocked, key, pdc);
                 outcome = Transmit::Blocked;
             }
@@ -99,8 +112,12 @@ impl Endpoint {
             self.qps.release_reports();
         } else {
             self.qps.release_answered(|Origin { sender, psn }| {
-                let pdc = self.table.pdcs.get(sender as usize);
-                pdc.is_none_or(|pdc| pdc.channel.has_answered(Psn(psn)))
+                self.table.pdcs.get((sender & !LOCAL) as usize).is_none_or(|pdc| match &pdc.role {
+                    Role::Target(target) if sender & LOCAL != 0 => {
+                        target.receiver.has_answered(psn as u16)
+                    }
+                    _ => pdc.channel.has_answered(Psn(psn)),
+                })
             });
         }
         outcome
@@ -133,12 +150,14 @@ impl Endpoint {
         {
             pdc.close(&mut io);
             self.table.end_flow(&flow);
+            self.last_route = None;
             if !rest.is_empty() {
                 let successor = self.open_initiator(flow, hop_limit, rest, now);
                 enlist(&mut self.ready, successor, &mut self.table.pdcs[successor]);
             }
         }
         let pdc = &mut self.table.pdcs[key];
+        pdc.is_short = !pdc.is_blocked && pdc.takes_short();
         if matches!(pdc.role, Role::Ended) {
             self.remove_pdc(key, cx);
         } else if let deadline = pdc.deadline(now).min(retry_at)

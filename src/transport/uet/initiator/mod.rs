@@ -1,6 +1,9 @@
 //! The end of a PDC that sends messages: it cuts them into packets, gathers their results and
 //! tries again those that found no receive.
 
+mod local;
+pub mod short;
+
 use super::channel::{Arrival, Channel, Reply, nominal_size};
 use super::message::{Attempt, Chunk, Failure, Message};
 use super::outbound::Outbound;
@@ -62,6 +65,7 @@ pub struct Initiator {
     uncleared: Option<(Psn, Psn)>,
     /// Where the opening goes. It is looked up again after each time-out.
     opening_slot: Option<Slot>,
+    local: local::Sender,
 }
 
 impl Initiator {
@@ -77,16 +81,20 @@ impl Initiator {
             data_awaited: 0,
             uncleared: None,
             opening_slot: None,
+            local: local::Sender::default(),
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && self.waiting.is_empty() && self.put_off.messages.is_empty()
+        self.active.is_empty()
+            && self.waiting.is_empty()
+            && self.put_off.messages.is_empty()
+            && !self.local.is_busy()
     }
 
     /// The messages for the next PDC, once this one has no more to do.
     pub fn take_rest(&mut self) -> Option<VecDeque<Message>> {
-        (self.phase != Phase::Open && self.active.is_empty()).then(|| {
+        (self.phase != Phase::Open && self.active.is_empty() && !self.local.is_busy()).then(|| {
             self.requeue_put_off();
             std::mem::take(&mut self.waiting)
         })
@@ -117,14 +125,21 @@ impl Initiator {
         let has_more = !self.waiting.is_empty()
             || !self.put_off.messages.is_empty()
             || self.active.back().is_some_and(|last| !last.attempt.all_sent);
-        self.outbound.end_turn(has_more, self.data_awaited > 0, LIMIT, now);
+        let is_local = self.local.is_busy();
+        self.outbound.end_turn(
+            has_more && !is_local,
+            self.data_awaited > 0 || is_local,
+            LIMIT,
+            now,
+        );
     }
 
-    /// Sends one packet if it can, and says whether it did anything.
+    /// Sends one packet or descriptor if it can, and says whether it did anything.
     #[inline]
     pub fn send_next(
         &mut self,
         channel: &Channel,
+        pid_on_fep: u16,
         io: &mut Io<impl Context>,
     ) -> Result<bool, Blocked> {
         if self.phase == Phase::Broken {
@@ -135,6 +150,9 @@ impl Initiator {
                 self.outbound.resent(psn, io);
             }
             return Ok(true);
+        }
+        if let Some(has_sent) = self.send_descriptor(channel, pid_on_fep, io)? {
+            return Ok(has_sent);
         }
         if !self.outbound.has_room() {
             return Ok(false);
@@ -405,6 +423,7 @@ impl Initiator {
 
     /// Ends the PDC, and with it the messages that have begun.
     pub fn break_off(&mut self, channel: &Channel, failure: Failure, qps: &mut Qps) {
+        self.abandon_local(qps);
         if failure == Failure::Silence && self.phase == Phase::Open {
             // The others have waited as long, and would only wait again.
             self.requeue_put_off();
@@ -450,8 +469,11 @@ impl Initiator {
     }
 
     /// Lets go of the messages of a QP that has stopped. Their PSNs must still be delivered.
-    pub fn disown(&mut self, qp: QpKey) {
+    pub fn disown(&mut self, qp: QpKey, qps: &Qps) {
+        self.lengthen(qps);
         let is_its = |message: &Message| message.owner.is_some_and(|(owner, _)| owner == qp);
+        let begun = self.waiting.range_mut(..self.local.begun);
+        begun.filter(|message| is_its(message)).for_each(|message| message.owner = None);
         self.waiting.retain(|message| !is_its(message));
         self.put_off.messages.retain(|message| !is_its(message));
         for message in self.active.iter_mut().filter(|message| is_its(message)) {
@@ -479,6 +501,7 @@ impl Initiator {
             }
             Some(Expiry::Resend) => {
                 self.opening_slot = None;
+                self.query_local();
                 channel.query_results(&self.outbound, |chunk| chunk.message_id, io.cx)
             }
             None => {}
@@ -488,6 +511,7 @@ impl Initiator {
 
     pub fn trim(&mut self) {
         self.outbound.trim();
+        self.local.short.shrink_to_fit();
         for queue in [&mut self.waiting, &mut self.active, &mut self.put_off.messages] {
             queue.shrink_to_fit();
         }

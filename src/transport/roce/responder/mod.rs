@@ -1,17 +1,22 @@
 //! The RC responder (IBTA 9.7.4 and 9.7.5): executes requests in PSN order, each once, and
 //! answers them.
 
+mod short;
+
+use super::descriptor::{Run, describe};
 use super::inbound::{Inbound, Refusal, range_of};
 use super::outbound::packet_count;
 use super::{Arrival, Connection};
 use crate::host::counters::Counter;
 use crate::host::settings::Limits;
-use crate::memory::Source;
-use crate::transport::{Context, NotSent, TURN, Transmit};
+use crate::memory::{Dest, Incoming, Loan};
+use crate::transport::{Context, Form, NotSent, TURN, Transmit, local};
 use crate::verbs::exec::{self, Atomic, Range};
 use crate::verbs::{Access, Origin, Qp, Remote};
+use crate::wire::local::{MAX_DATA, RoceDescriptor};
 use crate::wire::roce::{self, Headers, Nak, Opcode, Operation, Position, Psn, Service, Syndrome};
 use std::collections::VecDeque;
+use zerocopy::IntoBytes;
 
 /// The most reads and atomics that a requester can have outstanding.
 const DEPTH: usize = Limits::HIGHEST.max_rd_atomic as usize;
@@ -45,6 +50,8 @@ struct Queued {
     msn: u32,
     reply: Reply,
     is_duplicate: bool,
+    /// The best in which a read's data may leave.
+    form: Form,
 }
 
 /// What the requester has been told about the PSN that we expect.
@@ -76,7 +83,6 @@ pub struct Responder {
 }
 
 impl Responder {
-    #[inline]
     pub fn receive(
         &mut self,
         qp: &mut Qp,
@@ -96,6 +102,10 @@ impl Responder {
         if psn == inbound.expected {
             match self.execute(qp, inbound, arrival) {
                 Ok(()) => (self.told, self.nak) = (Told::Nothing, None),
+                Err(refusal) if is_declined(arrival, &refusal) => {
+                    (self.told, self.nak) =
+                        (Told::Missing(psn), Some((psn, Syndrome::Nak(Nak::Sequence))));
+                }
                 Err(refusal) => self.refuse(qp, inbound, to, psn, &refusal),
             }
         } else if psn.precedes(inbound.expected) {
@@ -144,7 +154,7 @@ impl Responder {
         arrival: &Arrival<'_>,
     ) -> Result<(), Refusal> {
         let headers = arrival.headers;
-        let mut psns = 1;
+        let mut psns = arrival.packets();
         if matches!(headers.opcode.operation, Operation::Send | Operation::Write) {
             inbound.accept(qp, arrival)?;
             self.owes_ack |= headers.ack_request || headers.opcode.position.is_last();
@@ -158,6 +168,13 @@ impl Responder {
                     format_args!("too many reads and atomics; max_dest_rd_atomic is {limit}");
                 return Err(Refusal::invalid(reason));
             }
+            let form = match arrival.run {
+                Some(Run { mtu, form }) if mtu == qp.attr.mtu() => form,
+                Some(Run { form: Form::Loan, .. }) => {
+                    return Err(Refusal::invalid("the MTUs differ"));
+                }
+                _ => Form::Packet,
+            };
             let reply = one_sided(qp, headers, arrival.payload)?;
             match reply {
                 Reply::Read { rest, .. } => psns = packet_count(rest.len, qp.attr.mtu()),
@@ -174,6 +191,7 @@ impl Responder {
                 msn: self.msn.wrapping_add(1),
                 reply,
                 is_duplicate: false,
+                form,
             });
             // The reply acknowledges all before it.
             self.owes_ack &= qp.held_reports() > 0;
@@ -234,7 +252,8 @@ impl Responder {
             // The requester asks again for all that follows, if it lacks that too.
             self.replies.retain(|queued| queued.psn.precedes(psn));
             if self.replies.len() < DEPTH {
-                self.replies.push_back(Queued { psn, msn: self.msn, reply, is_duplicate: true });
+                let (msn, form) = (self.msn, Form::Packet);
+                self.replies.push_back(Queued { psn, msn, reply, is_duplicate: true, form });
             }
         }
     }
@@ -282,7 +301,7 @@ impl Responder {
                 Ok(rest) => {
                     self.replied = Some(psn);
                     match rest {
-                        Some(reply) => self.replies[0] = Queued { psn: psn + 1, reply, ..queued },
+                        Some(rest) => self.replies[0] = rest,
                         None => _ = self.replies.pop_front(),
                     }
                 }
@@ -300,7 +319,13 @@ impl Responder {
         }
         let ack = self.owes_ack.then_some((inbound.expected.previous(), Syndrome::Ack));
         if let Some((psn, syndrome)) = self.nak.or(ack) {
-            if send_ack::<()>(syndrome, psn, self.msn, to, cx).is_err() {
+            let sent = if syndrome == Syndrome::Ack && cx.best_form(&to.path) != Form::Packet {
+                let ack = describe_ack(to.dest_qp.get(), psn);
+                cx.send_descriptor(&to.path, Form::Descriptor, ack.as_bytes(), 0, |_| Ok(()))
+            } else {
+                send_ack::<()>(syndrome, psn, self.msn, to, cx)
+            };
+            if sent.is_err() {
                 return Transmit::Blocked;
             }
             (self.nak, self.owes_ack) = (None, false);
@@ -309,7 +334,22 @@ impl Responder {
     }
 }
 
-#[inline]
+/// Whether the requester should send packets in place of a descriptor that failed. They would have
+/// got further, or would not have recalled the loans that answer earlier reads.
+fn is_declined(arrival: &Arrival<'_>, refusal: &Refusal) -> bool {
+    let is_run = arrival.packets() > 1 || arrival.run.is_some_and(|run| run.form == Form::Loan);
+    is_run
+        && !(matches!(refusal, Refusal::NoReceive)
+            && arrival.headers.opcode.operation == Operation::Send)
+}
+
+#[inline(always)]
+fn describe_ack(dest_qp: u32, psn: Psn) -> RoceDescriptor {
+    let opcode = const { Opcode::only(Service::Rc, Operation::Ack).encode() };
+    RoceDescriptor { opcode, dest_qp, psn: psn.get(), ..Default::default() }
+}
+
+#[inline(always)]
 fn hold_reports(qp: &mut Qp, psn: Psn) {
     qp.hold_reports(Origin { sender: 0, psn: psn.get() });
 }
@@ -341,13 +381,13 @@ fn send_ack<E>(
 }
 
 impl Queued {
-    /// Sends one packet of the reply; returns what is left of it.
+    /// Sends one packet or descriptor of the reply; returns what is left of it.
     fn send(
         self,
         qp: &Qp,
         to: &Connection,
         cx: &mut impl Context,
-    ) -> Result<Option<Reply>, NotSent<exec::Error>> {
+    ) -> Result<Option<Self>, NotSent<exec::Error>> {
         let Self { psn, msn, reply, .. } = self;
         let mut buffer = [0; roce::MAX_HEADERS_LEN];
         match reply {
@@ -357,47 +397,76 @@ impl Queued {
                 send_bare(&headers, to, cx).map(|()| None)
             }
             Reply::Refused(nak) => send_ack(Syndrome::Nak(nak), psn, msn, to, cx).map(|()| None),
-
             Reply::Read { rest, first } => {
-                let part = Range { len: rest.len.min(qp.attr.mtu()), ..rest };
+                let (mtu, mut form) = (qp.attr.mtu(), self.form);
+                if form != Form::Packet {
+                    form = form.min(cx.best_form(&to.path));
+                }
+                let is_lent = form == Form::Loan && rest.len > MAX_DATA;
+                let whole = Range { len: rest.len.min(Loan::MAX_LEN), ..rest };
+                let loan = is_lent.then(|| exec::lend(qp, None, whole)).flatten();
+                let most = if form == Form::Packet {
+                    mtu
+                } else {
+                    loan.map_or(MAX_DATA, |loan| loan.len())
+                };
+                let part = Range { len: rest.len.min(most), ..rest };
                 let mut headers = response(Operation::ReadResponse, to, psn, msn);
                 headers.opcode.position = Position::new(first, part.len == rest.len);
                 let len = part.len as usize;
-                cx.send(&to.path, headers.emit(len, &mut buffer), len, |dest| match len {
+                let fill = |dest: Dest<'_>| match len {
                     0 => Ok(()),
                     _ => exec::read(qp, None, part, |data| dest.copy_from(data)),
-                })?;
+                };
+                let descriptor = || describe(&headers, Run { mtu, form });
+                match (form, loan) {
+                    (Form::Packet, _) => {
+                        cx.send(&to.path, headers.emit(len, &mut buffer), len, fill)
+                    }
+                    (_, Some(loan)) => {
+                        local::send_loan(cx, &to.path, descriptor().as_bytes(), &loan)
+                    }
+                    _ => cx.send_descriptor(
+                        &to.path,
+                        Form::Descriptor,
+                        descriptor().as_bytes(),
+                        len,
+                        fill,
+                    ),
+                }?;
+                let packets = packet_count(part.len, mtu);
+                qp.count_run(Counter::ShmTxPackets, packets);
                 let address = rest.address.wrapping_add(part.len.into());
                 let rest = Range { address, len: rest.len - part.len, ..rest };
-                Ok((rest.len > 0).then_some(Reply::Read { rest, first: false }))
+                let reply = Reply::Read { rest, first: false };
+                Ok((rest.len > 0).then_some(Self { psn: psn + packets, reply, ..self }))
             }
         }
     }
 }
 
 /// Checks and carries out a request that has a reply of its own.
-fn one_sided(qp: &Qp, headers: &Headers, payload: Source<'_>) -> Result<Reply, Refusal> {
+fn one_sided(qp: &Qp, headers: &Headers, payload: Incoming<'_>) -> Result<Reply, Refusal> {
     let Headers { address, rkey, operand, compare, word, .. } = *headers;
     let execute = |atomic| exec::atomic(qp, None, Remote { address, key: rkey.into() }, atomic);
-    Ok(match headers.opcode.operation {
-        Operation::Read => read(qp, headers)?,
-        Operation::FetchAdd => Reply::Atomic { original: execute(Atomic::FetchAdd(operand))? },
-        Operation::CompareSwap => {
+    let value = payload.to_array().filter(|_| headers.length == 8).map(u64::from_ne_bytes);
+    Ok(match (headers.opcode.operation, value) {
+        (Operation::Read, _) => read(qp, headers)?,
+        (Operation::FetchAdd, _) => Reply::Atomic { original: execute(Atomic::FetchAdd(operand))? },
+        (Operation::CompareSwap, _) => {
             Reply::Atomic { original: execute(Atomic::CompareSwap { compare, swap: operand })? }
         }
-        Operation::AtomicWrite if (headers.length, payload.len()) == (8, 8) => {
-            let mut value = [0; 8];
-            payload.read_start(&mut value);
-            execute(Atomic::Write(u64::from_ne_bytes(value)))?;
+        (Operation::AtomicWrite, Some(value)) => {
+            execute(Atomic::Write(value))?;
             EMPTY_READ
         }
-        Operation::Flush => {
+        (Operation::Flush, _) => {
             let is_global = word & 0xf == FLUSH_GLOBAL;
             let needed = if is_global { Access::FLUSH_GLOBAL } else { Access::FLUSH_PERSISTENT };
             exec::flush(qp, range_of(headers), needed, word & FLUSH_WHOLE_REGION != 0)?;
             EMPTY_READ
         }
-        other => {
+        (other, _) => {
             return Err(Refusal::invalid(format_args!("a {other:?} with {} bytes", payload.len())));
         }
     })

@@ -1,16 +1,22 @@
 //! The RC requester (IBTA 9.7.6 to 9.7.8): sends requests in order, matches responses to them,
 //! and goes back to the oldest unacknowledged packet after a loss.
 
+pub mod short;
+
 use super::outbound::{Segment, packet_count, psn_count};
 use super::{Arrival, Connection, timeouts};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::transport::NotSent;
+use crate::memory::{Loan, Source};
+use crate::transport::local::LEAST_LOAN;
 use crate::transport::retry::{Expiry, RetryTimer};
 use crate::transport::window::{WindowShare, longest_turn, packet_cost};
-use crate::transport::{Context, Process, TURN, Transmit};
+use crate::transport::{Context, Form, NotSent, Process, TURN, Transmit};
 use crate::verbs::exec::{self, WrError};
-use crate::verbs::{Operation, Qp, QpState, SendFlags, SendQueue, SendWqe, Status};
+use crate::verbs::{
+    AccessError, Operation, Payload, Qp, QpState, SendFlags, SendQueue, SendWqe, Status,
+};
+use crate::wire::local::MAX_DATA;
 use crate::wire::roce::{self, Nak, Psn, Service, Syndrome};
 use arrayvec::ArrayVec;
 use std::collections::VecDeque;
@@ -20,6 +26,9 @@ use std::collections::VecDeque;
 const READ_PIECE_BYTES: u32 = 64 << 10;
 const READ_PIECE_PACKETS: u32 = 64;
 const RNR_RETRY_FOREVER: u8 = 7;
+/// Lent bytes take no room in a ring. They cost this part of what packets would, which leaves a few
+/// loans in the window: enough to keep the peer copying, and few to wait behind.
+const LOAN_DISCOUNT: u32 = 16;
 
 /// PSNs: `head_psn <= unacked <= next <= next_new`.
 #[derive(Debug, Default)]
@@ -34,7 +43,7 @@ pub struct Requester {
     cursor_psn: Psn,
     /// The first request that has not been begun.
     begun: u64,
-    /// A read that began without room for a whole piece, so that its first piece is one packet.
+    /// A request that began without room for a whole piece, so that its first piece is one packet.
     short_start: Option<u64>,
     /// For each read or atomic on the wire, the PSN after its last response.
     awaited: VecDeque<Psn>,
@@ -59,6 +68,14 @@ pub struct Requester {
     /// RNR NAKs since the last progress. After one, a single packet is out until it is acknowledged.
     rnr_naks: u8,
     rnr_until: Option<Time>,
+    /// The best that the peer took in the last turn. What is sent again always goes as packets.
+    form: Form,
+    /// The requests from this one on that have begun are short.
+    short_from: u64,
+    /// [`Self::has_only_short`] is known to hold.
+    is_short: bool,
+    /// The latest awaited read may be answered with a loan, which later requests must not change.
+    awaits_loan: bool,
 }
 
 /// Names a packet: its request's number and first PSN, and its own PSN.
@@ -67,13 +84,6 @@ struct Position {
     request: u64,
     first: Psn,
     psn: Psn,
-}
-
-/// What `count` PSNs of a request cost the window, from its `index`th on.
-#[inline]
-fn cost(wqe: &SendWqe, mtu: u32, index: u32, count: u32) -> u32 {
-    let last = wqe.len.saturating_sub((index + count - 1) * mtu).min(mtu);
-    (count - 1) * packet_cost(mtu) + packet_cost(last)
 }
 
 /// Whether the request needs a response of its own, for which no later ACK can stand in.
@@ -107,9 +117,16 @@ impl Requester {
         self.rnr_until.unwrap_or(self.timer.deadline()).min(lease)
     }
 
-    /// The QP's peer has changed, in SQD.
-    pub fn leave_window(&mut self) {
-        self.window = None;
+    /// The QP's attributes have changed, and in SQD perhaps its peer.
+    pub fn on_modify(&mut self, has_new_peer: bool) {
+        self.window.take_if(|_| has_new_peer);
+        self.timer.forget_limit();
+        self.is_short = false;
+    }
+
+    #[inline(always)]
+    fn is_idle(&self, sq: &SendQueue) -> bool {
+        sq.head() == sq.tail() && self.window.as_ref().is_none_or(WindowShare::is_idle)
     }
 
     pub fn is_drained(&self, sq: &SendQueue) -> bool {
@@ -125,9 +142,10 @@ impl Requester {
         now: Time,
         cx: &mut impl Context,
     ) -> Transmit {
-        if sq.head() == sq.tail() && self.window.as_ref().is_none_or(WindowShare::is_idle) {
+        if self.is_idle(sq) {
             return Transmit::Done;
         }
+        self.form = cx.best_form(&to.path);
         let size = self.window.get_or_insert_with(|| WindowShare::new(&to.path, cx)).size();
         let next_cost = self.next_cost(qp, sq, size);
         let allow = |window: &mut WindowShare| {
@@ -167,7 +185,7 @@ impl Requester {
                 }
             }
         }
-        if self.in_flight == 0 && (refused.is_some() || outcome == Transmit::Blocked) {
+        if self.next == self.unacked && (refused.is_some() || outcome == Transmit::Blocked) {
             // It has gone back, and waits for the window or the link rather than for the peer.
             self.timer.pause();
         } else if self.unacked != self.next_new && self.rnr_until.is_none() {
@@ -176,7 +194,44 @@ impl Requester {
         if let Some(window) = &mut self.window {
             window.update(self.in_flight, refused, &self.timer, now);
         }
+        self.is_short = self.has_only_short(qp, sq);
         outcome
+    }
+
+    #[inline]
+    fn is_lent(&self, wqe: &SendWqe) -> bool {
+        self.form == Form::Loan && wqe.len >= LEAST_LOAN
+    }
+
+    /// What `count` PSNs of a request cost the window, from its `index`th on.
+    #[inline]
+    fn cost(&self, wqe: &SendWqe, mtu: u32, index: u32, count: u32) -> u32 {
+        if self.is_lent(wqe) {
+            return count * (packet_cost(mtu) / LOAN_DISCOUNT);
+        }
+        if self.form != Form::Packet && short::is_short(wqe) {
+            return 0;
+        }
+        let last = wqe.len.saturating_sub((index + count - 1) * mtu).min(mtu);
+        (count - 1) * packet_cost(mtu) + packet_cost(last)
+    }
+
+    /// How the next PSNs, which are of `wqe`, leave at best.
+    #[inline]
+    fn form_of(&self, wqe: &SendWqe) -> Form {
+        use Operation::*;
+        match wqe.wr.operation {
+            _ if self.next != self.next_new => Form::Packet,
+            Send { .. } | SendInvalidate { .. } | Write { .. } | Read { .. }
+                if self.is_lent(wqe) =>
+            {
+                Form::Loan
+            }
+            Send { .. } | SendInvalidate { .. } | Write { .. } | Read { .. } => {
+                self.form.min(Form::Descriptor)
+            }
+            _ => Form::Packet,
+        }
     }
 
     /// The least allowance for the next packet, or for the responses to it.
@@ -187,11 +242,11 @@ impl Requester {
         }
         let (wqe, mtu, index) =
             (sq.wqe(self.cursor), qp.attr.mtu(), self.next.since(self.cursor_psn));
-        match self.span(self.cursor, wqe, mtu, index) {
+        match self.span(self.cursor, wqe, self.form_of(wqe), mtu, index) {
             count @ 2.. if !self.may_start_short() => {
-                cost(wqe, mtu, index, count).min(longest_turn(window_size))
+                self.cost(wqe, mtu, index, count).min(longest_turn(window_size))
             }
-            _ => cost(wqe, mtu, index, 1),
+            _ => self.cost(wqe, mtu, index, 1),
         }
     }
 
@@ -201,15 +256,20 @@ impl Requester {
         self.cursor == self.begun && self.in_flight == 0
     }
 
-    /// How many PSNs the packet at `index` of a request takes.
+    /// How many PSNs the packet or descriptor at `index` of a request takes.
     #[inline]
-    fn span(&self, request: u64, wqe: &SendWqe, mtu: u32, index: u32) -> u32 {
-        if !matches!(wqe.wr.operation, Operation::Read { .. })
-            || index == 0 && self.short_start == Some(request)
-        {
+    fn span(&self, request: u64, wqe: &SendWqe, form: Form, mtu: u32, index: u32) -> u32 {
+        let piece = match (form, wqe.wr.operation) {
+            (Form::Loan, _) => packet_count(Loan::MAX_LEN, mtu),
+            (_, Operation::Read { .. }) => {
+                packet_count(READ_PIECE_BYTES, mtu).min(READ_PIECE_PACKETS)
+            }
+            (Form::Descriptor, _) => packet_count(MAX_DATA, mtu),
+            (Form::Packet, _) => return 1,
+        };
+        if index == 0 && self.short_start == Some(request) {
             return 1;
         }
-        let piece = packet_count(READ_PIECE_BYTES, mtu).min(READ_PIECE_PACKETS);
         (piece - index % piece).min(psn_count(wqe, mtu) - index)
     }
 
@@ -227,6 +287,12 @@ impl Requester {
             return false;
         }
         let wqe = sq.wqe(self.cursor);
+        let takes_loan = wqe.wr.operation.fetches() && self.form_of(wqe) == Form::Loan;
+        if self.awaits_loan && !self.awaited.is_empty() && !takes_loan
+            || self.form != Form::Packet && self.cursor - sq.head() >= short::MAX_OUTSTANDING.into()
+        {
+            return false;
+        }
         if is_new && wqe.wr.flags.contains(SendFlags::FENCE) {
             // An invalidation is fenced from everything before it (IBTA 10.8.3.3).
             let is_invalidation = matches!(wqe.wr.operation, Operation::LocalInvalidate { .. });
@@ -248,15 +314,20 @@ impl Requester {
         cx: &mut impl Context,
     ) -> Result<(), NotSent<WrError>> {
         let (wqe, payload, mtu) = (sq.wqe(self.cursor), sq.payload(self.cursor), qp.attr.mtu());
+        let form = self.form_of(wqe);
         if self.cursor == self.begun {
             exec::begin_request(qp, wqe, payload, mtu).map_err(NotSent::Failed)?;
-            if let count @ 2.. = self.span(self.cursor, wqe, mtu, 0)
+            if psn_count(wqe, mtu) > 1
+                && let count @ 2.. = self.span(self.cursor, wqe, form, mtu, 0)
                 && self.may_start_short()
-                && cost(wqe, mtu, 0, count) > *allowance
+                && self.cost(wqe, mtu, 0, count) > *allowance
             {
                 self.short_start = Some(self.cursor);
             }
             self.begun += 1;
+            if !short::is_short(wqe) {
+                self.short_from = self.begun;
+            }
         }
         let (index, total) = (self.next.since(self.cursor_psn), psn_count(wqe, mtu));
         if total == 0 {
@@ -264,32 +335,43 @@ impl Requester {
             self.acknowledge(qp, sq, self.unacked, now);
             return Ok(());
         }
-        let count = self.span(self.cursor, wqe, mtu, index);
-        let (is_last, is_awaited, cost) =
-            (index + count == total, awaits_response(wqe), cost(wqe, mtu, index, count));
+        let (mut count, is_awaited) =
+            (self.span(self.cursor, wqe, form, mtu, index), awaits_response(wqe));
+        let mut loan = None;
+        if form == Form::Loan && !is_awaited {
+            (count, loan) = lend(qp, wqe, payload, index, count);
+        }
+        let (is_last, cost) = (index + count == total, self.cost(wqe, mtu, index, count));
         let asks = is_last
             || is_awaited
+            || form != Form::Packet
             || self.rnr_naks > 0
             || *allowance < cost + packet_cost(mtu)
             || self.since_ack_request + cost >= ack_every;
-        let mut segment = Segment::new(Service::Rc, to, wqe, self.next, index * mtu, count * mtu);
+        let mut segment =
+            Segment::new(Service::Rc, to, wqe, self.next, index * mtu, count * mtu).in_form(form);
         segment.headers.ack_request = asks;
-        segment.send(qp, &to.path, payload, cx)?;
+        match loan {
+            Some(loan) => segment.lend(qp, &to.path, loan, cx)?,
+            None => segment.send(qp, &to.path, payload, cx)?,
+        }
 
         self.since_ack_request = if asks { 0 } else { self.since_ack_request + cost };
         (*allowance, self.in_flight) = (allowance.saturating_sub(cost), self.in_flight + cost);
-        self.newest = Position { request: self.cursor, first: self.cursor_psn, psn: self.next };
+        let psn = if form == Form::Packet { self.next } else { self.next + (count - 1) };
+        self.newest = Position { request: self.cursor, first: self.cursor_psn, psn };
         if self.next != self.next_new {
             qp.count(Counter::Retransmits);
         } else {
             self.next_new = self.next + count;
-            if asks && self.timed.is_none() {
+            if asks && cost > 0 && self.timed.is_none() {
                 (self.timed, self.is_ambiguous) = (Some((self.next, now)), false);
             }
         }
         self.next = self.next + count;
         if is_awaited {
             self.awaited.push_back(self.next);
+            self.awaits_loan = form == Form::Loan;
         }
         if is_last {
             (self.cursor, self.cursor_psn) = (self.cursor + 1, self.next);
@@ -307,7 +389,7 @@ impl Requester {
         cx: &mut impl Context,
     ) -> Result<(), NotSent<WrError>> {
         let (wqe, mtu, index) = (sq.wqe(request), qp.attr.mtu(), psn.since(first));
-        let len = self.span(request, wqe, mtu, index) * mtu;
+        let len = self.span(request, wqe, Form::Packet, mtu, index) * mtu;
         let mut segment = Segment::new(Service::Rc, to, wqe, psn, index * mtu, len);
         segment.headers.ack_request = true;
         segment.send(qp, &to.path, sq.payload(request), cx)?;
@@ -316,7 +398,6 @@ impl Requester {
         Ok(())
     }
 
-    #[inline]
     pub fn receive(
         &mut self,
         qp: &mut Qp,
@@ -326,9 +407,10 @@ impl Requester {
         now: Time,
     ) {
         let (psn, syndrome) = (arrival.headers.psn, arrival.headers.syndrome);
-        if psn.since(self.unacked) >= self.next_new.since(self.unacked) {
+        if psn.since(self.unacked) + arrival.packets() > self.next_new.since(self.unacked) {
             return; // a duplicate, or for a packet never sent
         }
+        self.is_short = false;
         let is_ack = arrival.headers.opcode.operation == roce::Operation::Ack;
         let through = if is_ack && syndrome == Syndrome::Ack { psn + 1 } else { psn };
         if !self.acknowledge(qp, sq, through, now) {
@@ -382,10 +464,10 @@ impl Requester {
     ) -> Result<(), WrError> {
         let (wqe, mtu) = (sq.wqe(sq.head()), qp.attr.mtu());
         let offset = self.unacked.since(self.head_psn) * mtu;
-        let original = arrival.headers.operand.to_ne_bytes();
+        let (original, count) = (arrival.headers.operand.to_ne_bytes(), arrival.packets());
         let (data, expected) = match (wqe.wr.operation, arrival.headers.opcode.operation) {
             (Operation::Read { .. }, roce::Operation::ReadResponse) => {
-                (arrival.payload, mtu.min(wqe.len - offset))
+                (arrival.payload, (count * mtu).min(wqe.len - offset))
             }
             (
                 Operation::AtomicWrite { .. } | Operation::Flush { .. },
@@ -394,7 +476,7 @@ impl Requester {
             (
                 Operation::CompareSwap { .. } | Operation::FetchAdd { .. },
                 roce::Operation::AtomicAck,
-            ) => (original[..].into(), 8),
+            ) => (Source::from(&original[..]).into(), 8),
             (_, other) => {
                 return Err(WrError::new(
                     Status::BadResponse,
@@ -402,15 +484,22 @@ impl Requester {
                 ));
             }
         };
-        if data.len() != expected as usize {
+        if data.len() != expected as usize || count != packet_count(expected, mtu) {
             let len = data.len();
             let reason = format_args!(
                 "a response has {len} bytes instead of {expected}; our path MTU is {mtu}, is the peer's?"
             );
             return Err(WrError::new(Status::BadResponse, reason));
         }
-        sq.payload(sq.head()).write(&qp.pd, offset, data)?;
-        self.advance(wqe, mtu, 1, now);
+        match sq.payload(sq.head()).write(&qp.pd, offset, data) {
+            Err(AccessError::Recalled) => {
+                self.gap_handled = true;
+                self.go_back(sq);
+                return Ok(());
+            }
+            stored => stored?,
+        }
+        self.advance(wqe, mtu, count, now);
         self.acknowledge(qp, sq, self.unacked, now);
         Ok(())
     }
@@ -448,9 +537,11 @@ impl Requester {
     /// The next `count` PSNs, which are of `wqe`, have been answered.
     #[inline]
     fn advance(&mut self, wqe: &SendWqe, mtu: u32, count: u32, now: Time) {
-        let cost = cost(wqe, mtu, self.unacked.since(self.head_psn), count);
-        (self.unacked, self.in_flight) =
-            (self.unacked + count, self.in_flight.saturating_sub(cost));
+        let cost = self.cost(wqe, mtu, self.unacked.since(self.head_psn), count);
+        self.unacked = self.unacked + count;
+        // The cost has changed since they left if the peer's best form has.
+        self.in_flight =
+            if self.unacked == self.next { 0 } else { self.in_flight.saturating_sub(cost) };
         if self.awaited.front().is_some_and(|&end| !self.unacked.precedes(end)) {
             self.awaited.pop_front();
         }
@@ -463,7 +554,8 @@ impl Requester {
         }
         (self.gap_handled, self.rnr_naks, self.rnr_until) = (false, 0, None);
         self.probes.clear();
-        self.timer.progress();
+        // The window would hear of this only with the next long request, when it is no longer news.
+        if cost == 0 { self.timer.stop() } else { self.timer.progress() }
     }
 
     fn go_back(&mut self, sq: &SendQueue) {
@@ -474,8 +566,11 @@ impl Requester {
     }
 
     fn go_back_for_gap(&mut self, sq: &SendQueue, now: Time) {
-        self.timer.on_loss();
-        self.window.as_ref().inspect(|window| window.on_loss(&self.timer, now));
+        // A ring is never congested. Most likely a descriptor was declined.
+        if self.form == Form::Packet {
+            self.timer.on_loss();
+            self.window.as_ref().inspect(|window| window.on_loss(&self.timer, now));
+        }
         self.go_back(sq);
     }
 
@@ -515,6 +610,7 @@ impl Requester {
         cx: &impl Context,
     ) {
         self.rnr_until.take_if(|until| *until <= now);
+        self.is_short &= now < self.timer.deadline();
         let process = (to.path.envelope.dst, to.path.slot.map(Process::InSlot));
         match self.timer.expire(now, timeouts::limit(&qp.attr), process, cx) {
             None => {}
@@ -538,6 +634,23 @@ impl Requester {
                 fail(qp, sq, &WrError::new(Status::RetryExceeded, reason));
             }
         }
+    }
+}
+
+/// Lends up to `count` PSNs' worth of a request, and says how many. If it cannot, it says how many to
+/// copy.
+fn lend(
+    qp: &Qp,
+    wqe: &SendWqe,
+    payload: Payload<'_>,
+    index: u32,
+    count: u32,
+) -> (u32, Option<Loan>) {
+    let mtu = qp.attr.mtu();
+    let len = (count * mtu).min(wqe.len - index * mtu);
+    match payload.lend(qp, index * mtu, len).filter(|loan| loan.len() > MAX_DATA) {
+        Some(loan) => (if loan.len() == len { count } else { loan.len() / mtu }, Some(loan)),
+        None => (count.min(MAX_DATA / mtu), None),
     }
 }
 

@@ -1,0 +1,83 @@
+//! The local transport: that programs cannot tell it from the wire, and when it is chosen.
+
+use crate::c_tests::verbs_tests;
+use crate::harness::{Finished, Host, Link, Network, Run, both_cores, scratch_dir};
+
+/// The topics that are run here.
+pub const TOPICS: &[&str] = &["differential", "lending"];
+
+#[track_caller]
+fn run_in_turn(command: Run) -> Finished {
+    let _cores = both_cores();
+    command.run()
+}
+
+#[test]
+fn random_programs_see_the_same_on_every_path() {
+    let run = |link, options| {
+        let command = verbs_tests(&Host::new(link), "differential").options(options);
+        let finished = run_in_turn(command.env("FERRULE_LOG", "off"));
+        finished.counters.assert_only(link);
+        finished
+    };
+    let wire = run(Link::Udp, "");
+    for outcome in ["RNR retry", "transport retry", "bad response", "local length", "event: "] {
+        assert!(wire.stdout.contains(outcome), "no program ends with {outcome}");
+    }
+    for (options, pulls) in [("", true), ("--single-copy off", false)] {
+        let local = run(Link::Auto, options);
+        assert!(local.counters["shm_rx_descriptors"] > 5000, "{:?}", local.counters);
+        assert_eq!(local.counters["pulled_bytes"] > 0, pulls, "{:?}", local.counters);
+        let [expected, found] = [&wire, &local].map(|it| it.stdout.split("seed ").skip(1));
+        for (expected, found) in expected.zip(found) {
+            // The last line says how long it took.
+            let [expected, found] = [expected, found].map(|it| it.split("\nok ").next().unwrap());
+            assert!(expected == found, "with packets, {expected}\nwith `{options}`, {found}");
+        }
+    }
+}
+
+#[test]
+fn loans_can_be_taken_back() {
+    let finished = run_in_turn(verbs_tests(&Host::new(Link::Auto), "lending"));
+    finished.counters.assert_only(Link::Auto);
+    assert!(finished.counters["pulled_bytes"] > 50 << 20, "{finished}");
+}
+
+const WRITES: &str = "ib_write_bw -F -s 1048576 -n 20";
+
+/// Returns the counters of the server, and of the client.
+fn write_with(options: [&str; 2]) -> [Finished; 2] {
+    let network = Network::loopback(Link::Auto);
+    let command = |host: &Host| {
+        host.ferrule(WRITES).options(options[usize::from(std::ptr::eq(host, &network.client))])
+    };
+    network.run_pair_with(crate::harness::TCP_PORT, command)
+}
+
+#[test]
+fn descriptors_count_as_the_packets_that_they_stand_for() {
+    for (options, pulls) in
+        [(["", ""], true), (["--single-copy off", ""], false), (["", "--single-copy off"], false)]
+    {
+        let [server, client] = write_with(options);
+        let (packets, descriptors) = (20 << 8, server.counters["shm_rx_descriptors"]);
+        assert!((1..packets / 2).contains(&descriptors), "{server}");
+        assert!(client.counters["shm_tx_packets"] >= packets, "{client}");
+        assert_eq!(server.counters["shm_rx_packets"], client.counters["shm_tx_packets"]);
+        assert_eq!(server.counters["pulled_bytes"] > 15 << 20, pulls, "{server}");
+        assert_eq!(server.counters["pulled_bytes"] > 0, pulls, "{server}");
+    }
+}
+
+#[test]
+fn a_capture_or_a_fault_at_either_end_means_packets() {
+    let dir = scratch_dir();
+    for option in [&format!("--pcap {}/side.pcap", dir.path().display()), "--duplicate 1%"] {
+        for options in [[option, ""], ["", option]] {
+            for end in write_with(options) {
+                assert_eq!(end.counters["shm_rx_descriptors"], 0, "{options:?}: {end}");
+            }
+        }
+    }
+}
