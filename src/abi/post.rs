@@ -170,6 +170,8 @@ unsafe fn post_one(wr: &ibv_send_wr, kind: QpType, batch: &mut SendBatch<'_>) ->
             let is_posted = match (kind, wr.opcode) {
                 (QpType::Rc, IBV_WR_SEND) => try_post!(Rc),
                 (QpType::Rc, IBV_WR_RDMA_WRITE) => try_post!(Rc),
+                (QpType::Ru, IBV_WR_SEND) if wr.wr.ru.ah.is_null() => try_post!(Ru),
+                (QpType::Ru, IBV_WR_RDMA_WRITE) if wr.wr.ru.ah.is_null() => try_post!(Ru),
                 (QpType::Ru, IBV_WR_SEND | IBV_WR_RDMA_WRITE) => try_post!(Ru),
                 _ => false,
             };

@@ -4,7 +4,7 @@
 //! polls, the batch is full, or the progress thread comes by. That can take a nap's time if the
 //! program stops polling, so a short burst never waits unless a stream came before it.
 
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::host::tuning::{OVERDUE, QUICK_POST};
 
 /// So many quick posts in a row make a stream.
@@ -16,12 +16,17 @@ const BATCH: u32 = 62;
 
 pub enum Verdict {
     /// Transmit, and then pass this to [`TxCoalescer::sent`].
-    Send {
-        quick_posts: u32,
-    },
+    Send(Streak),
     /// The first of a batch to wait. The caller must see to it that the batch leaves.
     StartWaiting,
     Wait,
+}
+
+/// The quick posts so far, and the time before which the next is one too.
+#[derive(Clone, Copy)]
+pub struct Streak {
+    posts: u32,
+    until: Time,
 }
 
 #[derive(Default)]
@@ -40,29 +45,30 @@ impl TxCoalescer {
         (self.waiting > 0).then_some(self.last_post)
     }
 
-    #[inline]
-    pub fn posted(&mut self, count: u32, now: Time) -> Verdict {
+    #[inline(always)]
+    pub fn posted(&mut self, count: u32, now: impl Clock) -> Verdict {
         if self.waiting > 0 {
             self.waiting += count;
             return if self.waiting < BATCH {
                 Verdict::Wait
             } else {
-                Verdict::Send { quick_posts: SINGLE_POSTS }
+                Verdict::Send(Streak { posts: SINGLE_POSTS - 1, until: Time::NEVER })
             };
         }
-        let before = if now - self.last_post < QUICK_POST { self.quick_posts } else { 0 };
-        self.is_stream |= before == STREAM;
+        let streak = Streak { posts: self.quick_posts, until: self.last_post + QUICK_POST };
+        let enough = if self.is_stream { SINGLE_POSTS } else { STREAM };
         // A program that posts lists makes its own batches.
-        if self.is_stream && before >= SINGLE_POSTS && count == 1 {
-            (self.waiting, self.last_post) = (1, now);
+        if streak.posts >= enough && count == 1 && now() < streak.until {
+            (self.is_stream, self.waiting, self.last_post) = (true, 1, now());
             return Verdict::StartWaiting;
         }
-        Verdict::Send { quick_posts: STREAM.min(before + 1) }
+        Verdict::Send(streak)
     }
 
     #[inline]
-    pub fn sent(&mut self, quick_posts: u32, now: Time) {
-        (self.quick_posts, self.last_post) = (quick_posts, now);
+    pub fn sent(&mut self, streak: Streak, began: Time, ended: Time) {
+        let before = if began < streak.until { streak.posts } else { 0 };
+        (self.quick_posts, self.last_post) = (STREAM.min(before + 1), ended);
     }
 
     /// Whatever was waiting is about to leave.

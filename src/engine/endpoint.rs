@@ -2,7 +2,7 @@
 
 use super::coalesce::{TxCoalescer, Verdict};
 use super::{Engine, Platform};
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::host::sync::Mutex;
 use crate::host::sync::atomic::Ordering::Relaxed;
@@ -18,6 +18,7 @@ use crate::wire::Slot;
 use crate::wire::local;
 use crate::wire::roce::Qpn;
 use std::any::Any;
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
@@ -138,25 +139,39 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
         outcome
     }
 
+    /// See [`TxCoalescer::batch_time`].
+    #[inline]
+    pub fn batch_time(&self) -> Option<Time> {
+        self.coalescer.batch_time()
+    }
+
     /// Lets `post` add requests and count them. They leave now, or wait a moment for more.
     #[inline(always)]
-    pub fn post(&mut self, engine: &Engine<P>, post: impl FnOnce(&mut T, Time) -> u32) {
-        let now = self.coalescer.batch_time().unwrap_or_else(|| engine.platform.now());
-        match self.coalescer.posted(post(&mut self.transport, now), now) {
+    pub fn post(&mut self, engine: &Engine<P>, post: impl FnOnce(&mut T) -> u32) {
+        // Reading the clock takes a tenth of a short message's latency, so that leaves first.
+        let reading = Cell::new(Time::NEVER);
+        let began = || {
+            if reading.get() == Time::NEVER {
+                reading.set(engine.platform.now());
+            }
+            reading.get()
+        };
+        let count = post(&mut self.transport);
+        match self.coalescer.posted(count, began) {
             Verdict::Wait => {}
-            Verdict::StartWaiting => engine.schedule(self.id, now + COALESCE),
-            Verdict::Send { quick_posts } => {
-                let mut now =
-                    if self.coalescer.batch_time().is_some() { engine.platform.now() } else { now };
-                if !(engine.links.allows_short() && self.transmit_short(engine, now)) {
-                    self.transmit(engine, now);
-                    now = engine.platform.now();
-                }
+            Verdict::StartWaiting => engine.schedule(self.id, began() + COALESCE),
+            Verdict::Send(streak) => {
+                let ended = if engine.links.allows_short() && self.transmit_short(engine, began) {
+                    began()
+                } else {
+                    self.transmit(engine, began());
+                    engine.platform.now()
+                };
                 if engine.wait.expects_event() {
                     // No poll will come to notice an unread packet.
                     engine.links.wake_napping_peers();
                 }
-                self.coalescer.sent(quick_posts, now);
+                self.coalescer.sent(streak, began(), ended);
             }
         }
     }
@@ -185,9 +200,9 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
 
     /// Returns whether that has done all that a turn would.
     #[inline(always)]
-    fn transmit_short(&mut self, engine: &Engine<P>, now: Time) -> bool {
+    fn transmit_short(&mut self, engine: &Engine<P>, now: impl Clock) -> bool {
         let Some(deadline) = self.transport.transmit_short(now) else { return false };
-        self.coalescer.clear(now);
+        self.coalescer.clear(now());
         self.blocked_since = None;
         if deadline < self.timer {
             self.timer = deadline;
@@ -254,7 +269,7 @@ impl<T: Transport, P: Platform> EndpointLock<P> for Mutex<Endpoint<T, P>> {
         if reader.has_next() {
             one_sided |= this.receive_more(now, reader);
         }
-        if !this.transmit_short(engine, now) && this.take_turn(engine, now, false) {
+        if !this.transmit_short(engine, || now) && this.take_turn(engine, now, false) {
             engine.schedule(this.id, this.timer);
         }
         Some(one_sided)
@@ -296,7 +311,7 @@ impl<T: Transport, P: Platform> AnyEndpoint<P> for Endpoint<T, P> {
     }
 
     fn respond(&mut self, engine: &Engine<P>, now: Time) -> bool {
-        !(engine.links.allows_short() && self.transmit_short(engine, now))
+        !(engine.links.allows_short() && self.transmit_short(engine, || now))
             && self.take_turn(engine, now, false)
     }
 

@@ -221,13 +221,15 @@ impl<P: Platform> QueuePair<P> {
                 let start = endpoint.transport.mark();
                 let outcome =
                     post(&mut SendBatch(Batch::Roce { roce: &mut endpoint.transport, start }));
-                endpoint.post(self.engine(), |roce, _| roce.posted(start));
+                endpoint.post(self.engine(), |roce| roce.posted(start));
                 outcome
             }
             Driver::Ru(ref endpoint, key) => {
                 let mut endpoint = endpoint.lock();
                 let outcome = post(&mut SendBatch(Batch::Ru(endpoint.transport.qp(key))));
-                endpoint.post(self.engine(), |ru, now| ru.posted(key, now));
+                let (engine, batch_time) = (self.engine(), endpoint.batch_time());
+                let now = || batch_time.unwrap_or_else(|| engine.platform.now());
+                endpoint.post(engine, |ru| ru.posted(key, now));
                 outcome
             }
         }

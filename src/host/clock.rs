@@ -12,6 +12,11 @@ impl Time {
     pub const NEVER: Self = Self(u64::MAX);
 }
 
+/// Gives the time, which it may have to read first.
+pub trait Clock: Fn() -> Time + Copy {}
+
+impl<F: Fn() -> Time + Copy> Clock for F {}
+
 impl Add<Duration> for Time {
     type Output = Self;
 

@@ -123,8 +123,9 @@ impl SharedJob {
 
     /// Remembers what an entry holds now. `None` beyond the table.
     pub fn watch(&self, index: u32) -> Option<Watch> {
-        let (record, start) = (self.read(index)?, HEADER_WORDS + index as usize * ENTRY_WORDS);
-        Some(Watch { table: self.table.clone(), start, record })
+        let record = self.read(index)?;
+        let checksum_at = HEADER_WORDS + index as usize * ENTRY_WORDS + RECORD_WORDS;
+        Some(Watch { table: self.table.clone(), checksum_at, checksum: checksum(&record), record })
     }
 
     /// Returns `None` beyond the table.
@@ -152,22 +153,16 @@ impl SharedJob {
 #[derive(Debug)]
 pub struct Watch {
     table: Arc<Mapping>,
-    start: usize,
+    checksum_at: usize,
+    checksum: u64,
     pub record: Record,
 }
 
 impl Watch {
-    /// A writer starts with the first copy.
+    /// A writer starts with the first copy, which counts once it has its checksum.
     #[inline(always)]
     pub fn is_unchanged(&self) -> bool {
-        let words = self
-            .table
-            .words()
-            .get(self.start..)
-            .and_then(|words| words.first_chunk::<RECORD_WORDS>());
-        words.is_some_and(|words| {
-            words.iter().zip(&self.record).all(|(word, &was)| word.load(SeqCst) == was)
-        })
+        self.table.words().get(self.checksum_at).is_some_and(|it| it.load(SeqCst) == self.checksum)
     }
 }
 

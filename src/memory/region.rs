@@ -60,6 +60,12 @@ impl Region {
         Ok(Self { start, len, writable, backing })
     }
 
+    /// Memory of the application's that it never gives up.
+    pub fn of_static(words: &'static [AtomicU64]) -> Result<Self> {
+        // SAFETY: it stays mapped, and atomics may be written.
+        unsafe { Self::of_application(words.as_ptr() as usize, size_of_val(words), true) }
+    }
+
     /// Zeroed memory of our own.
     pub fn allocate(len: usize) -> Self {
         let _words: Arc<[AtomicU64]> = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();

@@ -23,7 +23,7 @@ pub use peer::{Peer, Peers};
 pub use timers::TimerQueue;
 pub use window::packet_cost;
 
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::memory::{Dest, Lender, Source};
 use crate::wire::Slot;
@@ -57,8 +57,8 @@ pub trait Transport: Send + 'static {
     }
 
     /// Does the work of `poll_transmit` and `poll_timeout`, as far as that is to send short
-    /// descriptors. After `None` those have to follow.
-    fn transmit_short(&mut self, _now: Time) -> Option<Time> {
+    /// descriptors. After `None` those have to follow. It asks for the time once they have left.
+    fn transmit_short(&mut self, _now: impl Clock) -> Option<Time> {
         None
     }
 

@@ -140,7 +140,7 @@ impl Network {
             transport.handle_timeout(now, self);
         }
         if self.best_form != Form::Packet && !self.woken.0.load(Relaxed) {
-            let deadline = transport.transmit_short(now);
+            let deadline = transport.transmit_short(|| now);
             let pushed = std::mem::take(&mut *self.pushed.lock());
             pushed.into_iter().for_each(|datagram| self.put(datagram));
             if let Some(deadline) = deadline {

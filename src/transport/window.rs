@@ -243,13 +243,14 @@ impl WindowShare {
         window.serve_waiters();
     }
 
-    /// Halves the window. One overflow hits many senders, so once in a round trip is enough.
+    /// Halves the window, down to one burst: shorter ones would only cost the peer more system calls.
+    /// One overflow hits many senders, so once in a round trip is enough.
     pub fn on_loss(&self, timer: &RetryTimer, now: Time) {
         let window = &self.peer.window;
         let halved_at = &mut window.queue.lock().halved_at;
         if now - *halved_at > timer.round_trip() {
             *halved_at = now;
-            window.size.store((self.size() / 2).max(SMALLEST_WINDOW), Relaxed);
+            window.size.store((self.size() / 2).max(BURST.min(window.capacity)), Relaxed);
         }
     }
 }

@@ -29,6 +29,7 @@ pub use adapter::{Adapter, PORT, Pd};
 pub use address::{AddressVector, Ah, AhAttr};
 pub use cq::{Completion, CompletionFlags, CompletionOpcode, Cq, CqOptions, Status};
 pub use dm::DeviceMemory;
+pub use fifo::Fifo;
 pub use job::{Job, JobAttr, JobKey, PeerAttr, RuPeer};
 pub use keys::Keys;
 pub use mr::{Mr, MrChange, MrOptions, MrSpec};

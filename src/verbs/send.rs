@@ -296,6 +296,9 @@ impl SendSlots {
         }
         match wr.target {
             Target::Connected => wqe.wr.target = Target::Connected,
+            Target::Job { address: RuAddress::Index(index), jkey } => {
+                wqe.wr.target = Target::Job { address: RuAddress::Index(index), jkey }
+            }
             other => wqe.wr.target = other,
         }
         true

@@ -76,7 +76,7 @@ pub struct RuDescriptor {
     pub job_id: u32,
     /// In a read, the sender's MTU.
     pub src_id: u32,
-    /// In a read, how many bytes it asks for.
+    /// In a read, how many bytes it asks for. In a [`RuPlainWrite`], the address.
     pub immediate: u64,
 }
 
@@ -104,13 +104,21 @@ impl RuDescriptor {
     pub const RELATIVE: u16 = 1 << 15;
 }
 
-/// A whole short write.
+/// A whole short write without an immediate. A word of data fits its cache line.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RuPlainWrite {
+    pub descriptor: RuDescriptor,
+    pub key: u64,
+}
+
+/// A whole short write with one.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RuWrite {
     pub descriptor: RuDescriptor,
-    pub address: u64,
     pub key: u64,
+    pub address: u64,
 }
 
 /// Any part of a message, or of a read's data.
@@ -119,8 +127,8 @@ pub struct RuWrite {
 pub struct RuPart {
     pub descriptor: RuDescriptor,
     /// These three are of the whole message.
-    pub address: u64,
     pub key: u64,
+    pub address: u64,
     pub length: u32,
     pub offset: u32,
 }

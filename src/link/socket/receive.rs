@@ -58,12 +58,14 @@ pub struct SocketReader {
     is_common: bool,
     buffers: Buffers,
     splitter: GroSplitter,
+    /// How many datagrams the next read asks for.
+    wanted: usize,
 }
 
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
         let (buffers, splitter) = (Buffers::new(), GroSplitter::default());
-        Self { port, is_common: false, buffers, splitter }
+        Self { port, is_common: false, buffers, splitter, wanted: 1 }
     }
 
     /// For the socket of the port's group that gets the packets which name no slot.
@@ -85,11 +87,12 @@ impl SocketReader {
         const OVERHEAD: usize = 256;
 
         let socket = socket_of(&self.port, self.is_common);
+        let messages = &mut self.buffers.messages[..self.wanted];
         // SAFETY: the messages point into `buffers`, of which nothing else is borrowed now.
-        let count = unsafe { sys::receive_messages(socket, &mut self.buffers.messages[..]) };
+        let count = unsafe { sys::receive_messages(socket, messages) }.unwrap_or(0);
 
         let (mut packets, mut taken) = (0, 0);
-        for index in 0..count.unwrap_or(0) {
+        for index in 0..count {
             match self.describe(index) {
                 Some((datagram, bytes)) => {
                     packets += self.splitter.split(datagram, &self.buffers.bytes[bytes], deliver)
@@ -99,6 +102,9 @@ impl SocketReader {
             taken += self.buffers.messages[index].msg_len as usize + OVERHEAD;
             self.buffers.messages[index] = self.buffers.details[index].message();
         }
+        // After a pause a datagram has most likely come alone, and should not wait while we look for
+        // more. Long ones are best handled while they are still in the cache.
+        self.wanted = if count == 0 { 1 } else { (DATAGRAM * count / taken).clamp(1, BATCH) };
         if packets > 0 {
             PROCESS.add(
                 if self.kind() == Kind::Raw {

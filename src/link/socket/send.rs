@@ -18,6 +18,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The kernel's limits for one segmented datagram.
 pub const MAX_PACKETS: usize = 64;
 const MAX_BYTES: usize = 65535 - 40 - UDP_HEADER;
+/// For the first datagram's framing, so that a lone one is a single piece and takes a cheaper call.
+const HEADROOM: usize = UDP_HEADER;
 
 pub struct SendBatch {
     envelope: Option<Envelope>,
@@ -29,7 +31,7 @@ pub struct SendBatch {
 
 impl Default for SendBatch {
     fn default() -> Self {
-        Self { envelope: None, bytes: vec![0; MAX_BYTES].into(), ends: ArrayVec::new() }
+        Self { envelope: None, bytes: vec![0; HEADROOM + MAX_BYTES].into(), ends: ArrayVec::new() }
     }
 }
 
@@ -78,7 +80,7 @@ struct Datagram {
 
 impl SendBatch {
     fn start(&self, packet: usize) -> usize {
-        packet.checked_sub(1).map_or(0, |previous| self.ends[previous])
+        packet.checked_sub(1).map_or(HEADROOM, |previous| self.ends[previous])
     }
 
     fn len(&self, packet: usize) -> usize {
@@ -89,7 +91,7 @@ impl SendBatch {
     pub fn has_room(&self, envelope: &Envelope, header: &[u8], len: usize) -> bool {
         let Some(&used) = self.ends.last() else { return true };
         !self.ends.is_full()
-            && used + len + TRAILER <= MAX_BYTES
+            && used + len + TRAILER <= HEADROOM + MAX_BYTES
             && self.envelope.as_ref() == Some(envelope)
             && checksum::flow(envelope.protocol, header)
                 == checksum::flow(envelope.protocol, &self.bytes[self.start(self.ends.len() - 1)..])
@@ -187,7 +189,12 @@ impl SendBatch {
         let mut address = Address::new(envelope.dst, number.unwrap_or(0), port.interface);
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_PACKETS>::new();
         for Datagram { packets, framing, data, control } in &mut datagrams {
-            let parts = [&framing[..], self.bytes_of(packets)].into_iter();
+            let mut start = self.start(packets.start);
+            if packets.start == 0 {
+                start -= framing.len();
+                self.bytes[start..HEADROOM].copy_from_slice(&std::mem::take(framing));
+            }
+            let parts = [&framing[..], &self.bytes[start..self.start(packets.end)]].into_iter();
             data.extend(parts.filter(|part| !part.is_empty()).map(sys::io_vector));
             messages.push(sys::message(&raw mut address, data, control));
         }

@@ -295,5 +295,13 @@ pub unsafe fn send_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::
 pub unsafe fn receive_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::Result<usize> {
     let (fd, flags) = (socket.raw(), libc::MSG_DONTWAIT);
     // SAFETY: the caller's promise.
-    unsafe { syscall!(SYS_recvmmsg, *fd, messages.as_mut_ptr(), messages.len(), flags, 0) }
+    unsafe {
+        match messages {
+            [lone] => {
+                lone.msg_len = syscall!(SYS_recvmsg, *fd, &raw mut lone.msg_hdr, flags)? as u32;
+                Ok(1)
+            }
+            _ => syscall!(SYS_recvmmsg, *fd, messages.as_mut_ptr(), messages.len(), flags, 0),
+        }
+    }
 }

@@ -17,7 +17,7 @@ use super::{
     Context, Form, Handled, Packet, Path, Peers, RingId, Short, ShortWriter, Transmit, Transport,
 };
 use crate::host::Result;
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::host::log::{debug, warning};
 use crate::host::tuning::DESCHEDULED;
@@ -403,7 +403,7 @@ impl Transport for RoceQp {
     }
 
     #[inline(always)]
-    fn transmit_short(&mut self, now: Time) -> Option<Time> {
+    fn transmit_short(&mut self, now: impl Clock) -> Option<Time> {
         let Self { qp, sq, inbound, writer: Some(writer), .. } = self else { return None };
         self.responder.transmit_short(qp, inbound, &**writer)?;
         is_working(qp).then(|| self.requester.transmit_short(qp, sq, &**writer, now))?

@@ -104,7 +104,8 @@ pub struct Channel {
     pub owes_ack: bool,
     /// What the next ACK names.
     owed: Option<(Cause, Ses)>,
-    /// ACKs that no later one can stand in for, and that the link had no room for. Others wait behind them.
+    /// ACKs that no later one can stand in for, until the packets at hand end and the link has room.
+    /// Others wait behind them.
     unsent: Vec<(Cause, Ses)>,
     /// The cumulative PSN of the last ACK.
     sent_cack: Psn,
@@ -283,7 +284,8 @@ impl Channel {
             }
             Reply::Guaranteed(response, data) => {
                 self.inbound.guarantee(Guaranteed { psn: cause.psn, response, data });
-                self.repeat_response(&cause, 0, io);
+                // Those of a run of short reads then share a system call.
+                self.queue_own_ack(cause, default_response(0));
             }
         }
     }
@@ -358,7 +360,7 @@ impl Channel {
         Ok(())
     }
 
-    #[cold]
+    #[inline(never)]
     fn send_unsent_acks(&mut self, io: &mut Io<impl Context>) -> Result<(), Blocked> {
         let mut unsent = std::mem::take(&mut self.unsent);
         let has_left =
@@ -382,8 +384,13 @@ impl Channel {
     }
 
     fn send_own_ack(&mut self, cause: Cause, response: Ses, io: &mut Io<impl Context>) {
-        let has_left = self.unsent.is_empty() && self.send_ack(&cause, &response, io).is_ok();
-        if !has_left && self.unsent.len() < WINDOW as usize {
+        if !self.unsent.is_empty() || self.send_ack(&cause, &response, io).is_err() {
+            self.queue_own_ack(cause, response);
+        }
+    }
+
+    fn queue_own_ack(&mut self, cause: Cause, response: Ses) {
+        if self.unsent.len() < WINDOW as usize {
             self.unsent.push((cause, response));
             self.owes_ack = true;
         }

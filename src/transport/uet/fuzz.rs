@@ -98,7 +98,7 @@ impl Peers for Pair {
                 let wr = SendWr { wr_id, flags: SendFlags::empty(), operation, target };
                 if endpoint.qp(qp).post_send(&wr, Data::Sges(&[sge])).is_ok() {
                     self.memory.note_posted();
-                    endpoint.posted(qp, now);
+                    endpoint.posted(qp, || now);
                 }
             }
             _ => {

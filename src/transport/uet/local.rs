@@ -8,7 +8,7 @@ use super::channel::{Channel, slot_of};
 use crate::transport::local::Body;
 use crate::transport::{Context, Form, Packet, Path, RingId, ShortWriter};
 use crate::wire::ip::{Envelope, Protocol};
-use crate::wire::local::{RU, RuDescriptor as Descriptor, RuPart, RuWrite};
+use crate::wire::local::{RU, RuDescriptor as Descriptor, RuPart, RuPlainWrite, RuWrite};
 use std::sync::Arc;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -27,6 +27,7 @@ pub fn parse<'a>(packet: &Packet<'a>) -> Option<(RuPart, Body<'a>)> {
     let mut part = RuPart::default();
     let len = match descriptor.kind {
         kind if kind & Descriptor::PART != 0 => size_of::<RuPart>(),
+        Descriptor::WRITE => size_of::<RuPlainWrite>(),
         kind if kind & Descriptor::KIND == Descriptor::WRITE => size_of::<RuWrite>(),
         _ => size_of::<Descriptor>(),
     };
@@ -34,6 +35,9 @@ pub fn parse<'a>(packet: &Packet<'a>) -> Option<(RuPart, Body<'a>)> {
     let body = Body::of(packet, len)?;
     if len < size_of::<RuPart>() {
         part.length = body.data().len() as u32;
+    }
+    if len == size_of::<RuPlainWrite>() {
+        part.address = descriptor.immediate;
     }
     Some((part, body))
 }

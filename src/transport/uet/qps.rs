@@ -1,12 +1,12 @@
 //! An endpoint's queue pairs, by key and by the number that requests give.
 
-use crate::verbs::{Origin, QpState, RuNumber, RuQp};
+use crate::verbs::{Origin, Qp, QpState, RuNumber, RuQp};
 use crate::wire::uet::ses::ReturnCode;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 /// Names a QP of an endpoint until it is removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpKey(u32);
 
 pub struct Qps {
@@ -81,11 +81,12 @@ impl Qps {
     }
 
     #[inline(always)]
-    pub fn hold_reports(&mut self, key: QpKey) {
-        let origin = self.origin;
-        if self[key].qp.hold_reports(origin) {
+    pub fn hold_reports(&mut self, key: QpKey) -> &mut Qp {
+        let qp = &mut self.all.get_mut(key.0 as usize).unwrap_or_else(|| no_such_qp()).qp;
+        if qp.hold_reports(self.origin) {
             self.holding.push(key);
         }
+        qp
     }
 
     #[inline]
@@ -96,8 +97,11 @@ impl Qps {
     #[inline(always)]
     pub fn release_reports(&mut self) {
         while let Some(key) = self.holding.pop() {
-            self[key].qp.release_reports();
-            self.completed(key);
+            let qp = &mut self[key].qp;
+            qp.release_reports();
+            if qp.has_failed() {
+                self.completed(key);
+            }
         }
     }
 
@@ -123,18 +127,25 @@ fn takes_job(ru: &RuQp, job_id: u32) -> bool {
     !ru.number().is_relative() || ru.job_id == Some(job_id)
 }
 
+/// The slab's own panic has arguments, which its callers prepare even when they need none.
+#[cold]
+#[inline(never)]
+fn no_such_qp() -> ! {
+    panic!("a QP's key has outlived it")
+}
+
 impl std::ops::Index<QpKey> for Qps {
     type Output = RuQp;
 
     #[inline]
     fn index(&self, key: QpKey) -> &RuQp {
-        &self.all[key.0 as usize]
+        self.all.get(key.0 as usize).unwrap_or_else(|| no_such_qp())
     }
 }
 
 impl std::ops::IndexMut<QpKey> for Qps {
     #[inline]
     fn index_mut(&mut self, key: QpKey) -> &mut RuQp {
-        &mut self.all[key.0 as usize]
+        self.all.get_mut(key.0 as usize).unwrap_or_else(|| no_such_qp())
     }
 }

@@ -8,7 +8,7 @@ use crate::host::counters::Counter;
 use crate::memory::{Dest, Incoming, Loan, Source};
 use crate::transport::{Context, Form, local};
 use crate::verbs::exec::{self, Range, Receive};
-use crate::verbs::{Origin, RuNumber};
+use crate::verbs::{Origin, Qp, Remote, RuNumber};
 use crate::wire::local::{MAX_DATA, RuDescriptor as Descriptor, RuPart};
 use zerocopy::IntoBytes;
 
@@ -45,13 +45,13 @@ fn immediate_of(descriptor: &Descriptor) -> Option<u64> {
 }
 
 impl Receiver {
-    /// Executes a whole short send or, given its address and key, write. After `None`, `on_request` has
+    /// Executes a whole short send or, given its `remote`, write. After `None`, `on_request` has
     /// to take it.
     #[inline(always)]
     pub fn execute_short(
         &mut self,
         (pdc, descriptor): (usize, &Descriptor),
-        remote: Option<[u64; 2]>,
+        remote: Option<Remote>,
         data: Source<'_>,
         qps: &mut Qps,
     ) -> Option<()> {
@@ -63,7 +63,7 @@ impl Receiver {
             (qp_of(descriptor, qps)?, immediate_of(descriptor), data.len() as u32);
         let stored = match remote {
             None => self.receive.store_short(&mut qps[key].qp, data),
-            Some([address, rkey]) => {
+            Some(Remote { address, key: rkey }) => {
                 let (job, range) = (Some(descriptor.job_id), Range { key: rkey, address, len });
                 let has_room = immediate.is_none()
                     || placement::make_room(&mut self.receive, key, job, range, qps).is_ok();
@@ -77,10 +77,9 @@ impl Receiver {
             return None;
         };
         if remote.is_none() || immediate.is_some() {
-            self.hold_reports(pdc, key, qps);
             let delivery =
                 delivery(remote.is_some(), len, immediate, (descriptor.src_id, descriptor.job_id));
-            exec::complete(&mut qps[key].qp, wr_id, delivery);
+            exec::complete(self.hold_reports(pdc, key, qps), wr_id, delivery);
         }
         (self.next, self.owed, self.peer) =
             (self.next.wrapping_add(1), Some(Descriptor::ACK), descriptor.from);
@@ -88,9 +87,9 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn hold_reports(&self, pdc: usize, key: QpKey, qps: &mut Qps) {
+    fn hold_reports<'a>(&self, pdc: usize, key: QpKey, qps: &'a mut Qps) -> &'a mut Qp {
         qps.origin = Origin { sender: LOCAL | pdc as u32, psn: self.next.into() };
-        qps.hold_reports(key);
+        qps.hold_reports(key)
     }
 
     pub fn on_request(
@@ -148,10 +147,9 @@ impl Receiver {
         ru.qp.count_run(Counter::ShmRxPackets, (data.len() as u32).div_ceil(ru.mtu()));
         self.open = (end < length).then_some((key, end));
         if end == length && (!is_write || immediate.is_some()) {
-            self.hold_reports(pdc, key, qps);
             let delivery =
                 delivery(is_write, length, immediate, (descriptor.src_id, descriptor.job_id));
-            self.receive.complete(&mut qps[key].qp, delivery);
+            self.receive.complete(self.hold_reports(pdc, key, qps), delivery);
         }
         (self.next, self.owed) = (self.next.wrapping_add(1), Some(Descriptor::ACK));
         Some(())

@@ -5,6 +5,7 @@ use super::pdc::Pdc;
 use crate::transport::RingId;
 use crate::verbs::RuNumber;
 use crate::wire::ip::Protocol;
+use crate::wire::local::{RU, RuDescriptor};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::hash::Hash;
@@ -93,17 +94,22 @@ impl Table {
         self.by_id.get(&(peer, id))
     }
 
+    /// The PDC of a descriptor that has come on `ring`, and its key, if it takes short ones.
     #[inline(always)]
-    pub fn find_by_ring(&mut self, ring: RingId, id: u16) -> Option<usize> {
+    pub fn find_short(&mut self, ring: RingId, named: &RuDescriptor) -> Option<(usize, &mut Pdc)> {
+        let &RuDescriptor { addressee, dpdcid: id, spdcid, .. } = named;
+        let is_it =
+            |Pdc { channel, .. }: &Pdc| (channel.rings.incoming, channel.local_id) == (ring, id);
         let key = self.recent[Self::place_of(id)].into();
-        match self.pdcs.get(key) {
-            Some(Pdc { channel, .. })
-                if (channel.rings.incoming, channel.local_id) == (ring, id) =>
-            {
-                Some(key)
+        let (key, pdc) = match self.pdcs.get(key) {
+            Some(pdc) if is_it(pdc) => (key, &mut self.pdcs[key]),
+            _ => {
+                let key = self.look_up_by_ring(ring, id)?;
+                (key, &mut self.pdcs[key])
             }
-            _ => self.look_up_by_ring(ring, id),
-        }
+        };
+        let is_ours = addressee == RU | u32::from(self.pid_on_fep);
+        (is_ours && pdc.is_short && pdc.channel.remote_id == Some(spdcid)).then_some((key, pdc))
     }
 
     /// The two roles count their ids apart, in the bit above the low byte.

@@ -12,7 +12,7 @@ const RESERVED: u32 = 0x7f00_0000;
 const FIELD: u16 = 1 << 12;
 
 /// A structured QP number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RuNumber(u32);
 
 impl RuNumber {

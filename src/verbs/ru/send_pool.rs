@@ -95,6 +95,12 @@ impl SendPool {
         }
     }
 
+    /// How many requests the transport has not seen.
+    #[inline]
+    pub fn staged(&self) -> usize {
+        self.staged.len()
+    }
+
     /// The entry of the oldest request that the transport has not seen.
     #[inline]
     pub fn next_staged(&mut self) -> Option<u32> {

@@ -14,6 +14,7 @@ use ferrule::wire::ip;
 use serde_json::json;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 const PAGE: u64 = 4096;
 
@@ -66,7 +67,8 @@ impl Rank {
 
         let needed = plan.sizes().into_iter().map(|size| Layout::new(plan, size).len());
         let len = needed.max().unwrap_or(0);
-        let memory = Region::allocate((len + PAGE) as usize);
+        let words = (0..(len + PAGE) / 8).map(|_| AtomicU64::new(0));
+        let memory = Region::of_static(Vec::from_iter(words).leak())?;
         let memory = memory.part(memory.address().wrapping_neg() % PAGE, len).ok_or("no memory")?;
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
         let mr = Mr::new(&pd, MrSpec { memory: memory.clone(), iova: 0, access })?;
@@ -148,7 +150,7 @@ impl Rank {
                         .memory
                         .read(local, len.into(), |bytes| batch.post(&wr, Data::Inline(&[bytes])));
                     posted.expect("the layout fits the memory")?;
-                } else {
+                } else if !batch.try_post(&wr, self.sge(local, len)) {
                     batch.post(&wr, Data::Sges(&[self.sge(local, len)]))?;
                 }
             }
@@ -158,7 +160,11 @@ impl Rank {
 
     /// The receive's id is its offset.
     pub fn post_receive(&self, offset: u64, len: u32) -> Result<(), Failure> {
-        Ok(self.qp.post_receive(|qp| qp.post_receive(offset, &[self.sge(offset, len)]))?)
+        let sge = self.sge(offset, len);
+        Ok(self.qp.post_receive(|qp| match qp.try_post_receive(offset, sge) {
+            true => Ok(()),
+            false => qp.post_receive(offset, &[sge]),
+        })?)
     }
 
     /// Replaces the content of `into` by the next completions, which must be successes.

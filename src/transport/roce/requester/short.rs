@@ -4,7 +4,7 @@
 //! nothing to do. Whatever does not fit that is left to it.
 
 use super::{Position, Requester, timeouts};
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::transport::{Form, ShortWriter, local};
 use crate::verbs::{Operation, Qp, QpState, Remote, SendFlags, SendQueue, SendWqe, Status};
 use crate::wire::local::{MAX_SHORT_DATA, RoceDescriptor as Descriptor};
@@ -75,7 +75,7 @@ impl Requester {
         qp: &Qp,
         sq: &SendQueue,
         writer: &dyn ShortWriter,
-        now: Time,
+        now: impl Clock,
     ) -> Option<Time> {
         if !self.is_short {
             return self.is_idle(sq).then_some(Time::NEVER);
@@ -89,7 +89,7 @@ impl Requester {
         if self.cursor == sq.head() {
             return Some(Time::NEVER);
         }
-        self.timer.start_as_usual(now, || timeouts::limit(&qp.attr));
+        self.timer.start_as_usual(now(), || timeouts::limit(&qp.attr));
         Some(self.timer.deadline())
     }
 

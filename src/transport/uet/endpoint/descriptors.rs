@@ -1,13 +1,14 @@
 //! Handing descriptors to their PDCs, and the turns that need nothing but short ones.
 
 use super::{Endpoint, LastRoute, enlist};
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::transport::uet::initiator::short::{ShortMessage, is_short};
 use crate::transport::uet::pdc::{Pdc, Role};
 use crate::transport::uet::{Io, QpKey, local};
-use crate::transport::{self, Context, Handled, Packet, Short};
-use crate::wire::local::{RU, RuDescriptor as Descriptor};
+use crate::transport::{self, Context, Handled, Packet, RingId, Short};
+use crate::verbs::Remote;
+use crate::wire::local::RuDescriptor as Descriptor;
 
 impl Endpoint {
     pub(super) fn receive_descriptor(
@@ -54,40 +55,62 @@ impl Endpoint {
         handled(kind)
     }
 
+    /// The kind is read first, so that an ACK's other fields need not be.
     #[inline(always)]
     pub(super) fn receive_short(&mut self, mut short: Short<'_>, now: Time) -> Option<Handled> {
-        let descriptor: Descriptor = short.read()?;
-        if descriptor.addressee != RU | u32::from(self.qps.pid_on_fep) {
-            return None;
+        const WRITE_IMMEDIATE: u8 = Descriptor::WRITE | Descriptor::WITH_IMMEDIATE;
+        let kind = short.clone().read()?;
+        if kind == Descriptor::ACK {
+            return self.receive_short_ack(&short.read()?, short.ring, now);
         }
-        let key = self.table.find_by_ring(short.ring, descriptor.dpdcid)?;
-        let pdc = &mut self.table.pdcs[key];
-        let Pdc { channel, role, is_short: true, .. } = pdc else { return None };
-        if channel.remote_id != Some(descriptor.spdcid) {
-            return None;
+        let descriptor = Descriptor { kind, ..short.read()? };
+        if kind & !Descriptor::WITH_IMMEDIATE == Descriptor::SEND {
+            return self.execute_short(&descriptor, None, short, now).map(|()| Handled::Done);
         }
-        match (role, descriptor.kind & !Descriptor::WITH_IMMEDIATE) {
-            (Role::Initiator(initiator, _), Descriptor::ACK) if initiator.awaits(&descriptor) => {
-                initiator.on_short_ack(descriptor.sequence, &mut self.qps, now)?;
-            }
-            (Role::Target(target), kind @ (Descriptor::SEND | Descriptor::WRITE)) => {
-                let remote = if kind == Descriptor::WRITE { Some(short.read()?) } else { None };
-                let is_listed = target.receiver.owes_answer();
-                target.receiver.execute_short(
-                    (key, &descriptor),
-                    remote,
-                    short.bytes,
-                    &mut self.qps,
-                )?;
-                target.on_arrival();
-                if !is_listed {
-                    self.short_targets.push(key);
-                }
-            }
+        let key = short.read()?;
+        let address = match kind {
+            Descriptor::WRITE => descriptor.immediate,
+            WRITE_IMMEDIATE => short.read()?,
             _ => return None,
+        };
+        self.execute_short(&descriptor, Some(Remote { address, key }), short, now)?;
+        Some(handled(kind))
+    }
+
+    #[inline(always)]
+    fn receive_short_ack(&mut self, ack: &Descriptor, ring: RingId, now: Time) -> Option<Handled> {
+        let (_, Pdc { channel, role: Role::Initiator(initiator, _), .. }) =
+            self.table.find_short(ring, ack)?
+        else {
+            return None;
+        };
+        initiator.awaits(ack).then_some(())?;
+        initiator.on_short_ack(ack.sequence, &mut self.qps, now)?;
+        channel.heard_at = now;
+        Some(Handled::Done)
+    }
+
+    #[inline(always)]
+    fn execute_short(
+        &mut self,
+        descriptor: &Descriptor,
+        remote: Option<Remote>,
+        Short { ring, bytes }: Short<'_>,
+        now: Time,
+    ) -> Option<()> {
+        let (key, Pdc { channel, role: Role::Target(target), .. }) =
+            self.table.find_short(ring, descriptor)?
+        else {
+            return None;
+        };
+        let is_listed = target.receiver.owes_answer();
+        target.receiver.execute_short((key, descriptor), remote, bytes, &mut self.qps)?;
+        target.on_arrival();
+        if !is_listed {
+            self.short_targets.push(key);
         }
         channel.heard_at = now;
-        Some(handled(descriptor.kind))
+        Some(())
     }
 
     /// Takes over a short request that goes where the last did. Returns false if it cannot.
@@ -121,7 +144,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub(super) fn take_short_turns(&mut self, now: Time) -> Option<Time> {
+    pub(super) fn take_short_turns(&mut self, now: impl Clock) -> Option<Time> {
         if !self.ready.is_empty()
             || !self.blocked.is_empty()
             || self.table.directory.has_new_shortage(self.shortages)

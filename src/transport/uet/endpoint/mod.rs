@@ -15,7 +15,7 @@ use super::pdc::{Pdc, Role};
 use super::qps::{QpKey, Qps};
 use super::table::{Flow, Table};
 use crate::host::Result;
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::transport::{Context, Path, TimerQueue};
 use crate::verbs::{AttrMask, Destination, QpAttr, QpState, RuNumber, RuQp};
 use crate::wire::ip::{ECN_CE, Envelope};
@@ -172,15 +172,30 @@ impl Endpoint {
 
     /// Takes over the sends that were posted on a QP, and says how many there were.
     #[inline(always)]
-    pub fn posted(&mut self, key: QpKey, now: Time) -> u32 {
-        let mut count = 0;
-        while let Some(entry) = self.qps[key].sends.next_staged() {
-            count += 1;
-            if !self.post_short(key, entry) {
-                self.post(key, entry, now);
-            }
+    pub fn posted(&mut self, key: QpKey, now: impl Clock) -> u32 {
+        let count = self.qps[key].sends.staged() as u32;
+        if count == 1 {
+            self.post_next(key, now);
+        } else {
+            self.post_list(key, now());
         }
         count
+    }
+
+    #[inline(never)]
+    fn post_list(&mut self, key: QpKey, now: Time) {
+        while self.qps[key].sends.staged() > 0 {
+            self.post_next(key, || now);
+        }
+    }
+
+    #[inline(always)]
+    fn post_next(&mut self, key: QpKey, now: impl Clock) {
+        if let Some(entry) = self.qps[key].sends.next_staged()
+            && !self.post_short(key, entry)
+        {
+            self.post(key, entry, now());
+        }
     }
 
     #[inline(never)]

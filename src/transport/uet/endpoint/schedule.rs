@@ -1,7 +1,7 @@
 //! Which PDC acts when: ACKs, timers, and turns at sending.
 
 use super::{Endpoint, enlist};
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::host::tuning::PDC_RECLAIM;
 use crate::transport::uet::Io;
@@ -27,7 +27,7 @@ impl Transport for Endpoint {
     }
 
     #[inline(always)]
-    fn transmit_short(&mut self, now: Time) -> Option<Time> {
+    fn transmit_short(&mut self, now: impl Clock) -> Option<Time> {
         self.take_short_turns(now)
     }
 

@@ -13,10 +13,9 @@ use crate::transport::uet::message::{Attempt, Failure, Message, number_of};
 use crate::transport::uet::qps::Qps;
 use crate::transport::uet::{Blocked, Io};
 use crate::transport::{Context, Form, NotSent};
-use crate::verbs::{RuNumber, RuQp};
+use crate::verbs::{Fifo, RuNumber, RuQp};
 use crate::wire::local::{MAX_DATA, RuDescriptor as Descriptor, RuPart};
 use crate::wire::uet::ses::{Opcode, Position};
-use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
 /// A descriptor leaves while those that are unanswered, were they as long, would have fewer bytes than
@@ -38,7 +37,7 @@ pub struct Sender {
     pub(super) reads: u32,
     pub(super) query: Query,
     /// These come after all of `waiting`. So many at their end have not left.
-    pub(super) short: VecDeque<ShortMessage>,
+    pub(super) short: Fifo<ShortMessage>,
     pub(super) unsent: usize,
 }
 

@@ -511,7 +511,9 @@ impl Initiator {
 
     pub fn trim(&mut self) {
         self.outbound.trim();
-        self.local.short.shrink_to_fit();
+        if self.local.short.is_empty() {
+            self.local.short = Default::default();
+        }
         for queue in [&mut self.waiting, &mut self.active, &mut self.put_off.messages] {
             queue.shrink_to_fit();
         }

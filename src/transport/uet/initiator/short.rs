@@ -4,15 +4,15 @@
 
 use super::local::{MOST, Query};
 use super::{Initiator, LIMIT, Phase};
-use crate::host::clock::Time;
+use crate::host::clock::{Clock, Time};
 use crate::transport::uet::channel::Channel;
 use crate::transport::uet::message::Message;
 use crate::transport::uet::qps::{QpKey, Qps};
 use crate::transport::{Form, ShortWriter, local};
 use crate::verbs::{Operation, RuNumber, RuQp, SendWqe, Status};
-use crate::wire::local::{MAX_SHORT_DATA, RuDescriptor as Descriptor, RuWrite};
+use crate::wire::local::{MAX_SHORT_DATA, RuDescriptor as Descriptor, RuPlainWrite, RuWrite};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct ShortMessage {
     pub qp: QpKey,
     /// In its send queue.
@@ -41,7 +41,8 @@ impl Initiator {
     /// Only while it `takes_short`. Returns whether that is the first to wait for a turn.
     #[inline(always)]
     pub fn add_short(&mut self, message: ShortMessage) -> bool {
-        self.local.short.push_back(message);
+        self.local.short.make_room();
+        self.local.short.push(message);
         self.local.unsent += 1;
         self.local.unsent == 1
     }
@@ -53,7 +54,7 @@ impl Initiator {
         channel: &Channel,
         writer: &dyn ShortWriter,
         qps: &Qps,
-        now: Time,
+        now: impl Clock,
     ) -> Option<Time> {
         while self.local.unsent > 0 {
             if self.send_short(channel, writer, qps).is_none() {
@@ -61,17 +62,14 @@ impl Initiator {
                 return None;
             }
         }
-        self.outbound.timer.start_as_usual(now, || LIMIT);
+        self.outbound.timer.start_as_usual(now(), || LIMIT);
         Some(self.outbound.timer.deadline())
     }
 
     #[inline(never)]
     fn send_short(&mut self, channel: &Channel, writer: &dyn ShortWriter, qps: &Qps) -> Option<()> {
         let local = &mut self.local;
-        let message = local
-            .short
-            .get(local.short.len() - local.unsent)
-            .filter(|_| local.outstanding() < MOST)?;
+        let message = local.short.nth_last(local.unsent).filter(|_| local.outstanding() < MOST)?;
         let RuQp { qp, sends, src_id, .. } = &qps[message.qp];
         let (wqe, is_last) = (sends.wqe(message.entry), local.unsent == 1);
         let data = (qp, sends.payload(message.entry), wqe.len as usize);
@@ -81,6 +79,16 @@ impl Initiator {
         let is_sent = match wqe.wr.operation {
             Operation::Send { immediate } => {
                 local::send_short(writer, describe(Descriptor::SEND, immediate), data, is_last)
+            }
+            Operation::Write { remote, immediate: None } => {
+                let descriptor =
+                    Descriptor { immediate: remote.address, ..describe(Descriptor::WRITE, None) };
+                local::send_short(
+                    writer,
+                    RuPlainWrite { descriptor, key: remote.key },
+                    data,
+                    is_last,
+                )
             }
             Operation::Write { remote, immediate } => {
                 let write = RuWrite {
@@ -115,7 +123,7 @@ impl Initiator {
     pub(super) fn complete_short(&mut self, qps: &mut Qps) {
         let kept = self.local.unsent + self.local.outstanding() as usize;
         while self.local.short.len() > kept
-            && let Some(ShortMessage { qp: key, entry, job_id, .. }) = self.local.short.pop_front()
+            && let Some(ShortMessage { qp: key, entry, job_id, .. }) = self.local.short.pop()
         {
             let RuQp { qp, sends, .. } = &mut qps[key];
             sends.complete(qp, entry, Status::Success, job_id);
@@ -129,7 +137,9 @@ impl Initiator {
     pub fn lengthen(&mut self, qps: &Qps) {
         let local = &mut self.local;
         let sent = local.short.len() - std::mem::take(&mut local.unsent);
-        for (index, ShortMessage { qp, entry, to, job_id }) in local.short.drain(..).enumerate() {
+        for (index, ShortMessage { qp, entry, to, job_id }) in
+            std::iter::from_fn(|| local.short.pop()).enumerate()
+        {
             let mut message = Message::new(qp, &qps[qp], entry, (to, job_id));
             if index < sent {
                 message.attempt.last_descriptor = local.next.wrapping_sub((sent - index) as u16);

@@ -148,7 +148,7 @@ impl World {
         self.qp(from).post_send(&wr, Data::Sges(&[local])).unwrap();
         let now = self.net.now;
         let Node { endpoint, qp, .. } = self.node(from);
-        endpoint.posted(*qp, now);
+        endpoint.posted(*qp, || now);
         self.run_node(from);
     }
 

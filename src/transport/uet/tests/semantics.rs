@@ -226,3 +226,22 @@ fn the_keys_are_free_when_read_data_enters_the_link() {
     world.run_ms(1);
     assert_eq!(world.host.read(0, 100), bytes(1, 100));
 }
+
+/// Whatever leaves while a packet is handled takes a system call of its own.
+#[test]
+fn short_reads_that_arrive_together_are_answered_together() {
+    let mut world = World::pair();
+    world.open((0, 1));
+    (1..=8).for_each(|id| world.read((0, 1), id, (8 * id as usize, 8), 4096));
+    world.net.now = world.net.now + world.net.latency;
+    let (World { net, nodes, .. }, mut requests) = (&mut world, 0);
+    let before = net.sent;
+    while let Some(datagram) = net.receive() {
+        nodes[1].as_mut().unwrap().endpoint.handle_packet(&datagram.packet(), net.now, net);
+        requests += 1;
+    }
+    assert_eq!((requests, net.sent), (8, before));
+    world.run_node(1);
+    world.run_ms(1);
+    assert_eq!(world.statuses(0), Vec::from_iter((1..=8).map(|id| (id, Status::Success))));
+}
