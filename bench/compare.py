@@ -14,7 +14,7 @@ from statistics import median
 from xml.sax.saxutils import escape
 
 import measures
-from rows import TIMES, Row, beside_soft_roce, rows
+from rows import COSTS, Row, beside_soft_roce, rows
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,42 @@ class Result:
     ratios: list[float]
     target: float | None
     met: bool | None
+    # Those of a bare program, if the row has one.
+    bare_ratios: list[float]
 
 
-def summarise(row: Row, pairs: list[tuple[float, float]]) -> Result:
-    ratios = [ours / peer for ours, peer in pairs]
-    ratio, (ours, peer) = median(ratios), map(median, zip(*pairs, strict=True))
-    met = None
-    if row.target is not None:
-        met = ratio <= row.target if row.is_latency else ratio >= row.target
+@dataclass(frozen=True)
+class Turn:
+    ours: float
+    peer: float
+    bare_ratio: float | None
+
+
+def take_turn(row: Row) -> Turn:
+    ours, peer = row.ours(), row.peer()
+    if row.bare is None:
+        return Turn(ours, peer, None)
+    return Turn(ours, peer, row.bare() / (row.bare_peer() if row.bare_peer else peer))
+
+
+def meets(unit: str, ratio: float, target: float) -> bool:
+    return ratio <= target if unit in COSTS else ratio >= target
+
+
+def summarise(row: Row, turns: list[Turn]) -> Result:
+    ratios = [turn.ours / turn.peer for turn in turns]
     return Result(
-        row.path, row.name, row.unit, ours, row.peer_name, peer, ratio, ratios, row.target, met
+        path=row.path,
+        name=row.name,
+        unit=row.unit,
+        ours=median(turn.ours for turn in turns),
+        peer_name=row.peer_name,
+        peer=median(turn.peer for turn in turns),
+        ratio=median(ratios),
+        ratios=ratios,
+        target=row.target,
+        met=None if row.target is None else meets(row.unit, median(ratios), row.target),
+        bare_ratios=[turn.bare_ratio for turn in turns if turn.bare_ratio is not None],
     )
 
 
@@ -47,14 +73,19 @@ def figure(value: float) -> str:
     return f"{float(f'{value:.3g}'):g}"
 
 
+def with_range(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def table(results: list[Result]) -> str:
     lines = ["| Path | Measure | Ferrule | Peer | Ratio (range) | Target |", "|---" * 6 + "|"]
     for r in results:
-        unit, bound = (TIMES[r.unit], "≤") if r.unit in TIMES else (r.unit, "≥")
+        unit, bound = (COSTS[r.unit], "≤") if r.unit in COSTS else (r.unit, "≥")
         target = "" if r.target is None else f"{bound} {r.target:g}, {'met' if r.met else 'missed'}"
-        ratio = f"{r.ratio:.2f} ({min(r.ratios):.2f} to {max(r.ratios):.2f})"
+        if r.bare_ratios:
+            target += f"; bare {with_range(r.bare_ratios)}"
         ours, peer = f"{figure(r.ours)} {unit}", f"{r.peer_name} {figure(r.peer)}"
-        cells = r.path, r.name, ours, peer, ratio, target
+        cells = r.path, r.name, ours, peer, with_range(r.ratios), target
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -65,7 +96,7 @@ def plot(results: list[Result]) -> str:
     height = top + step * len(results)
 
     def place(result: Result, ratio: float) -> float:
-        doublings = -log2(ratio) if result.unit in TIMES else log2(ratio)
+        doublings = -log2(ratio) if result.unit in COSTS else log2(ratio)
         return middle + per_doubling * max(-4, min(4, doublings))
 
     parts = [f'<rect width="880" height="{height}" fill="white"/>']
@@ -101,16 +132,16 @@ def main() -> int:
     with measures.veth() as veth:
         known = beside_soft_roce(tools, veth) if arguments.soft_roce else rows(tools, veth)
         chosen = [r for r in known if re.search(arguments.only, f"{r.path} {r.name}")]
-        pairs: list[list[tuple[float, float]]] = [[] for _ in chosen]
-        for turn in range(arguments.rounds):
-            print(f"round {turn + 1} of {arguments.rounds}", file=sys.stderr)
-            for row, measured in zip(chosen, pairs, strict=True):
+        turns: list[list[Turn]] = [[] for _ in chosen]
+        for number in range(arguments.rounds):
+            print(f"round {number + 1} of {arguments.rounds}", file=sys.stderr)
+            for row, measured in zip(chosen, turns, strict=True):
                 try:
-                    measured.append((row.ours(), row.peer()))
+                    measured.append(take_turn(row))
                 except measures.Failed as failure:
                     failures += 1
                     print(f"{row.path} {row.name}: {failure}", file=sys.stderr)
-    results = [summarise(*both) for both in zip(chosen, pairs, strict=True) if both[1]]
+    results = [summarise(*both) for both in zip(chosen, turns, strict=True) if both[1]]
     costs = {} if arguments.soft_roce or arguments.only else tools.fixed_costs()
 
     print(table(results), end="\n\n")

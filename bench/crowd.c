@@ -11,7 +11,7 @@
 #include "common.h"
 
 /* A PD has 4096 resource indices for RU. */
-enum { QPS_PER_PD = 4000 };
+enum { QPS_PER_PD = 4000, WARM_UP = 5000 };
 
 struct member {
 	struct ibv_qp *qp;
@@ -74,6 +74,13 @@ static void send_to_itself(struct member *member)
 	}
 }
 
+/* Callgrind counts from its entry to its return. */
+__attribute__((noinline, noclone)) static void timed_sends(struct member *member, int sends)
+{
+	for (int i = 0; i < sends; i++)
+		send_to_itself(member);
+}
+
 int main(int argc, char **argv)
 {
 	need(argc == 4 && atoi(argv[2]) > 0 && atoi(argv[3]) > 0, "reading rc|ru COUNT SENDS");
@@ -101,11 +108,12 @@ int main(int argc, char **argv)
 		join(&members[i], i, pd, key);
 		send_to_itself(&members[i]);
 	}
+	for (int i = 0; i < WARM_UP; i++)
+		send_to_itself(&members[count / 2]);
 
 	double start = seconds();
 
-	for (int i = 0; i < sends; i++)
-		send_to_itself(&members[count / 2]);
+	timed_sends(&members[count / 2], sends);
 	printf("%.4f\n", (seconds() - start) / sends * 1e6);
 	return 0;
 }

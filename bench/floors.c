@@ -7,75 +7,10 @@
  * of 8 bytes; streams carry 4096-byte payloads. Traffic stays on 127.0.0.1.
  * The raw-* floors need CAP_NET_RAW. Run it on an otherwise idle machine.
  */
-#define _GNU_SOURCE
-#include <arpa/inet.h>
-#include <netinet/udp.h>
+#include "floors.h"
+
 #include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
-#include <sys/wait.h>
-#include <time.h>
-#include <unistd.h>
-
-#define UNUSED __attribute__((unused))
-
-enum { PACKET = 4096 + 16, BURST = 15, WINDOW = 8, MAX_SAMPLES = 20000 };
-enum { RAW_PROTO = 253, BIG = 1 << 20 };
-
-static struct {
-	_Alignas(128) atomic_long ping;
-	_Alignas(128) atomic_long pong;
-} *shared;
-static char buffer[BIG], sink[BIG];
-static double samples[MAX_SAMPLES];
-static pid_t peer;
-
-static double now(void)
-{
-	struct timespec t;
-	clock_gettime(CLOCK_MONOTONIC, &t);
-	return t.tv_sec + t.tv_nsec * 1e-9;
-}
-
-static int by_value(const void *a, const void *b)
-{
-	double x = *(const double *)a, y = *(const double *)b;
-	return (x > y) - (x < y);
-}
-
-static double median_half_trip_us(int count)
-{
-	qsort(samples, count, sizeof *samples, by_value);
-	return samples[count / 2] / 2 * 1e6;
-}
-
-static void pin(int cpu)
-{
-	cpu_set_t set;
-	CPU_ZERO(&set);
-	CPU_SET(cpu, &set);
-	sched_setaffinity(0, sizeof set, &set);
-}
-
-/* Forks the other side onto CPU 1; true in the child. */
-static int in_peer(void)
-{
-	shared->ping = shared->pong = 0;
-	peer = fork();
-	if (!peer)
-		prctl(PR_SET_PDEATHSIG, SIGKILL);
-	pin(!peer);
-	return !peer;
-}
 
 /* Two sockets connected to each other; raw ones are told apart by address. */
 static void socket_pair(int raw, int fd[2])
@@ -144,7 +79,7 @@ static double socket_stream(int kind)
 		if (sent - shared->pong < WINDOW * BURST && sendmmsg(fd[0], msg, batch, 0) == batch)
 			sent += BURST;
 	close(fd[0]), close(fd[1]);
-	return shared->pong * 4096 / (now() - start) / 1e6;
+	return shared->pong * PAYLOAD / (now() - start) / 1e6;
 }
 
 static double cache_line_latency(int unused UNUSED)
@@ -254,11 +189,7 @@ static double wake_latency(int kind)
 	return median_half_trip_us(count);
 }
 
-static const struct {
-	const char *name, *unit;
-	double (*measure)(int);
-	int variant;
-} floors[] = {
+static const struct floor floors[] = {
 	{"cache-line-lat", "us", cache_line_latency, 0},
 	{"cross-memory-lat", "us", cross_memory_latency, 0},
 	{"memcpy-bw", "MB/s", copy_stream, 0},
@@ -271,21 +202,10 @@ static const struct {
 	{"wake-lat", "us", wake_latency, WAKE_DEFAULT},
 	{"wake-short-slice-lat", "us", wake_latency, WAKE_SHORT_SLICE},
 	{"wake-fifo-lat", "us", wake_latency, WAKE_FIFO},
+	{0},
 };
 
 int main(int argc, char **argv)
 {
-	shared = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	for (size_t i = 0; i < sizeof floors / sizeof *floors; i++) {
-		int wanted = argc == 1;
-		for (int a = 1; a < argc; a++)
-			wanted |= !strcmp(argv[a], floors[i].name);
-		if (!wanted)
-			continue;
-		alarm(30);
-		double value = floors[i].measure(floors[i].variant);
-		kill(peer, SIGKILL), waitpid(peer, NULL, 0);
-		printf("%s %.2f %s\n", floors[i].name, value, floors[i].unit);
-		fflush(stdout);
-	}
+	measure_floors(floors, argc, argv);
 }

@@ -1,11 +1,12 @@
 /* Many processes, or many QPs, that write into one process over RC. perftest cannot do the first,
  * and takes minutes to connect a thousand QPs.
  *
- *   ferrule run --netdev lo -- incast SENDERS QPS MESSAGES
+ *   ferrule run --netdev lo -- incast SENDERS QPS MESSAGES [fresh]
  *
  * Each sender writes MESSAGES of 1 MiB, over its QPS in turn. Prints the total bandwidth in GB/s,
- * and fails if any write does.
+ * and fails if any write does. With `fresh`, it fills each message's buffer just before the post.
  */
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -23,14 +24,16 @@ static struct ibv_pd *pd;
 static struct ibv_cq *cq;
 static struct ibv_mr *mr;
 static struct ibv_ah_attr path;
+static bool is_fresh;
 
 static void open_device(void)
 {
 	struct ibv_context *context = open_first_device(&path);
+	size_t length = is_fresh ? DEPTH * MESSAGE : MESSAGE;
 
 	pd = ibv_alloc_pd(context);
 	cq = ibv_create_cq(context, DEPTH * MAX_QPS, NULL, NULL, 0);
-	mr = ibv_reg_mr(pd, calloc(1, MESSAGE), MESSAGE,
+	mr = ibv_reg_mr(pd, calloc(1, length), length,
 			IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
 	need(pd && cq && mr, "allocating");
 }
@@ -86,13 +89,20 @@ static void send_all(int line, int qp_count, int messages)
 		} else {
 			continue;
 		}
+		if (is_fresh) {
+			sge.addr = (uintptr_t)mr->addr + posted % DEPTH * MESSAGE;
+			memset((void *)(uintptr_t)sge.addr, posted, MESSAGE);
+		}
 		need(!ibv_post_send(qps[wr.wr_id], &wr, &bad), "posting");
 	}
+	/* Its exit would take the CPUs from those that still send. */
+	need(write(line, "", 1) == 1 && read(line, &go, 1) == 1, "waiting for the end");
 }
 
 int main(int argc, char **argv)
 {
-	need(argc == 4, "reading SENDERS QPS MESSAGES");
+	is_fresh = argc == 5 && !strcmp(argv[4], "fresh");
+	need(argc == 4 + is_fresh, "reading SENDERS QPS MESSAGES [fresh]");
 
 	int senders = atoi(argv[1]), qps = atoi(argv[2]), messages = atoi(argv[3]);
 	int lines[MAX_SENDERS][2], status;
@@ -117,8 +127,12 @@ int main(int argc, char **argv)
 
 	for (int i = 0; i < senders; i++)
 		need(write(lines[i][0], "", 1) == 1, "starting a sender");
-	while (wait(&status) > 0)
-		need(status == 0, "a sender");
+	for (int i = 0; i < senders; i++)
+		need(read(lines[i][0], &(char){ 0 }, 1) == 1, "a sender");
 	printf("%.3f\n", (double)senders * messages * MESSAGE / (seconds() - start) / 1e9);
+	for (int i = 0; i < senders; i++)
+		need(write(lines[i][0], "", 1) == 1, "ending a sender");
+	while (wait(&status) > 0)
+		need(status == 0, "a sender's exit");
 	return 0;
 }

@@ -165,9 +165,22 @@ class Tools:
             return float(result["median_us"])
         return in_unit(size, result["million_messages_per_s"])
 
-    def many_to_one(self, link: str, options: str, senders: int, qps: int, count: int) -> float:
+    def many_to_one(
+        self, link: str, options: str, senders: int, qps: int, count: int, is_fresh: bool = False
+    ) -> float:
         command = [str(self.folder / "incast"), str(senders), str(qps), str(count)]
+        command += ["fresh"] * is_fresh
         return last_row(run(self.launcher(LOOPBACK[0], link, options) + command))[0]
+
+    def instructions(self, kind: str) -> float:
+        """For each send, in all threads."""
+        sends = 50000
+        with TemporaryDirectory() as folder:
+            tool = ["valgrind", "--tool=callgrind", f"--callgrind-out-file={folder}/report"]
+            tool += ["--zero-before=timed_sends", "--dump-after=timed_sends"]
+            program = [str(self.folder / "crowd"), kind, "1", str(sends)]
+            run(self.launcher(LOOPBACK[0], "auto", "") + tool + program)
+            return int(Path(folder, "report.1").read_text().rpartition("totals:")[2]) / sends
 
     def in_crowd(self, link: str, kind: str, count: int) -> float:
         command = [str(self.folder / "crowd"), kind, str(count), "200000"]
@@ -214,9 +227,12 @@ class Tools:
         microseconds = float(converse(server, client)[1].split()[-2])
         return microseconds if size < 1024 else size / microseconds / 1e3
 
-    def floor(self, name: str) -> float:
-        _, value, unit = run([str(self.folder / "floors"), name]).split()
+    def floor(self, name: str, program: str = "floors") -> float:
+        _, value, unit = run([str(self.folder / program), name]).split()
         return float(value) / 1e3 if unit == "MB/s" else float(value)
+
+    def bare(self, name: str) -> float:
+        return self.floor(name, "bare")
 
     def fixed_costs(self) -> dict[str, str]:
         launcher = self.launcher(LOOPBACK[0], "auto", "")

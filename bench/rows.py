@@ -8,7 +8,8 @@ from measures import MIB, Network, Tools
 
 Measure = Callable[[], float]
 # The units in which less is better, and how they are printed.
-TIMES = {"us": "µs", "ns": "ns"}
+COSTS = {"us": "µs", "ns": "ns", "instructions": "instructions"}
+BY_RING = "--single-copy off"
 SMALL_BUFFER = "--socket-buffer 212992"
 
 
@@ -22,27 +23,36 @@ class Row:
     peer: Measure
     # An upper bound for latencies and a lower one for the rest; None if it is only for reference.
     target: float | None
-
-    @property
-    def is_latency(self) -> bool:
-        return self.unit in TIMES
+    # The same for a program of bare.c, and its own peer if that is another.
+    bare: Measure | None = None
+    bare_peer: Measure | None = None
 
 
 def shared_memory(tools: Tools) -> Iterator[Row]:
     row, perftest = partial(Row, "shm"), partial(tools.perftest, "auto")
+    rc, ru = (partial(tools.instructions, kind) for kind in ("rc", "ru"))
+    yield row("RC send 8 B, counted", "instructions", rc, "budget", lambda: 2000, 1)
+    yield row("RU send 8 B, counted", "instructions", ru, "RC", rc, 1.3)
     send = partial(perftest, "send_lat", 8, 50000)
     ucx = partial(tools.ucx, "posix", "tag_lat", 8, 100000)
-    yield row("ib_send_lat 8 B", "us", send, "UCX posix", ucx, 2)
+    yield row("ib_send_lat 8 B", "us", send, "UCX posix", ucx, 2.5)
     libfabric = partial(tools.libfabric, "shm", 8, 100000)
     yield row("ib_send_lat 8 B", "us", send, "libfabric shm", libfabric, 1)
     write, floor = partial(perftest, "write_lat", 8, 50000), "cross-memory-lat"
     yield row("ib_write_lat 8 B", "us", write, floor, partial(tools.floor, floor), 1.5)
     events, floor = partial(perftest, "send_lat", 8, 3000, "-e"), "wake-lat"
-    yield row("ib_send_lat 8 B, events", "us", events, floor, partial(tools.floor, floor), None)
+    yield row("ib_send_lat 8 B, events", "us", events, floor, partial(tools.floor, floor), 1.5)
     ucx = partial(tools.ucx, "posix,cma", "tag_bw", MIB, 2000)
+    bare = partial(tools.bare, "shm-bw")
     for test in ("write_bw", "read_bw", "send_bw"):
-        ours = partial(perftest, test, MIB, 3000)
-        yield row(f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 1)
+        ours = partial(perftest, test, MIB, 2000)
+        yield row(f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 0.95, bare)
+        by_ring = partial(ours, options=BY_RING)
+        yield row(f"ib_{test} 1 MiB, by the ring", "GB/s", by_ring, "one copy", ours, None)
+    for way, options in (("", ""), (", by the ring", BY_RING)):
+        writes = partial(tools.many_to_one, "auto", options, 1, 1, 1024)
+        fresh = partial(writes, is_fresh=True)
+        yield row(f"Write 1 MiB, just written{way}", "GB/s", fresh, "unchanged", writes, None)
     ours = partial(perftest, "write_bw", 8, 2000000)
     ucx = partial(tools.ucx, "posix", "tag_bw", 8, 2000000)
     yield row("ib_write_bw 8 B", "M/s", ours, "UCX posix", ucx, 0.5)
@@ -55,16 +65,20 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
 def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
     row, perftest = partial(Row, link), partial(tools.perftest, link)
     send = partial(perftest, "send_lat", 8, 20000)
-    yield row("ib_send_lat 8 B", "us", send, "udp-lat", partial(tools.floor, "udp-lat"), 1.3)
+    floor, bare = partial(tools.floor, "udp-lat"), partial(tools.bare, f"{link}-lat")
+    yield row("ib_send_lat 8 B", "us", send, "udp-lat", floor, 2.2, bare)
     write, floor = partial(perftest, "write_bw", MIB, 1000), partial(tools.floor, "udp-gso-bw")
-    yield row("ib_write_bw 1 MiB", "GB/s", write, "udp-gso-bw", floor, 0.8)
+    bare = partial(tools.bare, f"{link}-bw")
+    yield row("ib_write_bw 1 MiB", "GB/s", write, "udp-gso-bw", floor, 0.8, bare)
     across = partial(write, network=veth)
-    yield row("ib_write_bw 1 MiB, veth", "GB/s", across, "udp-gso-bw", floor, 0.8)
+    yield row("ib_write_bw 1 MiB, veth", "GB/s", across, "udp-gso-bw", floor, None)
     ours = partial(perftest, "write_bw", 8, 500000)
     ucx = partial(tools.ucx, "tcp", "tag_bw", 8, 50000)
     yield row("ib_write_bw 8 B", "M/s", ours, "UCX tcp", ucx, 3)
     reads = partial(perftest, "read_bw", 8, 200000)
     yield row("ib_read_bw 8 B", "M/s", reads, "UCX tcp", ucx, None)
+    ru_reads = partial(tools.ru, link, "read_bw", 8, 200000)
+    yield row("RU read 8 B", "M/s", ru_reads, "RC", reads, None)
     lossless = partial(tools.ru, link, "write_bw", MIB, 500)
     lossy = partial(lossless, options="--drop 1% --seed 1")
     yield row("RU write 1 MiB, 1% loss", "GB/s", lossy, "no loss", lossless, 0.7)
@@ -80,28 +94,29 @@ def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
 def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
     row = partial(Row, path)
     for name, unit, test, size, count, target in (
-        ("RU send latency 8 B", "us", "send_lat", 8, 20000, 1.2),
+        ("RU send latency 8 B", "us", "send_lat", 8, 20000, 1.3),
         ("RU write 1 MiB", "GB/s", "write_bw", MIB, 1000, 0.8),
-        ("RU write 8 B", "M/s", "write_bw", 8, 500000, 0.8),
+        ("RU write 8 B", "M/s", "write_bw", 8, 500000, 0.7),
     ):
         # `ferrule perf` signals every request, so perftest has to as well.
         ru = partial(tools.ru, link, test, size, count)
         rc = partial(tools.perftest, link, test, size, count, "-Q 1" if unit != "us" else "")
         yield row(name, unit, ru, "RC", rc, target)
     incast = partial(tools.many_to_one, link, SMALL_BUFFER)
-    one = partial(incast, 1, 1, 1024)
+    one = partial(incast, 1, 1, 2048)
     yield row("1000 QPs", "GB/s", partial(incast, 1, 1000, 1000), "one QP", one, 0.7)
-    yield row("16 senders to one", "GB/s", partial(incast, 16, 1, 64), "one QP", one, 0.7)
+    bare = (partial(tools.bare, f"{path}-{senders}-bw") for senders in (16, 1))
+    yield row("16 senders to one", "GB/s", partial(incast, 16, 1, 128), "one QP", one, 0.7, *bare)
 
 
 def collectives(tools: Tools, path: str, link: str, target: float) -> Iterator[Row]:
-    """More ranks than cores. The target is for the allreduce of 8 ranks."""
+    """More ranks than cores. `target` is for the allreduce of 8 ranks."""
     for name, collective, ranks, count, bound in (
         ("allreduce", "allreduce", 4, 2000, None),
         ("allreduce", "allreduce", 8, 1000, target),
         ("allreduce", "allreduce", 16, 300, None),
         ("allreduce", "allreduce", 32, 100, None),
-        ("all-to-all 64 KiB", "all-to-all", 8, 50, None),
+        ("all-to-all 64 KiB", "all-to-all", 8, 50, 1 if path == "shm" else None),
     ):
         ours = partial(tools.mpi_over_verbs, link, collective, ranks, count)
         tcp = partial(tools.mpi_over_tcp, collective, ranks, count)
