@@ -47,8 +47,11 @@ def take_turn(row: Row) -> Turn:
     return Turn(ours, peer, row.bare() / (row.bare_peer() if row.bare_peer else peer))
 
 
-def meets(unit: str, ratio: float, target: float) -> bool:
-    return ratio <= target if unit in COSTS else ratio >= target
+def is_met(row: Row, ratios: list[float]) -> bool | None:
+    if row.target is None:
+        return None
+    judged = ratios if row.is_strict else [median(ratios)]
+    return max(judged) <= row.target if row.unit in COSTS else min(judged) >= row.target
 
 
 def summarise(row: Row, turns: list[Turn]) -> Result:
@@ -63,7 +66,7 @@ def summarise(row: Row, turns: list[Turn]) -> Result:
         ratio=median(ratios),
         ratios=ratios,
         target=row.target,
-        met=None if row.target is None else meets(row.unit, median(ratios), row.target),
+        met=is_met(row, ratios),
         bare_ratios=[turn.bare_ratio for turn in turns if turn.bare_ratio is not None],
     )
 

@@ -26,6 +26,8 @@ class Row:
     # The same for a program of bare.c, and its own peer if that is another.
     bare: Measure | None = None
     bare_peer: Measure | None = None
+    # The target is for each round, and not for their median.
+    is_strict: bool = False
 
 
 def shared_memory(tools: Tools) -> Iterator[Row]:
@@ -46,7 +48,9 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
     bare = partial(tools.bare, "shm-bw")
     for test in ("write_bw", "read_bw", "send_bw"):
         ours = partial(perftest, test, MIB, 2000)
-        yield row(f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 0.95, bare)
+        yield row(
+            f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 0.95, bare, is_strict=True
+        )
         by_ring = partial(ours, options=BY_RING)
         yield row(f"ib_{test} 1 MiB, by the ring", "GB/s", by_ring, "one copy", ours, None)
     for way, options in (("", ""), (", by the ring", BY_RING)):

@@ -132,6 +132,7 @@ impl Rank {
     }
 
     /// Posts the requests in one call.
+    #[inline]
     pub fn post(&self, verb: Verb, requests: impl Iterator<Item = Request>) -> Result<(), Failure> {
         self.qp.post_send(|batch| {
             for Request { peer, local, remote, len, immediate } in requests {

@@ -182,6 +182,7 @@ impl Round<'_> {
         self.post_receives()
     }
 
+    #[inline]
     fn post_receives(&mut self) -> Result<(), Failure> {
         let wanted = self.receives().min(self.received + u64::from(self.plan.rx_depth));
         while self.receives_posted < wanted {
@@ -211,6 +212,8 @@ impl Round<'_> {
     }
 
     fn poll(&mut self) -> Result<(), Failure> {
+        // Not right after their completions, where they would hold up an answer.
+        self.post_receives()?;
         self.rank.poll(&mut self.completions)?;
         for completion in &self.completions {
             if completion.opcode != CompletionOpcode::Receive {
@@ -222,7 +225,7 @@ impl Round<'_> {
                 self.deliveries.push((completion.immediate, completion.wr_id));
             }
         }
-        self.post_receives()
+        Ok(())
     }
 
     fn wait(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Failure> {
