@@ -222,6 +222,39 @@ static void expect_failure(struct endpoint *endpoint, int64_t deadline)
 	CHECK_EQ(first_error, IBV_WC_RETRY_EXC_ERR);
 }
 
+enum { FIRST_SENDS = 3 };
+
+/* Both have one number, so only the first has to tell it. */
+static void receive_as_rank_1(int channel, int is_successor)
+{
+	hear_done(channel);
+	struct endpoint *self = ranked_endpoint(IBV_QPT_RU, 1);
+	if (!is_successor)
+		connect_over(channel, self);
+	for (int i = 0; i < FIRST_SENDS; i++)
+		post_recv(self);
+	tell_done(channel);
+	hear_done(channel);
+}
+
+TEST(a_successor_gets_what_is_sent_after_a_pause)
+{
+	struct child first = child_start(receive_as_rank_1, false);
+	struct child successor = child_start(receive_as_rank_1, true);
+	tell_done(first.channel);
+	struct endpoint *ru = connect_over(first.channel, ranked_endpoint(IBV_QPT_RU, PARENT_RANK));
+	hear_done(first.channel);
+	for (int i = 0; i < FIRST_SENDS; i++)
+		COMPLETE_NEW(ru, IBV_WR_SEND, 8, IBV_WC_SUCCESS);
+	child_kill(first);
+	tell_done(successor.channel);
+	hear_done(successor.channel);
+	/* Meanwhile the idle PDC takes a turn, in which it finds the new process. */
+	sleep_ms(200);
+	COMPLETE_NEW(ru, IBV_WR_SEND, 8, IBV_WC_SUCCESS);
+	child_kill(successor);
+}
+
 TEST(peers_are_killed_at_random_moments)
 {
 	enum { VICTIMS = 8 };

@@ -17,6 +17,9 @@ static struct endpoint *ru_in_pd_of(const struct endpoint *owner)
 	return endpoint_sibling(ru);
 }
 
+/* A queue remembers the last key of such short requests. */
+enum { SHORT = 8 };
+
 struct watched *watched_new(void)
 {
 	struct watched *watched = MUST(calloc(1, sizeof(*watched)));
@@ -32,6 +35,8 @@ struct watched *watched_new(void)
 	/* The first packets allocate too. */
 	transfer(watched->rc, IBV_WR_RDMA_READ, PIECE);
 	transfer(watched->ru, IBV_WR_RDMA_READ, PIECE);
+	for (int i = 0; i < 3; i++)
+		transfer(watched->ru, IBV_WR_RDMA_WRITE, SHORT);
 	return watched;
 }
 
@@ -46,6 +51,9 @@ void watch(struct watched *watched, uint8_t *data)
 	watched->mr = MUST(ibv_reg_mr(watched->rc.b->pd, data, PIECE, FULL_ACCESS));
 	struct ibv_sge sge = whole(watched);
 	CHECK_OK(try_post_recv(watched->receiver.b, RECV_ID, &sge, 1));
+	struct request request = request_to(watched->ru.a, IBV_WR_RDMA_WRITE, SHORT, watched->mr);
+	for (int i = 0; i < 3; i++)
+		COMPLETE(watched->ru.a, &request, IBV_WC_SUCCESS);
 	check_reachable(watched, watched->mr, data);
 }
 
@@ -79,6 +87,8 @@ void check_unreachable(struct watched *watched, const char *how)
 	EXPECT_MESSAGE("the region of key %#x is %p..%p, and its page at * was %s\n", mr->rkey,
 		       (void *)watched->data, (void *)(watched->data + PIECE), how);
 	check_refused(watched->writer.a, IBV_WR_RDMA_WRITE, mr);
+	struct request poke = request_to(watched->ru.a, IBV_WR_RDMA_WRITE, SHORT, mr);
+	COMPLETE(watched->ru.a, &poke, IBV_WC_REM_ACCESS_ERR);
 	check_refused(watched->ru.a, IBV_WR_RDMA_READ, mr);
 	check_refused(watched->ru.a, IBV_WR_RDMA_WRITE, mr);
 

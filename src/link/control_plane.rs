@@ -244,10 +244,12 @@ impl Caller {
             || socket::is_local(src, links.config.interface)
     }
 
+    /// Descriptors are taken only from where they can be answered with descriptors.
+    ///
     /// Root could read any process, and so be led to read one that has since become privileged. So
     /// loans are taken only from our own user.
     fn best_form(&self, links: &HostLinks, sample: Stamp) -> (Form, Option<Arc<Lender>>) {
-        if links.tap.needs_packets() {
+        if links.tap.needs_packets() || !links.use_shm || !local_peer::is_trusted(&self.socket) {
             return (Form::Packet, None);
         }
         let is_welcome = |&(_, uid): &_| links.single_copy && uid == thread::effective_uid();

@@ -157,9 +157,14 @@ impl PacketSink for Transmitter<'_> {
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
         let now = self.now;
-        let ring =
-            self.takes(path, form).then(|| self.open_ring()).flatten().ok_or(NotSent::Blocked)?;
-        let pushed = ring.push((&path.envelope, form), descriptor, len, fill);
+        // An answer need not wait until its new ring has a reader, who has shown that it takes them.
+        self.find_route(path);
+        let is_taken = !self.links.tap.is_on() && (form < Form::Loan || self.takes(path, form));
+        let ring = is_taken.then(|| self.open_ring()).flatten().ok_or(NotSent::Blocked)?;
+        let pushed = match ring.peer.has_ring() {
+            true => ring.push((&path.envelope, form), descriptor, len, fill),
+            false => None,
+        };
         if ring.peer.is_stuck(pushed.is_some(), now) {
             PROCESS.increment(Counter::TxErrors);
             return Ok(());

@@ -28,7 +28,8 @@ impl Guard {
         Self(AtomicU64::new(value))
     }
 
-    /// One that no other program has at the same address, after an `exec` or under a reused process id.
+    /// One that its address never holds again: once it is freed, after an `exec`, or under a reused
+    /// process id.
     pub fn unique() -> Self {
         Self::of(crate::host::random())
     }

@@ -73,7 +73,7 @@ impl Region {
             start: _words.as_ptr() as usize,
             len,
             writable: true,
-            backing: Backing::Own { _words, guard: Arc::default() },
+            backing: Backing::Own { _words, guard: Arc::new(Guard::unique()) },
         }
     }
 

@@ -34,7 +34,7 @@ extern "C" fn thread_ends(round: *mut c_void) {
     Registry::lock().for_each(&Class::ALL, &stack, |node, pages| {
         // One that reaches beyond it is of memory from which the program makes stacks.
         if stack.start <= node.range().start && node.range().end <= stack.end {
-            node.value.gate.begin_call();
+            node.value.begin_call();
             pages.lose(&stack, Call::ThreadExit);
             node.value.gate.end_call();
         }

@@ -1,7 +1,9 @@
 //! The local transport: that programs cannot tell it from the wire, and when it is chosen.
 
 use crate::c_tests::verbs_tests;
-use crate::harness::{Finished, Host, Link, Network, Run, both_cores, scratch_dir};
+use crate::harness::{Finished, Host, Link, Network, Run, TCP_PORT, User};
+use crate::harness::{both_cores, has_other_users, scratch_dir};
+use crate::ru_tools::tool;
 
 /// The topics that are run here.
 pub const TOPICS: &[&str] = &["differential", "lending"];
@@ -52,7 +54,7 @@ fn write_with(options: [&str; 2]) -> [Finished; 2] {
     let command = |host: &Host| {
         host.ferrule(WRITES).options(options[usize::from(std::ptr::eq(host, &network.client))])
     };
-    network.run_pair_with(crate::harness::TCP_PORT, command)
+    network.run_pair_with(TCP_PORT, command)
 }
 
 #[test]
@@ -77,6 +79,29 @@ fn a_capture_or_a_fault_at_either_end_means_packets() {
         for options in [[option, ""], ["", option]] {
             for end in write_with(options) {
                 assert_eq!(end.counters["shm_rx_descriptors"], 0, "{options:?}: {end}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_socket_link_or_another_user_at_either_end_means_packets() {
+    let (_cores, host) = (both_cores(), Host::new(Link::Auto));
+    let mut by_socket = host.clone();
+    by_socket.link = Link::Udp;
+    let others = [Some(by_socket), has_other_users().then(|| host.as_user(User::Root))];
+    for other in others.iter().flatten() {
+        for [server, client] in [[&host, other], [other, &host]] {
+            for command in [
+                |host: &Host| host.ferrule("ib_send_bw -F -s 8 -n 100"),
+                |host: &Host| tool(host, "perf send_bw -s 8 -n 100 --check"),
+            ] {
+                let mut server = command(server).spawn();
+                server.wait_until_listening(TCP_PORT);
+                for end in [command(client).arg(&host.address).run(), server.finish()] {
+                    assert!(end.counters["rx_packets"] > 0, "{end}");
+                    assert_eq!(end.counters["shm_rx_descriptors"], 0, "{end}");
+                }
             }
         }
     }

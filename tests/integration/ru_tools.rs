@@ -5,7 +5,7 @@ use crate::harness::{
 };
 use serde_json::Value;
 
-fn tool(host: &Host, line: &str) -> Run {
+pub fn tool(host: &Host, line: &str) -> Run {
     host.ferrule("").arg(prefix().join("bin/ferrule")).line(line)
 }
 

@@ -12,10 +12,12 @@ use crate::wire::local::{RU, RuDescriptor as Descriptor, RuPart, RuPlainWrite, R
 use std::sync::Arc;
 use zerocopy::{FromBytes, IntoBytes};
 
-/// The rings of a PDC that has had a descriptor.
+/// The rings of a PDC.
 #[derive(Default)]
 pub struct Rings {
-    /// The one that the table knows it by.
+    /// A packet has come on one. A peer that has fallen back to a socket could answer no descriptor.
+    pub has_answered: bool,
+    /// The one that the table knows it by, once it has had a descriptor.
     pub incoming: RingId,
     /// `None` while the PDC is idle, since it keeps the ring even after the peer has ended.
     pub outgoing: Option<Arc<dyn ShortWriter>>,

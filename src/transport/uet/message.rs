@@ -109,6 +109,8 @@ pub struct Attempt {
     pub unresolved: u32,
     /// Packets of read data that were asked for and have not come.
     pub data_awaited: u32,
+    /// What its descriptors have asked for, and has not come.
+    pub bytes_awaited: u32,
     pub failure: Option<Failure>,
 }
 

@@ -25,9 +25,17 @@ pub struct Receiver {
     owed: Option<u8>,
     /// The initiator's PIDonFEP.
     peer: u16,
-    /// The QP of a message that has arrived in part, and where that goes on.
-    open: Option<(QpKey, u32)>,
+    open: Option<Open>,
     receive: Receive,
+}
+
+/// What the next descriptor must be, of a message that has arrived in part.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Open {
+    qp: QpKey,
+    kind: u8,
+    length: u32,
+    offset: u32,
 }
 
 #[inline(always)]
@@ -129,10 +137,11 @@ impl Receiver {
     ) -> Option<()> {
         let &RuPart { ref descriptor, address, key: rkey, length, offset } = part;
         let (key, end) = (qp_of(descriptor, qps)?, offset.checked_add(data.len() as u32)?);
-        if end > length || self.open.unwrap_or((key, 0)) != (key, offset) {
+        let this = Open { qp: key, kind: descriptor.kind, length, offset };
+        if end > length || self.open.map_or(offset != 0, |open| open != this) {
             return None;
         }
-        self.open = Some((key, offset));
+        self.open = Some(this);
         let (is_write, immediate) =
             (descriptor.kind & Descriptor::KIND == Descriptor::WRITE, immediate_of(descriptor));
         let (job, range) = (Some(descriptor.job_id), Range { key: rkey, address, len: length });
@@ -145,7 +154,7 @@ impl Receiver {
             false => self.receive.store(&mut ru.qp, offset, data, length.into()).ok()?,
         }
         ru.qp.count_run(Counter::ShmRxPackets, (data.len() as u32).div_ceil(ru.mtu()));
-        self.open = (end < length).then_some((key, end));
+        self.open = (end < length).then_some(Open { offset: end, ..this });
         if end == length && (!is_write || immediate.is_some()) {
             let delivery =
                 delivery(is_write, length, immediate, (descriptor.src_id, descriptor.job_id));
@@ -204,15 +213,15 @@ impl Receiver {
 
     /// Takes no more of this epoch.
     fn stop(&mut self, qps: &mut Qps) {
-        if let Some((key, _)) = self.open.take() {
-            self.receive.give_back(&mut qps[key].qp);
+        if let Some(open) = self.open.take() {
+            self.receive.give_back(&mut qps[open.qp].qp);
         }
         (self.epoch, self.owed) = (self.epoch.wrapping_add(1), Some(Descriptor::STOP));
     }
 
     /// Lets go of a message for `qp`, or for any QP. Returns whether it had one.
     pub fn cancel(&mut self, qp: Option<QpKey>, qps: &mut Qps) -> bool {
-        let has_one = self.open.is_some_and(|(key, _)| qp.is_none_or(|qp| qp == key));
+        let has_one = self.open.is_some_and(|open| qp.is_none_or(|qp| qp == open.qp));
         if has_one {
             self.stop(qps);
         }

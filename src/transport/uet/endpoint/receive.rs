@@ -9,7 +9,7 @@ use crate::transport::uet::pdc::{self, Pdc, Role};
 use crate::transport::uet::placement::{Refusal, response};
 use crate::transport::uet::target::Target;
 use crate::transport::uet::{Io, WINDOW};
-use crate::transport::{Context, Handled, Packet};
+use crate::transport::{Context, Handled, Packet, RingId};
 use crate::verbs::Origin;
 use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode};
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
@@ -56,6 +56,7 @@ impl Endpoint {
             let Some(key) = key else { return Ok(()) };
             let pdc = &mut self.table.pdcs[key];
             enlist(&mut self.ready, key, pdc);
+            pdc.channel.rings.has_answered |= packet.ring != RingId::NONE;
             match &pds {
                 Pds::Request(request) => {
                     io.qps.origin = Origin { sender: key as u32, psn: request.psn.0 };

@@ -91,14 +91,15 @@ impl Sender {
         attempt.last_descriptor = self.next;
         attempt.offset += len;
         attempt.all_sent = attempt.offset == message.first.length;
-        attempt.data_awaited += is_read;
+        attempt.bytes_awaited += is_read * len;
         self.next = self.next.wrapping_add(1);
     }
 }
 
 impl Initiator {
     pub fn begin_local_turn(&mut self, channel: &Channel, io: &mut Io<impl Context>) {
-        self.local.form = channel.known_path().map_or(Form::Packet, |path| io.cx.best_form(path));
+        let path = channel.known_path().filter(|_| channel.rings.has_answered);
+        self.local.form = path.map_or(Form::Packet, |path| io.cx.best_form(path));
         if self.local.unsent > 0 {
             self.lengthen(io.qps);
         }
@@ -202,7 +203,9 @@ impl Initiator {
             self.local.epoch = self.local.epoch.wrapping_add(1);
         } else if kind == Descriptor::DATA && self.local.begun > 0 && self.local.outstanding() > 0 {
             let read = &mut self.waiting[0];
-            read.attempt.data_awaited -= u32::from(store(read, answer.offset, data, io.qps));
+            if store(read, answer.offset, data, io.qps) {
+                read.attempt.bytes_awaited -= data.len() as u32;
+            }
             self.on_local_ack(channel, sequence.wrapping_add(1), io.qps, io.now);
         }
     }
@@ -236,7 +239,7 @@ impl Initiator {
     fn end_first(&mut self, channel: &Channel, qps: &mut Qps, now: Time) {
         let Some(mut message) = self.waiting.pop_front() else { return };
         self.local.reads -= u32::from(message.is_read());
-        if message.attempt.data_awaited == 0 {
+        if message.attempt.bytes_awaited == 0 {
             message.complete(channel.path.envelope.dst, qps);
         } else if message.owner.is_some() {
             (self.put_off.until, message.needs_packets) = (now, true);
@@ -336,14 +339,13 @@ impl Sender {
     }
 }
 
-/// Returns whether that is a part of the read's data, and has been stored.
+/// Returns whether that is the next part of the read's data, and has been stored.
 fn store(read: &Message, offset: u32, data: Incoming<'_>, qps: &Qps) -> bool {
-    let Some((key, entry)) = read.owner.filter(|_| read.is_read() && read.attempt.data_awaited > 0)
-    else {
-        return false;
-    };
+    let Some((key, entry)) = read.owner.filter(|_| read.is_read()) else { return false };
+    let Attempt { offset: asked_for, bytes_awaited, .. } = read.attempt;
     let RuQp { qp, sends, .. } = &qps[key];
     qp.count_run(Counter::ShmRxPackets, (data.len() as u32).div_ceil(read.mtu));
-    u64::from(offset) + data.len() as u64 <= read.attempt.offset.into()
+    offset == asked_for - bytes_awaited
+        && data.len() <= bytes_awaited as usize
         && sends.payload(entry).write(&qp.pd, offset, data).is_ok()
 }

@@ -2,6 +2,7 @@
 
 mod foreign;
 mod lifetime;
+mod local;
 mod reliability;
 mod semantics;
 
