@@ -35,6 +35,6 @@ impl<P: Platform> Device<P> {
         if self.engine.wait.on_arming() {
             self.engine.links.wake();
         }
-        self.engine.links.wake_napping_peers();
+        self.engine.links.wake_napping_peers(false);
     }
 }

@@ -169,7 +169,7 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
                 };
                 if engine.wait.expects_event() {
                     // No poll will come to notice an unread packet.
-                    engine.links.wake_napping_peers();
+                    engine.links.wake_napping_peers(false);
                 }
                 self.coalescer.sent(streak, began(), ended);
             }

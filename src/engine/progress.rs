@@ -57,7 +57,7 @@ impl<P: Platform> Engine<P> {
         }
         match self.platform.with_backoff(|backoff| backoff.found_nothing(now, step.is_none())) {
             Action::Spin => return,
-            Action::WakePeers => return self.links.wake_napping_peers(),
+            Action::WakePeers => return self.links.wake_napping_peers(true),
             Action::SleepIfRealTime if !self.platform.is_real_time() => return,
             Action::Yield => self.platform.yield_now(),
             Action::SleepIfRealTime => self.platform.sleep(FORCED_YIELD),

@@ -229,6 +229,7 @@ impl Ring {
     fn drain(&mut self, turn: u64, is_fair: bool, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
         let (mut records, mut descriptors, mut taken) = (0, 0, 0);
         let mut head = [0; wire::MAX_HEADER];
+        self.reader.announce_turn(true);
         while taken < turn {
             let (label, bytes) = match self.reader.peek(&mut head) {
                 Ok(Some(record)) => record,
@@ -266,6 +267,7 @@ impl Ring {
             taken += ring::record_size(len).max(if is_fair { least } else { 0 });
         }
         self.reader.release();
+        self.reader.announce_turn(false);
         PROCESS.add(Counter::ShmRxPackets, records);
         PROCESS.add(Counter::ShmRxDescriptors, descriptors);
         records > 0

@@ -222,12 +222,12 @@ impl LocalPeer {
         true
     }
 
-    pub fn wake_if_napping(&self) {
-        if self
-            .ring
-            .try_lock()
-            .is_some_and(|mut ring| ring.publish() || ring.finds_reader_napping())
-        {
+    pub fn wake_if_napping(&self, keeps_polling: bool) {
+        let Some(mut ring) = self.ring.try_lock() else { return };
+        let must_wake = ring.publish()
+            || !(keeps_polling && ring.finds_reader_busy()) && ring.finds_reader_napping();
+        drop(ring);
+        if must_wake {
             self.wake();
         }
     }

@@ -109,8 +109,9 @@ pub trait Links: Send + Sync + 'static {
     /// See [`crate::transport::Context::stalled_since`].
     fn stalled_since(&self, address: IpAddr, slot: Slot, now: Time) -> Option<Time>;
 
-    /// Wakes the peers that nap while our packets wait for them.
-    fn wake_napping_peers(&self);
+    /// Wakes the peers that nap while our packets wait for them. A caller that `keeps_polling` will
+    /// call again, so it spares those that are reading.
+    fn wake_napping_peers(&self, keeps_polling: bool);
 
     /// Ends the progress thread's `wait`, or its next one.
     fn wake(&self);
@@ -392,8 +393,8 @@ impl Links for HostLinks {
         self.probes.stalled_since(&self.epoll, address, slot, now)
     }
 
-    fn wake_napping_peers(&self) {
-        self.routes.wake_napping_peers();
+    fn wake_napping_peers(&self, keeps_polling: bool) {
+        self.routes.wake_napping_peers(keeps_polling);
     }
 
     fn wake(&self) {

@@ -37,6 +37,8 @@ const GROUP: u64 = 32 * LINE as u64;
 
 /// Words of the control area, two lines apart because lines are fetched in pairs.
 const READ_POSITION: usize = 0;
+/// Not 0 while the reader is in the middle of a turn.
+const IS_BEING_READ: usize = 1;
 const READER_SLEEPS: usize = 16;
 /// The highest [`Form`] that the reader takes.
 const BEST_FORM: usize = 17;
@@ -163,12 +165,16 @@ struct WriterState {
     shown: u64,
     /// The reader's position when we last looked.
     read: u64,
+    was_being_read: bool,
 }
 
 impl<M: Memory> Writer<M> {
     /// `salt` is odd, so that no stamp is zero.
     pub fn new(memory: M, salt: u64) -> Self {
-        Self { memory, state: WriterState { salt, position: 0, shown: 0, read: 0 } }
+        Self {
+            memory,
+            state: WriterState { salt, position: 0, shown: 0, read: 0, was_being_read: false },
+        }
     }
 
     /// Appends `header` and `len` more bytes, if `fill` succeeds. Returns `None` if there is no room.
@@ -221,6 +227,12 @@ impl<M: Memory> Writer<M> {
     #[inline]
     pub fn publish(&mut self) -> bool {
         self.state.publish(self.memory.ring())
+    }
+
+    /// Whether the reader is in a turn, or was at the last call and so may be between two.
+    pub fn finds_reader_busy(&mut self) -> bool {
+        let is_being_read = self.memory.ring()[IS_BEING_READ].load(Ordering::Relaxed) != 0;
+        std::mem::replace(&mut self.state.was_being_read, is_being_read) | is_being_read
     }
 
     /// Returns whether the reader naps although records wait, and is ours to wake.
@@ -384,6 +396,11 @@ impl<M: Memory> Reader<M> {
     pub fn release(&mut self) {
         self.released = self.position;
         self.memory.ring()[READ_POSITION].store(self.position, Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn announce_turn(&self, is_under_way: bool) {
+        self.memory.ring()[IS_BEING_READ].store(is_under_way.into(), Ordering::Relaxed);
     }
 
     /// `sleep` is `NAPPING`, `WATCHING` or 0. A watching reader then looks for a packet once more.

@@ -94,10 +94,10 @@ struct LocalPeers {
 }
 
 impl Routes {
-    pub fn wake_napping_peers(&self) {
-        self.local_peers
-            .try_lock()
-            .inspect(|peers| peers.all.iter().for_each(|(_, peer)| peer.wake_if_napping()));
+    pub fn wake_napping_peers(&self, keeps_polling: bool) {
+        self.local_peers.try_lock().inspect(|peers| {
+            peers.all.iter().for_each(|(_, peer)| peer.wake_if_napping(keeps_polling))
+        });
     }
 
     pub fn lack_a_ring(&self) -> bool {

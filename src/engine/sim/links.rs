@@ -410,7 +410,7 @@ impl Links for SimLinks {
         })
     }
 
-    fn wake_napping_peers(&self) {
+    fn wake_napping_peers(&self, _: bool) {
         network(|Network { conditions, ports, .. }| {
             let is_napping = |port: &&mut Port| {
                 matches!(port.waiter, Some((_, Sleep::Nap))) && port.has_packet()
