@@ -7,13 +7,14 @@ use super::{Kind, Port};
 use crate::host::counters::{Counter, PROCESS};
 use crate::host::fd::Fd;
 use crate::transport::Packet;
-use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header};
+use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header, UDP_HEADER};
 use std::ops::Range;
 use std::sync::Arc;
 
 /// Datagrams per system call, and the room for each. Pages are used only as far as they fill.
 const BATCH: usize = 8;
 const DATAGRAM: usize = 1 << 16;
+const PAGE: usize = 4096;
 
 /// What the kernel tells about one datagram.
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ struct Details {
 /// The buffers of `recvmmsg`, and the headers that point into them.
 struct Buffers {
     bytes: Vec<u8>,
+    /// Of the first datagram in `bytes`.
+    start: usize,
     details: Vec<Details>,
     messages: Vec<libc::mmsghdr>,
 }
@@ -34,16 +37,19 @@ struct Buffers {
 unsafe impl Send for Buffers {}
 
 impl Buffers {
-    fn new() -> Self {
-        let mut bytes = vec![0; BATCH * DATAGRAM];
+    /// Behind its `headers`, the kernel often has a burst at the start of a page. AMD's `rep movsb`
+    /// is several times slower to just a few bytes further into a page, so ours gets the middle of one.
+    fn new(headers: usize) -> Self {
+        let mut bytes = vec![0; BATCH * DATAGRAM + PAGE];
+        let start = (PAGE / 2 - headers).wrapping_sub(bytes.as_ptr().addr()) % PAGE;
         let blank = |buffer: &mut [u8]| Details {
             from: Address::new(std::net::Ipv4Addr::UNSPECIFIED.into(), 0, 0),
             control: [Control::new(0, 0, &[]); 3],
             data: [libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() }],
         };
-        let mut details: Vec<_> = bytes.chunks_exact_mut(DATAGRAM).map(blank).collect();
+        let mut details: Vec<_> = bytes[start..].chunks_exact_mut(DATAGRAM).map(blank).collect();
         let messages = details.iter_mut().map(Details::message).collect();
-        Self { bytes, details, messages }
+        Self { bytes, start, details, messages }
     }
 }
 
@@ -64,7 +70,12 @@ pub struct SocketReader {
 
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
-        let (buffers, splitter) = (Buffers::new(), GroSplitter::default());
+        let headers = match (port.receives_on, port.sends_on) {
+            (Kind::Udp, _) => 0,
+            (Kind::Raw, Kind::Udp) => IPV4_HEADER + UDP_HEADER,
+            (Kind::Raw, Kind::Raw) => usize::from(port.address.is_ipv4()) * IPV4_HEADER,
+        };
+        let (buffers, splitter) = (Buffers::new(headers), GroSplitter::default());
         Self { port, is_common: false, buffers, splitter, wanted: 1 }
     }
 
@@ -130,7 +141,8 @@ impl SocketReader {
             traffic_class: 0,
             hop_limit: 0,
         };
-        let mut range = index * DATAGRAM..index * DATAGRAM + message.msg_len as usize;
+        let start = self.buffers.start + index * DATAGRAM;
+        let mut range = start..start + message.msg_len as usize;
         let mut datagram = Datagram { envelope, id: IpId::hidden(&envelope), segment: None };
         let names = sys::names(*dst);
         let controls = message.msg_hdr.msg_controllen.div_ceil(size_of::<Control>());
