@@ -32,7 +32,7 @@ pub fn run(input: &[u8]) {
 
     // Near the end of a lap, where records overhang.
     let start = (CAPACITY * (1 + script.below(4)) - LINE * script.below(256)) as u64;
-    writer.state = WriterState { salt: SALT, position: start, shown: start, read: start };
+    writer.state = WriterState { position: start, shown: start, read: start, ..writer.state };
     (reader.position, reader.released) = (start, start);
 
     while !script.is_over() {
@@ -45,6 +45,7 @@ pub fn run(input: &[u8]) {
                 });
                 if script.below(2) == 0 {
                     writer.publish();
+                    writer.finds_reader_busy();
                     writer.finds_reader_napping();
                 }
             }

@@ -19,7 +19,8 @@ use std::sync::atomic::Ordering::Relaxed;
 pub const MAX_PACKETS: usize = 64;
 const MAX_BYTES: usize = 65535 - 40 - UDP_HEADER;
 /// For the first datagram's framing, so that a lone one is a single piece and takes a cheaper call.
-const HEADROOM: usize = UDP_HEADER;
+/// It leaves the packets as aligned as the allocation.
+const HEADROOM: usize = UDP_HEADER.next_multiple_of(16);
 
 pub struct SendBatch {
     envelope: Option<Envelope>,
