@@ -232,7 +232,7 @@ impl<M: Memory> Writer<M> {
     /// Whether the reader is in a turn, or was at the last call and so may be between two.
     pub fn finds_reader_busy(&mut self) -> bool {
         let is_being_read = self.memory.ring()[IS_BEING_READ].load(Ordering::Relaxed) != 0;
-        std::mem::replace(&mut self.state.was_being_read, is_being_read) | is_being_read
+        core::mem::replace(&mut self.state.was_being_read, is_being_read) | is_being_read
     }
 
     /// Returns whether the reader naps although records wait, and is ours to wake.
