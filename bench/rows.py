@@ -109,8 +109,9 @@ def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
     incast = partial(tools.many_to_one, link, SMALL_BUFFER)
     one = partial(incast, 1, 1, 2048)
     yield row("1000 QPs", "GB/s", partial(incast, 1, 1000, 1000), "one QP", one, 0.7)
-    bare = (partial(tools.bare, f"{path}-{senders}-bw") for senders in (16, 1))
-    yield row("16 senders to one", "GB/s", partial(incast, 16, 1, 128), "one QP", one, 0.7, *bare)
+    many = partial(incast, 16, 1, 128)
+    bare_many, bare_one = (partial(tools.bare, f"{path}-{senders}-bw") for senders in (16, 1))
+    yield row("16 senders to one", "GB/s", many, "one QP", one, 0.7, bare_many, bare_one)
 
 
 def collectives(tools: Tools, path: str, link: str, target: float) -> Iterator[Row]:
