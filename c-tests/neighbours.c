@@ -216,6 +216,10 @@ static void expect_failure(struct endpoint *endpoint, int64_t deadline)
 			CHECK(now_ms() < deadline);
 			sleep_ms(1);
 		}
+		/* If the last had to wait, it has gone to the slot's next holder and found no QP. */
+		if (endpoint->qp->qp_type == IBV_QPT_RU && !first_error && wc.wr_id == 0 &&
+		    wc.status == IBV_WC_REM_INV_REQ_ERR)
+			return;
 		first_error = first_error ? first_error : wc.status;
 	} while (wc.wr_id != 0);
 	CHECK(wc.status != IBV_WC_SUCCESS);

@@ -136,7 +136,10 @@ impl HostLinks {
         if table.len() >= MAX_ROUTES && table.len() == table.capacity() {
             table.retain(|_, route| Arc::strong_count(route) > 1);
         }
-        table.insert(key, route.clone());
+        // Nothing would remove it if its peer has hung up meanwhile.
+        if route.serves(path) {
+            table.insert(key, route.clone());
+        }
         Some(route)
     }
 

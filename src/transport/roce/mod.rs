@@ -423,9 +423,8 @@ impl Transport for RoceQp {
         let Self { qp, sq, inbound, responder, .. } = self;
         let outcome = match (qp.kind, &self.connection) {
             (QpType::Rc, Some(to)) => {
-                if self.peer_ring != RingId::NONE
-                    && self.writer.as_ref().is_none_or(|it| it.is_gone())
-                {
+                self.writer.take_if(|writer| writer.is_gone());
+                if self.peer_ring != RingId::NONE && self.writer.is_none() {
                     self.writer = cx.short_writer(&to.path);
                 }
                 let responses = responder.transmit(qp, inbound, to, cx);

@@ -295,6 +295,7 @@ impl Pdc {
             return;
         }
         let channel = &mut self.channel;
+        channel.rings.outgoing.take_if(|writer| writer.is_gone());
         let silence = io.now - channel.heard_at;
         match &mut self.role {
             Role::Initiator(initiator, flow) if !initiator.is_idle() => {
@@ -308,6 +309,8 @@ impl Pdc {
                 self.trimmed_at = io.now;
             }
             Role::Target(target) if target.is_idle() && silence < PDC_FORGET => {
+                // It may stay for long after its initiator, whose ring the route would keep.
+                io.cx.forget_routes();
                 target.trim();
                 channel.trim();
                 self.trimmed_at = io.now;

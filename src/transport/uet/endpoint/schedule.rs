@@ -190,9 +190,8 @@ impl Endpoint {
         }
         self.timers.set(key, Time::NEVER);
         self.table.remove(key);
-        if self.table.pdcs.is_empty() {
-            cx.forget_routes();
-        }
+        // Its route may lead to a process that no other PDC talks to, and would keep that one's ring.
+        cx.forget_routes();
     }
 }
 
