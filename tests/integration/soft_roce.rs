@@ -119,7 +119,9 @@ fn programs_work_in_both_roles_on_both_socket_links() {
                 server.wait_until_listening(TCP_PORT);
             }
             guest.start(&client);
-            let as_server = (server.finish(), guest.finish());
+            // If the client fails, it is the one that says why.
+            let theirs = guest.finish();
+            let as_server = (server.finish(), theirs);
 
             for (ours, theirs) in [as_client, as_server] {
                 ours.counters.assert_only(link);
