@@ -36,23 +36,30 @@ struct OpenRing<'a> {
 }
 
 impl OpenRing<'_> {
+    /// A ring that has been full for too long drops the record.
     #[inline(always)]
     fn push<E>(
         &mut self,
-        (envelope, form): (&Envelope, Form),
+        (envelope, form, now): (&Envelope, Form, Time),
         header: &[u8],
         len: usize,
-        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
-    ) -> Option<Result<(), E>> {
+        fill: impl FnOnce(Dest<'_>) -> Result<(), NotSent<E>>,
+    ) -> Result<(), NotSent<E>> {
         let &Envelope { protocol, src_port, traffic_class, hop_limit, .. } = envelope;
         let label = Label { protocol, form, src_port, traffic_class, hop_limit };
-        let pushed = self.writer.push(label, header, len, fill)?;
-        self.records += u64::from(pushed.is_ok());
+        let pushed =
+            if self.peer.has_ring() { self.writer.push(label, header, len, fill) } else { None };
+        if self.peer.is_stuck(pushed.is_some(), now) {
+            PROCESS.increment(Counter::TxErrors);
+            return Ok(());
+        }
+        pushed.ok_or(NotSent::Blocked)??;
+        self.records += 1;
         // The reader should not sleep through the start of a long run.
         if self.records == 4 {
             self.peer.publish(&mut self.writer);
         }
-        Some(pushed)
+        Ok(())
     }
 }
 
@@ -161,15 +168,9 @@ impl PacketSink for Transmitter<'_> {
         self.find_route(path);
         let is_taken = !self.links.tap.is_on() && (form < Form::Loan || self.takes(path, form));
         let ring = is_taken.then(|| self.open_ring()).flatten().ok_or(NotSent::Blocked)?;
-        let pushed = match ring.peer.has_ring() {
-            true => ring.push((&path.envelope, form), descriptor, len, fill),
-            false => None,
-        };
-        if ring.peer.is_stuck(pushed.is_some(), now) {
-            PROCESS.increment(Counter::TxErrors);
-            return Ok(());
-        }
-        pushed.ok_or(NotSent::Blocked)?.map_err(NotSent::Failed)
+        ring.push((&path.envelope, form, now), descriptor, len, |dest| {
+            fill(dest).map_err(NotSent::Failed)
+        })
     }
 
     #[inline(always)]
@@ -222,17 +223,7 @@ impl Transmitter<'_> {
         match via {
             Some(Via::Shm(_)) => {
                 let ring = self.open_ring().ok_or(NotSent::Blocked)?;
-                let pushed = match ring.peer.has_ring() {
-                    true => {
-                        ring.push((envelope, Form::Packet), header, payload_len + padding, fill)
-                    }
-                    false => None,
-                };
-                if ring.peer.is_stuck(pushed.is_some(), now) {
-                    PROCESS.increment(Counter::TxErrors);
-                    return Ok(());
-                }
-                pushed.ok_or(NotSent::Blocked)??;
+                ring.push((envelope, Form::Packet, now), header, payload_len + padding, fill)?;
             }
             Some(Via::Socket { port, is_local }) => {
                 let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
