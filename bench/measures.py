@@ -85,12 +85,17 @@ def wait_for_listener(process: "subprocess.Popen[str]", port: int) -> None:
     raise Failed(f"{process.args!r} did not listen on port {port}")
 
 
-def converse(server: Sequence[str], client: Sequence[str]) -> tuple[str, str]:
-    """Returns the output of both. Each gets a core, as in the floors."""
+def converse(server: Sequence[str], client: Sequence[str], pins: bool = True) -> tuple[str, str]:
+    """Returns the output of both. Each gets a core, as in the floors, or else they share two."""
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
-    with started(["taskset", "-c", cores[1 % len(cores)], *server]) as serving:
+    if pins:
+        server = ["taskset", "-c", cores[1 % len(cores)], *server]
+        client = ["taskset", "-c", cores[0], *client]
+    else:
+        server, client = on_two_cores(server), on_two_cores(client)
+    with started(server) as serving:
         wait_for_listener(serving, PORT)
-        output = run(["taskset", "-c", cores[0], *client])
+        output = run(client)
         return output_of(serving), output
 
 
@@ -131,6 +136,8 @@ class Tools:
     ferrule: Path
     # Has the programs of this folder, and UCX.
     folder: Path
+    # Whether each program of a pair has a core of its own.
+    pins: bool = True
 
     def launcher(self, end: End, link: str, options: str) -> list[str]:
         """The link "rxe" stands for no Ferrule at all."""
@@ -153,13 +160,13 @@ class Tools:
         if test.endswith("bw"):
             command.append("--noPeak")
         server, client = (self.launcher(end, link, options) + command for end in network)
-        row = last_row(converse(server, [*client, network[0].address])[1])
+        row = last_row(converse(server, [*client, network[0].address], self.pins)[1])
         return row[4] if test.endswith("lat") else in_unit(size, row[4])
 
     def ru(self, link: str, test: str, size: int, count: int, options: str = "") -> float:
         arguments = f"perf {test} --json -s {size} -n {count} {options}"
         command = [str(self.ferrule), *arguments.split(), "--netdev", "lo", "--link", link]
-        output = converse(command, [*command, "127.0.0.1"])[0]
+        output = converse(command, [*command, "127.0.0.1"], self.pins)[0]
         result = json.loads(output[output.index("{") :])["results"][0]
         if test.endswith("lat"):
             return float(result["median_us"])
@@ -218,13 +225,13 @@ class Tools:
         settings = [f"UCX_TLS={transports}", "UCX_NET_DEVICES=lo", "UCX_WARN_UNUSED_ENV_VARS=n"]
         command = ["env", *settings, str(self.folder / "ucx/bin/ucx_perftest"), "-p", str(PORT)]
         arguments = f"127.0.0.1 -t {test} -s {size} -n {count} -w {count // 10} -f -v".split()
-        row = last_row(converse(command, command + arguments)[1], ",")
+        row = last_row(converse(command, command + arguments, self.pins)[1], ",")
         return row[1] if test.endswith("lat") else in_unit(size, row[-1] / 1e6)
 
     def libfabric(self, provider: str, size: int, count: int) -> float:
         command = ["fi_pingpong", "-p", provider, *f"-e rdm -S {size} -I {count}".split()]
         server, client = [*command, "-B", str(PORT)], [*command, "-P", str(PORT), "127.0.0.1"]
-        microseconds = float(converse(server, client)[1].split()[-2])
+        microseconds = float(converse(server, client, self.pins)[1].split()[-2])
         return microseconds if size < 1024 else size / microseconds / 1e3
 
     def floor(self, name: str, program: str = "floors") -> float:

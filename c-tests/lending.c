@@ -232,9 +232,12 @@ TEST(a_message_that_is_taken_back_meanwhile_is_whole_or_absent)
 	}
 }
 
+/* With several on their way, the borrower's copy thread takes part. */
 static void keep_writing(int channel, int rank)
 {
 	struct endpoint *self = connect_as(rank);
+	for (int ahead = 0; ahead < 3; ahead++)
+		post_new(self, IBV_WR_RDMA_WRITE, LENGTH);
 	while (!is_readable(channel, 0)) {
 		post_new(self, IBV_WR_RDMA_WRITE, LENGTH);
 		while (!ibv_poll_cq(self->send_cq, 1, &(struct ibv_wc){ 0 }) &&
@@ -247,7 +250,10 @@ static void take_back_under_writes(int channel, int rank)
 {
 	(void)channel;
 	struct endpoint *self = connect_as(rank);
-	await_write(self->buffer.data + LENGTH - 1);
+	for (int writes = 0; writes < 8; writes++) {
+		await_write(self->buffer.data + LENGTH - 1);
+		fill_blank(self->buffer.data + LENGTH - 1, 1);
+	}
 	spin(plan.delay_us);
 	take_back(self);
 	sleep_ms(2);

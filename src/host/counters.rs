@@ -29,6 +29,7 @@ counters! {
     ShmRxPackets "shm_rx_packets" "Packets received through shared memory, counted likewise",
     ShmRxDescriptors "shm_rx_descriptors" "Descriptors received through shared memory in place of packets",
     PulledBytes "pulled_bytes" "Bytes copied straight from the memory of another process",
+    CopyThreadBytes "copy_thread_bytes" "The part of those that a second thread copied",
     RelayedPackets "relayed_packets" "Packets passed on to the process that owns them",
     TxErrors "tx_errors" "Packets that a link could not send",
     Retransmits "retransmits" "Packets sent again",

@@ -2,6 +2,7 @@
 
 use super::fd::{self, syscall};
 use super::tuning::{FORCED_YIELD, TIME_SLICE, TIMER_SLACK};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::cell::Cell;
 use std::io;
 use std::num::NonZero;
@@ -123,6 +124,35 @@ pub fn prefer_latency() {
         }
     }
     let _ = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NS));
+}
+
+/// From now on, waking the calling thread takes no CPU from a thread that is running.
+pub fn never_preempt() {
+    let priority = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the kernel only reads `priority`.
+    let _ = unsafe { syscall!(SYS_sched_setscheduler, 0, libc::SCHED_BATCH, &raw const priority) };
+}
+
+/// Whether the calling thread may run on more than one.
+pub fn has_several_cpus() -> bool {
+    sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1)
+}
+
+pub fn own_cpu() -> usize {
+    // SAFETY: the call has no arguments.
+    unsafe { libc::sched_getcpu() as usize }
+}
+
+/// If the calling thread is on `cpu`, moves it to another of those that it may use.
+pub fn leave_cpu(cpu: usize) {
+    if own_cpu() == cpu
+        && cpu < CpuSet::MAX_CPU
+        && let Ok(all) = sched_getaffinity(None)
+    {
+        let mut others = all;
+        others.unset(cpu);
+        let _ = sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &all));
+    }
 }
 
 /// Whether the calling thread's policy is `SCHED_FIFO`, `SCHED_RR` or `SCHED_DEADLINE`.

@@ -13,7 +13,7 @@ use crate::host::log::warning;
 use crate::host::mapping::Mapping;
 use crate::host::tuning::{NAP, SETUP_RETRY};
 use crate::host::{descriptors, thread};
-use crate::memory::{Lender, Stamp};
+use crate::memory::{CopyThread, Lender, Stamp};
 use crate::transport::{Form, Packet};
 use crate::wire;
 use slab::Slab;
@@ -75,6 +75,7 @@ struct Caller {
 pub struct ControlPlane {
     callers: Slab<Caller>,
     has_probes: bool,
+    copy_thread: Option<CopyThread>,
     common: Vec<SocketReader>,
     /// These keep the descriptors in `fds` open during a wait.
     ports: Vec<Arc<Port>>,
@@ -131,6 +132,9 @@ impl ControlPlane {
 
     /// Handles what the last `wait` found.
     pub(super) fn serve(&mut self, links: &HostLinks, receiver: &impl Receiver) {
+        if links.copier.is_wanted() {
+            self.copy_thread.get_or_insert_with(|| CopyThread::start(&links.copier));
+        }
         if self.is_ready(1) {
             for token in links.epoll.ready() {
                 match token.into() {
@@ -253,8 +257,12 @@ impl Caller {
             return (Form::Packet, None);
         }
         let is_welcome = |&(_, uid): &_| links.single_copy && uid == thread::effective_uid();
-        let lender =
-            self.socket.peer().ok().filter(is_welcome).and_then(|(pid, _)| Lender::of(pid, sample));
+        let lender = self
+            .socket
+            .peer()
+            .ok()
+            .filter(is_welcome)
+            .and_then(|(pid, _)| Lender::of(pid, sample, links.copier.clone()));
         (if lender.is_some() { Form::Loan } else { Form::Descriptor }, lender.map(Arc::new))
     }
 

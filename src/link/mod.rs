@@ -42,6 +42,7 @@ use crate::host::settings::{Link, Settings};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
 use crate::host::timer::TimerFd;
 use crate::host::{Result, interfaces};
+use crate::memory::Copier;
 use crate::transport::{Packet, PacketSink, Path, Short};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
@@ -192,6 +193,7 @@ pub struct HostLinks {
     config: socket::Config,
     use_shm: bool,
     single_copy: bool,
+    copier: Arc<Copier>,
     addresses: Vec<IpAddr>,
     claims: slot::SlotClaims,
     ports: RwLock<Vec<Arc<Port>>>,
@@ -233,6 +235,7 @@ impl HostLinks {
             },
             use_shm: settings.link == Link::Auto,
             single_copy: !settings.no_single_copy,
+            copier: Arc::default(),
             addresses,
             claims,
             ports: RwLock::default(),

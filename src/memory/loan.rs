@@ -4,10 +4,11 @@
 //! recall a loan at any time without waiting: a loan names [`Guard`]s in the lender's memory, which the
 //! borrower reads before the bytes and again after them.
 
-use super::{Dest, Source};
+use super::pull::{Pull, PullError};
+use super::{Copier, Dest, Source};
 use crate::host::counters::{Counter, PROCESS};
-use crate::host::fd::syscall;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -19,8 +20,8 @@ pub struct Guard(AtomicU64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Stamp {
-    address: u64,
-    value: u64,
+    pub(super) address: u64,
+    pub(super) value: u64,
 }
 
 impl Guard {
@@ -85,6 +86,7 @@ impl Loan {
 pub struct Lender {
     pid: u32,
     is_refused: AtomicBool,
+    copier: Arc<Copier>,
 }
 
 /// The loan no longer stands, or its bytes cannot be read.
@@ -93,15 +95,15 @@ pub struct Recalled;
 
 impl Lender {
     /// `None` unless the kernel lets us read a guard of that process.
-    pub fn of(pid: u32, sample: Stamp) -> Option<Self> {
-        let lender = Self { pid, is_refused: false.into() };
-        lender.check(&[sample; 2]).ok().map(|()| lender)
+    pub fn of(pid: u32, sample: Stamp, copier: Arc<Copier>) -> Option<Self> {
+        let lender = Self { pid, is_refused: false.into(), copier };
+        lender.check([sample; 2]).ok().map(|()| lender)
     }
 
     #[cfg(any(test, fuzzing))]
     pub fn of_this_process() -> Option<Self> {
         let guard = Guard::unique();
-        Self::of(std::process::id(), std::hint::black_box(&guard).stamp())
+        Self::of(std::process::id(), std::hint::black_box(&guard).stamp(), Arc::default())
     }
 
     /// Whether the kernel has since refused, as it does once either process changes its user.
@@ -109,32 +111,16 @@ impl Lender {
         self.is_refused.load(Relaxed)
     }
 
-    fn check(&self, stamps: &[Stamp; 2]) -> Result<(), Recalled> {
-        self.read(0, [&mut [][..], &mut []].map(Dest::from), stamps)
+    fn check(&self, stamps: [Stamp; 2]) -> Result<(), Recalled> {
+        self.read(0, [Dest::empty(), Dest::empty()], stamps)
     }
 
-    /// Fills `parts` from `address` on, and then checks the guards. The kernel reads in that order.
-    fn read(
-        &self,
-        address: u64,
-        parts: [Dest<'_>; 2],
-        stamps: &[Stamp; 2],
-    ) -> Result<(), Recalled> {
-        let (mut found, len) = ([0u64; 2], parts[0].len() + parts[1].len());
-        let iovec = |start: u64, iov_len| libc::iovec { iov_base: start as *mut _, iov_len };
-        let [body, end] = parts.map(|part| iovec(part.address(), part.len()));
-        let ours = [body, end, iovec(found.as_mut_ptr() as u64, size_of_val(&found))];
-        let theirs =
-            [iovec(address, len), iovec(stamps[0].address, 8), iovec(stamps[1].address, 8)];
-        // SAFETY: the kernel writes only to `ours`, which are `Dest`s and a local array.
-        let read = unsafe {
-            syscall!(SYS_process_vm_readv, self.pid, ours.as_ptr(), 3, theirs.as_ptr(), 3, 0)
-        };
-        if read.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EPERM)) {
+    fn read(&self, address: u64, parts: [Dest<'_>; 2], stamps: [Stamp; 2]) -> Result<(), Recalled> {
+        let outcome = self.copier.pull(Pull { pid: self.pid, address, parts, stamps });
+        if outcome == Err(PullError::Refused) {
             self.is_refused.store(true, Relaxed);
         }
-        let is_whole = read.is_ok_and(|read| read == len + size_of_val(&found));
-        (is_whole && found == stamps.map(|stamp| stamp.value)).then_some(()).ok_or(Recalled)
+        outcome.map_err(|_| Recalled)
     }
 }
 
@@ -154,7 +140,7 @@ impl<'a> Borrowed<'a> {
 
     /// Like [`Dest::deliver`], the end is stored last, and only if the loan still stands.
     fn pull(&self, offset: usize, mut dest: Dest<'_>) -> Result<(), Recalled> {
-        let (Loan { address, stamps, .. }, len) = (&self.loan, dest.len());
+        let (Loan { address, stamps, .. }, len) = (self.loan, dest.len());
         // The lender's program may long since have put something else there.
         self.lender.check(stamps)?;
         let mut end = [0; 8];

@@ -7,18 +7,21 @@
 //! [`mappings`] and [`heap`]. An allocator or a signal handler may be making such a call, so
 //! nothing on that path allocates, and its one lock is held with signals blocked.
 
+mod copier;
 mod gate;
 pub mod heap;
 mod intervals;
 mod loan;
 pub mod mappings;
 mod pages;
+mod pull;
 mod region;
 mod registry;
 mod shortcut;
 mod span;
 mod stack;
 
+pub use copier::{Copier, CopyThread};
 pub use loan::{Borrowed, Guard, Incoming, Lender, Loan, Recalled, Stamp};
 pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};

@@ -102,6 +102,10 @@ impl<'a> Dest<'a> {
         self.len == 0
     }
 
+    pub(super) fn empty() -> Self {
+        Self::from(&mut [][..])
+    }
+
     pub(super) fn address(&self) -> u64 {
         self.start as u64
     }

@@ -60,7 +60,8 @@ impl Doctor {
             return open_device().map(|library| println!("{library}"));
         }
         if self.read_parent {
-            let lender = Lender::of(parent_id(), Stamp::read_from_io(io::stdin())?);
+            let lender =
+                Lender::of(parent_id(), Stamp::read_from_io(io::stdin())?, Default::default());
             return lender.map(drop).ok_or_else(|| "it is refused".into());
         }
         let settings = self.options.apply()?;
