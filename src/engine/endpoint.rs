@@ -20,6 +20,7 @@ use crate::wire::roce::Qpn;
 use std::any::Any;
 use std::cell::Cell;
 use std::net::IpAddr;
+use std::slice::ChunksExactMut;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
@@ -357,6 +358,20 @@ impl<P: Platform, S: PacketSink> PacketSink for EndpointContext<'_, P, S> {
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
         self.sink.send(path, header, payload_len, fill).inspect(|()| self.has_sent = true)
+    }
+
+    #[inline]
+    fn send_run(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        payload_len: usize,
+        count: u32,
+        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+    ) -> u32 {
+        let count = self.sink.send_run(path, header, payload_len, count, fill);
+        self.has_sent |= count > 0;
+        count
     }
 
     #[inline]

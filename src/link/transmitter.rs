@@ -14,6 +14,7 @@ use crate::memory::Dest;
 use crate::transport::{Form, NotSent, PacketSink, Path, ShortWriter};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce;
+use std::slice::ChunksExactMut;
 use std::sync::Arc;
 
 /// Gathers packets while they go the same way. Dropping it sends them. It may hold a ring's lock,
@@ -141,6 +142,23 @@ impl PacketSink for Transmitter<'_> {
             return self.send_through_tap(path, header, payload_len, fill);
         }
         self.put(path, header, payload_len, fill)
+    }
+
+    /// They join the batch of the packet before them.
+    #[inline]
+    fn send_run(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        payload_len: usize,
+        count: u32,
+        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+    ) -> u32 {
+        self.find_route(path);
+        let batch = self.batch.as_mut().filter(|_| !self.links.tap.is_on());
+        batch.map_or(0, |batch| {
+            batch.push_run(&path.envelope, header, header.len() + payload_len, count, fill)
+        })
     }
 
     #[inline]

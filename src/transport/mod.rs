@@ -30,6 +30,7 @@ use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::slice::ChunksExactMut;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -206,6 +207,20 @@ pub trait PacketSink {
         payload_len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>>;
+
+    /// Offers `fill` room for up to `count` packets of the same flow and length as `header`'s, which need
+    /// no padding. Unless that returns false, it has written each one's header and payload, and they are
+    /// sent. Returns how many, which is none on a link that takes packets only singly.
+    fn send_run(
+        &mut self,
+        _path: &Path,
+        _header: &[u8],
+        _payload_len: usize,
+        _count: u32,
+        _fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+    ) -> u32 {
+        0
+    }
 
     /// The highest form that the process at the end of `path` takes from us just now.
     fn best_form(&mut self, _path: &Path) -> Form {

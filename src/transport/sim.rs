@@ -15,6 +15,7 @@ use crate::wire::Slot;
 use crate::wire::{self, ip::Envelope, ip::Protocol};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::slice::ChunksExactMut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
@@ -222,6 +223,24 @@ impl PacketSink for Network {
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
         self.send_descriptor(path, Form::Packet, header, payload_len, fill)
+    }
+
+    fn send_run(
+        &mut self,
+        path: &Path,
+        header: &[u8],
+        payload_len: usize,
+        count: u32,
+        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+    ) -> u32 {
+        (self.before_send)();
+        let (len, count) = (header.len() + payload_len, count.min(7));
+        let mut bytes = vec![0; len * count as usize];
+        if self.happens(self.faults.blocking) || !fill(bytes.chunks_exact_mut(len)) {
+            return 0;
+        }
+        bytes.chunks(len).for_each(|packet| self.put(Datagram::new(path.envelope, packet.into())));
+        count
     }
 
     fn best_form(&mut self, _: &Path) -> Form {

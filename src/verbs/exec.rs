@@ -133,6 +133,14 @@ pub struct Range {
     pub len: u32,
 }
 
+impl Range {
+    /// Without its first `len` bytes.
+    #[inline]
+    pub fn after(self, len: u32) -> Self {
+        Self { address: self.address.wrapping_add(len.into()), len: self.len - len, ..self }
+    }
+}
+
 #[inline]
 fn accessor(qp: &Qp, job: Option<u32>, needed: Access) -> Result<Accessor, Error> {
     if !qp.attr.access.contains(needed) {
@@ -164,7 +172,7 @@ pub fn write(
     stored.and_then(|delivered| Ok(delivered?)).map_err(Error::RemoteKey)
 }
 
-/// The same for all of a short write. Returns false if that would fail.
+/// The same at offset 0, by the key that the QP has used last. Returns false if that would fail.
 #[inline(always)]
 pub fn write_short(qp: &Qp, job: Option<u32>, range: Range, data: Source<'_>) -> bool {
     #[inline(never)]

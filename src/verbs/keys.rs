@@ -320,6 +320,19 @@ impl Keys {
             .map_err(|why| AccessError::of(sge.key, memory, why))
     }
 
+    #[inline]
+    pub(super) fn show(
+        &self,
+        list: &[Sge],
+        offset: u64,
+        len: usize,
+        take: impl FnOnce(Source<'_>),
+    ) -> Option<()> {
+        let (sge, skip, _) = pieces(list, offset, len).next().filter(|piece| piece.2 == len)?;
+        let (memory, start) = self.local(sge, Access::empty()).ok()??;
+        memory.read(start + skip, len as u64, take).ok()
+    }
+
     /// Stores `data` at `offset` bytes into the list, which must be long enough.
     #[inline]
     pub(super) fn scatter(

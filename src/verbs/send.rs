@@ -200,7 +200,14 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// The same for all of a short request. Returns false if `read` would fail.
+    /// Shows `len` bytes from `offset` on to `take`, which must not allocate. Returns false if they are
+    /// not in one piece of registered memory, or if `read` would fail.
+    #[inline]
+    pub fn show(self, pd: &Pd, offset: u32, len: u32, take: impl FnOnce(Source<'_>)) -> bool {
+        pd.keys().show(self.sges(), offset.into(), len as usize, take).is_some()
+    }
+
+    /// `read` for all of a short request. Returns false if that would fail.
     #[inline(always)]
     pub fn read_short(self, qp: &Qp, dest: &mut [u8]) -> bool {
         match self {

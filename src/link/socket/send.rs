@@ -13,6 +13,7 @@ use crate::wire::ip::{Envelope, Protocol, UDP_HEADER};
 use arrayvec::ArrayVec;
 use std::io;
 use std::ops::Range;
+use std::slice::ChunksExactMut;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The kernel's limits for one segmented datagram.
@@ -109,6 +110,29 @@ impl SendBatch {
         self.envelope = Some(*envelope);
         self.ends.push(start + len + TRAILER);
         Ok(())
+    }
+
+    /// See [`crate::transport::PacketSink::send_run`]. Each has `len` bytes with its header.
+    #[inline]
+    pub fn push_run(
+        &mut self,
+        envelope: &Envelope,
+        header: &[u8],
+        len: usize,
+        count: u32,
+        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+    ) -> u32 {
+        let (start, stride) = (self.start(self.ends.len()), len + TRAILER);
+        let room = self.ends.remaining_capacity().min((self.bytes.len() - start) / stride);
+        let count = room.min(count as usize);
+        if !self.has_room(envelope, header, len)
+            || !fill(self.bytes[start..start + count * stride].chunks_exact_mut(stride))
+        {
+            return 0;
+        }
+        self.envelope = Some(*envelope);
+        self.ends.extend((1..=count).map(|number| start + number * stride));
+        count as u32
     }
 
     /// Sends and empties the batch. What the kernel refuses is lost, like any packet. `is_local`:

@@ -3,6 +3,7 @@
 use super::Arrival;
 use crate::host::counters::Counter;
 use crate::host::log::warning;
+use crate::memory::Incoming;
 use crate::verbs::exec::{self, Delivery, Range, Receive};
 use crate::verbs::{Event, Qp, Status};
 use crate::wire::roce::{Extra, Headers, Nak, Operation, Position, Psn};
@@ -157,6 +158,13 @@ impl Inbound {
                 exec::check_write(qp, None, self.write)?;
             }
             self.claim_for_write(qp)?;
+        }
+        // The first packet has checked the whole range.
+        if let (Incoming::Here(data), 1..) = (arrival.payload, offset)
+            && !data.is_empty()
+            && exec::write_short(qp, None, self.write.after(offset), data)
+        {
+            return Ok(());
         }
         Ok(exec::write(qp, None, self.write, offset, arrival.payload)?)
     }

@@ -4,6 +4,7 @@ mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inbound;
+mod middle;
 mod outbound;
 mod requester;
 mod responder;

@@ -263,6 +263,12 @@ pub const fn padding(payload_len: usize) -> usize {
     payload_len.wrapping_neg() % 4
 }
 
+/// Changes the PSN of a BTH that has been written.
+#[inline]
+pub fn set_psn(bth: &mut [u8], psn: Psn) {
+    bth[BTH_LEN - 3..BTH_LEN].copy_from_slice(&psn.get().to_be_bytes()[1..]);
+}
+
 /// The destination of a packet that has not been parsed.
 #[inline]
 pub fn dest_qp(packet: &[u8]) -> Option<Qpn> {

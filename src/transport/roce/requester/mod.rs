@@ -1,6 +1,7 @@
 //! The RC requester (IBTA 9.7.6 to 9.7.8): sends requests in order, matches responses to them,
 //! and goes back to the oldest unacknowledged packet after a loss.
 
+mod middle;
 pub mod short;
 
 use super::outbound::{Segment, packet_count, psn_count};
@@ -158,7 +159,9 @@ impl Requester {
         }
         let (ack_every, mut refused) = (size / 4, None);
         let mut outcome = Transmit::More;
-        for _ in 0..TURN {
+        let mut turn = TURN;
+        while turn > 0 {
+            turn -= 1;
             let (request, sent) = if let Some(&probe) = self.probes.last() {
                 (probe.request, self.send_probe(qp, sq, to, probe, cx))
             } else if !self.may_send(qp, sq) {
@@ -170,7 +173,12 @@ impl Requester {
                 (outcome, refused) = (Transmit::Done, Some(cost));
                 break;
             } else {
-                (self.cursor, self.step(qp, sq, to, (&mut allowance, ack_every), now, cx))
+                let request = self.cursor;
+                let sent = self.step(qp, sq, to, (&mut allowance, ack_every), now, cx);
+                if sent.is_ok() {
+                    turn -= self.send_middle((qp, sq), to, (&mut allowance, ack_every), turn, cx);
+                }
+                (request, sent)
             };
             match sent {
                 Ok(()) => {}

@@ -6,7 +6,7 @@ mod short;
 use super::descriptor::{Run, describe};
 use super::inbound::{Inbound, Refusal, range_of};
 use super::outbound::packet_count;
-use super::{Arrival, Connection};
+use super::{Arrival, Connection, middle};
 use crate::host::counters::Counter;
 use crate::host::settings::Limits;
 use crate::memory::{Dest, Incoming, Loan};
@@ -292,16 +292,20 @@ impl Responder {
         cx: &mut impl Context,
     ) -> Transmit {
         self.has_had_turn = false;
-        let mut turn = 0..TURN;
+        let mut turn = TURN;
         while let Some(&queued @ Queued { psn, .. }) = self.replies.front() {
-            if turn.next().is_none() {
+            if turn == 0 {
                 return Transmit::More;
             }
+            turn -= 1;
             match queued.send(qp, to, cx) {
                 Ok(rest) => {
                     self.replied = Some(psn);
                     match rest {
-                        Some(rest) => self.replies[0] = rest,
+                        Some(rest) => {
+                            self.replies[0] = rest;
+                            turn -= self.replies[0].send_middle(qp, to, turn, cx);
+                        }
                         None => _ = self.replies.pop_front(),
                     }
                 }
@@ -381,6 +385,22 @@ fn send_ack<E>(
 }
 
 impl Queued {
+    /// For a read that has begun: sends up to `most` packets but not its last, and returns how many.
+    fn send_middle(&mut self, qp: &Qp, to: &Connection, most: u32, cx: &mut impl Context) -> u32 {
+        let (Reply::Read { rest, .. }, Form::Packet) = (&mut self.reply, self.form) else {
+            return 0;
+        };
+        let mut first = response(Operation::ReadResponse, to, self.psn, self.msn);
+        first.opcode.position = Position::Middle;
+        let mtu = qp.attr.mtu();
+        let count = most.min(packet_count(rest.len, mtu) - 1);
+        let count = middle::send(&first, (count, mtu), &to.path, cx, |len, take| {
+            exec::read(qp, None, Range { len, ..*rest }, take).is_ok()
+        });
+        (*rest, self.psn) = (rest.after(count * mtu), self.psn + count);
+        count
+    }
+
     /// Sends one packet or descriptor of the reply; returns what is left of it.
     fn send(
         self,
@@ -436,8 +456,7 @@ impl Queued {
                 }?;
                 let packets = packet_count(part.len, mtu);
                 qp.count_run(Counter::ShmTxPackets, packets);
-                let address = rest.address.wrapping_add(part.len.into());
-                let rest = Range { address, len: rest.len - part.len, ..rest };
+                let rest = rest.after(part.len);
                 let reply = Reply::Read { rest, first: false };
                 Ok((rest.len > 0).then_some(Self { psn: psn + packets, reply, ..self }))
             }

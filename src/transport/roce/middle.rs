@@ -1,0 +1,35 @@
+//! Sending the middle packets of a long message from one header template.
+//!
+//! They differ only in their PSNs, so a run of them needs one look at the key and the window.
+
+use crate::memory::{Dest, Source};
+use crate::transport::{PacketSink, Path};
+use crate::wire::roce::{self, Headers};
+
+/// Sends up to `count` packets like `first`, and returns how many. `read` shows that many bytes to
+/// its second argument. If it cannot, nothing is sent, and single packets find out why.
+#[inline]
+pub fn send(
+    first: &Headers,
+    (count, mtu): (u32, u32),
+    path: &Path,
+    sink: &mut impl PacketSink,
+    read: impl FnOnce(u32, &mut dyn FnMut(Source<'_>)) -> bool,
+) -> u32 {
+    if count < 2 {
+        return 0;
+    }
+    let (mtu, mut buffer) = (mtu as usize, [0; roce::MAX_HEADERS_LEN]);
+    let template = first.emit(mtu, &mut buffer);
+    sink.send_run(path, template, mtu, count, |mut packets| {
+        read((packets.len() * mtu) as u32, &mut |data| {
+            for (index, packet) in packets.by_ref().enumerate() {
+                let (bth, payload) = packet.split_at_mut(roce::BTH_LEN);
+                bth.copy_from_slice(template);
+                roce::set_psn(bth, first.psn + index as u32);
+                Dest::from(&mut payload[..mtu])
+                    .copy_from(data.slice(index * mtu..(index + 1) * mtu));
+            }
+        })
+    })
+}
