@@ -38,17 +38,23 @@ static int start_senders(int senders)
 	return index;
 }
 
-/* The receiver of long messages copies them from the senders' ordinary pages to its own. */
+/* The receiver of long messages copies them from the senders' ordinary pages to its own. Before and
+ * after, it reads whether the sender still has its region and its QP. */
 static double pull_stream(int senders)
 {
-	struct iovec local = {sink, BIG}, remote = {buffer, BIG};
+	int found[2];
+	struct iovec local[] = {{sink, BIG}, {found, sizeof found}};
+	struct iovec remote[] = {{buffer, BIG}, {&peer_count, 4}, {&senders, 4}};
 	for (int index = start_senders(senders); index;)
 		sched_yield();
 	double start = now();
 	long copies = 0;
-	for (; now() - start < DURATION; copies++)
-		need(process_vm_readv(peers[copies % peer_count], &local, 1, &remote, 1, 0) == BIG,
+	for (; now() - start < DURATION; copies++) {
+		pid_t sender = peers[copies % peer_count];
+		need(process_vm_readv(sender, local + 1, 1, remote + 1, 2, 0) > 0 &&
+			     process_vm_readv(sender, local, 2, remote, 3, 0) > BIG,
 		     "process_vm_readv");
+	}
 	return (double)copies * BIG / (now() - start) / 1e6;
 }
 
@@ -96,7 +102,8 @@ static void open_ends(int count, int raw, int size)
 		}
 		setsockopt(end->fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof size);
 		setsockopt(end->fd, SOL_IP, IP_MTU_DISCOVER, &no_fragments, sizeof no_fragments);
-		setsockopt(end->fd, SOL_IP, IP_RECVTOS, &on, sizeof on);
+		if (!raw)
+			setsockopt(end->fd, SOL_IP, IP_RECVTOS, &on, sizeof on);
 	}
 }
 
@@ -120,8 +127,32 @@ static int receive(int at, int flags)
 	char control[64];
 	struct iovec iov = {incoming, sizeof incoming};
 	struct msghdr msg = {&from, sizeof from, &iov, 1, control, sizeof control, 0};
-	int len = recvmsg(ends[at].fd, &msg, flags);
+	/* A raw socket shows the IP header, with the source and the traffic class. */
+	int len = framing ? recv(ends[at].fd, incoming, sizeof incoming, flags) :
+			    recvmsg(ends[at].fd, &msg, flags);
 	return len < 0 ? 0 : len - framing;
+}
+
+/* Of a packet of `len` bytes, whose last four hold it. */
+static uint32_t checksum(const char *packet, int len)
+{
+	return crc32_gzip_refl(0, (const unsigned char *)packet, len - 4);
+}
+
+static void seal(char *packet, int len)
+{
+	memcpy(packet + len - 4, &(uint32_t){checksum(packet, len)}, 4);
+}
+
+static void verify(const char *packet, int len)
+{
+	need(!memcmp(packet + len - 4, &(uint32_t){checksum(packet, len)}, 4), "a CRC");
+}
+
+static void send_sealed(int side, int len)
+{
+	seal(first_packet, len);
+	transmit(side, !side, len);
 }
 
 /* A message is acknowledged before the program sees it, so the answer is a second datagram. */
@@ -133,21 +164,17 @@ static double acknowledged_latency(int variant)
 	for (int i = 0; side || i < MAX_SAMPLES; i++) {
 		double start = now();
 		if (!side)
-			transmit(side, !side, MESSAGE);
-		while (receive(side, MSG_DONTWAIT) != MESSAGE)
-			;
-		transmit(side, !side, ACK);
+			send_sealed(side, MESSAGE);
+		for (int len = 0; len != MESSAGE;)
+			if ((len = receive(side, MSG_DONTWAIT)))
+				verify(incoming + framing, len);
+		send_sealed(side, ACK);
 		if (side)
-			transmit(side, !side, MESSAGE);
+			send_sealed(side, MESSAGE);
 		else
 			samples[i] = now() - start;
 	}
 	return median_half_trip_us(MAX_SAMPLES);
-}
-
-static uint32_t checksum(const char *packet)
-{
-	return crc32_gzip_refl(0, (const unsigned char *)packet, HEADER + PAYLOAD);
 }
 
 /* Each ACK lets it gather, checksum and send `bursts`. */
@@ -160,7 +187,7 @@ static void send_bursts(int index, int bursts)
 			for (int i = 0; i < BURST; i++, offset = (offset + PAYLOAD) % BIG) {
 				char *packet = first_packet + i * PACKET;
 				memcpy(packet + HEADER, buffer + offset, PAYLOAD);
-				memcpy(packet + PACKET - 4, &(uint32_t){checksum(packet)}, 4);
+				seal(packet, PACKET);
 			}
 			transmit(index, 0, BURST * PACKET);
 		}
@@ -183,7 +210,7 @@ static double checksummed_stream(int variant)
 			transmit(0, 1 + acks++ % peer_count, ACK);
 		int len = receive(0, senders ? 0 : MSG_DONTWAIT);
 		for (char *packet = incoming + framing; len >= PACKET; len -= PACKET, packet += PACKET) {
-			need(!memcmp(packet + PACKET - 4, &(uint32_t){checksum(packet)}, 4), "a CRC");
+			verify(packet, PACKET);
 			memcpy(sink + packets++ * PAYLOAD % BIG, packet + HEADER, PAYLOAD);
 		}
 	}

@@ -22,6 +22,8 @@ struct Details {
     from: Address,
     control: [Control; 3],
     data: [libc::iovec; 1],
+    /// The data starts with an IPv4 header, which says all that the others would.
+    has_header: bool,
 }
 
 /// The buffers of `recvmmsg`, and the headers that point into them.
@@ -39,13 +41,14 @@ unsafe impl Send for Buffers {}
 impl Buffers {
     /// Behind its `headers`, the kernel often has a burst at the start of a page. AMD's `rep movsb`
     /// is several times slower to just a few bytes further into a page, so ours gets the middle of one.
-    fn new(headers: usize) -> Self {
+    fn new(headers: usize, has_header: bool) -> Self {
         let mut bytes = vec![0; BATCH * DATAGRAM + PAGE];
         let start = (PAGE / 2 - headers).wrapping_sub(bytes.as_ptr().addr()) % PAGE;
         let blank = |buffer: &mut [u8]| Details {
             from: Address::new(std::net::Ipv4Addr::UNSPECIFIED.into(), 0, 0),
             control: [Control::new(0, 0, &[]); 3],
             data: [libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() }],
+            has_header,
         };
         let mut details: Vec<_> = bytes[start..].chunks_exact_mut(DATAGRAM).map(blank).collect();
         let messages = details.iter_mut().map(Details::message).collect();
@@ -55,6 +58,9 @@ impl Buffers {
 
 impl Details {
     fn message(&mut self) -> libc::mmsghdr {
+        if self.has_header {
+            return sys::message(std::ptr::null_mut(), &mut self.data, &mut []);
+        }
         sys::message(&raw mut self.from, &mut self.data, &mut self.control)
     }
 }
@@ -70,19 +76,24 @@ pub struct SocketReader {
 
 impl SocketReader {
     pub fn own(port: Arc<Port>) -> Self {
-        let headers = match (port.receives_on, port.sends_on) {
-            (Kind::Udp, _) => 0,
-            (Kind::Raw, Kind::Udp) => IPV4_HEADER + UDP_HEADER,
-            (Kind::Raw, Kind::Raw) => usize::from(port.address.is_ipv4()) * IPV4_HEADER,
+        Self::new(port, false)
+    }
+
+    fn new(port: Arc<Port>, is_common: bool) -> Self {
+        let has_header = !is_common && port.receives_on == Kind::Raw && port.address.is_ipv4();
+        let headers = match port.sends_on {
+            _ if !has_header => 0,
+            Kind::Udp => IPV4_HEADER + UDP_HEADER,
+            Kind::Raw => IPV4_HEADER,
         };
-        let (buffers, splitter) = (Buffers::new(headers), GroSplitter::default());
-        Self { port, is_common: false, buffers, splitter, wanted: 1 }
+        let (buffers, splitter) = (Buffers::new(headers, has_header), GroSplitter::default());
+        Self { port, is_common, buffers, splitter, wanted: 1 }
     }
 
     /// For the socket of the port's group that gets the packets which name no slot.
     pub fn common(port: Arc<Port>) -> Option<Self> {
         let has_one = port.membership.as_ref().is_some_and(|membership| membership.is_steered);
-        has_one.then(|| Self { is_common: true, ..Self::own(port) })
+        has_one.then(|| Self::new(port, true))
     }
 
     pub fn fd(&self) -> &Fd {
@@ -160,8 +171,11 @@ impl SocketReader {
         }
         if self.kind() == Kind::Raw {
             let mut bytes = &self.buffers.bytes[range.clone()];
-            if dst.is_ipv4() {
-                datagram.id = IpId::exactly(Ipv4Header::parse(bytes)?.id);
+            if details.has_header {
+                let Ipv4Header { src, id, traffic_class, hop_limit, .. } =
+                    Ipv4Header::parse(bytes)?;
+                datagram.envelope = Envelope { src, traffic_class, hop_limit, ..envelope };
+                datagram.id = IpId::exactly(id);
                 bytes = &bytes[IPV4_HEADER..];
             }
             let (framing, packets) = bytes.split_at_checked(protocol.framing_len())?;

@@ -59,7 +59,9 @@ pub struct Names {
     pub traffic_class: c_int,
     pub hop_limit: c_int,
     /// Set on every socket. Forbidding fragments also makes the IPv4 id predictable.
-    defaults: [(c_int, c_int); 5],
+    defaults: [(c_int, c_int); 3],
+    /// These have each datagram's traffic class and hop limit reported.
+    reports: [c_int; 2],
 }
 
 pub fn names(address: IpAddr) -> &'static Names {
@@ -71,13 +73,8 @@ pub fn names(address: IpAddr) -> &'static Names {
             level: IPPROTO_IP,
             traffic_class: IP_TOS,
             hop_limit: IP_TTL,
-            defaults: [
-                (IP_MTU_DISCOVER, IP_PMTUDISC_DO),
-                (IP_TTL, HOPS),
-                (IP_MULTICAST_TTL, HOPS),
-                (IP_RECVTOS, 1),
-                (IP_RECVTTL, 1),
-            ],
+            defaults: [(IP_MTU_DISCOVER, IP_PMTUDISC_DO), (IP_TTL, HOPS), (IP_MULTICAST_TTL, HOPS)],
+            reports: [IP_RECVTOS, IP_RECVTTL],
         },
         IpAddr::V6(_) => &Names {
             family: AF_INET6,
@@ -88,18 +85,20 @@ pub fn names(address: IpAddr) -> &'static Names {
                 (IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO),
                 (IPV6_UNICAST_HOPS, HOPS),
                 (IPV6_MULTICAST_HOPS, HOPS),
-                (IPV6_RECVTCLASS, 1),
-                (IPV6_RECVHOPLIMIT, 1),
             ],
+            reports: [IPV6_RECVTCLASS, IPV6_RECVHOPLIMIT],
         },
     }
 }
 
 /// Options are best effort: sandboxes lack some, and packets still flow without them.
-fn configure(socket: &Fd, address: IpAddr, interface: u32) {
+fn configure(socket: &Fd, address: IpAddr, interface: u32, shows_header: bool) {
     let names = names(address);
     for (name, value) in names.defaults {
         let _ = socket.set_option(names.level, name, value);
+    }
+    for name in names.reports {
+        let _ = socket.set_option(names.level, name, c_int::from(!shows_header));
     }
     for name in [libc::SO_RCVBUF, libc::SO_SNDBUF] {
         let _ = socket.set_option(libc::SOL_SOCKET, name, BUFFER_BYTES);
@@ -157,7 +156,7 @@ pub fn udp_socket(
 ) -> io::Result<Fd> {
     const UDP_NO_CHECK6_RX: c_int = 102;
     let socket = Fd::socket(names(address).family, libc::SOCK_DGRAM, 0)?;
-    configure(&socket, address, interface);
+    configure(&socket, address, interface, false);
     // Both protocols have a checksum of their own, and peers leave UDP's at zero.
     let _ = socket.set_option(libc::SOL_UDP, UDP_NO_CHECK6_RX, 1);
     sharing.map(|option| socket.set_option(libc::SOL_SOCKET, option, 1)).transpose()?;
@@ -174,7 +173,7 @@ pub fn raw_socket(
 ) -> io::Result<Fd> {
     let socket = Fd::socket(names(address).family, libc::SOCK_RAW, protocol.into())?;
     attach(&socket, libc::SO_ATTACH_FILTER, filter)?;
-    configure(&socket, address, interface);
+    configure(&socket, address, interface, address.is_ipv4());
     bind(&socket, address, 0, interface)?;
     // Until now it has been receiving for every address.
     socket.discard_queued();
@@ -288,7 +287,7 @@ pub unsafe fn send_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::
     }
 }
 
-/// Returns how many have come.
+/// Returns how many have come. A lone message that asks for only its bytes takes the cheapest call.
 ///
 /// # Safety
 /// All that the messages point to is alive, and not borrowed.
@@ -297,6 +296,11 @@ pub unsafe fn receive_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> i
     // SAFETY: the caller's promise.
     unsafe {
         match messages {
+            [libc::mmsghdr { msg_hdr: lone, msg_len }] if lone.msg_name.is_null() => {
+                let libc::iovec { iov_base, iov_len } = *lone.msg_iov;
+                *msg_len = syscall!(SYS_recvfrom, *fd, iov_base, iov_len, flags, 0, 0)? as u32;
+                Ok(1)
+            }
             [lone] => {
                 lone.msg_len = syscall!(SYS_recvmsg, *fd, &raw mut lone.msg_hdr, flags)? as u32;
                 Ok(1)
