@@ -168,8 +168,6 @@ class Tools:
         command = [str(self.ferrule), *arguments.split(), "--netdev", "lo", "--link", link]
         output = converse(command, [*command, "127.0.0.1"], self.pins)[0]
         result = json.loads(output[output.index("{") :])["results"][0]
-        if test.endswith("lat"):
-            return float(result["median_us"])
         return in_unit(size, result["million_messages_per_s"])
 
     def many_to_one(
@@ -191,6 +189,10 @@ class Tools:
 
     def in_crowd(self, link: str, kind: str, count: int) -> float:
         command = [str(self.folder / "crowd"), kind, str(count), "200000"]
+        return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
+
+    def pair(self, link: str, kind: str, test: str, count: int) -> float:
+        command = [str(self.folder / "pair"), kind, test, str(count)]
         return last_row(run(self.launcher(LOOPBACK[0], link, "") + command))[0]
 
     def unpinned(self, link: str, program: str, argument: int) -> float:

@@ -1,7 +1,7 @@
 """What is compared with what, and the ratio that we aim for."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from measures import MIB, Network, Tools
@@ -45,12 +45,16 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
     events, floor = partial(perftest, "send_lat", 8, 3000, "-e"), "wake-lat"
     yield row("ib_send_lat 8 B, events", "us", events, floor, partial(tools.floor, floor), 1.5)
     ucx = partial(tools.ucx, "posix,cma", "tag_bw", MIB, 2000)
-    bare = partial(tools.bare, "shm-bw")
+    bare, unpinned = partial(tools.bare, "shm-bw"), replace(tools, pins=False)
+    unpinned_ucx = partial(unpinned.ucx, "posix,cma", "tag_bw", MIB, 4000)
     for test in ("write_bw", "read_bw", "send_bw"):
         ours = partial(perftest, test, MIB, 2000)
         yield row(
             f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 0.95, bare, is_strict=True
         )
+        name = f"ib_{test} 1 MiB, two threads"
+        shared = partial(unpinned.perftest, "auto", test, MIB, 4000)
+        yield row(name, "GB/s", shared, "UCX posix,cma", unpinned_ucx, None)
         by_ring = partial(ours, options=BY_RING)
         yield row(f"ib_{test} 1 MiB, by the ring", "GB/s", by_ring, "one copy", ours, None)
     for way, options in (("", ""), (", by the ring", BY_RING)):
@@ -97,15 +101,14 @@ def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
 
 def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
     row = partial(Row, path)
-    for name, unit, test, size, count, target in (
-        ("RU send latency 8 B", "us", "send_lat", 8, 20000, 1.3),
-        ("RU write 1 MiB", "GB/s", "write_bw", MIB, 1000, 0.8),
-        ("RU write 8 B", "M/s", "write_bw", 8, 500000, 0.7),
+    for name, unit, test, count, target in (
+        ("RU send latency 8 B", "us", "lat", 200000 if path == "shm" else 20000, 1.3),
+        ("RU write 8 B", "M/s", "rate", 2000000 if path == "shm" else 500000, 0.7),
     ):
-        # `ferrule perf` signals every request, so perftest has to as well.
-        ru = partial(tools.ru, link, test, size, count)
-        rc = partial(tools.perftest, link, test, size, count, "-Q 1" if unit != "us" else "")
+        ru, rc = (partial(tools.pair, link, kind, test, count) for kind in ("ru", "rc"))
         yield row(name, unit, ru, "RC", rc, target)
+    ru, rc = (partial(tool, link, "write_bw", MIB, 1000) for tool in (tools.ru, tools.perftest))
+    yield row("RU write 1 MiB", "GB/s", ru, "RC", rc, 0.8)
     incast = partial(tools.many_to_one, link, SMALL_BUFFER)
     one = partial(incast, 1, 1, 2048)
     yield row("1000 QPs", "GB/s", partial(incast, 1, 1000, 1000), "one QP", one, 0.7)

@@ -74,8 +74,8 @@ pub struct Port {
     socket: Fd,
     /// Sends, if `socket` is not of the kind for that.
     sender: Option<Fd>,
-    /// What the sending socket gives its packets; see `sending_socket`.
-    defaults: OnceLock<(u8, u8)>,
+    /// Of the socket that sends.
+    defaults: OnceLock<Defaults>,
     membership: Option<Membership>,
     /// Cleared when the kernel refuses a burst.
     bursts: AtomicBool,
@@ -85,8 +85,11 @@ pub struct Port {
     run: AtomicUsize,
     last_sent: AtomicU64,
     /// Source ports as they were first used; no socket where another program has it.
-    entropy: [OnceLock<(u16, Option<Fd>)>; MAX_ENTROPY_SOCKETS],
+    entropy: [OnceLock<(u16, Option<(Fd, Defaults)>)>; MAX_ENTROPY_SOCKETS],
 }
+
+/// The traffic class and hop limit that a socket gives a datagram without control messages.
+type Defaults = (u8, u8);
 
 impl Port {
     /// `publish` gets the port before any other process can ask us for its group.
@@ -214,19 +217,12 @@ impl Port {
         self.membership.as_ref().map(Membership::parking)
     }
 
-    /// The socket that sends, with its traffic class and hop limit. It takes those of the first
-    /// packet, which most later ones share, since control messages make a send a sixth slower.
-    fn sending_socket(&self, envelope: &Envelope) -> (&Fd, (u8, u8)) {
+    fn sending_socket(&self, envelope: &Envelope) -> (&Fd, Defaults) {
         let socket = self.sender.as_ref().unwrap_or(&self.socket);
         let &(traffic_class, hop_limit) = self.defaults.get_or_init(|| {
             let is_shared =
                 self.membership.as_ref().is_some_and(|membership| !membership.is_steered);
-            let wanted = (envelope.traffic_class, envelope.hop_limit.max(1));
-            if !is_shared && sys::set_defaults(socket, self.address, wanted).is_ok() {
-                wanted
-            } else {
-                sys::DEFAULTS
-            }
+            if is_shared { sys::DEFAULTS } else { adopt_defaults(socket, envelope) }
         });
         (
             socket,
@@ -234,9 +230,10 @@ impl Port {
         )
     }
 
-    /// A UDP socket that sends from `src_port`, if one can be had. Processes share these ports,
+    /// A UDP socket that sends from the envelope's source port, if one can be had. Processes share these ports,
     /// and nothing is received on them.
-    fn entropy_socket(&self, src_port: u16) -> Option<&Fd> {
+    fn entropy_socket(&self, envelope: &Envelope) -> Option<(&Fd, Defaults)> {
+        let src_port = envelope.src_port;
         // A peer chooses the port of our replies, and must not make us take a service's.
         if src_port < 0xc000 {
             return None;
@@ -246,11 +243,24 @@ impl Port {
             let fd = sys::udp_socket(self.address, src_port, self.interface, sharing).ok()?;
             // Connected to itself, it takes no datagram from a program that shares the port.
             sys::connect(&fd, self.address, src_port, self.interface).ok()?;
-            sys::attach(&fd, libc::SO_ATTACH_FILTER, &steering::drop_all()).ok().map(|()| fd)
+            sys::attach(&fd, libc::SO_ATTACH_FILTER, &steering::drop_all()).ok()?;
+            let defaults = adopt_defaults(&fd, envelope);
+            Some((fd, defaults))
         };
         let mut sockets = self.entropy.iter().map(|entry| entry.get_or_init(|| (src_port, open())));
-        sockets.find(|(port, _)| *port == src_port)?.1.as_ref()
+        sockets
+            .find(|(port, _)| *port == src_port)?
+            .1
+            .as_ref()
+            .map(|(fd, defaults)| (fd, *defaults))
     }
+}
+
+/// A socket takes those of its first packet, which most later ones share, since control messages make a
+/// send a sixth slower.
+fn adopt_defaults(socket: &Fd, envelope: &Envelope) -> Defaults {
+    let wanted = (envelope.traffic_class, envelope.hop_limit.max(1));
+    sys::set_defaults(socket, envelope.src, wanted).map_or(sys::DEFAULTS, |()| wanted)
 }
 
 fn raw_socket(

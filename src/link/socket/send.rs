@@ -1,7 +1,7 @@
 //! Sending the packets of one flow with one system call.
 
 use super::sys::{self, Address, Control};
-use super::{Kind, Port, checksum};
+use super::{Defaults, Kind, Port, checksum};
 use crate::host::clock::Time;
 use crate::host::counters::{Counter, PROCESS};
 use crate::host::fd::Fd;
@@ -64,8 +64,7 @@ struct Way<'a> {
     port: &'a Port,
     socket: &'a Fd,
     envelope: Envelope,
-    /// The traffic class and hop limit that the socket gives a datagram without control messages.
-    defaults: (u8, u8),
+    defaults: Defaults,
     bursts: bool,
 }
 
@@ -147,14 +146,13 @@ impl SendBatch {
         let mut entropy_socket = None;
         if port.sends_on == Kind::Udp {
             if port.protocol == Protocol::UetUdp {
-                entropy_socket = port.entropy_socket(envelope.src_port);
+                entropy_socket = port.entropy_socket(&envelope);
             }
             if entropy_socket.is_none() {
                 envelope.src_port = port.protocol.udp_port().unwrap_or_default();
             }
         }
-        let (socket, defaults) = entropy_socket
-            .map_or_else(|| port.sending_socket(&envelope), |socket| (socket, sys::DEFAULTS));
+        let (socket, defaults) = entropy_socket.unwrap_or_else(|| port.sending_socket(&envelope));
         let is_busy = port.wants_bursts(self.ends.len(), now);
 
         // The kernel segments only for UDP sockets. On its way through loopback a burst is one long

@@ -158,6 +158,15 @@ impl RuQp {
         is_same && last.jkey == *jkey && last.route_changes == self.qp.pd.adapter().route_changes()
     }
 
+    /// Whether `route` would give for a staged request what it gave last.
+    #[inline]
+    pub fn may_follow_last(&self, entry: u32) -> bool {
+        let (wqe, payload) = (self.sends.wqe(entry), self.sends.payload(entry));
+        !self.qp.has_failed()
+            && self.has_same_route(wqe)
+            && exec::begin_request(&self.qp, wqe, payload, self.mtu()).is_ok()
+    }
+
     /// Checks a staged request and finds its peer. A request that cannot leave is completed.
     pub fn route(&mut self, entry: u32) -> Option<Destination> {
         let mut job_id = self.job_id.unwrap_or(0);

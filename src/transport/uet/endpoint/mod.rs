@@ -200,9 +200,13 @@ impl Endpoint {
 
     #[inline(never)]
     fn post(&mut self, qp: QpKey, entry: u32, now: Time) {
-        let Some(route) = self.qps[qp].route(entry) else { return self.qps.completed(qp) };
-        let (key, to, job_id) = (self.initiator_for(&route, qp, now), route.peer.qpn, route.job_id);
-        self.last_route = Some(LastRoute { qp, pdc: key, to, job_id });
+        let last =
+            self.last_route.filter(|last| last.qp == qp && self.qps[qp].may_follow_last(entry));
+        let Some(LastRoute { pdc: key, to, job_id, .. }) =
+            last.or_else(|| self.route(qp, entry, now))
+        else {
+            return self.qps.completed(qp);
+        };
         if is_short(self.qps[qp].sends.wqe(entry))
             && self.add_short(key, ShortMessage { qp, entry, to, job_id })
         {
@@ -217,6 +221,14 @@ impl Endpoint {
             initiator.waiting.push_back(Message::new(qp, &self.qps[qp], entry, (to, job_id)));
         }
         enlist(&mut self.ready, key, pdc);
+    }
+
+    /// `None` if the request has failed.
+    fn route(&mut self, qp: QpKey, entry: u32, now: Time) -> Option<LastRoute> {
+        let route = self.qps[qp].route(entry)?;
+        let pdc = self.initiator_for(&route, qp, now);
+        self.last_route = Some(LastRoute { qp, pdc, to: route.peer.qpn, job_id: route.job_id });
+        self.last_route
     }
 
     #[inline]
