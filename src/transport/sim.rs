@@ -85,6 +85,9 @@ pub struct Network {
     /// Of each peer's window.
     pub capacity: u32,
     pub best_form: Form,
+    /// The most packets that `send_run` takes, and how many it has taken.
+    pub longest_run: u32,
+    pub sent_in_runs: u32,
     pub before_send: Box<dyn Fn()>,
     pub peers: Arc<Peers>,
     in_flight: BTreeMap<(Time, u64), Datagram>,
@@ -109,6 +112,8 @@ impl Network {
         Self {
             capacity: 1 << 20,
             best_form: Form::Packet,
+            longest_run: 7,
+            sent_in_runs: 0,
             pushed: Arc::default(),
             before_send: Box::new(|| ()),
             peers: Arc::default(),
@@ -234,12 +239,13 @@ impl PacketSink for Network {
         fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
     ) -> u32 {
         (self.before_send)();
-        let (len, count) = (header.len() + payload_len, count.min(7));
+        let (len, count) = (header.len() + payload_len, count.min(self.longest_run));
         let mut bytes = vec![0; len * count as usize];
         if self.happens(self.faults.blocking) || !fill(bytes.chunks_exact_mut(len)) {
             return 0;
         }
         bytes.chunks(len).for_each(|packet| self.put(Datagram::new(path.envelope, packet.into())));
+        self.sent_in_runs += count;
         count
     }
 

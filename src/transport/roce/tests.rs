@@ -17,6 +17,8 @@ struct Pair {
     network: Network,
     hosts: [Host; 2],
     qps: [RoceQp; 2],
+    /// The BTH and length of each packet that has arrived.
+    trace: Vec<(Vec<u8>, usize)>,
 }
 
 impl Pair {
@@ -50,7 +52,7 @@ impl Pair {
             qp
         });
         network.capacity = network.random.u32(..200_000);
-        Self { network, hosts, qps }
+        Self { network, hosts, qps, trace: Vec::new() }
     }
 
     fn post(&mut self, side: usize, wr_id: usize, operation: Operation, len: usize) {
@@ -72,6 +74,7 @@ impl Pair {
     }
 
     fn deliver(&mut self, datagram: &Datagram) {
+        self.trace.push((datagram.bytes[..roce::BTH_LEN].into(), datagram.bytes.len()));
         let number = roce::dest_qp(&datagram.bytes).unwrap().get();
         self.qps[number as usize - 10].handle_packet(
             &datagram.packet(),
@@ -112,8 +115,9 @@ fn is_receive(completion: &Completion) -> bool {
 }
 
 /// Requests of every kind from host 0, with the receives posted late.
-fn reliable_run(seed: u64, faults: Faults) {
+fn reliable_run(seed: u64, faults: Faults, longest_run: u32) -> Pair {
     let mut pair = Pair::new(QpType::Rc, seed, faults, |_| {});
+    pair.network.longest_run = longest_run;
     let mut random = fastrand::Rng::with_seed(seed);
     let counter = pair.hosts[1].remote(2 * REQUESTS * CELL);
     // (host, offset, bytes) that must be there in the end, and (length, immediate) per receive.
@@ -160,17 +164,20 @@ fn reliable_run(seed: u64, faults: Faults) {
         assert!(pair.hosts[host].read(at, data.len()) == data, "host {host} differs at {at}");
     }
     assert_eq!(pair.qps.each_ref().map(RoceQp::poll_timeout), [Time::NEVER; 2]);
+    pair
 }
 
 proptest! {
     #[test]
     fn rc_executes_each_request_once_and_in_order_on_a_bad_link(seed: u64) {
-        reliable_run(seed, BAD);
+        reliable_run(seed, BAD, 7);
     }
 
     #[test]
-    fn rc_executes_each_request_once_and_in_order_on_a_clean_link(seed: u64) {
-        reliable_run(seed, Faults::default());
+    fn rc_does_so_on_a_clean_link_with_the_same_packets_singly_and_in_runs(seed: u64) {
+        let [singly, in_runs] = [0, 64].map(|most| reliable_run(seed, Faults::default(), most));
+        prop_assert!(singly.network.sent_in_runs == 0 && in_runs.network.sent_in_runs > 0);
+        prop_assert!(singly.trace == in_runs.trace);
     }
 
     #[test]
