@@ -20,6 +20,11 @@ impl<'a> Script<'a> {
         self.0.is_empty()
     }
 
+    /// The best that two processes on one device take.
+    pub fn local_form(&mut self) -> Form {
+        if self.byte().is_multiple_of(4) { Form::Loan } else { Form::Descriptor }
+    }
+
     pub fn byte(&mut self) -> u8 {
         self.0.split_off_first().copied().unwrap_or(0)
     }

@@ -84,9 +84,12 @@ pub struct Port {
     /// The packets sent since the last pause, and when the latest was.
     run: AtomicUsize,
     last_sent: AtomicU64,
-    /// Source ports as they were first used; no socket where another program has it.
-    entropy: [OnceLock<(u16, Option<(Fd, Defaults)>)>; MAX_ENTROPY_SOCKETS],
+    /// In the order in which they were first used.
+    entropy: [OnceLock<SourcePort>; MAX_ENTROPY_SOCKETS],
 }
+
+/// A number, and no socket where another program has it.
+type SourcePort = (u16, Option<(Fd, Defaults)>);
 
 /// The traffic class and hop limit that a socket gives a datagram without control messages.
 type Defaults = (u8, u8);

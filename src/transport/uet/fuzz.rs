@@ -33,8 +33,8 @@ pub fn run(input: &[u8]) {
 
 /// The same between processes on one device.
 pub fn run_local(input: &[u8]) {
-    let (&first, rest) = input.split_first().unwrap_or((&0, input));
-    run_with(if first % 4 == 0 { Form::Loan } else { Form::Descriptor }, rest);
+    let mut script = Script(input);
+    run_with(script.local_form(), script.0);
 }
 
 fn run_with(best_form: Form, input: &[u8]) {
