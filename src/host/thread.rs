@@ -151,7 +151,10 @@ pub fn leave_cpu(cpu: usize) {
     {
         let mut others = all;
         others.unset(cpu);
-        let _ = sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &all));
+        // The move can take a while, in which the program may choose other CPUs for all its threads.
+        if sched_setaffinity(None, &others).and_then(|()| sched_getaffinity(None)) == Ok(others) {
+            let _ = sched_setaffinity(None, &all);
+        }
     }
 }
 

@@ -132,8 +132,8 @@ impl ControlPlane {
 
     /// Handles what the last `wait` found.
     pub(super) fn serve(&mut self, links: &HostLinks, receiver: &impl Receiver) {
-        if links.copier.is_wanted() {
-            self.copy_thread.get_or_insert_with(|| CopyThread::start(&links.copier));
+        if links.copier.needs_thread() {
+            self.copy_thread = Some(CopyThread::start(&links.copier));
         }
         if self.is_ready(1) {
             for token in links.epoll.ready() {

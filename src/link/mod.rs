@@ -330,6 +330,9 @@ impl Links for HostLinks {
 
     #[inline]
     fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+        if self.copier.needs_thread() {
+            self.wake();
+        }
         let inbox =
             if scope == Scope::Active { self.inbox.try_lock() } else { Some(self.inbox.lock()) };
         match (inbox, scope) {

@@ -28,7 +28,8 @@ pub struct Copier {
     pullers_cpu: AtomicUsize,
     is_wanted: AtomicBool,
     should_stop: AtomicBool,
-    thread: OnceLock<Thread>,
+    /// `None` if there will be none.
+    thread: OnceLock<Option<Thread>>,
 }
 
 #[derive(Debug, Default)]
@@ -59,15 +60,18 @@ impl Copier {
         }
         let is_stream = clock::now() - Time(self.last_end.load(Relaxed)) < PULL_GAP;
         self.is_wanted.fetch_or(is_stream, Relaxed);
-        let is_shared = is_stream && self.thread.get().is_some();
+        // A real-time thread must not wait for an ordinary one.
+        let is_shared =
+            is_stream && matches!(self.thread.get(), Some(Some(_))) && !thread::is_real_time();
         let outcome = if is_shared { self.share(pull.take_half(), pull) } else { pull.run() };
         self.last_end.store(clock::now().0, Relaxed);
         outcome
     }
 
-    /// Whether there is work for a thread. A copy must not allocate, so it cannot start one itself.
-    pub fn is_wanted(&self) -> bool {
-        self.is_wanted.load(Relaxed)
+    /// Whether a [`CopyThread`] should be started. A copy must not allocate, so it cannot do that itself.
+    #[inline]
+    pub fn needs_thread(&self) -> bool {
+        self.is_wanted.load(Relaxed) && self.thread.get().is_none()
     }
 
     /// Fails if either does.
@@ -81,7 +85,7 @@ impl Copier {
         drop(half);
         self.pullers_cpu.store(thread::own_cpu(), Relaxed);
         self.has_offer.store(true, Relaxed);
-        self.thread.get().inspect(|thread| thread.unpark());
+        self.thread.get().and_then(Option::as_ref).inspect(|thread| thread.unpark());
         let outcome = ours.run();
         self.has_offer.store(false, Relaxed);
         let mut half = linger(|| self.half.try_lock()).unwrap_or_else(|| self.half.lock());
@@ -125,18 +129,16 @@ pub struct CopyThread {
 }
 
 impl CopyThread {
-    /// It has no thread if the caller has only one CPU or is a real-time thread, or if none can be had.
+    /// It has no thread if the caller has only one CPU, or if none can be had.
     pub fn start(copier: &Arc<Copier>) -> Self {
         let its_copier = copier.clone();
         let work = move || {
             thread::never_preempt();
             its_copier.run();
         };
-        let can_help = thread::has_several_cpus() && !thread::is_real_time();
+        let can_help = thread::has_several_cpus();
         let handle = can_help.then(|| thread::spawn("ferrule-copy", work).ok()).flatten();
-        if let Some(handle) = &handle {
-            copier.thread.get_or_init(|| handle.thread().clone());
-        }
+        copier.thread.get_or_init(|| handle.as_ref().map(|handle| handle.thread().clone()));
         Self { copier: copier.clone(), handle }
     }
 }

@@ -44,17 +44,21 @@ fn loans_can_be_taken_back() {
     let finished = run_in_turn(verbs_tests(&Host::new(Link::Auto), "lending"));
     finished.counters.assert_only(Link::Auto);
     assert!(finished.counters["pulled_bytes"] > 50 << 20, "{finished}");
+    assert!(finished.counters["copy_thread_bytes"] > 0 || !has_two_cpus(), "{finished}");
+}
+
+fn has_two_cpus() -> bool {
+    std::thread::available_parallelism().unwrap().get() > 1
 }
 
 #[test]
 fn a_second_thread_shares_a_stream_of_long_messages() {
-    let has_two_cpus = std::thread::available_parallelism().unwrap().get() > 1;
     for test in ["write_bw", "read_bw", "send_bw"] {
         let command = format!("perf {test} -s 1000003 -n 400 --check");
         let ends =
             Network::loopback(Link::Auto).run_pair_with(TCP_PORT, |host| tool(host, &command));
         let shared: u64 = ends.iter().map(|end| end.counters["copy_thread_bytes"]).sum();
-        assert!(shared > 0 || !has_two_cpus, "{}{}", ends[0], ends[1]);
+        assert!(shared > 0 || !has_two_cpus(), "{}{}", ends[0], ends[1]);
     }
 }
 
