@@ -64,12 +64,6 @@ pub const EXIT_WAIT: Duration = seconds(1);
 /// How long it waits for a lock that such a handler, or a stalled thread, may never give up.
 pub const LOCK_WAIT: Duration = ms(50);
 
-// The copy thread
-
-/// Long pulls that follow each other this closely have their thread for a bottleneck. Between the
-/// others the second CPU is needed for the peer's part, and sharing it makes both slower.
-pub const PULL_GAP: Duration = us(20);
-
 // Full links and busy QPs
 
 /// The limits of [`retry_delay`]: a packet's time in a ring, and so long that a hundred waiting

@@ -4,11 +4,11 @@
 //! that half too. So it never waits for the thread to get a CPU, only for a copy that has begun.
 
 use super::pull::{Pull, PullError};
-use crate::host::clock::{self, Time};
+use crate::host::clock;
 use crate::host::counters::{Counter, PROCESS};
 use crate::host::sync::Mutex;
 use crate::host::thread;
-use crate::host::tuning::{LINGER, PULL_GAP};
+use crate::host::tuning::LINGER;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread::{JoinHandle, Thread};
@@ -23,8 +23,9 @@ pub struct Copier {
     half: Mutex<Half>,
     /// It looks here first, so that it is never preempted with the lock and nothing to do.
     has_offer: AtomicBool,
-    /// Of the latest long pull.
-    last_end: AtomicU64,
+    /// A pull that follows the last within half of that one's time shows a puller that is the bottleneck.
+    /// Otherwise the other CPU is needed for the peer's part, and sharing it makes both slower.
+    stream_until: AtomicU64,
     pullers_cpu: AtomicUsize,
     is_wanted: AtomicBool,
     should_stop: AtomicBool,
@@ -58,13 +59,15 @@ impl Copier {
         if pull.len() < LEAST_LEN {
             return pull.run();
         }
-        let is_stream = clock::now() - Time(self.last_end.load(Relaxed)) < PULL_GAP;
+        let start = clock::now();
+        let is_stream = start.0 < self.stream_until.load(Relaxed);
         self.is_wanted.fetch_or(is_stream, Relaxed);
         // A real-time thread must not wait for an ordinary one.
         let is_shared =
             is_stream && matches!(self.thread.get(), Some(Some(_))) && !thread::is_real_time();
         let outcome = if is_shared { self.share(pull.take_half(), pull) } else { pull.run() };
-        self.last_end.store(clock::now().0, Relaxed);
+        let end = clock::now();
+        self.stream_until.store((end + (end - start) / 2).0, Relaxed);
         outcome
     }
 
