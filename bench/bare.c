@@ -58,66 +58,68 @@ static double pull_stream(int senders)
 	return (double)copies * BIG / (now() - start) / 1e6;
 }
 
-/* A process talks to many peers, so its socket is not connected, and shows who has sent a packet. */
-static struct end {
-	int fd;
-	struct sockaddr_in address;
-} ends[1 + MAX_PEERS];
-static int framing;
+/* RoCE has one port for all the processes of an address. So no socket is connected, and the kernel
+ * steers each packet by a number in it: here the first byte. */
+static struct sockaddr_in address = {.sin_family = AF_INET};
+static int ends[1 + MAX_PEERS], framing;
 static char outgoing[1 << 16], incoming[1 << 16];
 static char *const first_packet = outgoing + 64;
 
-/* All raw sockets of an address see each of its packets. */
-static void take_only(int fd, int port)
+static void attach(int fd, int option, struct sock_filter *code, int steps)
+{
+	struct sock_fprog program = {steps, code};
+	need(!setsockopt(fd, SOL_SOCKET, option, &program, sizeof program), "a filter");
+}
+
+/* A raw socket sees every packet of its address. It sends UDP, which a UDP socket has to discard. */
+static int open_raw_end(int index, int udp)
 {
 	struct sock_filter code[] = {
-		BPF_STMT(BPF_LD | BPF_H | BPF_ABS, IP_HEADER + 2),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, port, 0, 1),
+		BPF_STMT(BPF_LD | BPF_B | BPF_ABS, framing),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, index, 0, 1),
 		BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
 		BPF_STMT(BPF_RET | BPF_K, 0),
 	};
-	struct sock_fprog program = {sizeof code / sizeof *code, code};
-	need(!setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program), "a filter");
+	int fd = socket(AF_INET, SOCK_RAW, IPPROTO_UDP);
+	need(!bind(fd, (void *)&address, sizeof address), "a raw socket");
+	attach(fd, SO_ATTACH_FILTER, code, 4);
+	attach(udp, SO_ATTACH_FILTER, code + 3, 1);
+	return fd;
 }
 
-/* A raw socket sends UDP, which a UDP socket has to discard. */
 static void open_ends(int count, int raw, int size)
 {
+	struct sock_filter steer[] = {BPF_STMT(BPF_LD | BPF_B | BPF_ABS, 0),
+				      BPF_STMT(BPF_RET | BPF_A, 0)};
 	int on = 1, no_fragments = IP_PMTUDISC_DO, segment = PACKET;
 	framing = raw ? IP_HEADER + sizeof(struct udphdr) : 0;
-	for (struct end *end = ends; end < ends + count; end++) {
-		socklen_t len = sizeof end->address;
-		end->address = (struct sockaddr_in){.sin_family = AF_INET};
-		end->address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-		end->fd = socket(AF_INET, SOCK_DGRAM, 0);
-		need(!bind(end->fd, (void *)&end->address, len), "bind");
-		getsockname(end->fd, (void *)&end->address, &len);
-		setsockopt(end->fd, SOL_UDP, UDP_GRO, &on, sizeof on);
-		setsockopt(end->fd, SOL_UDP, UDP_SEGMENT, &segment, sizeof segment);
-		if (raw) {
-			take_only(end->fd, 0);
-			end->fd = socket(AF_INET, SOCK_RAW, IPPROTO_UDP);
-			need(!bind(end->fd, (void *)&end->address, len), "a raw socket");
-			take_only(end->fd, ntohs(end->address.sin_port));
-		}
-		setsockopt(end->fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof size);
-		setsockopt(end->fd, SOL_IP, IP_MTU_DISCOVER, &no_fragments, sizeof no_fragments);
-		if (!raw)
-			setsockopt(end->fd, SOL_IP, IP_RECVTOS, &on, sizeof on);
+	address.sin_addr.s_addr = htonl(INADDR_LOOPBACK), address.sin_port = 0;
+	for (int index = 0; index < count; index++) {
+		socklen_t len = sizeof address;
+		int fd = socket(AF_INET, SOCK_DGRAM, 0);
+		setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on);
+		need(!bind(fd, (void *)&address, len), "bind");
+		getsockname(fd, (void *)&address, &len);
+		attach(fd, SO_ATTACH_REUSEPORT_CBPF, steer, 2);
+		setsockopt(fd, SOL_UDP, UDP_GRO, &on, sizeof on);
+		setsockopt(fd, SOL_UDP, UDP_SEGMENT, &segment, sizeof segment);
+		setsockopt(fd, SOL_IP, IP_RECVTOS, &on, sizeof on);
+		fd = ends[index] = raw ? open_raw_end(index, fd) : fd;
+		setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof size);
+		setsockopt(fd, SOL_IP, IP_MTU_DISCOVER, &no_fragments, sizeof no_fragments);
 	}
 }
 
 /* Sends `len` bytes from `first_packet` on. */
-static void transmit(int from, int to, int len)
+static void transmit(int from, int len)
 {
-	struct sockaddr_in *address = &ends[to].address;
 	char *bytes = first_packet;
 	if (framing) {
 		len += sizeof(struct udphdr), bytes -= sizeof(struct udphdr);
-		struct udphdr udp = {.uh_dport = address->sin_port, .uh_ulen = htons(len)};
+		struct udphdr udp = {.uh_dport = address.sin_port, .uh_ulen = htons(len)};
 		memcpy(bytes, &udp, sizeof udp);
 	}
-	need(sendto(ends[from].fd, bytes, len, 0, (void *)address, sizeof *address) == len, "sendto");
+	need(sendto(ends[from], bytes, len, 0, (void *)&address, sizeof address) == len, "sendto");
 }
 
 /* Returns the length of a datagram's payload, which is at `incoming + framing`, or 0. */
@@ -128,8 +130,8 @@ static int receive(int at, int flags)
 	struct iovec iov = {incoming, sizeof incoming};
 	struct msghdr msg = {&from, sizeof from, &iov, 1, control, sizeof control, 0};
 	/* A raw socket shows the IP header, with the source and the traffic class. */
-	int len = framing ? recv(ends[at].fd, incoming, sizeof incoming, flags) :
-			    recvmsg(ends[at].fd, &msg, flags);
+	int len = framing ? recv(ends[at], incoming, sizeof incoming, flags) :
+			    recvmsg(ends[at], &msg, flags);
 	return len < 0 ? 0 : len - framing;
 }
 
@@ -149,10 +151,11 @@ static void verify(const char *packet, int len)
 	need(!memcmp(packet + len - 4, &(uint32_t){checksum(packet, len)}, 4), "a CRC");
 }
 
-static void send_sealed(int side, int len)
+static void send_sealed(int from, int to, int len)
 {
+	first_packet[0] = to;
 	seal(first_packet, len);
-	transmit(side, !side, len);
+	transmit(from, len);
 }
 
 /* A message is acknowledged before the program sees it, so the answer is a second datagram. */
@@ -164,13 +167,13 @@ static double acknowledged_latency(int variant)
 	for (int i = 0; side || i < MAX_SAMPLES; i++) {
 		double start = now();
 		if (!side)
-			send_sealed(side, MESSAGE);
+			send_sealed(side, !side, MESSAGE);
 		for (int len = 0; len != MESSAGE;)
 			if ((len = receive(side, MSG_DONTWAIT)))
 				verify(incoming + framing, len);
-		send_sealed(side, ACK);
+		send_sealed(side, !side, ACK);
 		if (side)
-			send_sealed(side, MESSAGE);
+			send_sealed(side, !side, MESSAGE);
 		else
 			samples[i] = now() - start;
 	}
@@ -180,6 +183,7 @@ static double acknowledged_latency(int variant)
 /* Each ACK lets it gather, checksum and send `bursts`. */
 static void send_bursts(int index, int bursts)
 {
+	first_packet[0] = 0;
 	for (long offset = 0;;) {
 		while (!receive(index, MSG_DONTWAIT))
 			sched_yield();
@@ -189,7 +193,7 @@ static void send_bursts(int index, int bursts)
 				memcpy(packet + HEADER, buffer + offset, PAYLOAD);
 				seal(packet, PACKET);
 			}
-			transmit(index, 0, BURST * PACKET);
+			transmit(index, BURST * PACKET);
 		}
 	}
 }
@@ -207,7 +211,7 @@ static double checksummed_stream(int variant)
 	double start = now();
 	while (now() - start < DURATION) {
 		while ((acks + 1) * per_ack <= packets / BURST + window)
-			transmit(0, 1 + acks++ % peer_count, ACK);
+			send_sealed(0, 1 + acks++ % peer_count, ACK);
 		int len = receive(0, senders ? 0 : MSG_DONTWAIT);
 		for (char *packet = incoming + framing; len >= PACKET; len -= PACKET, packet += PACKET) {
 			verify(packet, PACKET);
