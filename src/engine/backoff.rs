@@ -63,6 +63,12 @@ impl PollBackoff {
         self.next_check = Time::NEVER;
     }
 
+    /// The thread has lent a long message. Its CPU is of more use to the borrower's copy thread than a spin.
+    #[inline]
+    pub fn forfeit_spin(&mut self) {
+        self.earned = Duration::ZERO;
+    }
+
     /// A poll that could not have the worker is back from its yield or sleep.
     pub fn resume(&mut self, now: Time) {
         self.last_contended = now;
@@ -124,6 +130,21 @@ mod tests {
         assert!(!poll(&mut backoff, 100..110, true).iter().any(is_sleep));
         assert!(!poll(&mut backoff, 64_000..64_900, true).iter().any(is_sleep));
         assert!(poll(&mut backoff, 64_900..65_100, true).iter().any(is_sleep));
+    }
+
+    #[test]
+    fn a_thread_that_lends_yields_however_long_a_spin_it_had_earned() {
+        for lends in [false, true] {
+            let mut backoff = PollBackoff::NEW;
+            for time in 100..200 {
+                poll(&mut backoff, time..time + 1, false);
+                backoff.found_work(Time(0) + time * MICROSECOND, true);
+            }
+            if lends {
+                backoff.forfeit_spin();
+            }
+            assert_eq!(poll(&mut backoff, 200..300, false).contains(&Action::Yield), lends);
+        }
     }
 
     #[test]

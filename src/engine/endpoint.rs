@@ -392,6 +392,9 @@ impl<P: Platform, S: PacketSink> PacketSink for EndpointContext<'_, P, S> {
         len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
+        if form == Form::Loan {
+            self.engine.platform.with_backoff(|backoff| backoff.forfeit_spin());
+        }
         self.sink
             .send_descriptor(path, form, descriptor, len, fill)
             .inspect(|()| self.has_sent = true)
