@@ -28,6 +28,14 @@ static inline double seconds(void)
 	return seconds_on(CLOCK_MONOTONIC);
 }
 
+/* Orders doubles, for qsort. */
+static inline int by_value(const void *a, const void *b)
+{
+	double x = *(const double *)a, y = *(const double *)b;
+
+	return (x > y) - (x < y);
+}
+
 /* Opens the first device, and gives the way to its own address. */
 static inline struct ibv_context *open_first_device(struct ibv_ah_attr *path)
 {

@@ -123,11 +123,6 @@ static void poll_once(void)
 	}
 }
 
-static int by_value(const void *a, const void *b)
-{
-	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static double latency(bool begins, int count)
 {
 	double *times = calloc(count, sizeof(*times)), start = seconds();

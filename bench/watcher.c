@@ -39,13 +39,6 @@ static void watch_for(uint64_t value)
 		continue;
 }
 
-static int by_value(const void *a, const void *b)
-{
-	double left = *(const double *)a, right = *(const double *)b;
-
-	return (left > right) - (left < right);
-}
-
 /* Returns the median, in seconds. */
 static double take_turns(int channel, bool is_first, double think)
 {

@@ -41,14 +41,14 @@ unsafe impl Send for Buffers {}
 impl Buffers {
     /// Behind its `headers`, the kernel often has a burst at the start of a page. AMD's `rep movsb`
     /// is several times slower to just a few bytes further into a page, so ours gets the middle of one.
-    fn new(headers: usize, has_header: bool) -> Self {
+    fn new(headers: usize) -> Self {
         let mut bytes = vec![0; BATCH * DATAGRAM + PAGE];
         let start = (PAGE / 2 - headers).wrapping_sub(bytes.as_ptr().addr()) % PAGE;
         let blank = |buffer: &mut [u8]| Details {
             from: Address::new(std::net::Ipv4Addr::UNSPECIFIED.into(), 0, 0),
             control: [Control::new(0, 0, &[]); 3],
             data: [libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() }],
-            has_header,
+            has_header: headers > 0,
         };
         let mut details: Vec<_> = bytes[start..].chunks_exact_mut(DATAGRAM).map(blank).collect();
         let messages = details.iter_mut().map(Details::message).collect();
@@ -86,7 +86,7 @@ impl SocketReader {
             Kind::Udp => IPV4_HEADER + UDP_HEADER,
             Kind::Raw => IPV4_HEADER,
         };
-        let (buffers, splitter) = (Buffers::new(headers, has_header), GroSplitter::default());
+        let (buffers, splitter) = (Buffers::new(headers), GroSplitter::default());
         Self { port, is_common, buffers, splitter, wanted: 1 }
     }
 
