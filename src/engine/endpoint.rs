@@ -8,7 +8,7 @@ use crate::host::sync::Mutex;
 use crate::host::sync::atomic::Ordering::Relaxed;
 use crate::host::tuning::{self, COALESCE};
 use crate::link::{Links, ShortReader};
-use crate::memory::Dest;
+use crate::memory::{Chunks, Dest};
 use crate::transport::{
     Context, Form, Handled, NotSent, Packet, PacketSink, Path, Peer, Process, ShortWriter,
     Transmit, Transport,
@@ -20,7 +20,6 @@ use crate::wire::roce::Qpn;
 use std::any::Any;
 use std::cell::Cell;
 use std::net::IpAddr;
-use std::slice::ChunksExactMut;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
@@ -367,7 +366,7 @@ impl<P: Platform, S: PacketSink> PacketSink for EndpointContext<'_, P, S> {
         header: &[u8],
         payload_len: usize,
         count: u32,
-        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+        fill: impl FnOnce(Chunks<'_>) -> bool,
     ) -> u32 {
         let count = self.sink.send_run(path, header, payload_len, count, fill);
         self.has_sent |= count > 0;

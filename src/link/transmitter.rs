@@ -10,11 +10,10 @@ use crate::host::clock::Time;
 use crate::host::counters::{Counter, PROCESS};
 use crate::host::mapping::Mapping;
 use crate::host::sync::MutexGuard;
-use crate::memory::Dest;
+use crate::memory::{Chunks, Dest};
 use crate::transport::{Form, NotSent, PacketSink, Path, ShortWriter};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce;
-use std::slice::ChunksExactMut;
 use std::sync::Arc;
 
 /// Gathers packets while they go the same way. Dropping it sends them. It may hold a ring's lock,
@@ -152,7 +151,7 @@ impl PacketSink for Transmitter<'_> {
         header: &[u8],
         payload_len: usize,
         count: u32,
-        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+        fill: impl FnOnce(Chunks<'_>) -> bool,
     ) -> u32 {
         self.find_route(path);
         let batch = self.batch.as_mut().filter(|_| !self.links.tap.is_on());

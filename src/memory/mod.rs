@@ -7,7 +7,9 @@
 //! [`mappings`] and [`heap`]. An allocator or a signal handler may be making such a call, so
 //! nothing on that path allocates, and its one lock is held with signals blocked.
 
+mod clmul;
 mod copier;
+mod folds;
 mod gate;
 pub mod heap;
 mod intervals;
@@ -22,8 +24,9 @@ mod span;
 mod stack;
 
 pub use copier::{Copier, CopyThread};
+pub use folds::Folds;
 pub use loan::{Borrowed, Guard, Incoming, Lender, Loan, Recalled, Stamp};
 pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};
 pub use shortcut::{ReadShortcut, WriteShortcut};
-pub use span::{Dest, Source};
+pub use span::{Chunks, Dest, Source};

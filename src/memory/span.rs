@@ -1,5 +1,8 @@
 //! Borrowed runs of bytes, and the copies between them.
 
+use super::clmul::BLOCK;
+use super::folds::Folds;
+use crate::wire::crc::Crc;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering, compiler_fence};
@@ -76,6 +79,8 @@ pub struct Dest<'a> {
     len: usize,
     /// Whether it is likely to be in this core's cache.
     is_warm: bool,
+    /// Where copies leave their work towards a CRC, if one is wanted.
+    folds: Option<&'a Folds>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -89,7 +94,14 @@ impl<'a> Dest<'a> {
     /// than to atomics covers them.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self { start, len, is_warm: false, borrow: PhantomData }
+        Self { start, len, is_warm: false, folds: None, borrow: PhantomData }
+    }
+
+    /// For a packet, whose `crc` the copies work out as they go.
+    #[inline]
+    pub fn folding(bytes: &'a mut [u8], folds: &'a mut Folds, crc: Crc) -> Self {
+        folds.restart(bytes.as_ptr().addr(), crc);
+        Self { folds: Some(folds), ..bytes.into() }
     }
 
     #[inline]
@@ -119,15 +131,34 @@ impl<'a> Dest<'a> {
         front
     }
 
+    /// Splits it into pieces of `len` bytes, without any shorter rest.
+    #[inline]
+    pub fn chunks(self, len: usize) -> Chunks<'a> {
+        Chunks { rest: self, len }
+    }
+
     /// Panics unless the lengths are equal.
     #[inline(always)]
     pub fn copy_from(self, source: Source<'_>) {
         assert!(self.len == source.len);
+        if let Some(folds) = self.folds.filter(|_| self.len >= BLOCK) {
+            return self.copy_and_fold(source, folds);
+        }
         if self.len > VECTOR_COPY && self.is_warm {
             return self.copy_in_pieces(source);
         }
         // SAFETY: both spans are valid for this length, and `copy` allows them to overlap.
         unsafe { std::ptr::copy(source.start, self.start, self.len) }
+    }
+
+    #[inline(never)]
+    fn copy_and_fold(mut self, source: Source<'_>, folds: &Folds) {
+        // SAFETY: both spans are valid for this length.
+        let done = unsafe { folds.copy(source.start, self.start, self.len) };
+        if done < self.len {
+            self.take(done);
+            Self { folds: None, ..self }.copy_from(source.slice(done..source.len));
+        }
     }
 
     /// Warm memory is borrowed exclusively, so the source cannot overlap it.
@@ -203,9 +234,38 @@ impl<'a> Dest<'a> {
 impl<'a> From<&'a mut [u8]> for Dest<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), is_warm: true, borrow: PhantomData }
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            is_warm: true,
+            folds: None,
+            borrow: PhantomData,
+        }
     }
 }
+
+/// See [`Dest::chunks`].
+pub struct Chunks<'a> {
+    rest: Dest<'a>,
+    len: usize,
+}
+
+impl<'a> Iterator for Chunks<'a> {
+    type Item = Dest<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Dest<'a>> {
+        (self.len <= self.rest.len).then(|| self.rest.take(self.len))
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let count = self.rest.len / self.len;
+        (count, Some(count))
+    }
+}
+
+impl ExactSizeIterator for Chunks<'_> {}
 
 #[cfg(test)]
 mod tests {

@@ -25,12 +25,11 @@ pub use window::packet_cost;
 
 use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
-use crate::memory::{Dest, Lender, Source};
+use crate::memory::{Chunks, Dest, Lender, Source};
 use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::slice::ChunksExactMut;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -217,7 +216,7 @@ pub trait PacketSink {
         _header: &[u8],
         _payload_len: usize,
         _count: u32,
-        _fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+        _fill: impl FnOnce(Chunks<'_>) -> bool,
     ) -> u32 {
         0
     }

@@ -9,13 +9,12 @@ use crate::host::counters::Counter;
 use crate::host::interfaces::{DeviceInfo, Interface};
 use crate::host::settings::Limits;
 use crate::host::sync::Mutex;
-use crate::memory::{Dest, Lender, Region};
+use crate::memory::{Chunks, Dest, Lender, Region};
 use crate::verbs::*;
 use crate::wire::Slot;
 use crate::wire::{self, ip::Envelope, ip::Protocol};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::slice::ChunksExactMut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
@@ -236,12 +235,12 @@ impl PacketSink for Network {
         header: &[u8],
         payload_len: usize,
         count: u32,
-        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+        fill: impl FnOnce(Chunks<'_>) -> bool,
     ) -> u32 {
         (self.before_send)();
         let (len, count) = (header.len() + payload_len, count.min(self.longest_run));
         let mut bytes = vec![0; len * count as usize];
-        if self.happens(self.faults.blocking) || !fill(bytes.chunks_exact_mut(len)) {
+        if self.happens(self.faults.blocking) || !fill(Dest::from(&mut bytes[..]).chunks(len)) {
             return 0;
         }
         bytes.chunks(len).for_each(|packet| self.put(Datagram::new(path.envelope, packet.into())));

@@ -2,21 +2,29 @@
 //! and the payload, with the fields that routers may change set to all ones.
 
 use super::TRAILER;
+use super::crc::Crc;
 use super::ip::{Envelope, IPV4_HEADER, IPV6_HEADER, UDP_HEADER};
 use super::roce::BTH_LEN;
 
 /// The masked stand-in for InfiniBand's local route header.
 const LRH: usize = 8;
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
-/// CRC-32's polynomial, reflected: bit 31 is x^0.
-const POLYNOMIAL: u32 = 0xedb8_8320;
-const ONE: u32 = 1 << 31;
 
 /// The trailer for `packet`, which runs from the BTH to the end of the padding.
 pub fn compute(envelope: &Envelope, ip_id: u16, packet: &[u8]) -> [u8; TRAILER] {
+    compute_with(envelope, ip_id, packet, Crc::append)
+}
+
+/// The same, with a stand-in for [`Crc::append`] for the bytes behind the BTH.
+#[inline]
+pub fn compute_with(
+    envelope: &Envelope,
+    ip_id: u16,
+    packet: &[u8],
+    append: impl FnOnce(Crc, u32, &[u8]) -> u32,
+) -> [u8; TRAILER] {
     let len = packet.len() + TRAILER;
     let (bth, rest) = packet.split_first_chunk().unwrap_or((&[0; BTH_LEN], packet));
-    let mut crc = crc32fast::Hasher::new();
     // The lengths are constants in each branch, so that the headers are put together in registers.
     let mut head = [0xff; LRH + IPV6_HEADER + UDP_HEADER + BTH_LEN];
     let mut begin = |ip: &[u8]| {
@@ -25,15 +33,14 @@ pub fn compute(envelope: &Envelope, ip_id: u16, packet: &[u8]) -> [u8; TRAILER] 
         head[udp_at..udp_at + 6].copy_from_slice(&envelope.udp_header(len)[..6]);
         head[bth_at..bth_at + BTH_LEN].copy_from_slice(bth);
         head[bth_at + 4] = 0xff;
-        crc.update(&head[..bth_at + BTH_LEN]);
+        Crc::Ieee.append(0, &head[..bth_at + BTH_LEN])
     };
     let masked = Envelope { traffic_class: 0xff, hop_limit: 0xff, ..*envelope };
-    match masked.ipv4_header(len, ip_id, 0xffff) {
+    let value = match masked.ipv4_header(len, ip_id, 0xffff) {
         Some(ip) => begin(&ip),
         None => begin(&masked.ipv6_header(len, FLOW_LABEL_MASK)),
-    }
-    crc.update(rest);
-    crc.finalize().to_le_bytes()
+    };
+    append(Crc::Ieee, value, rest).to_le_bytes()
 }
 
 /// Checks a packet that still has its trailer, and returns the IPv4 id that it was sent with.
@@ -55,37 +62,20 @@ pub fn verify(envelope: &Envelope, guess: u16, exact: bool, packet: &[u8]) -> Op
     let from_id = IPV4_HEADER - 4 + UDP_HEADER + body.len();
     let residue = (0..UNSHIFT.len())
         .filter(|bit| from_id >> bit & 1 == 1)
-        .fold(difference, |residue, bit| multiply(residue, UNSHIFT[bit]));
+        .fold(difference, |residue, bit| Crc::Ieee.multiply(residue, UNSHIFT[bit]));
     u16::try_from(residue).ok().map(|change| guess ^ change.swap_bytes())
 }
 
 /// Entry n is x^(-8 * 2^n): it undoes 2^n bytes.
 const UNSHIFT: [u32; 17] = {
-    let inverse_of_x = POLYNOMIAL << 1 | 1;
-    let mut power = ONE;
-    let mut bit = 0;
-    while bit < 8 {
-        power = multiply(power, inverse_of_x);
-        bit += 1;
-    }
-    let mut table = [power; 17];
-    let mut n = 1;
+    let mut table = [0; 17];
+    let mut n = 0;
     while n < table.len() {
-        table[n] = multiply(table[n - 1], table[n - 1]);
+        table[n] = Crc::Ieee.power(Crc::Ieee.inverse_of_x(), 8 << n);
         n += 1;
     }
     table
 };
-
-const fn multiply(mut a: u32, mut b: u32) -> u32 {
-    let mut product = 0;
-    while a != 0 {
-        product ^= b * (a >> 31);
-        a <<= 1;
-        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
-    }
-    product
-}
 
 #[cfg(test)]
 mod tests {

@@ -4,6 +4,7 @@
 #[cfg(test)]
 pub(crate) mod captures;
 pub mod cm;
+pub mod crc;
 pub mod icrc;
 pub mod ip;
 pub mod local;

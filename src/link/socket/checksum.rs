@@ -1,6 +1,7 @@
 //! The trailer of either protocol, and finding the packets in a burst that arrived unsplit.
 
 use super::send::MAX_PACKETS;
+use crate::wire::crc::Crc;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::{self, TRAILER, icrc, roce, uet};
 
@@ -55,10 +56,21 @@ impl IpId {
 
 /// Writes the trailer into the last bytes of `packet`.
 pub fn seal(envelope: &Envelope, ip_id: u16, packet: &mut [u8]) {
+    seal_with(envelope, ip_id, packet, Crc::append);
+}
+
+/// The same, with a stand-in for [`Crc::append`] for the part that has the payload.
+#[inline]
+pub fn seal_with(
+    envelope: &Envelope,
+    ip_id: u16,
+    packet: &mut [u8],
+    append: impl FnOnce(Crc, u32, &[u8]) -> u32,
+) {
     if let Some((body, trailer)) = packet.split_last_chunk_mut() {
         *trailer = match envelope.protocol {
-            Protocol::Roce => icrc::compute(envelope, ip_id, body),
-            Protocol::UetUdp | Protocol::UetIp => uet_trailer(envelope, body),
+            Protocol::Roce => icrc::compute_with(envelope, ip_id, body, append),
+            Protocol::UetUdp | Protocol::UetIp => uet_trailer(envelope, body, append),
         };
     }
 }
@@ -85,14 +97,19 @@ pub fn verify(envelope: &Envelope, id: IpId, packet: &[u8]) -> Option<u16> {
             icrc::verify(envelope, id.value, is_exact, packet).filter(|&found| id.allows(found))
         }
         Protocol::UetUdp | Protocol::UetIp => {
-            (uet_trailer(envelope, body) == *trailer).then_some(id.value)
+            (uet_trailer(envelope, body, Crc::append) == *trailer).then_some(id.value)
         }
     }
 }
 
-fn uet_trailer(envelope: &Envelope, body: &[u8]) -> [u8; TRAILER] {
-    uet::crc(envelope.src, envelope.dst, &envelope.framing(body.len() + TRAILER), body)
-        .to_be_bytes()
+fn uet_trailer(
+    envelope: &Envelope,
+    body: &[u8],
+    append: impl FnOnce(Crc, u32, &[u8]) -> u32,
+) -> [u8; TRAILER] {
+    let framing = envelope.framing(body.len() + TRAILER);
+    let value = uet::header_crc(envelope.src, envelope.dst, &framing);
+    append(Crc::Castagnoli, value, body).to_be_bytes()
 }
 
 /// The bytes that all packets of a burst have in common: the QP, or the PDC ids (but for the

@@ -7,13 +7,13 @@ use crate::host::counters::{Counter, PROCESS};
 use crate::host::fd::Fd;
 use crate::host::log::{debug, warning};
 use crate::host::sync::SpinLock;
-use crate::memory::Dest;
+use crate::memory::{Chunks, Dest, Folds};
 use crate::wire::TRAILER;
+use crate::wire::crc::Crc;
 use crate::wire::ip::{Envelope, Protocol, UDP_HEADER};
 use arrayvec::ArrayVec;
 use std::io;
 use std::ops::Range;
-use std::slice::ChunksExactMut;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The kernel's limits for one segmented datagram.
@@ -29,11 +29,13 @@ pub struct SendBatch {
     bytes: Box<[u8]>,
     /// Where each ends.
     ends: ArrayVec<usize, MAX_PACKETS>,
+    folds: Folds,
 }
 
 impl Default for SendBatch {
     fn default() -> Self {
-        Self { envelope: None, bytes: vec![0; HEADROOM + MAX_BYTES].into(), ends: ArrayVec::new() }
+        let bytes = vec![0; HEADROOM + MAX_BYTES].into();
+        Self { envelope: None, bytes, ends: ArrayVec::new(), folds: Folds::default() }
     }
 }
 
@@ -98,6 +100,11 @@ impl SendBatch {
                 == checksum::flow(envelope.protocol, &self.bytes[self.start(self.ends.len() - 1)..])
     }
 
+    #[inline]
+    fn room(&mut self, range: Range<usize>, envelope: &Envelope) -> Dest<'_> {
+        Dest::folding(&mut self.bytes[range], &mut self.folds, Crc::of(envelope.protocol))
+    }
+
     pub fn push<E>(
         &mut self,
         envelope: &Envelope,
@@ -105,7 +112,7 @@ impl SendBatch {
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let start = self.start(self.ends.len());
-        fill(Dest::from(&mut self.bytes[start..start + len]))?;
+        fill(self.room(start..start + len, envelope))?;
         self.envelope = Some(*envelope);
         self.ends.push(start + len + TRAILER);
         Ok(())
@@ -119,13 +126,13 @@ impl SendBatch {
         header: &[u8],
         len: usize,
         count: u32,
-        fill: impl FnOnce(ChunksExactMut<'_, u8>) -> bool,
+        fill: impl FnOnce(Chunks<'_>) -> bool,
     ) -> u32 {
         let (start, stride) = (self.start(self.ends.len()), len + TRAILER);
         let room = self.ends.remaining_capacity().min((self.bytes.len() - start) / stride);
         let count = room.min(count as usize);
         if !self.has_room(envelope, header, len)
-            || !fill(self.bytes[start..start + count * stride].chunks_exact_mut(stride))
+            || !fill(self.room(start..start + count * stride, envelope).chunks(stride))
         {
             return 0;
         }
@@ -244,7 +251,8 @@ impl SendBatch {
     fn seal(&mut self, packets: Range<usize>, envelope: &Envelope, finish: &mut impl Finish) {
         for (id, packet) in packets.enumerate() {
             let range = self.start(packet)..self.ends[packet];
-            checksum::seal(envelope, id as u16, &mut self.bytes[range.clone()]);
+            let append = |crc, value, bytes: &[u8]| self.folds.append(crc, value, bytes);
+            checksum::seal_with(envelope, id as u16, &mut self.bytes[range.clone()], append);
             finish(envelope, id as u16, &mut self.bytes[range]);
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! They differ only in their PSNs, so a run of them needs one look at the key and the window.
 
-use crate::memory::{Dest, Source};
+use crate::memory::Source;
 use crate::transport::{PacketSink, Path};
 use crate::wire::roce::{self, Headers};
 
@@ -21,14 +21,13 @@ pub fn send(
     }
     let (mtu, mut buffer) = (mtu as usize, [0; roce::MAX_HEADERS_LEN]);
     let template = first.emit(mtu, &mut buffer);
+    let mut bth: [u8; roce::BTH_LEN] = template.try_into().expect("it has no other header");
     sink.send_run(path, template, mtu, count, |mut packets| {
         read((packets.len() * mtu) as u32, &mut |data| {
-            for (index, packet) in packets.by_ref().enumerate() {
-                let (bth, payload) = packet.split_at_mut(roce::BTH_LEN);
-                bth.copy_from_slice(template);
-                roce::set_psn(bth, first.psn + index as u32);
-                Dest::from(&mut payload[..mtu])
-                    .copy_from(data.slice(index * mtu..(index + 1) * mtu));
+            for (index, mut packet) in packets.by_ref().enumerate() {
+                roce::set_psn(&mut bth, first.psn + index as u32);
+                packet.take(bth.len()).copy_from(bth[..].into());
+                packet.take(mtu).copy_from(data.slice(index * mtu..(index + 1) * mtu));
             }
         })
     })

@@ -16,6 +16,8 @@ use std::net::IpAddr;
 use arrayvec::ArrayVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::crc::Crc;
+
 pub use pds::Pds;
 pub use psn::Psn;
 pub use ses::Ses;
@@ -33,11 +35,11 @@ pub fn entropy_header(entropy: u16) -> [u8; ENTROPY_HEADER_LEN] {
     (u32::from(entropy) << 16).to_be_bytes()
 }
 
-/// The value of a packet's trailer, which holds it with its most significant byte first.
+/// The CRC of what comes before the PDS header. The trailer continues it over the packet, and holds
+/// it with its most significant byte first.
 ///
-/// `framing` is the UDP header with a checksum of 0, or the entropy header. `packet` runs from the
-/// PDS header up to the trailer.
-pub fn crc(src: IpAddr, dst: IpAddr, framing: &[u8], packet: &[u8]) -> u32 {
+/// `framing` is the UDP header with a checksum of 0, or the entropy header.
+pub fn header_crc(src: IpAddr, dst: IpAddr, framing: &[u8]) -> u32 {
     let mut head = ArrayVec::<u8, 40>::new();
     let mut append = |bytes: &[u8]| head.try_extend_from_slice(bytes).expect("IPv6 and UDP fit");
     for address in [src, dst] {
@@ -47,7 +49,7 @@ pub fn crc(src: IpAddr, dst: IpAddr, framing: &[u8], packet: &[u8]) -> u32 {
         }
     }
     append(framing);
-    crc32c::crc32c_append(crc32c::crc32c(&head), packet)
+    Crc::Castagnoli.append(0, &head)
 }
 
 /// Why bytes are not a packet that we can use.

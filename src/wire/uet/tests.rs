@@ -7,6 +7,10 @@ use super::*;
 const INITIATOR: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
 const TARGET: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 2));
 
+fn crc(src: IpAddr, dst: IpAddr, framing: &[u8], packet: &[u8]) -> u32 {
+    Crc::Castagnoli.append(header_crc(src, dst, framing), packet)
+}
+
 fn hex(text: &str) -> Vec<u8> {
     let digits: String = text.split_whitespace().collect();
     let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
