@@ -348,3 +348,36 @@ fn nothing_is_executed_behind_a_read_whose_region_has_gone() {
     assert_eq!(statuses(&pair.hosts[0]), [Status::RemoteAccess, Status::Flushed]);
     assert_eq!(pair.hosts[1].read(0, 8), [0; 8]);
 }
+
+#[test]
+fn a_stream_of_long_reads_asks_for_several_loans_at_once() {
+    const LEN: usize = 512 << 10;
+    let mut pair = Pair::new(QpType::Rc, 1, Faults::default(), |attr| {
+        (attr.max_rd_atomic, attr.max_dest_rd_atomic) = (16, 16);
+    });
+    (pair.network.best_form, pair.network.capacity) = (Form::Loan, 768 << 10);
+    let data = bytes(&mut fastrand::Rng::with_seed(1), LEN);
+    pair.hosts[1].write(0, &data);
+    let (remote, sge) = (pair.hosts[1].remote(0), pair.hosts[0].sge(0, LEN));
+    let (operation, target) = (Operation::Read { remote }, Target::Connected);
+    for _ in 0..REQUESTS {
+        let wr = SendWr { wr_id: 0, flags: SendFlags::empty(), operation, target };
+        pair.qps[0].post(&wr, Data::Sges(&[sge])).unwrap();
+    }
+    pair.qps[0].posted(0);
+    // The requester has a turn after each answer, as it does after each pull.
+    let mut turns_that_ask = 0;
+    loop {
+        let before = pair.network.sent;
+        pair.network.drive(&mut pair.qps[0]);
+        turns_that_ask += usize::from(pair.network.sent > before);
+        pair.network.drive(&mut pair.qps[1]);
+        pair.network.now = pair.network.next_arrival();
+        let Some(datagram) = pair.network.receive() else { break };
+        let side = usize::from(datagram.envelope.dst == pair.hosts[1].address);
+        pair.network.deliver(&datagram, &mut pair.qps[side]);
+    }
+    assert_eq!(statuses(&pair.hosts[0]), [Status::Success; REQUESTS]);
+    assert!(pair.hosts[0].read(0, LEN) == data);
+    assert!(turns_that_ask <= REQUESTS / 2, "{turns_that_ask}");
+}

@@ -151,6 +151,10 @@ impl Requester {
             window.allowance(self.in_flight, next_cost, &mut self.timer, now)
         };
         let mut allowance = self.window.as_mut().map_or(0, allow);
+        if self.is_borrowing() && self.in_flight > 0 && allowance < longest_turn(size) {
+            // A lender sleeps while we pull. Asking for several loans at once wakes it once.
+            allowance = 0;
+        }
         if self.since_ack_request > 0 && self.in_flight > 0 {
             // Only a packet that asks for an ACK frees the window again.
             allowance = allowance.max(next_cost);
@@ -207,6 +211,11 @@ impl Requester {
     #[inline]
     fn is_lent(&self, wqe: &SendWqe) -> bool {
         self.form == Form::Loan && wqe.len >= LEAST_LOAN
+    }
+
+    #[inline]
+    fn is_borrowing(&self) -> bool {
+        self.awaits_loan && !self.awaited.is_empty()
     }
 
     /// What `count` PSNs of a request cost the window, from its `index`th on.
@@ -294,7 +303,7 @@ impl Requester {
         }
         let wqe = sq.wqe(self.cursor);
         let takes_loan = wqe.wr.operation.fetches() && self.form_of(wqe) == Form::Loan;
-        if self.awaits_loan && !self.awaited.is_empty() && !takes_loan
+        if self.is_borrowing() && !takes_loan
             || self.form != Form::Packet && self.cursor - sq.head() >= short::MAX_OUTSTANDING.into()
         {
             return false;
