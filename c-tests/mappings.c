@@ -260,3 +260,43 @@ TEST(in_the_middle_of_a_stream)
 	}
 	stop_repeating(writer);
 }
+
+/* A batch stays inside a region from one short message to the next. */
+TEST(behind_short_writes_of_the_same_batch)
+{
+	enum { WRITES = 30, SIZE = 8 };
+	use_setting("LOG", "off");
+	FOR_EACH(type, RELIABLE_TYPES) {
+		struct options options = default_options(*type);
+		options.api = BUILDERS;
+		struct pair pair = pair_open(&options);
+		transfer(pair, IBV_WR_RDMA_WRITE, SIZE);
+		struct buffer sources[3], target = buffer_new(pair.b->pd, PIECE, FULL_ACCESS);
+		FOR_EACH(source, sources) {
+			*source = buffer_new(pair.a->pd, PIECE, FULL_ACCESS);
+			fill_pattern(source->data, PIECE, 1);
+		}
+		CHECK_OK(munmap(sources[2].data, PIECE));
+
+		struct ibv_qp_ex *qp = MUST(ibv_qp_to_qp_ex(pair.a->qp));
+		ibv_wr_start(qp);
+		for (int i = 0; i <= WRITES; i++) {
+			struct request request =
+				request_to(pair.a, IBV_WR_RDMA_WRITE, SIZE, target.mr);
+			request.wr_id = i;
+			request.remote_addr += i * SIZE;
+			request.sge[0] =
+				buffer_sge(&sources[i < WRITES ? i / 5 % 2 : 2], i * SIZE, SIZE);
+			build(pair.a, &request);
+		}
+		CHECK_OK(ibv_wr_complete(qp));
+		for (int i = 0; i <= WRITES; i++) {
+			struct ibv_wc wc = next_completion(pair.a->send_cq);
+			CHECK_EQ(wc.status, wc.wr_id < WRITES ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR);
+		}
+		CHECK_PATTERN(target.data, WRITES * SIZE, 1);
+		CHECK_BLANK(target.data + WRITES * SIZE, SIZE);
+		FOR_EACH(source, sources)
+			CHECK_OK(ibv_dereg_mr(source->mr));
+	}
+}

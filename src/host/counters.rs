@@ -1,7 +1,8 @@
 //! Counters. Their names are part of the interface.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// On a cache line of its own, since senders and receivers count on different threads.
 #[derive(Debug)]
@@ -66,8 +67,50 @@ counters! {
     InjectedCallFailures "injected_call_failures" "Calls failed by `--fail-call`",
 }
 
+/// Enough for a process with a few dozen local peers. Further ones use the shared cells.
+const SHARDS: usize = 32;
+
+/// Each counter is the sum of a cell that anyone adds to, and of its part in every shard.
 #[derive(Debug)]
-pub struct Counters([Cell; ALL.len()]);
+pub struct Counters {
+    cells: [Cell; ALL.len()],
+    shards: [Shard; SHARDS],
+}
+
+/// It keeps its counts from one owner to the next.
+#[derive(Debug)]
+#[repr(align(64))]
+struct Shard {
+    parts: [AtomicU64; ALL.len()],
+    is_owned: AtomicBool,
+}
+
+/// Adds to the counters without an atomic read-modify-write, which costs as much as a lock.
+pub struct OwnedShard {
+    counters: &'static Counters,
+    shard: Option<&'static Shard>,
+}
+
+impl OwnedShard {
+    #[inline(always)]
+    pub fn add(&mut self, counter: Counter, count: u64) {
+        let Some(shard) = self.shard else { return self.counters.add(counter, count) };
+        let part = &shard.parts[counter as usize];
+        part.store(part.load(Relaxed) + count, Relaxed);
+    }
+}
+
+impl Default for OwnedShard {
+    fn default() -> Self {
+        PROCESS.own_shard()
+    }
+}
+
+impl Drop for OwnedShard {
+    fn drop(&mut self) {
+        self.shard.inspect(|shard| shard.is_owned.store(false, Release)); // pairs with `own_shard`
+    }
+}
 
 /// Those of all the devices that this process opens.
 pub static PROCESS: Counters = Counters::new();
@@ -75,12 +118,29 @@ pub static PROCESS: Counters = Counters::new();
 impl Counters {
     #[expect(clippy::new_without_default, reason = "it is only ever a static")]
     pub const fn new() -> Self {
-        Self([const { Cell(AtomicU64::new(0)) }; ALL.len()])
+        const fn shard() -> Shard {
+            Shard {
+                parts: [const { AtomicU64::new(0) }; ALL.len()],
+                is_owned: AtomicBool::new(false),
+            }
+        }
+        let cells = [const { Cell(AtomicU64::new(0)) }; ALL.len()];
+        Self { cells, shards: [const { shard() }; SHARDS] }
+    }
+
+    fn own_shard(&'static self) -> OwnedShard {
+        let shard = self.shards.iter().find(|shard| !shard.is_owned.swap(true, Acquire));
+        OwnedShard { counters: self, shard }
+    }
+
+    fn parts(&self, counter: Counter) -> impl Iterator<Item = &AtomicU64> {
+        let in_shards = self.shards.iter().map(move |shard| &shard.parts[counter as usize]);
+        in_shards.chain([&self.cells[counter as usize].0])
     }
 
     #[inline]
     pub fn add(&self, counter: Counter, count: u64) {
-        self.0[counter as usize].0.fetch_add(count, Relaxed);
+        self.cells[counter as usize].0.fetch_add(count, Relaxed);
     }
 
     #[inline]
@@ -89,12 +149,13 @@ impl Counters {
     }
 
     pub fn get(&self, counter: Counter) -> u64 {
-        self.0[counter as usize].0.load(Relaxed)
+        self.parts(counter).map(|part| part.load(Relaxed)).sum()
     }
 
-    /// Async-signal-safe.
+    /// Async-signal-safe. It writes to no page that has only zeros, which a forked child would copy.
     pub fn reset(&self) {
-        self.0.iter().for_each(|cell| cell.0.store(0, Relaxed));
+        let parts = ALL.iter().flat_map(|&(counter, ..)| self.parts(counter));
+        parts.filter(|part| part.load(Relaxed) != 0).for_each(|part| part.store(0, Relaxed));
     }
 }
 
@@ -121,4 +182,28 @@ pub fn write_json(out: &mut impl io::Write) -> io::Result<()> {
         write!(out, "{}\"{name}\": {value}", if index == 0 { "{" } else { ", " })?;
     }
     writeln!(out, "}}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_is_lost_with_more_owners_than_shards_or_when_a_shard_changes_hands() {
+        static COUNTERS: Counters = Counters::new();
+        const OWNERS: usize = SHARDS + 3;
+        let count = || {
+            for _ in 0..1000 {
+                let mut owners: Vec<_> = (0..OWNERS).map(|_| COUNTERS.own_shard()).collect();
+                owners.iter_mut().for_each(|owner| owner.add(Counter::ShmTxPackets, 2));
+                COUNTERS.increment(Counter::ShmTxPackets);
+            }
+        };
+        std::thread::scope(|scope| [scope.spawn(count), scope.spawn(count)].map(drop));
+        assert_eq!(COUNTERS.get(Counter::ShmTxPackets), 2 * 1000 * (2 * OWNERS as u64 + 1));
+        assert_eq!(COUNTERS.get(Counter::ShmRxPackets), 0);
+        assert!(COUNTERS.own_shard().shard.is_some());
+        COUNTERS.reset();
+        assert_eq!(COUNTERS.get(Counter::ShmTxPackets), 0);
+    }
 }

@@ -3,7 +3,7 @@
 use super::ring::{self, Corrupt};
 use super::socket::{Port, SocketReader};
 use super::{ShortReader, Sleep};
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::{Counter, OwnedShard, PROCESS};
 use crate::host::log::warning;
 use crate::host::mapping::Mapping;
 use crate::memory::Lender;
@@ -54,6 +54,7 @@ pub struct Inbox {
     /// When rings last had packets, more than one had.
     has_many_writers: bool,
     has_active_socket: bool,
+    counters: OwnedShard,
 }
 
 impl Inbox {
@@ -98,8 +99,8 @@ impl Inbox {
             if count > 0 {
                 let position = short.cursor.release();
                 ring.reader.move_to(position);
-                PROCESS.add(Counter::ShmRxPackets, count);
-                PROCESS.add(Counter::ShmRxDescriptors, count);
+                self.counters.add(Counter::ShmRxPackets, count);
+                self.counters.add(Counter::ShmRxDescriptors, count);
             }
         }
         has_more

@@ -4,7 +4,7 @@ use super::addressee::{Addressee, Answers, MAX_QUESTIONS, Presence};
 use super::message::Message;
 use super::ring::{self, Label, Writer};
 use crate::host::clock::{self, Time};
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::{Counter, OwnedShard};
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
@@ -12,10 +12,11 @@ use crate::host::mapping::Mapping;
 use crate::host::sync::{Mutex, MutexGuard};
 use crate::host::thread;
 use crate::host::tuning::{self, RING_PASSING, STOPPED};
-use crate::memory::Guard;
-use crate::transport::{FIRST_LINE, Form, Packet, ShortWriter};
+use crate::memory::{CopyRun, Guard};
+use crate::transport::{FIRST_LINE, Fill, Form, Packet, ShortSink, ShortWriter};
 use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
+use std::cell::RefCell;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -39,11 +40,45 @@ pub fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe | NotConnected)
 }
 
+/// What a sender locks.
+pub struct Outbox {
+    pub ring: Writer<Arc<Mapping>>,
+    pub counters: OwnedShard,
+}
+
+impl Outbox {
+    /// See [`Writer::push_short`].
+    #[inline(always)]
+    fn push_short(&mut self, bytes: &[u8], len: usize, is_last: bool) -> Option<bool> {
+        // A descriptor says itself what it is.
+        const LABEL: Label = Label {
+            protocol: Protocol::Roce,
+            form: Form::Descriptor,
+            src_port: 0,
+            traffic_class: 0,
+            hop_limit: 0,
+        };
+        let must_wake = self.ring.push_short(LABEL, bytes, len, is_last)?;
+        self.counters.add(Counter::ShmTxPackets, 1);
+        Some(must_wake)
+    }
+}
+
+impl ShortSink for RefCell<&mut Outbox> {
+    fn push(&self, bytes: &[u8]) -> bool {
+        self.borrow_mut().push_short(bytes, bytes.len(), false).is_some()
+    }
+
+    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize) -> bool {
+        self.borrow_mut().push_short(line, len.min(FIRST_LINE), false).is_some()
+    }
+}
+
 /// Our way to one peer. It has a ring of its own for the way back, so nobody waits for an
 /// answer before sending.
 pub struct LocalPeer {
     pub socket: LocalSocket,
-    ring: Mutex<Writer<Arc<Mapping>>>,
+    outbox: Mutex<Outbox>,
     /// The ring's.
     memory: Arc<Mapping>,
     /// The message and the descriptor that hand the ring over, until the kernel has taken them.
@@ -78,10 +113,11 @@ impl LocalPeer {
         let unpassed =
             Mutex::new(Some((Message::Ring { src, salt, sample: SAMPLE.stamp() }, file)));
         let memory = Arc::new(mapping);
-        let ring = Mutex::new(Writer::new(memory.clone(), salt));
+        let ring = Writer::new(memory.clone(), salt);
+        let outbox = Mutex::new(Outbox { ring, counters: OwnedShard::default() });
         let (is_passed, full_since, gone) = Default::default();
         let answers = (!is_trusted(&socket)).then(Mutex::default);
-        let peer = Self { socket, ring, memory, unpassed, is_passed, full_since, gone, answers };
+        let peer = Self { socket, outbox, memory, unpassed, is_passed, full_since, gone, answers };
         peer.pass_ring();
         Ok(peer)
     }
@@ -115,7 +151,7 @@ impl LocalPeer {
     /// Whether packets may be waiting for the ring: to be handed over, or for a thread that has it and
     /// is not running.
     pub fn lacks_ring(&self, now: Time) -> bool {
-        self.lock_ring(false).map(|mut ring| self.publish(&mut ring)).is_none()
+        self.lock_ring(false).map(|mut outbox| self.publish(&mut outbox)).is_none()
             || self.full_since.load(Relaxed) != 0 && !self.has_ring() && !is_passing_hopeless(now)
     }
 
@@ -153,8 +189,8 @@ impl LocalPeer {
 
     /// `None` if the caller may not wait, and the thread that has the ring is not running.
     #[inline(always)]
-    pub fn lock_ring(&self, may_wait: bool) -> Option<MutexGuard<'_, Writer<Arc<Mapping>>>> {
-        if may_wait { Some(self.ring.lock()) } else { self.ring.try_lock_briefly() }
+    pub fn lock_ring(&self, may_wait: bool) -> Option<MutexGuard<'_, Outbox>> {
+        if may_wait { Some(self.outbox.lock()) } else { self.outbox.try_lock_briefly() }
     }
 
     #[inline]
@@ -189,8 +225,8 @@ impl LocalPeer {
 
     /// Call after writing to the ring.
     #[inline(always)]
-    pub fn publish(&self, ring: &mut Writer<Arc<Mapping>>) {
-        if ring.publish() {
+    pub fn publish(&self, outbox: &mut Outbox) {
+        if outbox.ring.publish() {
             self.wake();
         }
     }
@@ -200,22 +236,19 @@ impl LocalPeer {
         self.tell(&Message::Wake, &[]);
     }
 
+    /// `None` unless short records can go now.
     #[inline(always)]
-    fn push_short(&self, bytes: &[u8], len: usize, is_last: bool) -> bool {
-        // A descriptor says itself what it is.
-        const LABEL: Label = Label {
-            protocol: Protocol::Roce,
-            form: Form::Descriptor,
-            src_port: 0,
-            traffic_class: 0,
-            hop_limit: 0,
-        };
+    fn lock_for_short(&self) -> Option<MutexGuard<'_, Outbox>> {
         if self.is_gone() || self.full_since.load(Relaxed) != 0 {
-            return false;
+            return None;
         }
-        let Some(mut ring) = self.ring.try_lock() else { return false };
-        let Some(must_wake) = ring.push_short(LABEL, bytes, len, is_last) else { return false };
-        PROCESS.increment(Counter::ShmTxPackets);
+        self.outbox.try_lock()
+    }
+
+    #[inline(always)]
+    fn push_one(&self, bytes: &[u8], len: usize) -> bool {
+        let Some(mut outbox) = self.lock_for_short() else { return false };
+        let Some(must_wake) = outbox.push_short(bytes, len, true) else { return false };
         if must_wake {
             self.wake();
         }
@@ -223,10 +256,11 @@ impl LocalPeer {
     }
 
     pub fn wake_if_napping(&self, keeps_polling: bool) {
-        let Some(mut ring) = self.ring.try_lock() else { return };
+        let Some(mut outbox) = self.outbox.try_lock() else { return };
+        let ring = &mut outbox.ring;
         let must_wake = ring.publish()
             || !(keeps_polling && ring.finds_reader_busy()) && ring.finds_reader_napping();
-        drop(ring);
+        drop(outbox);
         if must_wake {
             self.wake();
         }
@@ -247,20 +281,22 @@ impl LocalPeer {
     }
 }
 
+impl ShortSink for LocalPeer {
+    fn push(&self, bytes: &[u8]) -> bool {
+        self.push_one(bytes, bytes.len())
+    }
+
+    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize) -> bool {
+        self.push_one(line, len.min(FIRST_LINE))
+    }
+}
+
 impl ShortWriter for LocalPeer {
-    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool {
-        self.push_short(line, len.min(FIRST_LINE), is_last)
-    }
-
-    fn push(&self, bytes: &[u8], is_last: bool) -> bool {
-        self.push_short(bytes, bytes.len(), is_last)
-    }
-
-    /// Whoever has the ring publishes before letting go of it for good.
-    fn flush(&self) {
-        if let Some(mut ring) = self.ring.try_lock() {
-            self.publish(&mut ring);
-        }
+    fn push_many(&self, fill: Fill<'_>) -> bool {
+        let Some(mut outbox) = self.lock_for_short() else { return false };
+        let is_pushed = fill(&RefCell::new(&mut *outbox), Some(&mut CopyRun::default()));
+        self.publish(&mut outbox);
+        is_pushed
     }
 
     fn is_gone(&self) -> bool {

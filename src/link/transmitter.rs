@@ -1,14 +1,13 @@
 //! Putting packets on the link that leads to their peer.
 
 use super::addressee::Presence;
-use super::local_peer::LocalPeer;
-use super::ring::{Label, Writer};
+use super::local_peer::{LocalPeer, Outbox};
+use super::ring::Label;
 use super::route::{Route, Via};
 use super::socket::SendBatch;
 use super::{HostLinks, RouteCache};
 use crate::host::clock::Time;
 use crate::host::counters::{Counter, PROCESS};
-use crate::host::mapping::Mapping;
 use crate::host::sync::MutexGuard;
 use crate::memory::{Chunks, Dest};
 use crate::transport::{Form, NotSent, PacketSink, Path, ShortWriter};
@@ -31,7 +30,7 @@ pub struct Transmitter<'a> {
 
 struct OpenRing<'a> {
     peer: &'a LocalPeer,
-    writer: MutexGuard<'a, Writer<Arc<Mapping>>>,
+    outbox: MutexGuard<'a, Outbox>,
     records: u64,
 }
 
@@ -47,8 +46,11 @@ impl OpenRing<'_> {
     ) -> Result<(), NotSent<E>> {
         let &Envelope { protocol, src_port, traffic_class, hop_limit, .. } = envelope;
         let label = Label { protocol, form, src_port, traffic_class, hop_limit };
-        let pushed =
-            if self.peer.has_ring() { self.writer.push(label, header, len, fill) } else { None };
+        let pushed = if self.peer.has_ring() {
+            self.outbox.ring.push(label, header, len, fill)
+        } else {
+            None
+        };
         if self.peer.is_stuck(pushed.is_some(), now) {
             PROCESS.increment(Counter::TxErrors);
             return Ok(());
@@ -57,7 +59,7 @@ impl OpenRing<'_> {
         self.records += 1;
         // The reader should not sleep through the start of a long run.
         if self.records == 4 {
-            self.peer.publish(&mut self.writer);
+            self.peer.publish(&mut self.outbox);
         }
         Ok(())
     }
@@ -96,7 +98,7 @@ impl<'a> Transmitter<'a> {
             // SAFETY: the cache keeps the peer alive, and `flush` drops the ring before the cache
             // changes or our borrow of it ends.
             let peer = unsafe { &*Arc::as_ptr(self.cache.local_peer()?) };
-            self.ring = Some(OpenRing { peer, writer: peer.lock_ring(self.may_wait)?, records: 0 });
+            self.ring = Some(OpenRing { peer, outbox: peer.lock_ring(self.may_wait)?, records: 0 });
         }
         self.ring.as_mut()
     }
@@ -192,9 +194,9 @@ impl PacketSink for Transmitter<'_> {
 
     #[inline(always)]
     fn flush(&mut self) {
-        if let Some(OpenRing { peer, mut writer, records }) = self.ring.take() {
-            peer.publish(&mut writer);
-            PROCESS.add(Counter::ShmTxPackets, records);
+        if let Some(OpenRing { peer, mut outbox, records }) = self.ring.take() {
+            peer.publish(&mut outbox);
+            outbox.counters.add(Counter::ShmTxPackets, records);
         } else if self.batch.is_some() {
             self.send_batch();
         }

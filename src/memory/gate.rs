@@ -82,6 +82,13 @@ impl Gate {
     }
 }
 
+impl Copying<'_> {
+    #[inline(always)]
+    pub fn is_inside(&self, gate: &Gate) -> bool {
+        std::ptr::eq(self.0, gate)
+    }
+}
+
 impl Drop for Copying<'_> {
     #[inline]
     fn drop(&mut self) {

@@ -28,5 +28,5 @@ pub use folds::Folds;
 pub use loan::{Borrowed, Guard, Incoming, Lender, Loan, Recalled, Stamp};
 pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};
-pub use shortcut::{ReadShortcut, WriteShortcut};
+pub use shortcut::{CopyRun, ReadShortcut, WriteShortcut};
 pub use span::{Chunks, Dest, Source};

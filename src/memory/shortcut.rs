@@ -22,18 +22,28 @@ impl Shortcut {
         Self { entry, guard: entry.guard.value(), start, len: len as u64 }
     }
 
-    /// The address of `len` bytes at `offset`, which may be copied while the second part lasts.
+    /// The address of `len` bytes at `offset`, which may be copied until `run` changes.
     #[inline(always)]
-    fn enter(&self, offset: u64, len: usize) -> Option<(usize, Copying<'static>)> {
+    fn enter(&self, offset: u64, len: usize, run: &mut CopyRun) -> Option<usize> {
         if self.len.checked_sub(offset)? < len as u64 {
             return None;
         }
-        let copying = self.entry.gate.try_copy()?;
-        if self.entry.guard.value() == self.guard {
-            Some((self.start + offset as usize, copying))
-        } else {
-            None
+        if !run.0.as_ref().is_some_and(|copying| copying.is_inside(&self.entry.gate)) {
+            run.0 = Some(self.entry.gate.try_copy()?);
         }
+        (self.entry.guard.value() == self.guard).then(|| self.start + offset as usize)
+    }
+}
+
+/// Short copies in a row, which stay inside a region's gate from one to the next. Until it ends, its thread
+/// must not allocate, free or wait.
+#[derive(Default)]
+pub struct CopyRun(Option<Copying<'static>>);
+
+impl CopyRun {
+    #[inline(always)]
+    pub fn end(&mut self) {
+        self.0 = None;
     }
 }
 
@@ -46,8 +56,8 @@ pub struct WriteShortcut(pub(super) Shortcut);
 
 impl ReadShortcut {
     #[inline(always)]
-    pub fn read(&self, offset: u64, dest: &mut [u8]) -> bool {
-        let Some((at, _copying)) = self.0.enter(offset, dest.len()) else { return false };
+    pub fn read(&self, offset: u64, dest: &mut [u8], run: &mut CopyRun) -> bool {
+        let Some(at) = self.0.enter(offset, dest.len(), run) else { return false };
         // SAFETY: `enter` has checked the range and the guard, and we are inside the gate.
         unsafe { Source::from_raw(at as _, dest.len()) }.copy_to(dest);
         true
@@ -61,9 +71,34 @@ impl WriteShortcut {
         if data.len() > len {
             return false;
         }
-        let Some((at, _copying)) = self.0.enter(offset, len) else { return false };
+        let mut run = CopyRun::default();
+        let Some(at) = self.0.enter(offset, len, &mut run) else { return false };
         // SAFETY: `enter` has checked the range and the guard, and we are inside the gate.
         unsafe { Dest::from_raw(at as _, data.len()) }.deliver(data);
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Region;
+
+    #[test]
+    fn a_run_is_inside_the_gate_of_its_latest_copy_and_notices_a_recall() {
+        static BYTES: [[u8; 8]; 2] = [[1; 8], [2; 8]];
+        // SAFETY: a static stays mapped.
+        let register =
+            |bytes: &[u8; 8]| unsafe { Region::of_application(bytes.as_ptr().addr(), 8, false) };
+        let regions = BYTES.each_ref().map(|bytes| register(bytes).unwrap());
+        let shortcuts = regions.each_ref().map(|region| region.read_shortcut().unwrap());
+        let (mut run, mut copy) = (CopyRun::default(), [0; 8]);
+        for index in [0, 0, 1, 0] {
+            assert!(shortcuts[index].read(0, &mut copy, &mut run) && copy == BYTES[index]);
+            assert!(run.0.as_ref().unwrap().is_inside(&shortcuts[index].0.entry.gate));
+        }
+        assert!(!shortcuts[0].read(1, &mut copy, &mut run));
+        shortcuts[0].0.entry.guard.recall();
+        assert!(!shortcuts[0].read(0, &mut copy, &mut run));
     }
 }

@@ -5,7 +5,7 @@
 //! each error is found and reported by the code that handles the wire.
 
 use super::{Form, NotSent, Packet, PacketSink, Path};
-use crate::memory::{Borrowed, Incoming, Loan, Source};
+use crate::memory::{Borrowed, CopyRun, Incoming, Loan, Source};
 use crate::verbs::{Payload, Qp};
 use crate::wire::local::MAX_SHORT_DATA;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -86,57 +86,90 @@ impl<'a> Short<'a> {
     }
 }
 
+/// Takes short records. Its methods return false if they cannot do that at once.
+pub trait ShortSink {
+    /// Appends a record that is longer than [`FIRST_LINE`].
+    fn push(&self, bytes: &[u8]) -> bool;
+
+    /// Appends the first `len` bytes of `line`.
+    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize) -> bool {
+        self.push(&line[..len])
+    }
+}
+
+/// Pushes records to a sink, which comes with a run for their payloads if it neither allocates nor waits.
+pub type Fill<'a> = &'a mut dyn FnMut(&dyn ShortSink, Option<&mut CopyRun>) -> bool;
+
 /// Our end of a ring whose reader takes descriptors. It must not be used while a [`PacketSink`] is.
-pub trait ShortWriter: Send + Sync {
-    /// Appends the first `len` bytes of `line`. Returns false if it cannot do that at once. The reader
-    /// may not see a record until one `is_last`.
-    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool;
-
-    /// The same for a record that is longer.
-    fn push(&self, bytes: &[u8], is_last: bool) -> bool;
-
-    /// Lets the reader see all records, when the one that was to be the last does not come.
-    fn flush(&self);
+pub trait ShortWriter: ShortSink + Send + Sync {
+    /// Lets `fill` push records that share one lock and one fence. Returns false if the ring is
+    /// busy, or else what `fill` does.
+    fn push_many(&self, fill: Fill<'_>) -> bool;
 
     /// Whether its reader has ended.
     fn is_gone(&self) -> bool;
+}
+
+/// Has `send` push a record `count` times, unless it fails.
+#[inline(always)]
+pub fn send_each(
+    writer: &dyn ShortWriter,
+    count: u64,
+    mut send: impl FnMut(&dyn ShortSink, Option<&mut CopyRun>) -> Option<()>,
+) -> Option<()> {
+    match count {
+        0 => Some(()),
+        1 => send(writer, None),
+        _ => send_many(writer, count, send).then_some(()),
+    }
+}
+
+#[inline(never)]
+fn send_many(
+    writer: &dyn ShortWriter,
+    count: u64,
+    mut send: impl FnMut(&dyn ShortSink, Option<&mut CopyRun>) -> Option<()>,
+) -> bool {
+    writer.push_many(&mut |sink, mut run| {
+        (0..count).all(|_| send(sink, run.as_deref_mut()).is_some())
+    })
 }
 
 /// Sends a descriptor and the `len` bytes of `payload`, at most [`MAX_SHORT_DATA`]. Returns false if it
 /// has not.
 #[inline(always)]
 pub fn send_short<D: IntoBytes + Immutable>(
-    writer: &dyn ShortWriter,
+    sink: &dyn ShortSink,
     descriptor: D,
     (qp, payload, len): (&Qp, Payload<'_>, usize),
-    is_last: bool,
+    run: Option<&mut CopyRun>,
 ) -> bool {
     #[inline(never)]
     fn send_longer(
-        writer: &dyn ShortWriter,
+        sink: &dyn ShortSink,
         descriptor: &[u8],
         qp: &Qp,
         (payload, len): (Payload<'_>, usize),
-        is_last: bool,
+        run: Option<&mut CopyRun>,
     ) -> bool {
         let mut bytes = [0; FIRST_LINE + MAX_SHORT_DATA as usize];
         let bytes = &mut bytes[..descriptor.len() + len];
         let (head, data) = bytes.split_at_mut(descriptor.len());
         head.copy_from_slice(descriptor);
-        payload.read_short(qp, data) && writer.push(bytes, is_last)
+        payload.read_short(qp, data, run) && sink.push(bytes)
     }
 
     let (mut line, total) = (line_of(&descriptor), size_of::<D>() + len);
     match line.get_mut(size_of::<D>()..total) {
-        Some(data) => payload.read_short(qp, data) && writer.push_line(&line, total, is_last),
-        None => send_longer(writer, &line[..size_of::<D>()], qp, (payload, len), is_last),
+        Some(data) => payload.read_short(qp, data, run) && sink.push_line(&line, total),
+        None => send_longer(sink, &line[..size_of::<D>()], qp, (payload, len), run),
     }
 }
 
-/// Sends a descriptor alone, as the last record.
+/// Sends a descriptor alone.
 #[inline(always)]
-pub fn send_bare<D: IntoBytes + Immutable>(writer: &dyn ShortWriter, descriptor: D) -> bool {
-    writer.push_line(&line_of(&descriptor), size_of::<D>(), true)
+pub fn send_bare<D: IntoBytes + Immutable>(sink: &dyn ShortSink, descriptor: D) -> bool {
+    sink.push_line(&line_of(&descriptor), size_of::<D>())
 }
 
 #[inline(always)]

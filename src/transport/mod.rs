@@ -18,7 +18,7 @@ mod timers;
 pub mod uet;
 mod window;
 
-pub use local::{FIRST_LINE, RingId, Short, ShortWriter};
+pub use local::{FIRST_LINE, Fill, RingId, Short, ShortSink, ShortWriter};
 pub use peer::{Peer, Peers};
 pub use timers::TimerQueue;
 pub use window::packet_cost;

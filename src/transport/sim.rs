@@ -1,8 +1,8 @@
 //! A simulated network in virtual time, and the verbs objects of a simulated host.
 
 use super::{
-    Context, FIRST_LINE, Form, NotSent, Packet, PacketSink, Path, Peer, Peers, Process, RingId,
-    Short, ShortWriter, Transmit, Transport,
+    Context, FIRST_LINE, Fill, Form, NotSent, Packet, PacketSink, Path, Peer, Peers, Process,
+    RingId, Short, ShortSink, ShortWriter, Transmit, Transport,
 };
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
@@ -274,19 +274,19 @@ impl PacketSink for Network {
 
 struct Pusher(Envelope, Arc<Mutex<Vec<Datagram>>>);
 
-impl ShortWriter for Pusher {
-    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool {
-        self.push(&line[..len], is_last)
-    }
-
-    fn push(&self, bytes: &[u8], _: bool) -> bool {
+impl ShortSink for Pusher {
+    fn push(&self, bytes: &[u8]) -> bool {
         self.1
             .lock()
             .push(Datagram { form: Form::Descriptor, ..Datagram::new(self.0, bytes.into()) });
         true
     }
+}
 
-    fn flush(&self) {}
+impl ShortWriter for Pusher {
+    fn push_many(&self, fill: Fill<'_>) -> bool {
+        fill(self, None)
+    }
 
     fn is_gone(&self) -> bool {
         false

@@ -2,7 +2,7 @@
 //! table.
 
 use super::types::Sge;
-use crate::memory::{ReadShortcut, Source, WriteShortcut};
+use crate::memory::{CopyRun, ReadShortcut, Source, WriteShortcut};
 use std::cell::Cell;
 
 /// A key that has passed every check but that of the range.
@@ -38,9 +38,9 @@ impl<S: Copy> LastKey<S> {
 impl LastKey<ReadShortcut> {
     /// Fills `dest` with the whole of `sge`, or returns false.
     #[inline(always)]
-    pub fn read(&self, sge: &Sge, dest: &mut [u8]) -> bool {
+    pub fn read(&self, sge: &Sge, dest: &mut [u8], run: &mut CopyRun) -> bool {
         let Some((shortcut, offset)) = self.find(sge.key, sge.address) else { return false };
-        shortcut.read(offset, dest)
+        shortcut.read(offset, dest, run)
     }
 }
 

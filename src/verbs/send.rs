@@ -9,7 +9,7 @@ use super::qp::{Qp, QpCaps};
 use super::ru::RuAddress;
 use super::types::{QpType, Sge};
 use crate::host::{Result, ensure, error};
-use crate::memory::{Dest, Incoming, Loan, Source};
+use crate::memory::{CopyRun, Dest, Incoming, Loan, Source};
 
 bitflags::bitflags! {
     /// `enum ibv_send_flags`
@@ -209,10 +209,15 @@ impl<'a> Payload<'a> {
 
     /// `read` for all of a short request. Returns false if that would fail.
     #[inline(always)]
-    pub fn read_short(self, qp: &Qp, dest: &mut [u8]) -> bool {
+    pub fn read_short(self, qp: &Qp, dest: &mut [u8], run: Option<&mut CopyRun>) -> bool {
+        let mut alone = CopyRun::default();
+        let run = run.unwrap_or(&mut alone);
         match self {
-            Self::Sges([only]) if qp.last_keys.send.read(only, dest) => true,
-            Self::Sges(list) => read_and_remember(list, qp, dest),
+            Self::Sges([only]) if qp.last_keys.send.read(only, dest, run) => true,
+            Self::Sges(list) => {
+                run.end();
+                read_and_remember(list, qp, dest)
+            }
             Self::Inline(bytes) => {
                 dest.copy_from_slice(bytes);
                 true

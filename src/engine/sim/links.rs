@@ -8,7 +8,8 @@ use crate::link::{Links, Receiver, Scope, ShortReader, Sleep};
 use crate::memory::Dest;
 use crate::transport::sim::Datagram;
 use crate::transport::{
-    FIRST_LINE, Form, NotSent, Packet, PacketSink, Path, RingId, Short, ShortWriter, packet_cost,
+    Fill, Form, NotSent, Packet, PacketSink, Path, RingId, Short, ShortSink, ShortWriter,
+    packet_cost,
 };
 use crate::wire::ip::Protocol;
 use crate::wire::{Slot, local, roce, uet};
@@ -245,14 +246,13 @@ impl Drop for Transmitter<'_> {
 
 struct Writer(SimLinks, Path);
 
-impl ShortWriter for Writer {
-    fn push_line(&self, line: &[u8; FIRST_LINE], len: usize, is_last: bool) -> bool {
-        self.push(&line[..len], is_last)
-    }
+/// The reader does not see its records yet.
+struct Batch<'a>(&'a Writer);
 
-    fn push(&self, bytes: &[u8], is_last: bool) -> bool {
+impl ShortSink for Batch<'_> {
+    fn push(&self, bytes: &[u8]) -> bool {
         point();
-        let (Self(links, Path { envelope, slot }), form) = (self, Form::Descriptor);
+        let (Writer(links, Path { envelope, slot }), form) = (self.0, Form::Descriptor);
         let (slot, ring) = (slot.expect("it has a ring"), links.ring());
         if links.port(|port| port.has_busy_rings) && random(|random| random.bool())
             || network(|network| network.full_for(slot)).is_some()
@@ -264,16 +264,23 @@ impl ShortWriter for Writer {
                 .unshown
                 .push((slot, Datagram { form, ring, ..Datagram::new(*envelope, bytes.into()) }))
         });
-        if is_last {
-            self.flush();
-        }
         true
     }
+}
 
-    fn flush(&self) {
+impl ShortSink for Writer {
+    fn push(&self, bytes: &[u8]) -> bool {
+        self.push_many(&mut |batch, _| batch.push(bytes))
+    }
+}
+
+impl ShortWriter for Writer {
+    fn push_many(&self, fill: Fill<'_>) -> bool {
+        let is_pushed = fill(&Batch(self), None);
         if !self.0.port(|port| port.is_dead) {
             network(|network| self.1.slot.map(|slot| network.publish((self.0.ring(), slot), None)));
         }
+        is_pushed
     }
 
     fn is_gone(&self) -> bool {

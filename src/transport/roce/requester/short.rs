@@ -5,7 +5,8 @@
 
 use super::{Position, Requester, timeouts};
 use crate::host::clock::{Clock, Time};
-use crate::transport::{Form, ShortWriter, local};
+use crate::memory::CopyRun;
+use crate::transport::{Form, ShortSink, ShortWriter, local};
 use crate::verbs::{Operation, Qp, QpState, Remote, SendFlags, SendQueue, SendWqe, Status};
 use crate::wire::local::{MAX_SHORT_DATA, RoceDescriptor as Descriptor};
 use crate::wire::roce::{self, Extra, Opcode, Psn, Service};
@@ -80,12 +81,9 @@ impl Requester {
         if !self.is_short {
             return self.is_idle(sq).then_some(Time::NEVER);
         }
-        while self.cursor != sq.tail() {
-            if self.send_short(qp, sq, writer).is_none() {
-                writer.flush();
-                return None;
-            }
-        }
+        local::send_each(writer, sq.tail() - self.cursor, |sink, run| {
+            self.send_short(qp, sq, sink, run)
+        })?;
         if self.cursor == sq.head() {
             return Some(Time::NEVER);
         }
@@ -94,16 +92,20 @@ impl Requester {
     }
 
     #[inline(never)]
-    fn send_short(&mut self, qp: &Qp, sq: &SendQueue, writer: &dyn ShortWriter) -> Option<()> {
+    fn send_short(
+        &mut self,
+        qp: &Qp,
+        sq: &SendQueue,
+        sink: &dyn ShortSink,
+        run: Option<&mut CopyRun>,
+    ) -> Option<()> {
         let (request, psn) = (self.cursor, self.next);
         if request - sq.head() >= MAX_OUTSTANDING.into() {
             return None;
         }
         let (wqe, payload) = (sq.wqe(request), sq.payload(request));
-        let (descriptor, is_last) =
-            (describe(wqe, qp.attr.dest_qp_num, psn)?, request + 1 == sq.tail());
-        local::send_short(writer, descriptor, (qp, payload, wqe.len as usize), is_last)
-            .then_some(())?;
+        let descriptor = describe(wqe, qp.attr.dest_qp_num, psn)?;
+        local::send_short(sink, descriptor, (qp, payload, wqe.len as usize), run).then_some(())?;
         self.newest = Position { request, first: psn, psn };
         (self.cursor, self.begun) = (request + 1, request + 1);
         (self.next, self.next_new, self.cursor_psn) = (psn + 1, psn + 1, psn + 1);

@@ -5,10 +5,11 @@
 use super::local::{MOST, Query};
 use super::{Initiator, LIMIT, Phase};
 use crate::host::clock::{Clock, Time};
+use crate::memory::CopyRun;
 use crate::transport::uet::channel::Channel;
 use crate::transport::uet::message::Message;
 use crate::transport::uet::qps::{QpKey, Qps};
-use crate::transport::{Form, ShortWriter, local};
+use crate::transport::{Form, ShortSink, ShortWriter, local};
 use crate::verbs::{Operation, RuNumber, RuQp, SendWqe, Status};
 use crate::wire::local::{MAX_SHORT_DATA, RuDescriptor as Descriptor, RuPlainWrite, RuWrite};
 
@@ -56,39 +57,36 @@ impl Initiator {
         qps: &Qps,
         now: impl Clock,
     ) -> Option<Time> {
-        while self.local.unsent > 0 {
-            if self.send_short(channel, writer, qps).is_none() {
-                writer.flush();
-                return None;
-            }
-        }
+        let count = self.local.unsent as u64;
+        local::send_each(writer, count, |sink, run| self.send_short(channel, sink, qps, run))?;
         self.outbound.timer.start_as_usual(now(), || LIMIT);
         Some(self.outbound.timer.deadline())
     }
 
     #[inline(never)]
-    fn send_short(&mut self, channel: &Channel, writer: &dyn ShortWriter, qps: &Qps) -> Option<()> {
+    fn send_short(
+        &mut self,
+        channel: &Channel,
+        sink: &dyn ShortSink,
+        qps: &Qps,
+        run: Option<&mut CopyRun>,
+    ) -> Option<()> {
         let local = &mut self.local;
         let message = local.short.nth_last(local.unsent).filter(|_| local.outstanding() < MOST)?;
         let RuQp { qp, sends, src_id, .. } = &qps[message.qp];
-        let (wqe, is_last) = (sends.wqe(message.entry), local.unsent == 1);
+        let wqe = sends.wqe(message.entry);
         let data = (qp, sends.payload(message.entry), wqe.len as usize);
         let describe = |kind, immediate| {
             local.describe(channel, (kind, immediate), (message.to, message.job_id, *src_id), qps)
         };
         let is_sent = match wqe.wr.operation {
             Operation::Send { immediate } => {
-                local::send_short(writer, describe(Descriptor::SEND, immediate), data, is_last)
+                local::send_short(sink, describe(Descriptor::SEND, immediate), data, run)
             }
             Operation::Write { remote, immediate: None } => {
                 let descriptor =
                     Descriptor { immediate: remote.address, ..describe(Descriptor::WRITE, None) };
-                local::send_short(
-                    writer,
-                    RuPlainWrite { descriptor, key: remote.key },
-                    data,
-                    is_last,
-                )
+                local::send_short(sink, RuPlainWrite { descriptor, key: remote.key }, data, run)
             }
             Operation::Write { remote, immediate } => {
                 let write = RuWrite {
@@ -96,7 +94,7 @@ impl Initiator {
                     address: remote.address,
                     key: remote.key,
                 };
-                local::send_short(writer, write, data, is_last)
+                local::send_short(sink, write, data, run)
             }
             _ => false,
         };
