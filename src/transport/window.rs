@@ -113,12 +113,16 @@ fn least_turn(size: u32) -> u32 {
 }
 
 /// Up to half, so that one sender fills its part while another's is read. Shorter turns are slower,
-/// since each begins with a sender whose state has left the cache. It is whole bursts, because a
-/// remainder would cost a datagram and an ACK of its own.
+/// since each begins with a sender whose state has left the cache.
 #[inline]
 pub fn longest_turn(size: u32) -> u32 {
-    let half = size / 2;
-    if half < BURST { half } else { half - half % BURST }
+    whole_bursts(size / 2)
+}
+
+/// A remainder would cost a datagram and an ACK of its own.
+#[inline]
+fn whole_bursts(room: u32) -> u32 {
+    if room < BURST { room } else { room - room % BURST }
 }
 
 /// One sender's part of a window. Each turn at sending is `allowance` and then `update`.
@@ -207,6 +211,7 @@ impl WindowShare {
         match in_flight {
             _ if self.has_lapsed => 0,
             1.. if free < least_turn(size) => 0,
+            1.. if cost == LARGEST_PACKET => whole_bursts(free),
             0 if !self.is_answered && used + cost <= size + spare && window.may_pass(cost) => {
                 free.max(cost)
             }
