@@ -3,8 +3,8 @@
 //! Posting transmits and polling receives, on the caller's thread. A progress thread does the
 //! same work whenever the program does not.
 //!
-//! Locks nest in this order: the worker, the inbox, one endpoint, a ring, and then any leaf (a CQ,
-//! a key table, a peer's window, the directory of PDCs).
+//! Locks nest in this order: the worker, one endpoint, a ring, and then any leaf (a CQ, a key
+//! table, a peer's window, the directory of PDCs).
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
 mod backlog;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 #[derive(Default)]
 pub struct Groups {
     members: RwLock<FxHashMap<IpAddr, Arc<[u32]>>>,
-    /// Held across a change, which also takes the inbox's lock and so cannot hold `members`.
+    /// Held across a change, whose system calls should not keep the worker from `members`.
     changing: Mutex<()>,
 }
 

@@ -121,7 +121,7 @@ impl<P: Platform> Engine<P> {
                 polls_counted_at = now;
                 self.wait.forget_polls();
             }
-            scope = self.links.wait(control, sleep, timeout);
+            scope = self.links.wait(control, self, sleep, timeout);
             self.wait.end();
         }
     }

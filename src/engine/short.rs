@@ -4,8 +4,7 @@
 //! where it is, for [`super::receive`].
 
 use super::endpoint::EndpointId;
-use super::table::EndpointTable;
-use super::worker::Step;
+use super::worker::{Step, Worker};
 use super::{Engine, Platform};
 use crate::host::clock::Time;
 use crate::link::{Links, ShortReader};
@@ -13,9 +12,10 @@ use crate::link::{Links, ShortReader};
 impl<P: Platform> Engine<P> {
     /// Also returns whether the links may have more for us.
     #[inline(always)]
-    pub(super) fn receive_short(&self, endpoints: &EndpointTable<P>, now: Time) -> (Step, bool) {
-        let mut step = Step::default();
+    pub(super) fn receive_short(&self, worker: &mut Worker<P>, now: Time) -> (Step, bool) {
+        let (mut step, endpoints) = (Step::default(), &worker.endpoints);
         let has_more = self.links.receive_short(
+            &mut worker.inbox,
             #[inline(always)]
             |reader| {
                 let (_, endpoint) =

@@ -9,6 +9,7 @@ use super::receive::RxBatch;
 use super::table::EndpointTable;
 use super::{Engine, Platform};
 use crate::host::clock::Time;
+use crate::host::sync::MutexGuard;
 use crate::host::tuning::OVERDUE;
 use crate::host::{Result, error};
 use crate::link::{Addressee, Links, Receiver, Scope};
@@ -16,9 +17,13 @@ use crate::transport::uet::{self, Directory, Finder};
 use crate::transport::{Packet, TimerQueue};
 use rustc_hash::FxHashMap;
 use std::any::Any;
+use std::ops::DerefMut;
 use std::sync::{Arc, Weak};
 
+pub type Inbox<P> = <<P as Platform>::Links as Links>::Inbox;
+
 pub struct Worker<P: Platform> {
+    pub inbox: Inbox<P>,
     pub endpoints: EndpointTable<P>,
     /// Those that a new RU QP may join, by PIDonFEP.
     pub ru_endpoints: FxHashMap<u16, Shared<uet::Endpoint, P>>,
@@ -63,7 +68,7 @@ impl<P: Platform> Worker<P> {
         };
         let mut endpoints = EndpointTable::new();
         endpoints.insert(EndpointId::Cm, cm);
-        Self { endpoints, ru_endpoints: FxHashMap::default(), state }
+        Self { inbox: Default::default(), endpoints, ru_endpoints: FxHashMap::default(), state }
     }
 
     pub fn deadline(&self) -> Time {
@@ -84,12 +89,12 @@ impl<P: Platform> Worker<P> {
         &mut self,
         engine: &Engine<P>,
         now: Time,
-        work: impl FnOnce(&mut RxBatch<'_, P>) -> T,
+        work: impl FnOnce(&mut RxBatch<'_, P>, &mut Inbox<P>) -> T,
     ) -> T {
         let guard = engine.fail_on_panic();
         self.state.now = self.state.now.max(now);
         let mut batch = RxBatch::new(engine, self.state.now, &self.endpoints, &mut self.state);
-        let outcome = work(&mut batch);
+        let outcome = work(&mut batch, &mut self.inbox);
         batch.finish();
         drop(batch);
         while let Some(id) = self.state.retired.pop() {
@@ -113,8 +118,9 @@ impl<P: Platform> Engine<P> {
         let (guard, state) = (self.fail_on_panic(), &mut worker.state);
         state.now = state.now.max(now);
         // What is kept for a busy endpoint must not be overtaken.
-        let (short, has_more) = match state.backlog.is_empty() && self.links.allows_short() {
-            true => self.receive_short(&worker.endpoints, worker.state.now),
+        let (latest, is_clear) = (state.now, state.backlog.is_empty());
+        let (short, has_more) = match is_clear && self.links.allows_short() {
+            true => self.receive_short(&mut worker, latest),
             false => (Step::default(), true),
         };
         guard.disarm();
@@ -144,8 +150,9 @@ impl<P: Platform> Engine<P> {
             _ if now - deadline < OVERDUE => Scope::Each,
             _ => Scope::All,
         };
-        worker.batch(self, now, |batch| {
-            let has_received = self.links.receive(scope, &mut |packet| batch.deliver(packet));
+        worker.batch(self, now, |batch, inbox| {
+            let has_received =
+                self.links.receive(inbox, scope, &mut |packet| batch.deliver(packet));
             if has_received && self.wait.on_arrival() {
                 self.links.wake();
             }
@@ -181,15 +188,23 @@ impl<P: Platform> Engine<P> {
 
     /// Receives every packet that has arrived, as a NIC would have by now, and then does `work`.
     pub(super) fn after_arrivals<T>(&self, work: impl FnOnce(&mut RxBatch<'_, P>) -> T) -> T {
-        self.worker.lock().batch(self, self.platform.now(), |batch| {
+        self.worker.lock().batch(self, self.platform.now(), |batch, inbox| {
             batch.retry_backlog();
-            self.links.receive(Scope::All, &mut |packet| batch.deliver(packet));
+            self.links.receive(inbox, Scope::All, &mut |packet| batch.deliver(packet));
             work(batch)
         })
     }
 }
 
-impl<P: Platform> Receiver for Engine<P> {
+impl<P: Platform> Receiver<Inbox<P>> for Engine<P> {
+    fn inbox(&self) -> impl DerefMut<Target = Inbox<P>> {
+        MutexGuard::map(self.worker.lock(), |worker| &mut worker.inbox)
+    }
+
+    fn try_inbox(&self) -> Option<impl DerefMut<Target = Inbox<P>>> {
+        Some(MutexGuard::map(self.worker.try_lock()?, |worker| &mut worker.inbox))
+    }
+
     /// Packets that came straight to us may have been sent before it.
     fn receive(&self, packet: &Packet<'_>) {
         self.after_arrivals(|batch| batch.deliver(packet));

@@ -100,6 +100,15 @@ impl<T: ?Sized> Mutex<T> {
     }
 }
 
+/// Unlocks, and then acts as a sequentially consistent fence.
+#[inline(always)]
+pub fn unlock_and_fence<T>(guard: MutexGuard<'_, T>) {
+    use std::sync::atomic::{Ordering::SeqCst, compiler_fence, fence};
+    drop(guard);
+    // Unlocking swaps the futex word, to learn of waiters. On x86 that is a full barrier already.
+    if cfg!(target_arch = "x86_64") { compiler_fence(SeqCst) } else { fence(SeqCst) }
+}
+
 #[derive(Debug, Default)]
 pub struct RwLock<T>(futex::RwLock<T>);
 

@@ -89,6 +89,7 @@ impl ControlPlane {
     pub(super) fn wait(
         &mut self,
         links: &HostLinks,
+        receiver: &impl Receiver,
         sleep: Sleep,
         timeout: Option<Duration>,
     ) -> Scope {
@@ -102,8 +103,12 @@ impl ControlPlane {
                 self.common.extend(SocketReader::common(port.clone()));
             }
         }
-        if sleep != Sleep::Awake && !links.inbox.lock().announce_sleep(sleep, &mut self.ports) {
-            timeout = Some(Duration::ZERO);
+        if sleep != Sleep::Awake {
+            let inbox = &mut *receiver.inbox();
+            links.update_ports(inbox);
+            if !inbox.announce_sleep(sleep, &mut self.ports) {
+                timeout = Some(Duration::ZERO);
+            }
         }
         self.fds.clear();
         self.fds.extend([links.wake_up.fd(), links.epoll.fd()].map(Fd::readable));
@@ -122,7 +127,7 @@ impl ControlPlane {
         }
         // While the thread is awake, writers need not wake it.
         if sleep == Sleep::Watch
-            && let Some(mut inbox) = links.inbox.try_lock()
+            && let Some(mut inbox) = receiver.try_inbox()
         {
             inbox.announce_sleep(Sleep::Awake, &mut self.ports);
         }
@@ -164,7 +169,7 @@ impl ControlPlane {
             self.has_probes = false;
             self.callers.retain(|_, caller| {
                 if caller.is_probe {
-                    caller.leave(links);
+                    caller.leave(links, receiver);
                 }
                 !caller.is_probe
             });
@@ -207,7 +212,7 @@ impl ControlPlane {
         if caller.serve(links, receiver) {
             self.has_probes |= caller.is_probe;
         } else {
-            self.callers.remove(id).leave(links);
+            self.callers.remove(id).leave(links, receiver);
         }
     }
 }
@@ -233,10 +238,10 @@ impl Caller {
         true
     }
 
-    fn leave(&self, links: &HostLinks) {
+    fn leave(&self, links: &HostLinks, receiver: &impl Receiver) {
         links.epoll.remove(self.socket.fd());
         if self.has_ring {
-            links.inbox.lock().close_ring(self.id);
+            receiver.inbox().close_ring(self.id);
         }
     }
 
@@ -295,7 +300,7 @@ impl Caller {
                 let (best_form, lender) = self.best_form(links, sample);
                 let (caller, id, dst) = (self.id, Ring::next_id(), self.address);
                 let ring = Ring { caller, id, reader, src, dst, best_form, lender, closed: false };
-                links.inbox.lock().add_ring(ring);
+                receiver.inbox().add_ring(ring);
                 self.has_ring = true;
                 true
             }

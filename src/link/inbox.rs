@@ -65,7 +65,7 @@ impl Inbox {
         let mut writers = 0;
         for ring in self.rings.iter_mut().filter(|ring| ring.reader.has_packet()) {
             let turn = if self.has_many_writers { WHOLE_RING } else { LONE_TURN };
-            writers += usize::from(ring.drain(turn, true, deliver));
+            writers += usize::from(ring.drain(turn, true, &mut self.counters, deliver));
             self.has_many_writers |= writers > 1;
         }
         self.has_many_writers &= writers != 1;
@@ -120,7 +120,7 @@ impl Inbox {
     pub fn drain_all(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
         let mut found = false;
         for ring in &mut self.rings {
-            found |= ring.drain(WHOLE_RING, false, deliver);
+            found |= ring.drain(WHOLE_RING, false, &mut self.counters, deliver);
         }
         for socket in &mut self.sockets {
             let mut bytes = 0;
@@ -167,21 +167,24 @@ impl Inbox {
         self.rings.retain(|ring| !ring.closed || ring.reader.has_packet());
     }
 
-    pub fn add_port(&mut self, port: Arc<Port>) {
-        self.sockets.push(Socket {
-            reader: SocketReader::own(port),
-            is_active: false,
-            had_packets: false,
-        });
-    }
-
-    pub fn remove_port(&mut self, address: IpAddr) {
-        self.sockets.retain(|socket| socket.reader.port.address != address);
+    #[cold]
+    pub fn set_ports(&mut self, ports: &[Arc<Port>]) {
+        self.sockets.retain(|socket| ports.iter().any(|port| socket.reads(port)));
+        for port in ports {
+            if !self.sockets.iter().any(|socket| socket.reads(port)) {
+                let reader = SocketReader::own(port.clone());
+                self.sockets.push(Socket { reader, is_active: false, had_packets: false });
+            }
+        }
         self.has_active_socket = self.sockets.iter().any(|socket| socket.is_active);
     }
 }
 
 impl Socket {
+    fn reads(&self, port: &Arc<Port>) -> bool {
+        Arc::ptr_eq(&self.reader.port, port)
+    }
+
     #[inline]
     fn read(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> usize {
         let bytes = self.reader.read(deliver);
@@ -227,7 +230,13 @@ impl Ring {
 
     /// Reads about `turn` bytes. If that `is_fair`, a record counts for the time that it takes.
     #[inline(never)]
-    fn drain(&mut self, turn: u64, is_fair: bool, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+    fn drain(
+        &mut self,
+        turn: u64,
+        is_fair: bool,
+        counters: &mut OwnedShard,
+        deliver: &mut impl FnMut(&Packet<'_>),
+    ) -> bool {
         let (mut records, mut descriptors, mut taken) = (0, 0, 0);
         let mut head = [0; wire::MAX_HEADER];
         self.reader.announce_turn(true);
@@ -269,8 +278,8 @@ impl Ring {
         }
         self.reader.release();
         self.reader.announce_turn(false);
-        PROCESS.add(Counter::ShmRxPackets, records);
-        PROCESS.add(Counter::ShmRxDescriptors, descriptors);
+        counters.add(Counter::ShmRxPackets, records);
+        counters.add(Counter::ShmRxDescriptors, descriptors);
         records > 0
     }
 

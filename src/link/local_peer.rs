@@ -9,7 +9,7 @@ use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
 use crate::host::mapping::Mapping;
-use crate::host::sync::{Mutex, MutexGuard};
+use crate::host::sync::{self, Mutex, MutexGuard};
 use crate::host::thread;
 use crate::host::tuning::{self, RING_PASSING, STOPPED};
 use crate::memory::{CopyRun, Guard};
@@ -20,7 +20,7 @@ use std::cell::RefCell;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*, fence};
 
 /// Root and our own user can read this process's memory anyway.
 pub fn is_trusted(socket: &LocalSocket) -> bool {
@@ -49,7 +49,7 @@ pub struct Outbox {
 impl Outbox {
     /// See [`Writer::push_short`].
     #[inline(always)]
-    fn push_short(&mut self, bytes: &[u8], len: usize, is_last: bool) -> Option<bool> {
+    fn push_short(&mut self, bytes: &[u8], len: usize) -> bool {
         // A descriptor says itself what it is.
         const LABEL: Label = Label {
             protocol: Protocol::Roce,
@@ -58,19 +58,19 @@ impl Outbox {
             traffic_class: 0,
             hop_limit: 0,
         };
-        let must_wake = self.ring.push_short(LABEL, bytes, len, is_last)?;
-        self.counters.add(Counter::ShmTxPackets, 1);
-        Some(must_wake)
+        let is_pushed = self.ring.push_short(LABEL, bytes, len);
+        self.counters.add(Counter::ShmTxPackets, is_pushed.into());
+        is_pushed
     }
 }
 
 impl ShortSink for RefCell<&mut Outbox> {
     fn push(&self, bytes: &[u8]) -> bool {
-        self.borrow_mut().push_short(bytes, bytes.len(), false).is_some()
+        self.borrow_mut().push_short(bytes, bytes.len())
     }
 
     fn push_line(&self, line: &[u8; FIRST_LINE], len: usize) -> bool {
-        self.borrow_mut().push_short(line, len.min(FIRST_LINE), false).is_some()
+        self.borrow_mut().push_short(line, len.min(FIRST_LINE))
     }
 }
 
@@ -151,7 +151,7 @@ impl LocalPeer {
     /// Whether packets may be waiting for the ring: to be handed over, or for a thread that has it and
     /// is not running.
     pub fn lacks_ring(&self, now: Time) -> bool {
-        self.lock_ring(false).map(|mut outbox| self.publish(&mut outbox)).is_none()
+        self.lock_ring(false).is_none()
             || self.full_since.load(Relaxed) != 0 && !self.has_ring() && !is_passing_hopeless(now)
     }
 
@@ -223,10 +223,24 @@ impl LocalPeer {
         false
     }
 
-    /// Call after writing to the ring.
-    #[inline(always)]
+    /// Gives the reader what has been written so far.
     pub fn publish(&self, outbox: &mut Outbox) {
-        if outbox.ring.publish() {
+        outbox.ring.show();
+        fence(SeqCst);
+        self.wake_if_watching();
+    }
+
+    /// How every writer lets go of the ring.
+    #[inline(always)]
+    pub fn publish_and_unlock(&self, mut outbox: MutexGuard<'_, Outbox>) {
+        outbox.ring.show();
+        sync::unlock_and_fence(outbox);
+        self.wake_if_watching();
+    }
+
+    #[inline(always)]
+    fn wake_if_watching(&self) {
+        if ring::finds_reader_watching(&self.memory) {
             self.wake();
         }
     }
@@ -248,18 +262,15 @@ impl LocalPeer {
     #[inline(always)]
     fn push_one(&self, bytes: &[u8], len: usize) -> bool {
         let Some(mut outbox) = self.lock_for_short() else { return false };
-        let Some(must_wake) = outbox.push_short(bytes, len, true) else { return false };
-        if must_wake {
-            self.wake();
-        }
-        true
+        let is_pushed = outbox.push_short(bytes, len);
+        self.publish_and_unlock(outbox);
+        is_pushed
     }
 
     pub fn wake_if_napping(&self, keeps_polling: bool) {
         let Some(mut outbox) = self.outbox.try_lock() else { return };
         let ring = &mut outbox.ring;
-        let must_wake = ring.publish()
-            || !(keeps_polling && ring.finds_reader_busy()) && ring.finds_reader_napping();
+        let must_wake = !(keeps_polling && ring.finds_reader_busy()) && ring.finds_reader_napping();
         drop(outbox);
         if must_wake {
             self.wake();
@@ -295,7 +306,7 @@ impl ShortWriter for LocalPeer {
     fn push_many(&self, fill: Fill<'_>) -> bool {
         let Some(mut outbox) = self.lock_for_short() else { return false };
         let is_pushed = fill(&RefCell::new(&mut *outbox), Some(&mut CopyRun::default()));
-        self.publish(&mut outbox);
+        self.publish_and_unlock(outbox);
         is_pushed
     }
 

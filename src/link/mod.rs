@@ -21,6 +21,7 @@ mod transmitter;
 
 pub use addressee::Addressee;
 pub use control_plane::ControlPlane;
+pub use inbox::Inbox;
 pub use route::RouteCache;
 pub use socket::{IcmpSocket, Kind, Port};
 pub use steering::slot_of;
@@ -47,8 +48,9 @@ use crate::transport::{Packet, PacketSink, Path, Short};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use std::net::IpAddr;
+use std::ops::DerefMut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::Duration;
 
 /// What the engine needs of its links.
@@ -57,6 +59,8 @@ pub trait Links: Send + Sync + 'static {
     type Routes: Default + Send;
     /// What the progress thread keeps between its waits.
     type Control: Default;
+    /// What packets arrive on. Its owner lets one thread at a time receive.
+    type Inbox: Default + Send;
     type ShortReader<'a>: ShortReader;
 
     fn slot(&self) -> Slot;
@@ -71,14 +75,23 @@ pub trait Links: Send + Sync + 'static {
     ) -> impl PacketSink + 'a;
 
     /// Passes packets that have arrived to `deliver`, and returns whether there were any.
-    fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool;
+    fn receive(
+        &self,
+        inbox: &mut Self::Inbox,
+        scope: Scope,
+        deliver: &mut impl FnMut(&Packet<'_>),
+    ) -> bool;
 
     /// Whether short descriptors may pass just now, either way.
     fn allows_short(&self) -> bool;
 
     /// Gives `take` each ring that has a record, until it has none or `take` returns `None`. Returns whether
     /// `receive` may find more.
-    fn receive_short(&self, take: impl FnMut(&mut Self::ShortReader<'_>) -> Option<()>) -> bool;
+    fn receive_short(
+        &self,
+        inbox: &mut Self::Inbox,
+        take: impl FnMut(&mut Self::ShortReader<'_>) -> Option<()>,
+    ) -> bool;
 
     /// Whether a packet that has arrived counts. A capture asks whether it `is_for_us`.
     fn admit(&self, packet: &Packet<'_>, is_for_us: impl FnOnce() -> bool) -> bool;
@@ -122,10 +135,16 @@ pub trait Links: Send + Sync + 'static {
 
     /// The progress thread's sleep. Whatever `serve` has to do ends it too. Returns how far the
     /// next `receive` has to go.
-    fn wait(&self, control: &mut Self::Control, sleep: Sleep, timeout: Option<Duration>) -> Scope;
+    fn wait(
+        &self,
+        control: &mut Self::Control,
+        receiver: &impl Receiver<Self::Inbox>,
+        sleep: Sleep,
+        timeout: Option<Duration>,
+    ) -> Scope;
 
     /// Answers other processes, after a `wait`.
-    fn serve(&self, control: &mut Self::Control, receiver: &impl Receiver);
+    fn serve(&self, control: &mut Self::Control, receiver: &impl Receiver<Self::Inbox>);
 
     /// Sends the packets that a fault is delaying: those on a real wire outlive their sender too.
     /// Returns `None` if another thread is sending them just now.
@@ -166,8 +185,14 @@ pub enum Sleep {
     Watch,
 }
 
-/// What [`Links::serve`] needs of the engine.
-pub trait Receiver {
+/// What [`Links::wait`] and [`Links::serve`] need of the engine.
+pub trait Receiver<I = Inbox> {
+    /// Nothing is received until the result is dropped.
+    fn inbox(&self) -> impl DerefMut<Target = I>;
+
+    /// `None` if a thread is receiving.
+    fn try_inbox(&self) -> Option<impl DerefMut<Target = I>>;
+
     /// Takes a packet that named no slot, or that a local peer has relayed.
     fn receive(&self, packet: &Packet<'_>);
 
@@ -182,7 +207,6 @@ pub struct HostLinks {
     pub wake_up: EventFd,
     nap_timer: TimerFd,
     slot: Slot,
-    inbox: Mutex<inbox::Inbox>,
     tap: tap::Tap,
     /// All connections to and from other processes.
     epoll: Epoll,
@@ -197,6 +221,8 @@ pub struct HostLinks {
     addresses: Vec<IpAddr>,
     claims: slot::SlotClaims,
     ports: RwLock<Vec<Arc<Port>>>,
+    /// The inbox has yet to follow a change of `ports`.
+    have_ports_changed: AtomicBool,
     /// Held while a port is opened. It lists the ports that failed when nobody needed them.
     opening: Mutex<Vec<(Protocol, IpAddr)>>,
     routes: route::Routes,
@@ -222,7 +248,6 @@ impl HostLinks {
             changes,
             has_changes: false.into(),
             probes: Default::default(),
-            inbox: Mutex::default(),
             tap: tap::Tap::new(settings),
             requests: SpinLock::default(),
             config: socket::Config {
@@ -239,6 +264,7 @@ impl HostLinks {
             addresses,
             claims,
             ports: RwLock::default(),
+            have_ports_changed: false.into(),
             opening: Mutex::default(),
             routes: route::Routes::default(),
             spare_batches: Default::default(),
@@ -285,10 +311,20 @@ impl HostLinks {
     }
 
     fn add_port(&self, port: Port) {
-        let port = Arc::new(port);
-        self.ports.write().push(port.clone());
-        self.inbox.lock().add_port(port);
+        self.change_ports(|ports| ports.push(Arc::new(port)));
+    }
+
+    fn change_ports(&self, change: impl FnOnce(&mut Vec<Arc<Port>>)) {
+        change(&mut self.ports.write());
+        self.have_ports_changed.store(true, Release);
         self.wake_up.signal();
+    }
+
+    #[inline]
+    fn update_ports(&self, inbox: &mut Inbox) {
+        if self.have_ports_changed.load(Relaxed) && self.have_ports_changed.swap(false, Acquire) {
+            inbox.set_ports(&self.ports.read());
+        }
     }
 
     fn port(&self, protocol: Protocol, address: IpAddr) -> Option<Arc<Port>> {
@@ -300,6 +336,7 @@ impl HostLinks {
 impl Links for HostLinks {
     type Routes = RouteCache;
     type Control = ControlPlane;
+    type Inbox = Inbox;
     type ShortReader<'a> = inbox::ShortCursor<'a>;
 
     #[inline]
@@ -323,22 +360,28 @@ impl Links for HostLinks {
     }
 
     #[inline(always)]
-    fn receive_short(&self, take: impl FnMut(&mut Self::ShortReader<'_>) -> Option<()>) -> bool {
-        let Some(mut inbox) = self.inbox.try_lock() else { return true };
+    fn receive_short(
+        &self,
+        inbox: &mut Self::Inbox,
+        take: impl FnMut(&mut Self::ShortReader<'_>) -> Option<()>,
+    ) -> bool {
         inbox.drain_short(take)
     }
 
     #[inline]
-    fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+    fn receive(
+        &self,
+        inbox: &mut Inbox,
+        scope: Scope,
+        deliver: &mut impl FnMut(&Packet<'_>),
+    ) -> bool {
         if self.copier.needs_thread() {
             self.wake();
         }
-        let inbox =
-            if scope == Scope::Active { self.inbox.try_lock() } else { Some(self.inbox.lock()) };
-        match (inbox, scope) {
-            (None, _) => false,
-            (Some(mut inbox), Scope::All) => inbox.drain_all(deliver),
-            (Some(mut inbox), _) => inbox.drain(scope == Scope::Each, deliver),
+        self.update_ports(inbox);
+        match scope {
+            Scope::All => inbox.drain_all(deliver),
+            _ => inbox.drain(scope == Scope::Each, deliver),
         }
     }
 
@@ -382,9 +425,7 @@ impl Links for HostLinks {
     }
 
     fn leave_group(&self, group: IpAddr) {
-        self.ports.write().retain(|port| port.address != group);
-        self.inbox.lock().remove_port(group);
-        self.wake();
+        self.change_ports(|ports| ports.retain(|port| port.address != group));
     }
 
     fn set_down(&self, is_down: bool) {
@@ -411,8 +452,14 @@ impl Links for HostLinks {
         self.nap_timer.set(time);
     }
 
-    fn wait(&self, control: &mut ControlPlane, sleep: Sleep, timeout: Option<Duration>) -> Scope {
-        control.wait(self, sleep, timeout)
+    fn wait(
+        &self,
+        control: &mut ControlPlane,
+        receiver: &impl Receiver,
+        sleep: Sleep,
+        timeout: Option<Duration>,
+    ) -> Scope {
+        control.wait(self, receiver, sleep, timeout)
     }
 
     fn serve(&self, control: &mut ControlPlane, receiver: &impl Receiver) {

@@ -178,7 +178,7 @@ impl<M: Memory> Writer<M> {
     }
 
     /// Appends `header` and `len` more bytes, if `fill` succeeds. Returns `None` if there is no room.
-    /// [`Writer::publish`] must follow the last one.
+    /// [`Writer::show`] must follow the last one.
     #[inline(always)]
     pub fn push<E>(
         &mut self,
@@ -204,29 +204,20 @@ impl<M: Memory> Writer<M> {
         })
     }
 
-    /// Appends the first `len` of `bytes`, which fill a line at least. Returns `None` if there is no
-    /// room. If it `is_last` it publishes, and returns what that does.
+    /// Appends the first `len` of `bytes`, which fill a line at least. Returns whether there was room.
     #[inline(always)]
-    pub fn push_short(
-        &mut self,
-        label: Label,
-        bytes: &[u8],
-        len: usize,
-        is_last: bool,
-    ) -> Option<bool> {
-        let (words, state) = (self.memory.ring(), &mut self.state);
+    pub fn push_short(&mut self, label: Label, bytes: &[u8], len: usize) -> bool {
         let copy = |place: &Place<'_>| {
             copy_lines(bytes, len, place);
             Ok::<_, core::convert::Infallible>(())
         };
-        let Ok(()) = state.append(words, label, len, RESERVE, copy)?;
-        Some(is_last && state.publish(words))
+        self.state.append(self.memory.ring(), label, len, RESERVE, copy).is_some()
     }
 
-    /// Shows all that was pushed. Returns whether the reader has gone to sleep and is ours to wake.
-    #[inline]
-    pub fn publish(&mut self) -> bool {
-        self.state.publish(self.memory.ring())
+    /// Lets a reader that is awake see all that was pushed. [`finds_reader_watching`] must follow.
+    #[inline(always)]
+    pub fn show(&mut self) {
+        self.state.show(self.memory.ring());
     }
 
     /// Whether the reader is in a turn, or was at the last call and so may be between two.
@@ -289,7 +280,6 @@ impl WriterState {
         Some(Ok(()))
     }
 
-    /// Lets a reader that is awake see all that was pushed.
     #[inline(always)]
     fn show(&mut self, words: &Words) {
         if self.shown != self.position {
@@ -298,15 +288,16 @@ impl WriterState {
             self.shown = self.position;
         }
     }
+}
 
-    #[inline(always)]
-    fn publish(&mut self, words: &Words) -> bool {
-        self.show(words);
-        // Pairs with the fence in `announce_sleep`: we see its flag, or it sees our record.
-        fence(Ordering::SeqCst);
-        let flag = &words[READER_SLEEPS];
-        flag.load(Ordering::Relaxed) == WATCHING && flag.swap(0, Ordering::Relaxed) != 0
-    }
+/// Returns whether the reader has gone to sleep and is ours to wake.
+///
+/// A sequentially consistent fence must lie between [`Writer::show`] and this. It pairs with the one in
+/// [`Reader::announce_sleep`]: we see the reader's flag, or it sees our record.
+#[inline(always)]
+pub fn finds_reader_watching(memory: &impl Memory) -> bool {
+    let flag = &memory.ring()[READER_SLEEPS];
+    flag.load(Ordering::Relaxed) == WATCHING && flag.swap(0, Ordering::Relaxed) != 0
 }
 
 /// Whether the reader takes this form. Until it has the ring, it takes only packets.
@@ -407,7 +398,7 @@ impl<M: Memory> Reader<M> {
     pub fn announce_sleep(&self, sleep: u64) {
         self.memory.ring()[READER_SLEEPS].store(sleep, Ordering::Relaxed);
         if sleep == WATCHING {
-            fence(Ordering::SeqCst); // pairs with `publish`
+            fence(Ordering::SeqCst); // see `finds_reader_watching`
         }
     }
 }
@@ -496,7 +487,7 @@ mod tests {
                     queued.push_back(packet);
                     continue;
                 }
-                writer.publish();
+                writer.show();
                 prop_assert!(!queued.is_empty(), "an empty ring has room");
                 for expected in queued.drain(..random.usize(..=queued.len())) {
                     let (mut head, len) = ([0; wire::MAX_HEADER], expected.len().min(wire::MAX_HEADER));

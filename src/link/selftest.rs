@@ -1,7 +1,8 @@
 //! Trying a link on a loopback address, with the code that carries real traffic.
 
 use super::{
-    Addressee, ControlPlane, HostLinks, Links, Receiver, RouteCache, Scope, Sleep, Transmitter,
+    Addressee, ControlPlane, HostLinks, Inbox, Links, Receiver, RouteCache, Scope, Sleep,
+    Transmitter,
 };
 use crate::host::interfaces::{DeviceInfo, Interface};
 use crate::host::settings::{Link, Settings};
@@ -12,6 +13,7 @@ use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol};
 use crate::wire::roce::{self, Headers, Opcode, Operation, Psn, Qpn, Service};
 use std::cell::RefCell;
 use std::net::IpAddr;
+use std::ops::DerefMut;
 
 /// Enough for a burst.
 const PACKETS: usize = 16;
@@ -29,13 +31,24 @@ pub struct Abilities {
     pub receive_buffer: u32,
 }
 
-/// The packets that have yet to arrive.
-struct Missing(RefCell<Vec<Vec<u8>>>);
+struct Checker {
+    inbox: RefCell<Inbox>,
+    /// The packets that have yet to arrive.
+    missing: RefCell<Vec<Vec<u8>>>,
+}
 
-impl Receiver for Missing {
+impl Receiver for Checker {
+    fn inbox(&self) -> impl DerefMut<Target = Inbox> {
+        self.inbox.borrow_mut()
+    }
+
+    fn try_inbox(&self) -> Option<impl DerefMut<Target = Inbox>> {
+        Some(self.inbox())
+    }
+
     fn receive(&self, packet: &Packet<'_>) {
         let bytes = packet.bytes.to_vec();
-        self.0.borrow_mut().retain(|sent| *sent != bytes);
+        self.missing.borrow_mut().retain(|sent| *sent != bytes);
     }
 
     fn has(&self, _: Addressee) -> bool {
@@ -57,15 +70,15 @@ pub fn try_link(link: Link, address: IpAddr, offload: bool) -> Result<Abilities>
     if link != Link::Auto {
         links.listen(Protocol::Roce, address, None)?;
     }
-    let missing = Missing(send(&links, address)?.into());
+    let checker = Checker { inbox: RefCell::default(), missing: send(&links, address)?.into() };
 
     let (mut control_plane, deadline) = (ControlPlane::default(), clock::now() + SETUP_TIMEOUT);
-    while !missing.0.borrow().is_empty() && clock::now() < deadline {
-        links.wait(&mut control_plane, Sleep::Watch, Some(SETUP_RETRY));
-        links.serve(&mut control_plane, &missing);
-        links.receive(Scope::All, &mut |packet| missing.receive(packet));
+    while !checker.missing.borrow().is_empty() && clock::now() < deadline {
+        links.wait(&mut control_plane, &checker, Sleep::Watch, Some(SETUP_RETRY));
+        links.serve(&mut control_plane, &checker);
+        links.receive(&mut checker.inbox(), Scope::All, &mut |packet| checker.receive(packet));
     }
-    let lost = missing.0.borrow().len();
+    let lost = checker.missing.borrow().len();
     ensure!(lost == 0, ETIMEDOUT, "{lost} of {PACKETS} packets did not arrive intact");
     Ok(links.port(Protocol::Roce, address).map(|port| port.abilities()).unwrap_or_default())
 }

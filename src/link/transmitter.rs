@@ -195,8 +195,8 @@ impl PacketSink for Transmitter<'_> {
     #[inline(always)]
     fn flush(&mut self) {
         if let Some(OpenRing { peer, mut outbox, records }) = self.ring.take() {
-            peer.publish(&mut outbox);
             outbox.counters.add(Counter::ShmTxPackets, records);
+            peer.publish_and_unlock(outbox);
         } else if self.batch.is_some() {
             self.send_batch();
         }

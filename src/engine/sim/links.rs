@@ -319,13 +319,14 @@ impl ShortReader for Reader {
 impl Links for SimLinks {
     type Routes = ();
     type Control = ();
+    type Inbox = ();
     type ShortReader<'a> = Reader;
 
     fn allows_short(&self) -> bool {
         !self.port(|port| port.is_down)
     }
 
-    fn receive_short(&self, mut take: impl FnMut(&mut Reader) -> Option<()>) -> bool {
+    fn receive_short(&self, (): &mut (), mut take: impl FnMut(&mut Reader) -> Option<()>) -> bool {
         if network(|network| network.conditions.best_form) == Form::Packet
             || self.port(|port| port.is_poisoned)
         {
@@ -350,7 +351,7 @@ impl Links for SimLinks {
         Transmitter { links: self, batch: Vec::new(), may_be_locked }
     }
 
-    fn receive(&self, scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
+    fn receive(&self, (): &mut (), scope: Scope, deliver: &mut impl FnMut(&Packet<'_>)) -> bool {
         point();
         assert!(!self.port(|port| std::mem::take(&mut port.is_poisoned)), "on purpose");
         self.port(|port| {
@@ -436,7 +437,16 @@ impl Links for SimLinks {
         self.port(|port| port.nap_ends = now() + time);
     }
 
-    fn wait(&self, (): &mut (), sleep: Sleep, timeout: Option<Duration>) -> Scope {
+    fn wait(
+        &self,
+        (): &mut (),
+        receiver: &impl Receiver<()>,
+        sleep: Sleep,
+        timeout: Option<Duration>,
+    ) -> Scope {
+        if sleep != Sleep::Awake {
+            drop(receiver.inbox()); // the real links tell their rings' writers here
+        }
         point();
         let deadline = self.port(|port| {
             port.waiter = Some((scheduler::current(), sleep));
@@ -467,7 +477,7 @@ impl Links for SimLinks {
         Scope::Each
     }
 
-    fn serve(&self, (): &mut (), receiver: &impl Receiver) {
+    fn serve(&self, (): &mut (), receiver: &impl Receiver<()>) {
         if self.port(|port| port.probed_at.is_some()) && receiver.catch_up() {
             self.port(|port| port.probed_at = None);
         }

@@ -44,7 +44,8 @@ pub fn run(input: &[u8]) {
                     Ok::<_, ()>(())
                 });
                 if script.below(2) == 0 {
-                    writer.publish();
+                    writer.show();
+                    finds_reader_watching(&words);
                     writer.finds_reader_busy();
                     writer.finds_reader_napping();
                 }
@@ -70,7 +71,10 @@ pub fn run(input: &[u8]) {
             }
             7 => {
                 let len = script.below(MAX_SHORT + 1);
-                writer.push_short(LABEL, &[0; MAX_SHORT], len, script.flag());
+                writer.push_short(LABEL, &[0; MAX_SHORT], len);
+                if script.flag() {
+                    writer.show();
+                }
             }
             8 => {
                 let mut cursor = reader.cursor();
