@@ -81,6 +81,8 @@ pub struct LocalPeer {
     outbox: Mutex<Outbox>,
     /// The ring's.
     memory: Arc<Mapping>,
+    /// The ring's when it was last unlocked.
+    position: AtomicU64,
     /// The message and the descriptor that hand the ring over, until the kernel has taken them.
     unpassed: Mutex<Option<(Message<'static>, Fd)>>,
     is_passed: AtomicBool,
@@ -115,9 +117,19 @@ impl LocalPeer {
         let memory = Arc::new(mapping);
         let ring = Writer::new(memory.clone(), salt);
         let outbox = Mutex::new(Outbox { ring, counters: OwnedShard::default() });
-        let (is_passed, full_since, gone) = Default::default();
+        let (position, is_passed, full_since, gone) = Default::default();
         let answers = (!is_trusted(&socket)).then(Mutex::default);
-        let peer = Self { socket, outbox, memory, unpassed, is_passed, full_since, gone, answers };
+        let peer = Self {
+            socket,
+            outbox,
+            memory,
+            position,
+            unpassed,
+            is_passed,
+            full_since,
+            gone,
+            answers,
+        };
         peer.pass_ring();
         Ok(peer)
     }
@@ -234,6 +246,7 @@ impl LocalPeer {
     #[inline(always)]
     pub fn publish_and_unlock(&self, mut outbox: MutexGuard<'_, Outbox>) {
         outbox.ring.show();
+        self.position.store(outbox.ring.position(), Relaxed);
         sync::unlock_and_fence(outbox);
         self.wake_if_watching();
     }
@@ -303,6 +316,10 @@ impl ShortSink for LocalPeer {
 }
 
 impl ShortWriter for LocalPeer {
+    fn prefetch(&self) {
+        ring::prefetch(&self.memory, self.position.load(Relaxed));
+    }
+
     fn push_many(&self, fill: Fill<'_>) -> bool {
         let Some(mut outbox) = self.lock_for_short() else { return false };
         let is_pushed = fill(&RefCell::new(&mut *outbox), Some(&mut CopyRun::default()));

@@ -220,6 +220,12 @@ impl<M: Memory> Writer<M> {
         self.state.show(self.memory.ring());
     }
 
+    /// Where the next record goes.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.state.position
+    }
+
     /// Whether the reader is in a turn, or was at the last call and so may be between two.
     pub fn finds_reader_busy(&mut self) -> bool {
         let is_being_read = self.memory.ring()[IS_BEING_READ].load(Ordering::Relaxed) != 0;
@@ -298,6 +304,12 @@ impl WriterState {
 pub fn finds_reader_watching(memory: &impl Memory) -> bool {
     let flag = &memory.ring()[READER_SLEEPS];
     flag.load(Ordering::Relaxed) == WATCHING && flag.swap(0, Ordering::Relaxed) != 0
+}
+
+/// Starts to take the line at a writer's `position` from the reader, who watches it.
+#[inline(always)]
+pub fn prefetch(memory: &impl Memory, position: u64) {
+    prefetch_for_writing(&record(memory.ring(), position)[0]);
 }
 
 /// Whether the reader takes this form. Until it has the ring, it takes only packets.

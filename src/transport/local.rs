@@ -106,6 +106,9 @@ pub trait ShortWriter: ShortSink + Send + Sync {
     /// busy, or else what `fill` does.
     fn push_many(&self, fill: Fill<'_>) -> bool;
 
+    /// Says that an ACK is about to follow, so that its cache line comes while the request is executed.
+    fn prefetch(&self) {}
+
     /// Whether its reader has ended.
     fn is_gone(&self) -> bool;
 }

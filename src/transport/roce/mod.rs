@@ -400,6 +400,11 @@ impl Transport for RoceQp {
                 .receive_short_ack(qp, sq, Psn::new(descriptor.psn))
                 .map(|()| Handled::Done);
         }
+        if !self.responder.owes_ack()
+            && let Some(writer) = &self.writer
+        {
+            writer.prefetch();
+        }
         self.responder.receive_short(qp, inbound, &descriptor, short.bytes)
     }
 

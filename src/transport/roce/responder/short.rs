@@ -10,6 +10,11 @@ use crate::verbs::exec::{self, Delivery, Range};
 use crate::wire::local::{MAX_SHORT_DATA, RoceDescriptor as Descriptor};
 
 impl Responder {
+    #[inline(always)]
+    pub fn owes_ack(&self) -> bool {
+        self.owes_ack
+    }
+
     /// Executes the request. After `None`, [`Responder::receive`] finds out why it could not be.
     #[inline(always)]
     pub fn receive_short(

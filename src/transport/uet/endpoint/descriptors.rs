@@ -104,6 +104,9 @@ impl Endpoint {
             return None;
         };
         let is_listed = target.receiver.owes_answer();
+        if !is_listed && let Some(writer) = &channel.rings.outgoing {
+            writer.prefetch();
+        }
         target.receiver.execute_short((key, descriptor), remote, bytes, &mut self.qps)?;
         target.on_arrival();
         if !is_listed {
