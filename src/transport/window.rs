@@ -125,6 +125,17 @@ fn whole_bursts(room: u32) -> u32 {
     if room < BURST { room } else { room - room % BURST }
 }
 
+/// Where a sender stands at the start of a turn, as [`packet_cost`] counts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    pub in_flight: u32,
+    pub next_cost: u32,
+    /// Its last packet has asked for no ACK.
+    pub owes_ack_request: bool,
+    /// What it has in flight are reads that the peer answers with loans.
+    pub is_borrowing: bool,
+}
+
 /// One sender's part of a window. Each turn at sending is `allowance` and then `update`.
 pub struct WindowShare {
     peer: Arc<Peer>,
@@ -177,15 +188,22 @@ impl WindowShare {
         self.charged == 0 && !(self.is_waiting || self.has_lapsed)
     }
 
-    /// How much more a sender may send that has `in_flight`, and whose next packet has this `cost`.
+    /// How much more the sender may send.
     #[inline]
-    pub fn allowance(
-        &mut self,
-        in_flight: u32,
-        cost: u32,
-        timer: &mut RetryTimer,
-        now: Time,
-    ) -> u32 {
+    pub fn allowance(&mut self, demand: Demand, timer: &mut RetryTimer, now: Time) -> u32 {
+        let Demand { in_flight, next_cost, owes_ack_request, is_borrowing } = demand;
+        let mut room = self.room(in_flight, next_cost, timer, now);
+        if in_flight > 0 && is_borrowing && room < longest_turn(self.size()) {
+            // A lender sleeps while we pull. Asking for several loans at once wakes it once.
+            room = 0;
+        }
+        // Only a packet that asks for an ACK frees the window again.
+        if in_flight > 0 && owes_ack_request { room.max(next_cost) } else { room }
+    }
+
+    /// What the other senders leave for one whose next packet has this `cost`.
+    #[inline]
+    fn room(&mut self, in_flight: u32, cost: u32, timer: &mut RetryTimer, now: Time) -> u32 {
         let window = &self.peer.window;
         let size = window.size.load(Relaxed);
         if timer.take_progress() {
@@ -280,6 +298,38 @@ impl std::fmt::Debug for WindowShare {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::transport::sim::{Faults, Network};
+    use crate::wire::ip::{Envelope, Protocol};
+
+    /// For the only sender in a window of 120 packets of the largest size. All figures are in such packets.
+    fn allowance(in_flight: u32, demand: Demand) -> u32 {
+        let mut network = Network::new(1, Faults::default());
+        network.capacity = 120 * LARGEST_PACKET;
+        let (protocol, src, dst) = (Protocol::Roce, [10, 0, 0, 1].into(), [10, 0, 0, 2].into());
+        let envelope = Envelope { protocol, src, dst, src_port: 0, traffic_class: 0, hop_limit: 1 };
+        let mut share = WindowShare::new(&Path { envelope, slot: None }, &network);
+        let demand =
+            Demand { in_flight: in_flight * LARGEST_PACKET, next_cost: LARGEST_PACKET, ..demand };
+        share.allowance(demand, &mut RetryTimer::new(0), network.now) / LARGEST_PACKET
+    }
+
+    #[test]
+    fn a_sender_with_packets_in_flight_gets_whole_bursts() {
+        let allowances = [0, 1, 90, 91, 105, 106].map(|sent| allowance(sent, Demand::default()));
+        assert_eq!(allowances, [120, 105, 30, 15, 15, 0]);
+    }
+
+    #[test]
+    fn a_borrower_waits_for_half_the_window() {
+        let demand = Demand { is_borrowing: true, ..Demand::default() };
+        assert_eq!([0, 60, 61].map(|sent| allowance(sent, demand)), [120, 60, 0]);
+    }
+
+    #[test]
+    fn a_full_window_lets_through_the_packet_that_asks_for_an_ack() {
+        let demand = Demand { owes_ack_request: true, ..Demand::default() };
+        assert_eq!([105, 106, 120].map(|sent| allowance(sent, demand)), [15, 1, 1]);
+    }
 
     #[test]
     fn a_turn_is_half_the_window_rounded_down_to_whole_bursts() {

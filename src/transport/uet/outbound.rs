@@ -10,7 +10,7 @@ use super::{Io, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::transport::retry::{Expiry, Limit, RetryTimer};
-use crate::transport::window::WindowShare;
+use crate::transport::window::{Demand, WindowShare};
 use crate::transport::{Context, Path, Process};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::{self, Ack, Mode, Nack, NackCode, NackMeaning, Subject};
@@ -130,15 +130,17 @@ impl<T: Copy> Outbound<T> {
     /// `path` is known once the peer has answered. Until then only one packet leaves anyway.
     #[inline]
     pub fn begin_turn(&mut self, path: Option<&Path>, now: Time, cx: &impl Context) {
-        let (Some(path), cost) = (path, COST * self.full_packet) else {
+        let Some(path) = path else {
             return self.allowance = u32::MAX;
         };
         let share = self.share.get_or_insert_with(|| WindowShare::new(path, cx));
-        self.allowance = share.allowance(COST * self.in_flight, cost, &mut self.timer, now);
-        if self.since_ack_request > 0 && self.in_flight > 0 {
-            // Only a packet that asks for an ACK frees the window again.
-            self.allowance = self.allowance.max(cost);
-        }
+        let demand = Demand {
+            in_flight: COST * self.in_flight,
+            next_cost: COST * self.full_packet,
+            owes_ack_request: self.since_ack_request > 0,
+            is_borrowing: false,
+        };
+        self.allowance = share.allowance(demand, &mut self.timer, now);
     }
 
     /// `has_more`: new packets are ready. `awaits_data`: the peer owes us some.

@@ -29,8 +29,7 @@ impl Requester {
             (sq.wqe(self.cursor), qp.attr.mtu(), self.next.since(self.cursor_psn));
         let (cost, offset) = (packet_cost(mtu), index * mtu);
         let count = (psn_count(wqe, mtu) - index - 1)
-            .min((*allowance / cost).saturating_sub(1))
-            .min(ack_every.saturating_sub(self.since_ack_request + 1) / cost)
+            .min(self.room_without_ack_request(*allowance, ack_every, mtu) / cost)
             .min(most);
         let first = Segment::new(Service::Rc, to, wqe, self.next, offset, mtu).headers;
         let count = middle::send(&first, (count, mtu), &to.path, cx, |len, take| {

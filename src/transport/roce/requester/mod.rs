@@ -12,7 +12,7 @@ use crate::host::counters::Counter;
 use crate::memory::Loan;
 use crate::transport::local::LEAST_LOAN;
 use crate::transport::retry::RetryTimer;
-use crate::transport::window::{WindowShare, longest_turn, packet_cost};
+use crate::transport::window::{Demand, WindowShare, longest_turn, packet_cost};
 use crate::transport::{Context, Form, NotSent, TURN, Transmit};
 use crate::verbs::exec::{self, WrError};
 use crate::verbs::{Operation, Payload, Qp, QpState, SendFlags, SendQueue, SendWqe};
@@ -146,19 +146,14 @@ impl Requester {
         }
         self.form = cx.best_form(&to.path);
         let size = self.window.get_or_insert_with(|| WindowShare::new(&to.path, cx)).size();
-        let next_cost = self.next_cost(qp, sq, size);
-        let allow = |window: &mut WindowShare| {
-            window.allowance(self.in_flight, next_cost, &mut self.timer, now)
+        let demand = Demand {
+            in_flight: self.in_flight,
+            next_cost: self.next_cost(qp, sq, size),
+            owes_ack_request: self.since_ack_request > 0,
+            is_borrowing: self.is_borrowing(),
         };
-        let mut allowance = self.window.as_mut().map_or(0, allow);
-        if self.is_borrowing() && self.in_flight > 0 && allowance < longest_turn(size) {
-            // A lender sleeps while we pull. Asking for several loans at once wakes it once.
-            allowance = 0;
-        }
-        if self.since_ack_request > 0 && self.in_flight > 0 {
-            // Only a packet that asks for an ACK frees the window again.
-            allowance = allowance.max(next_cost);
-        }
+        let mut allowance =
+            self.window.as_mut().map_or(0, |window| window.allowance(demand, &mut self.timer, now));
         let (ack_every, mut refused) = (size / 4, None);
         let mut outcome = Transmit::More;
         let mut turn = TURN;
@@ -317,6 +312,14 @@ impl Requester {
         !awaits_response(wqe) || self.awaited.len() < qp.attr.max_rd_atomic.max(1).into()
     }
 
+    /// What may leave before a packet has to ask for an ACK: the last that the allowance covers does, and
+    /// one in `ack_every`.
+    #[inline]
+    fn room_without_ack_request(&self, allowance: u32, ack_every: u32, mtu: u32) -> u32 {
+        let until_due = ack_every.saturating_sub(self.since_ack_request + 1);
+        allowance.saturating_sub(packet_cost(mtu)).min(until_due)
+    }
+
     /// Sends the next packet, or passes a local operation.
     #[inline]
     fn step(
@@ -361,8 +364,7 @@ impl Requester {
             || is_awaited
             || form != Form::Packet
             || self.rnr_naks > 0
-            || *allowance < cost + packet_cost(mtu)
-            || self.since_ack_request + cost >= ack_every;
+            || cost > self.room_without_ack_request(*allowance, ack_every, mtu);
         let mut segment =
             Segment::new(Service::Rc, to, wqe, self.next, index * mtu, count * mtu).in_form(form);
         segment.headers.ack_request = asks;
