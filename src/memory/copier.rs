@@ -105,9 +105,12 @@ impl Copier {
                 continue;
             };
             if let Half::Offered(pull) = &*half {
-                PROCESS.add(Counter::CopyThreadBytes, pull.len() as u64);
+                let len = pull.len() as u64;
+                *half = half.finish().map_or(Half::None, Half::Done);
+                if matches!(*half, Half::Done(Ok(()))) {
+                    PROCESS.add(Counter::CopyThreadBytes, len);
+                }
             }
-            *half = half.finish().map_or(Half::None, Half::Done);
             drop(half);
             thread::yield_now();
         }

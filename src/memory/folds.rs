@@ -10,9 +10,6 @@ use crate::wire::crc::Crc;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
-/// Further copies only copy.
-const MAX_SPANS: usize = 64;
-
 /// The folded spans of one buffer. Its owner changes their bytes only through a new
 /// [`Dest::folding`](super::Dest::folding).
 #[derive(Debug)]
@@ -38,14 +35,13 @@ impl Span {
     }
 }
 
-impl Default for Folds {
-    fn default() -> Self {
-        let spans = VecDeque::with_capacity(MAX_SPANS).into();
+impl Folds {
+    /// Copies beyond the first `count` may only copy.
+    pub fn with_capacity(count: usize) -> Self {
+        let spans = VecDeque::with_capacity(count).into();
         Self { folder: Folder::available().next(), crc: Crc::Ieee, spans }
     }
-}
 
-impl Folds {
     /// Forgets the spans that reach beyond `address`, where new bytes are about to go.
     #[inline]
     pub(super) fn restart(&mut self, address: usize, crc: Crc) {
@@ -64,7 +60,8 @@ impl Folds {
     pub(super) unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> usize {
         let (start, len, crc) = (to.addr(), len.min(MAX_PAYLOAD) / BLOCK * BLOCK, self.crc);
         let mut spans = self.spans.borrow_mut();
-        let fits = spans.len() < MAX_SPANS && spans.back().is_none_or(|last| last.end() <= start);
+        let fits =
+            spans.len() < spans.capacity() && spans.back().is_none_or(|last| last.end() <= start);
         let Some(folder) = self.folder.filter(|_| fits && len > 0) else { return 0 };
         // SAFETY: no more than the caller vouches for.
         let remainder = unsafe { folder.copy(Factors::of(crc), from, to, len) };
@@ -104,7 +101,8 @@ mod tests {
         const LEN: usize = 40_000;
         let mut random = fastrand::Rng::with_seed(1);
         let source: Vec<u8> = (0..2 * LEN).map(|_| random.u8(..)).collect();
-        let (mut folds, mut buffer, mut expected) = (Folds::default(), vec![0; LEN], vec![0; LEN]);
+        let (mut folds, mut buffer, mut expected) =
+            (Folds::with_capacity(64), vec![0; LEN], vec![0; LEN]);
         for round in 0..300 {
             let mut either = || if random.bool() { Crc::Ieee } else { Crc::Castagnoli };
             let crcs = [either(), either()];
@@ -136,7 +134,7 @@ mod tests {
 
     #[test]
     fn folded_bytes_are_not_read_again() {
-        let (mut folds, mut buffer, data) = (Folds::default(), [0; 1000], [7; 1000]);
+        let (mut folds, mut buffer, data) = (Folds::with_capacity(64), [0; 1000], [7; 1000]);
         Dest::folding(&mut buffer, &mut folds, Crc::Ieee).copy_from(data[..].into());
         buffer[..3 * BLOCK].fill(0);
         let read = if folds.folder.is_some() { &data } else { &buffer };

@@ -35,7 +35,12 @@ pub struct SendBatch {
 impl Default for SendBatch {
     fn default() -> Self {
         let bytes = vec![0; HEADROOM + MAX_BYTES].into();
-        Self { envelope: None, bytes, ends: ArrayVec::new(), folds: Folds::default() }
+        Self {
+            envelope: None,
+            bytes,
+            ends: ArrayVec::new(),
+            folds: Folds::with_capacity(MAX_PACKETS),
+        }
     }
 }
 
