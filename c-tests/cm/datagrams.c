@@ -125,6 +125,23 @@ TEST(each_process_in_a_group_gets_one_copy)
 	}
 }
 
+TEST(a_member_that_returns_gets_only_what_is_sent_after_that)
+{
+	struct rdma_ud_param group;
+	struct rdma_cm_id *id = member_new(&group);
+	union ip ip = ip_of(GROUP, 0);
+	for (int round = 0; round < 20; round++) {
+		CHECK_OK(rdma_leave_multicast(id, &ip.any));
+		send_datagram(id, &group);
+		CHECK_OK(rdma_join_multicast(id, &ip.any, id));
+		AWAIT(id, MULTICAST_JOIN);
+		expect_datagram(id);
+		send_datagram(id, &group);
+		check_datagram(id);
+	}
+	EXPECT_NOTHING(id->recv_cq);
+}
+
 TEST(leaving_takes_an_unread_join_back)
 {
 	struct rdma_cm_id *id = id_new(RDMA_PS_UDP);

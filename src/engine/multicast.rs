@@ -11,7 +11,7 @@ use std::sync::Arc;
 #[derive(Default)]
 pub struct Groups {
     members: RwLock<FxHashMap<IpAddr, Arc<[u32]>>>,
-    /// Held across a change, whose system calls should not keep the worker from `members`.
+    /// Held across a change, which may take the worker and so cannot hold `members`.
     changing: Mutex<()>,
 }
 
@@ -60,7 +60,7 @@ impl<P: Platform> Engine<P> {
         members.remove(index);
         if members.is_empty() {
             self.groups.members.write().remove(&group);
-            self.links.leave_group(group);
+            self.links.leave_group(&mut self.worker.lock().inbox, group);
         } else {
             self.groups.members.write().insert(group, members.into());
         }

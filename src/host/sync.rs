@@ -105,7 +105,7 @@ impl<T: ?Sized> Mutex<T> {
 pub fn unlock_and_fence<T>(guard: MutexGuard<'_, T>) {
     use std::sync::atomic::{Ordering::SeqCst, compiler_fence, fence};
     drop(guard);
-    // Unlocking swaps the futex word, to learn of waiters. On x86 that is a full barrier already.
+    // rustix-futex-sync unlocks with a swap, to learn of waiters. On x86 that is a full barrier.
     if cfg!(target_arch = "x86_64") { compiler_fence(SeqCst) } else { fence(SeqCst) }
 }
 

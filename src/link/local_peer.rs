@@ -20,7 +20,7 @@ use std::cell::RefCell;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// Root and our own user can read this process's memory anyway.
 pub fn is_trusted(socket: &LocalSocket) -> bool {
@@ -237,9 +237,9 @@ impl LocalPeer {
 
     /// Gives the reader what has been written so far.
     pub fn publish(&self, outbox: &mut Outbox) {
-        outbox.ring.show();
-        fence(SeqCst);
-        self.wake_if_watching();
+        if outbox.ring.publish() {
+            self.wake();
+        }
     }
 
     /// How every writer lets go of the ring.
@@ -248,11 +248,6 @@ impl LocalPeer {
         outbox.ring.show();
         self.position.store(outbox.ring.position(), Relaxed);
         sync::unlock_and_fence(outbox);
-        self.wake_if_watching();
-    }
-
-    #[inline(always)]
-    fn wake_if_watching(&self) {
         if ring::finds_reader_watching(&self.memory) {
             self.wake();
         }

@@ -115,7 +115,8 @@ pub trait Links: Send + Sync + 'static {
     /// Receives a multicast group's packets until `leave_group`.
     fn join_group(&self, group: IpAddr) -> Result<()>;
 
-    fn leave_group(&self, group: IpAddr);
+    /// None of its packets is received after this, however early it came.
+    fn leave_group(&self, inbox: &mut Self::Inbox, group: IpAddr);
 
     /// Stops all packets in both directions, or lets them pass again.
     fn set_down(&self, is_down: bool);
@@ -424,8 +425,9 @@ impl Links for HostLinks {
         Ok(())
     }
 
-    fn leave_group(&self, group: IpAddr) {
+    fn leave_group(&self, inbox: &mut Inbox, group: IpAddr) {
         self.change_ports(|ports| ports.retain(|port| port.address != group));
+        self.update_ports(inbox);
     }
 
     fn set_down(&self, is_down: bool) {

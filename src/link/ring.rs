@@ -220,6 +220,13 @@ impl<M: Memory> Writer<M> {
         self.state.show(self.memory.ring());
     }
 
+    /// [`Writer::show`], the fence and [`finds_reader_watching`].
+    pub fn publish(&mut self) -> bool {
+        self.show();
+        fence(Ordering::SeqCst);
+        finds_reader_watching(&self.memory)
+    }
+
     /// Where the next record goes.
     #[inline(always)]
     pub fn position(&self) -> u64 {

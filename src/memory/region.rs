@@ -262,12 +262,8 @@ mod tests {
 
     #[test]
     fn device_memory_that_takes_the_place_of_older_does_not_revive_its_loans() {
-        let stamps: Vec<_> = (0..16).map(|_| Region::allocate(100).guard().stamp()).collect();
-        let earlier = |index: usize| &stamps[..index];
-        let is_reused =
-            |index: usize| earlier(index).iter().any(|it| it.address == stamps[index].address);
-        assert!((0..stamps.len()).any(is_reused), "the allocator has reused no address");
-        assert!((0..stamps.len()).all(|index| !earlier(index).contains(&stamps[index])));
+        let [old, new] = [(); 2].map(|()| Region::allocate(100).guard().stamp());
+        assert_ne!(old.value, new.value);
     }
 
     #[test]

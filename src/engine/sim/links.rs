@@ -399,7 +399,7 @@ impl Links for SimLinks {
         crate::host::bail!(EOPNOTSUPP, "the simulated network has no multicast")
     }
 
-    fn leave_group(&self, _: IpAddr) {}
+    fn leave_group(&self, (): &mut (), _: IpAddr) {}
 
     fn set_down(&self, is_down: bool) {
         self.port(|port| port.is_down = is_down);

@@ -44,8 +44,7 @@ pub fn run(input: &[u8]) {
                     Ok::<_, ()>(())
                 });
                 if script.below(2) == 0 {
-                    writer.show();
-                    finds_reader_watching(&words);
+                    writer.publish();
                     writer.finds_reader_busy();
                     writer.finds_reader_napping();
                 }

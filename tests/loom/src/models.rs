@@ -7,13 +7,12 @@ use crate::ring::{self, Label, Reader, Writer};
 use crate::transport::Form;
 use crate::wait::Wait;
 use crate::wire::ip::Protocol;
-use loom::sync::atomic::{Ordering::SeqCst, fence};
 use loom::thread;
 use real_std::rc::Rc;
 
-fn new_ring() -> (Writer<Mapping>, Reader<Mapping>, Mapping) {
+fn new_ring() -> (Writer<Mapping>, Reader<Mapping>) {
     let memory = Mapping((0..ring::BYTES / 8).map(|_| Default::default()).collect());
-    (Writer::new(memory.clone(), 1), Reader::new(memory.clone(), 1).unwrap(), memory)
+    (Writer::new(memory.clone(), 1), Reader::new(memory, 1).unwrap())
 }
 
 fn label(form: Form, number: u16) -> Label {
@@ -26,7 +25,7 @@ fn push(writer: &mut Writer<Mapping>, number: u16) -> bool {
 
 /// The first two records are shown together, and the third takes the place of the first.
 pub fn records_arrive_whole_and_in_order() {
-    let (mut writer, mut reader, _) = new_ring();
+    let (mut writer, mut reader) = new_ring();
     let writing = thread::spawn(move || {
         for number in 1..=3 {
             while !push(&mut writer, number) {
@@ -52,7 +51,7 @@ pub fn records_arrive_whole_and_in_order() {
 
 /// A stale label would be a packet's, or none.
 pub fn short_descriptors_arrive_whole_and_in_order() {
-    let (mut writer, mut reader, _) = new_ring();
+    let (mut writer, mut reader) = new_ring();
     let writing = thread::spawn(move || {
         for _ in 0..2 {
             while !writer.push_short(label(Form::Descriptor, 0), &[0; 48], 0) {
@@ -76,12 +75,10 @@ pub fn short_descriptors_arrive_whole_and_in_order() {
 }
 
 pub fn a_sleeping_reader_is_woken() {
-    let (mut writer, reader, memory) = new_ring();
+    let (mut writer, reader) = new_ring();
     let writing = thread::spawn(move || {
         assert!(push(&mut writer, 1));
-        writer.show();
-        fence(SeqCst);
-        ring::finds_reader_watching(&memory)
+        writer.publish()
     });
     reader.announce_sleep(ring::WATCHING);
     let sleeps = reader.peek(&mut []).unwrap().is_none();
