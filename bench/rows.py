@@ -44,11 +44,12 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
     yield row("ib_write_lat 8 B", "us", write, floor, partial(tools.floor, floor), 1.5)
     events, floor = partial(perftest, "send_lat", 8, 3000, "-e"), "wake-lat"
     yield row("ib_send_lat 8 B, events", "us", events, floor, partial(tools.floor, floor), 1.5)
-    ucx = partial(tools.ucx, "posix,cma", "tag_bw", MIB, 2000)
+    # About as long as the bare program runs, since the first copies are slower than the rest.
+    ucx = partial(tools.ucx, "posix,cma", "tag_bw", MIB, 5000)
     bare, unpinned = partial(tools.bare, "shm-bw"), replace(tools, pins=False)
     unpinned_ucx = partial(unpinned.ucx, "posix,cma", "tag_bw", MIB, 4000)
     for test in ("write_bw", "read_bw", "send_bw"):
-        ours = partial(perftest, test, MIB, 2000)
+        ours = partial(perftest, test, MIB, 5000)
         yield row(
             f"ib_{test} 1 MiB", "GB/s", ours, "UCX posix,cma", ucx, 0.95, bare, is_strict=True
         )
