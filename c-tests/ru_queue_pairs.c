@@ -173,6 +173,8 @@ TEST(the_error_state_flushes)
 	struct request request = request_new(pair.a, IBV_WR_SEND, 8);
 	CHECK_EQ(try_post(pair.a, &request), EINVAL);
 	CHECK_OK(set_state(pair.a->qp, IBV_QPS_RTS));
+	/* A try of the flushed send may still be on its way, and would take the receive. */
+	transfer(pair, IBV_WR_RDMA_WRITE, 100);
 	transfer(pair, IBV_WR_SEND, 100);
 }
 
