@@ -105,6 +105,7 @@ impl SocketReader {
     }
 
     /// Delivers the packets of one system call. Returns the least that they took of the socket's buffer.
+    #[inline(always)]
     pub fn read(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> usize {
         const OVERHEAD: usize = 256;
 

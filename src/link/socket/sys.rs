@@ -3,8 +3,9 @@
 use crate::host::fd::{Fd, syscall};
 use crate::wire::ip::DEFAULT_HOP_LIMIT;
 use libc::{c_int, sock_filter};
-use std::io;
+use rustix::net::{RecvFlags, SendFlags, SocketAddrAny, recv, sendto};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::{io, slice};
 
 /// The kernel grants no more than `rmem_max` or `wmem_max`.
 pub const BUFFER_BYTES: c_int = 4 << 20;
@@ -266,10 +267,12 @@ pub fn message(
     message
 }
 
-/// Returns how many were sent. A lone message takes the cheapest call that can carry it.
+/// Returns how many were sent. A lone message takes the cheapest call that can carry it, and that
+/// inline: after a system call, each return is mispredicted.
 ///
 /// # Safety
 /// All that the messages point to is alive.
+#[inline(always)]
 pub unsafe fn send_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::Result<usize> {
     let (fd, flags) = (socket.raw(), libc::MSG_DONTWAIT);
     // SAFETY: the caller's promise.
@@ -279,8 +282,14 @@ pub unsafe fn send_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::
                 if (lone.msg_iovlen, lone.msg_controllen) == (1, 0) =>
             {
                 let libc::iovec { iov_base, iov_len } = *lone.msg_iov;
-                syscall!(SYS_sendto, *fd, iov_base, iov_len, flags, lone.msg_name, lone.msg_namelen)
-                    .map(|_| 1)
+                let to = SocketAddrAny::read(lone.msg_name.cast(), lone.msg_namelen);
+                sendto(
+                    &fd,
+                    slice::from_raw_parts(iov_base.cast(), iov_len),
+                    SendFlags::DONTWAIT,
+                    &to,
+                )?;
+                Ok(1)
             }
             _ => syscall!(SYS_sendmmsg, *fd, messages.as_mut_ptr(), messages.len(), flags),
         }
@@ -291,6 +300,7 @@ pub unsafe fn send_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::
 ///
 /// # Safety
 /// All that the messages point to is alive, and not borrowed.
+#[inline(always)]
 pub unsafe fn receive_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> io::Result<usize> {
     let (fd, flags) = (socket.raw(), libc::MSG_DONTWAIT);
     // SAFETY: the caller's promise.
@@ -298,7 +308,8 @@ pub unsafe fn receive_messages(socket: &Fd, messages: &mut [libc::mmsghdr]) -> i
         match messages {
             [libc::mmsghdr { msg_hdr: lone, msg_len }] if lone.msg_name.is_null() => {
                 let libc::iovec { iov_base, iov_len } = *lone.msg_iov;
-                *msg_len = syscall!(SYS_recvfrom, *fd, iov_base, iov_len, flags, 0, 0)? as u32;
+                let room = slice::from_raw_parts_mut(iov_base.cast::<u8>(), iov_len);
+                *msg_len = recv(&fd, room, RecvFlags::DONTWAIT)?.0 as u32;
                 Ok(1)
             }
             [lone] => {
