@@ -99,7 +99,7 @@ impl ControlPlane {
             timeout = Some(timeout.map_or(NAP, |timeout| timeout.min(NAP)));
         }
         for port in links.ports.read().iter() {
-            if !self.common.iter().any(|reader| Arc::ptr_eq(&reader.port, port)) {
+            if !self.common.iter().any(|reader| reader.reads(port)) {
                 self.common.extend(SocketReader::common(port.clone()));
             }
         }

@@ -169,9 +169,9 @@ impl Inbox {
 
     #[cold]
     pub fn set_ports(&mut self, ports: &[Arc<Port>]) {
-        self.sockets.retain(|socket| ports.iter().any(|port| socket.reads(port)));
+        self.sockets.retain(|socket| ports.iter().any(|port| socket.reader.reads(port)));
         for port in ports {
-            if !self.sockets.iter().any(|socket| socket.reads(port)) {
+            if !self.sockets.iter().any(|socket| socket.reader.reads(port)) {
                 let reader = SocketReader::own(port.clone());
                 self.sockets.push(Socket { reader, is_active: false, had_packets: false });
             }
@@ -181,10 +181,6 @@ impl Inbox {
 }
 
 impl Socket {
-    fn reads(&self, port: &Arc<Port>) -> bool {
-        Arc::ptr_eq(&self.reader.port, port)
-    }
-
     #[inline]
     fn read(&mut self, deliver: &mut impl FnMut(&Packet<'_>)) -> usize {
         let bytes = self.reader.read(deliver);

@@ -79,6 +79,10 @@ impl SocketReader {
         Self::new(port, false)
     }
 
+    pub fn reads(&self, port: &Arc<Port>) -> bool {
+        Arc::ptr_eq(&self.port, port)
+    }
+
     fn new(port: Arc<Port>, is_common: bool) -> Self {
         let has_header = !is_common && port.receives_on == Kind::Raw && port.address.is_ipv4();
         let headers = match port.sends_on {
