@@ -1,5 +1,6 @@
 /* Programs that close descriptors which they never opened, as daemons do. */
 #include <fcntl.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +8,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -199,6 +201,18 @@ static void make_a_mistake(struct ibv_context *context)
 	CHECK_REFUSED(ibv_create_cq(context, -1, NULL, NULL, 0), EINVAL);
 }
 
+/* The progress thread may have a free number for a moment, while it accepts a peer. */
+static bool reuse_number(int fd)
+{
+	for (int64_t start = now_ms(); now_ms() - start < PATIENCE_MS; sleep_ms(1)) {
+		int got = fcntl(KEPT + FIRST, F_DUPFD, fd);
+		if (got == fd)
+			return true;
+		close(got);
+	}
+	return false;
+}
+
 TEST(the_standard_streams_are_closed)
 {
 	int saved = fcntl(STDERR_FILENO, F_DUPFD, KEPT);
@@ -207,14 +221,47 @@ TEST(the_standard_streams_are_closed)
 	CHECK_OK(close_range(STDIN_FILENO, STDERR_FILENO, 0));
 	/* Its new sockets leave those numbers free. */
 	transfer(pair, IBV_WR_SEND, 8);
+	int reused = 0;
 	for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
-		CHECK_EQ(dup(KEPT + FIRST), fd);
+		reused += reuse_number(fd);
 	make_a_mistake(pair.a->context);
 	CHECK_EQ(dup2(saved, STDERR_FILENO), STDERR_FILENO);
+	CHECK_EQ(reused, 3);
 	check_file(KEPT + FIRST);
 
 	record_messages();
 	make_a_mistake(pair.a->context);
 	EXPECT_MESSAGE("ibv_create_cq");
+	transfer(pair, IBV_WR_SEND, 8);
+}
+
+/* As local peers do, but far more often. */
+static void keep_calling(int channel, int unused)
+{
+	(void)unused;
+	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/0" };
+	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
+	for (int calls = 0; calls < 20000; calls++) {
+		int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+		CHECK_OK(connect(fd, (struct sockaddr *)&slot, length));
+		CHECK_OK(close(fd));
+	}
+	tell_done(channel);
+}
+
+TEST(a_closed_stream_is_replaced_while_peers_connect)
+{
+	make_files();
+	struct pair pair = pair_of(IBV_QPT_RC);
+	struct child caller = child_start(keep_calling, 0);
+	char done;
+	for (int round = 0; recv(caller.channel, &done, 1, MSG_DONTWAIT) < 0; round++) {
+		CHECK_OK(close(STDIN_FILENO));
+		CHECK_EQ(round % 2 ? dup2(KEPT + FIRST, STDIN_FILENO) :
+				     dup3(KEPT + FIRST, STDIN_FILENO, O_CLOEXEC),
+			 STDIN_FILENO);
+		check_file(STDIN_FILENO);
+	}
+	child_join(caller);
 	transfer(pair, IBV_WR_SEND, 8);
 }

@@ -15,7 +15,7 @@ pub fn is_known_process() -> bool {
 }
 
 /// Whether this is a child of `fork` in which our handler has yet to run. It makes a system call
-/// only during a `fork`.
+/// only while a [`NoFork`] would wait.
 #[inline]
 pub fn is_early_in_child() -> bool {
     FORKS.load(Ordering::Relaxed) != 0 && !is_known_process()
@@ -31,7 +31,13 @@ impl Generation {
         WATCHING.call_once(|| {
             PROCESS.store(std::process::id(), Ordering::Relaxed);
             // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+            unsafe {
+                libc::pthread_atfork(
+                    Some(hold_off_new_descriptors),
+                    Some(allow_new_descriptors),
+                    Some(in_child),
+                )
+            };
         });
         Self(GENERATION.load(Ordering::Relaxed))
     }
@@ -42,13 +48,13 @@ impl Generation {
     }
 }
 
-/// How many threads are forking, and how many hold a [`NoFork`]. Each side counts itself before it
-/// looks at the other.
+/// How many threads are forking or replacing a standard stream, and how many hold a [`NoFork`]. Each
+/// side counts itself before it looks at the other.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static GUARDS: AtomicU32 = AtomicU32::new(0);
 
 /// Holds off `fork` while a descriptor is open but not listed as ours. A child would keep that
-/// one, and with it a claim or a port.
+/// one, and with it a claim or a port. See also [`hold_off_new_descriptors`].
 pub struct NoFork(Generation);
 
 impl NoFork {
@@ -80,13 +86,15 @@ fn await_zero(count: &AtomicU32) -> bool {
     thread::wait_until(FORK_WAIT, || count.load(Ordering::SeqCst) == 0)
 }
 
-extern "C" fn before_fork() {
+/// Until [`allow_new_descriptors`], every descriptor of ours is listed and none is made.
+pub extern "C" fn hold_off_new_descriptors() {
     FORKS.fetch_add(1, Ordering::SeqCst);
     await_zero(&GUARDS);
 }
 
-extern "C" fn in_parent() {
-    FORKS.fetch_sub(1, Ordering::SeqCst);
+pub extern "C" fn allow_new_descriptors() {
+    // The count is zero if a signal handler has forked in between, and this is the child.
+    let _ = FORKS.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
 }
 
 /// Touches static memory only: after `ibv_fork_init` the child's heap has holes.

@@ -181,8 +181,9 @@ impl ControlPlane {
     }
 
     fn accept(&mut self, links: &HostLinks, number: usize, receiver: &impl Receiver) {
+        let listener = &links.claims.listeners[number];
         for _ in 0..TURN {
-            let socket = match links.claims.listeners[number].accept() {
+            let socket = match listener.accept() {
                 Ok(socket) => socket,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) => {
@@ -203,6 +204,10 @@ impl ControlPlane {
                     is_probe: false,
                 });
                 self.serve_caller(links, id, receiver);
+            }
+            // Even an `accept` that finds nobody takes the lowest free number for a moment.
+            if fd::poll(&mut [listener.fd().readable()], Some(Duration::ZERO)) == 0 {
+                return;
             }
         }
     }

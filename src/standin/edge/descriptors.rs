@@ -1,7 +1,7 @@
 //! What the hooks of the calls that close descriptors call. None of it can panic.
 
 use crate::host::descriptors;
-use crate::host::fork::Generation;
+use crate::host::fork::{self, Generation};
 use std::ffi::c_uint;
 
 /// The library has been loaded.
@@ -16,6 +16,22 @@ extern "C" fn standin_watch_descriptors(has_stderr: bool) {
 #[unsafe(no_mangle)]
 extern "C" fn standin_give_up_descriptors(first: c_uint, last: c_uint) {
     descriptors::give_up(first as usize..=last as usize);
+}
+
+/// The program is about to replace a standard stream. If that is closed, a new descriptor of ours has
+/// its number until we have moved it. Returns whether to call `standin_end_replacing_stream`.
+#[unsafe(no_mangle)]
+extern "C" fn standin_begin_replacing_stream() -> bool {
+    let has_our_threads = fork::is_known_process();
+    if has_our_threads {
+        fork::hold_off_new_descriptors();
+    }
+    has_our_threads
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standin_end_replacing_stream() {
+    fork::allow_new_descriptors();
 }
 
 /// The program has chosen a file for its stderr.

@@ -49,14 +49,19 @@ HOOK(void, closefrom, int first)
 	CALL_NEXT(closefrom, (void)0, first);
 }
 
-static void begin_replacing(int from, int to)
+/* Returns whether our new descriptors wait for end_replacing. */
+static bool begin_replacing(int from, int to)
 {
-	if (from != to && is_open(from))
-		give_up(to, to);
+	if (from == to || !is_open(from))
+		return false;
+	give_up(to, to);
+	return to <= STDERR_FILENO && IN_RUST(standin_begin_replacing_stream());
 }
 
-static int end_replacing(int result)
+static int end_replacing(bool is_stream, int result)
 {
+	if (is_stream)
+		DO_IN_RUST(standin_end_replacing_stream());
 	if (result == STDERR_FILENO)
 		DO_IN_RUST(standin_stderr_replaced());
 	return result;
@@ -64,13 +69,14 @@ static int end_replacing(int result)
 
 HOOK(int, dup2, int from, int to)
 {
-	begin_replacing(from, to);
-	return end_replacing(CALL_NEXT(dup2, -1, from, to));
+	bool is_stream = begin_replacing(from, to);
+
+	return end_replacing(is_stream, CALL_NEXT(dup2, -1, from, to));
 }
 
 HOOK(int, dup3, int from, int to, int flags)
 {
-	if (!(flags & ~O_CLOEXEC))
-		begin_replacing(from, to);
-	return end_replacing(CALL_NEXT(dup3, -1, from, to, flags));
+	bool is_stream = !(flags & ~O_CLOEXEC) && begin_replacing(from, to);
+
+	return end_replacing(is_stream, CALL_NEXT(dup3, -1, from, to, flags));
 }
