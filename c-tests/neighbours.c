@@ -209,21 +209,22 @@ static void kill_under_traffic(struct child child, struct both both, unsigned in
 
 static void expect_failure(struct endpoint *endpoint, int64_t deadline)
 {
-	enum ibv_wc_status first_error = IBV_WC_SUCCESS;
+	bool is_ru = endpoint->qp->qp_type == IBV_QPT_RU, has_failed = false;
 	struct ibv_wc wc;
 	do {
 		while (ibv_poll_cq(endpoint->send_cq, 1, &wc) == 0) {
 			CHECK(now_ms() < deadline);
 			sleep_ms(1);
 		}
-		/* If the last had to wait, it has gone to the slot's next holder and found no QP. */
-		if (endpoint->qp->qp_type == IBV_QPT_RU && !first_error && wc.wr_id == 0 &&
-		    wc.status == IBV_WC_REM_INV_REQ_ERR)
-			return;
-		first_error = first_error ? first_error : wc.status;
+		if (wc.status == IBV_WC_SUCCESS)
+			continue;
+		/* One that had to wait for the window has gone on a new PDC, and found no QP. */
+		if (is_ru && wc.status == IBV_WC_REM_INV_REQ_ERR)
+			continue;
+		CHECK_EQ(wc.status, has_failed && !is_ru ? IBV_WC_WR_FLUSH_ERR : IBV_WC_RETRY_EXC_ERR);
+		has_failed = true;
 	} while (wc.wr_id != 0);
 	CHECK(wc.status != IBV_WC_SUCCESS);
-	CHECK_EQ(first_error, IBV_WC_RETRY_EXC_ERR);
 }
 
 enum { FIRST_SENDS = 3 };
