@@ -58,9 +58,9 @@ static bool begin_replacing(int from, int to)
 	return to <= STDERR_FILENO && IN_RUST(standin_begin_replacing_stream());
 }
 
-static int end_replacing(bool is_stream, int result)
+static int end_replacing(bool holds_off, int result)
 {
-	if (is_stream)
+	if (holds_off)
 		DO_IN_RUST(standin_end_replacing_stream());
 	if (result == STDERR_FILENO)
 		DO_IN_RUST(standin_stderr_replaced());
@@ -69,14 +69,14 @@ static int end_replacing(bool is_stream, int result)
 
 HOOK(int, dup2, int from, int to)
 {
-	bool is_stream = begin_replacing(from, to);
+	bool holds_off = begin_replacing(from, to);
 
-	return end_replacing(is_stream, CALL_NEXT(dup2, -1, from, to));
+	return end_replacing(holds_off, CALL_NEXT(dup2, -1, from, to));
 }
 
 HOOK(int, dup3, int from, int to, int flags)
 {
-	bool is_stream = !(flags & ~O_CLOEXEC) && begin_replacing(from, to);
+	bool holds_off = !(flags & ~O_CLOEXEC) && begin_replacing(from, to);
 
-	return end_replacing(is_stream, CALL_NEXT(dup3, -1, from, to, flags));
+	return end_replacing(holds_off, CALL_NEXT(dup3, -1, from, to, flags));
 }
