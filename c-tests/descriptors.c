@@ -1,6 +1,5 @@
 /* Programs that close descriptors which they never opened, as daemons do. */
 #include <fcntl.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +7,6 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -239,13 +237,8 @@ TEST(the_standard_streams_are_closed)
 static void keep_calling(int channel, int unused)
 {
 	(void)unused;
-	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/0" };
-	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
-	for (int calls = 0; calls < 20000; calls++) {
-		int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-		CHECK_OK(connect(fd, (struct sockaddr *)&slot, length));
-		CHECK_OK(close(fd));
-	}
+	for (int calls = 0; calls < 20000; calls++)
+		CHECK_OK(close(connect_to_first_slot()));
 	tell_done(channel);
 }
 

@@ -3,11 +3,11 @@
  */
 #include <arpa/inet.h>
 #include <string.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "support/child.h"
 #include "support/job.h"
+#include "support/outside.h"
 #include "support/packet.h"
 #include "support/work.h"
 
@@ -130,10 +130,7 @@ static void relay(struct packet packet, const char *source)
 	CHECK_EQ(inet_pton(AF_INET6, source, message + SOURCE_AT), 1);
 	memcpy(message + PACKET_AT, packet.bytes, packet.length);
 
-	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/0" };
-	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
-	int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-	CHECK_OK(connect(fd, (struct sockaddr *)&slot, length));
+	int fd = connect_to_first_slot();
 	tell(fd, message, PACKET_AT + packet.length);
 	CHECK_OK(close(fd));
 }

@@ -3,9 +3,13 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 enum { LINE = 1024 };
@@ -29,6 +33,15 @@ void shell(const char *format, ...)
 	va_end(arguments);
 	if (system(command) != 0)
 		FAIL("`%s` failed", command);
+}
+
+int connect_to_first_slot(void)
+{
+	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/0" };
+	size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(slot.sun_path + 1);
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+	CHECK_OK(connect(fd, (struct sockaddr *)&slot, length));
+	return fd;
 }
 
 static void show_messages(void)

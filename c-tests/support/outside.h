@@ -9,6 +9,9 @@ void use_setting(const char *name, const char *value);
 /* Runs a shell command, with `ferrule` and `ip` on its path. It must succeed. */
 __attribute__((format(printf, 1, 2))) void shell(const char *format, ...);
 
+/* Connects as a local peer does, to the first process on 127.0.0.1. */
+int connect_to_first_slot(void);
+
 /* Sends stderr to a file from now on. It is shown when the process exits. */
 void record_messages(void);
 
