@@ -17,13 +17,15 @@ pkg_check_modules(FERRULE REQUIRED IMPORTED_TARGET ferrule)
 
 # These must not be linked with Ferrule.
 add_executable(dlopen-client loading/dlopen.c)
+add_executable(gid-types loading/gid_types.c)
 add_library(ibverbs-future SHARED loading/future.c)
 add_library(rdma-kernel SHARED loading/rdma_kernel.c)
 add_library(has-buffer SHARED loading/has_buffer.c)
-foreach(target dlopen-client ibverbs-future rdma-kernel)
+foreach(target dlopen-client gid-types ibverbs-future rdma-kernel)
   target_compile_definitions(${target} PRIVATE _GNU_SOURCE)
   target_link_libraries(${target} ${CMAKE_DL_LIBS})
 endforeach()
+target_link_libraries(gid-types ibverbs)
 target_link_libraries(ibverbs-future -Wl,--no-as-needed ibverbs)
 
 link_libraries(PkgConfig::FERRULE)
@@ -35,6 +37,10 @@ file(GLOB sources CONFIGURE_DEPENDS *.c support/*.c)
 add_executable(verbs-tests ${sources})
 target_compile_definitions(verbs-tests PRIVATE _GNU_SOURCE)
 target_link_libraries(verbs-tests Threads::Threads ${CMAKE_DL_LIBS})
+
+# Any library that is linked with Ferrule will do.
+add_library(uses-ferrule SHARED loading/has_buffer.c)
+target_link_options(uses-ferrule PRIVATE -Wl,--no-as-needed)
 
 add_executable(header-c11 header/c11.c)
 add_executable(header-cxx17 header/cxx17.cpp)

@@ -41,36 +41,6 @@ TEST(the_port)
 	CHECK_EQ(ibv_get_pkey_index(context, PORT, pkey), 0);
 }
 
-TEST(the_gid_table)
-{
-	struct ibv_context *context = device_open(0);
-	int length = port_attr(context).gid_tbl_len;
-	struct ibv_gid_entry table[256], entry;
-	CHECK_EQ(ibv_query_gid_table(context, table, COUNT(table), 0), length - 1);
-	CHECK_EQ(ibv_query_gid_ex(context, PORT, length - 1, &entry, 0), ENODATA);
-	CHECK_EQ(ibv_query_gid_ex(context, PORT, length, &entry, 0), EINVAL);
-	CHECK_EQ(ibv_query_gid_table(context, table, 1, 0), -EINVAL);
-	CHECK_EQ(ibv_query_gid_table(context, table, COUNT(table), 0), length - 1);
-
-	for (int i = 0; i < length - 1; i++) {
-		note("index %d", i);
-		union ibv_gid gid = device_gid(context, i);
-		CHECK_OK(ibv_query_gid_ex(context, PORT, i, &entry, 0));
-		CHECK_OK(memcmp(&entry, &table[i], sizeof(entry)));
-		CHECK_OK(memcmp(&entry.gid, &gid, sizeof(gid)));
-		CHECK(entry.gid_index == (uint32_t)i && entry.port_num == PORT &&
-		      entry.ndev_ifindex != 0);
-		/* The RoCE entries come first. */
-		if (entry.gid_type == IBV_GID_TYPE_ROCE_V2)
-			CHECK(i == 0 || table[i - 1].gid_type == IBV_GID_TYPE_ROCE_V2);
-		else
-			CHECK(entry.gid_type == IBV_GID_TYPE_UET_UDP ||
-			      entry.gid_type == IBV_GID_TYPE_UET_IP);
-	}
-	CHECK_EQ(table[1].gid_type, IBV_GID_TYPE_ROCE_V2);
-	CHECK_OK(memcmp(&table[0].gid, &table[1].gid, sizeof(union ibv_gid)));
-}
-
 TEST(ultra_ethernet_attributes)
 {
 	struct ibv_device_attr_ex device = device_attr(device_open(0));

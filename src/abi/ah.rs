@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::entry::{self, input};
+use super::gids;
 use super::handle::{Object, next_number};
 use super::pd::{Domain, Hold};
 use super::sys::*;
@@ -91,6 +92,7 @@ pub unsafe extern "C" fn ibv_create_ah_ex(
     pd: *mut ibv_pd,
     attr: *mut ibv_ah_attr_ex,
 ) -> *mut ibv_ah {
+    gids::show_uet_types();
     // SAFETY: the verb's contract.
     entry::object("ibv_create_ah_ex", || unsafe {
         let (domain, attr) = (Domain::of(pd)?, input(attr, "attr")?);

@@ -2,10 +2,9 @@
 
 use super::sys::*;
 use crate::host::counters::{Counter, PROCESS};
-use crate::host::interfaces::DeviceInfo;
+use crate::host::interfaces::{DeviceInfo, GID_TABLE_LEN};
 use crate::host::settings::Limits;
-use crate::verbs::{PORT, QpAttr};
-use crate::wire::ip::{Protocol, gid_of};
+use crate::verbs::QpAttr;
 use std::ffi::c_int;
 
 pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
@@ -121,7 +120,7 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
         phys_state: if is_up { PHYS_LINK_UP } else { PHYS_DISABLED },
         max_mtu: QpAttr::mtu_code(limits.max_mtu),
         active_mtu: QpAttr::mtu_code(info.active_mtu()),
-        gid_tbl_len: info.gid_table_len() as c_int,
+        gid_tbl_len: GID_TABLE_LEN as c_int,
         port_cap_flags: PORT_CAPABILITIES,
         max_msg_sz: limits.max_msg_size,
         pkey_tbl_len: 1,
@@ -135,19 +134,4 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
         flags: GRH_REQUIRED,
         ..Default::default()
     }
-}
-
-/// The entries of the GID table that are not empty.
-pub fn gid_entries(info: &DeviceInfo) -> impl Iterator<Item = ibv_gid_entry> {
-    info.gids.iter().zip(0..).map(|(entry, gid_index)| ibv_gid_entry {
-        gid: ibv_gid { raw: gid_of(entry.address) },
-        gid_index,
-        port_num: PORT,
-        gid_type: match entry.protocol {
-            Protocol::Roce => IBV_GID_TYPE_ROCE_V2,
-            Protocol::UetUdp => IBV_GID_TYPE_UET_UDP,
-            Protocol::UetIp => IBV_GID_TYPE_UET_IP,
-        },
-        ndev_ifindex: info.interface.index,
-    })
 }

@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::entry::{self, input, output};
+use super::gids;
 use super::handle::{Object, next_number};
 use super::pd::{Domain, Hold};
 use super::sys::*;
@@ -41,6 +42,7 @@ pub unsafe extern "C" fn ibv_alloc_job(
     attr: *mut ibv_job_attr,
     user_context: *mut c_void,
 ) -> *mut ibv_job {
+    gids::show_uet_types();
     entry::object("ibv_alloc_job", || {
         // SAFETY: the verb's contract.
         let (owner, attr) = unsafe { (Context::of(context)?, input(attr, "attr")?) };
@@ -92,6 +94,7 @@ pub unsafe extern "C" fn ibv_import_job(
     fd: c_int,
     job: *mut *mut ibv_job,
 ) -> c_int {
+    gids::show_uet_types();
     entry::status("ibv_import_job", || {
         // SAFETY: the verb's contract.
         let (owner, job) = unsafe { (Context::of(context)?, output(job, "job")?) };

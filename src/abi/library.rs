@@ -3,6 +3,7 @@
 //! We do not link it: most processes that preload Ferrule never use RDMA, and those that do may
 //! bring any release, by `dlopen` as well.
 
+use super::loaded::loaded_path;
 use super::sys::*;
 use crate::host::{Result, error};
 use once_cell::race::OnceBox;
@@ -95,34 +96,6 @@ impl Handle {
             (!address.is_null()).then(|| std::mem::transmute_copy(&address))
         }
     }
-}
-
-/// Looks through the loaded objects by name, which costs no system call and also finds a copy that
-/// was opened with `RTLD_LOCAL` or renamed for a Python wheel.
-pub fn loaded_path(stem: &str) -> Option<CString> {
-    struct Search<'a> {
-        stem: &'a str,
-        found: Option<CString>,
-    }
-    unsafe extern "C" fn visit(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        search: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader describes an object, whose name is a C string, and `search` is the
-        // variable below.
-        let (path, search) =
-            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *search.cast::<Search>()) };
-        let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        let rest = file.strip_prefix(search.stem.as_bytes());
-        let matches = rest.is_some_and(|rest| rest.starts_with(b".so") || rest.starts_with(b"-"));
-        search.found = matches.then(|| path.into());
-        matches.into()
-    }
-    let mut search = Search { stem, found: None };
-    // SAFETY: `visit` gets the argument that it expects.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-    search.found
 }
 
 /// Raises the flag in one word after another until `ibv_qp_to_qp_ex` sees it.

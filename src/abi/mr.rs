@@ -3,6 +3,7 @@
 use super::context::Context;
 use super::dm;
 use super::entry::{self, input, only};
+use super::gids;
 use super::handle::{Object, next_number};
 use super::job::Key;
 use super::library::Library;
@@ -162,6 +163,7 @@ pub unsafe extern "C" fn ferrule_reg_mr_ex(
     pd: *mut ibv_pd,
     attr: *mut ibv_mr_init_attr,
 ) -> *mut ibv_mr {
+    gids::show_uet_types();
     // SAFETY: the verb's contract.
     entry::object("ibv_reg_mr_ex", || unsafe {
         let (library, context) = (Library::get()?, input(pd, "pd")?.context);

@@ -3,7 +3,7 @@
 //! Libibverbs and librdmacm ask the kernel for completion channels and connections without calling
 //! the provider. So we can explain only afterwards, when the device is closed or the process exits.
 
-use super::{entry, library};
+use super::{entry, loaded};
 use crate::host::Result;
 use crate::host::fd::Fd;
 use crate::host::fork::PerProcess;
@@ -64,7 +64,7 @@ extern "C" fn explain_at_exit(status: c_int, _: *mut c_void) {
     entry::status("exit", || {
         explain();
         // An attempt to open rdma_cm leaves no trace, so this is only a likely cause.
-        if status != 0 && !EXPLAINED.load(Relaxed) && library::loaded_path("librdmacm").is_some() {
+        if status != 0 && !EXPLAINED.load(Relaxed) && loaded::loaded_path("librdmacm").is_some() {
             warning!("a plain plug-in has no rdma_cm; if that is what failed, {CURE}");
         }
         Ok(())

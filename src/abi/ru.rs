@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::entry::{self, input, output};
+use super::gids;
 use super::handle::Object;
 use super::job::Key;
 use super::mr::Registration;
@@ -24,6 +25,7 @@ pub unsafe fn init(
     attr: *const ibv_qp_init_attr_ex,
     create_flags: u32,
 ) -> Result<RuInit> {
+    gids::show_uet_types();
     let mut init = RuInit::default();
     // SAFETY: the caller's promise.
     unsafe {
@@ -88,6 +90,7 @@ pub unsafe extern "C" fn ibv_query_qp_semantics(
     len: usize,
 ) -> c_int {
     const SIZE: usize = size_of::<ibv_qp_semantics>();
+    gids::show_uet_types();
     // SAFETY: the verb's contract, by which `semantics` has `len` bytes.
     entry::status("ibv_query_qp_semantics", || unsafe {
         let adapter = Context::of(context)?.adapter();

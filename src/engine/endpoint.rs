@@ -449,8 +449,8 @@ impl<P: Platform, S: PacketSink> Context for EndpointContext<'_, P, S> {
 impl<P: Platform> Engine<P> {
     /// The process in our network namespace that has a PIDonFEP on `address`.
     pub(super) fn holder_of(&self, address: IpAddr, pid_on_fep: u16) -> Option<Slot> {
-        let info = &self.adapter.info;
-        let device = if info.interface.has(address) { info.primary() } else { address };
+        let is_ours = self.adapter.snapshot().interface.has(address);
+        let device = if is_ours { self.adapter.info.primary() } else { address };
         let last = &self.last_holders[usize::from(pid_on_fep) % self.last_holders.len()];
         let name = verbs::pid_claim(device, pid_on_fep);
         let holder = self.adapter.claims.holder(&name, last.load(Relaxed).into());

@@ -7,6 +7,7 @@
 //! table, a peer's window, the directory of PDCs).
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
+mod addresses;
 mod backlog;
 mod backoff;
 mod cm;
@@ -40,12 +41,11 @@ use crate::host::clock::Time;
 use crate::host::settings::Settings;
 use crate::host::sync::Mutex;
 use crate::host::sync::atomic::{AtomicU8, AtomicU32};
-use crate::host::{Result, tuning};
+use crate::host::tuning;
 use crate::link::Links;
 use crate::transport::Peers;
 use crate::transport::uet::Directory;
 use crate::verbs::{Adapter, RuNumber};
-use crate::wire::ip::Protocol;
 use backoff::PollBackoff;
 use endpoint::{Endpoint, EndpointId, Shared};
 use std::sync::{Arc, Weak};
@@ -97,6 +97,7 @@ pub struct Engine<P: Platform> {
     groups: multicast::Groups,
     cm: Shared<cm::CmState, P>,
     port: port_state::PortState,
+    addresses: addresses::Addresses,
     shutdown: exit::Shutdown,
     failure: fatal::Failure,
     next_qp: AtomicU32,
@@ -125,6 +126,7 @@ impl<P: Platform> Engine<P> {
                 last_holders: (0..RuNumber::PIDS).map(|_| AtomicU8::new(0)).collect(),
                 groups: Default::default(),
                 port: Default::default(),
+                addresses: Default::default(),
                 shutdown: Default::default(),
                 failure: Default::default(),
                 platform,
@@ -149,16 +151,6 @@ impl<P: Platform> Engine<P> {
         if self.wait.on_deadline(deadline) {
             self.links.wake();
         }
-    }
-
-    /// Receives a protocol from anyone, on each of our addresses. It is enough that one works: the
-    /// kernel refuses an IPv6 address while it is tentative.
-    fn listen_everywhere(&self, protocol: Protocol) -> Result<()> {
-        let addresses = self.adapter.info.interface.addresses.iter();
-        addresses
-            .map(|&address| self.links.listen(protocol, address, None))
-            .reduce(Result::or)
-            .unwrap_or(Ok(()))
     }
 
     /// Tries a lock for a while only: its holder may be stalled, or below a signal handler.

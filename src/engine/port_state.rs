@@ -2,7 +2,6 @@
 
 use super::host::Host;
 use super::{Device, Engine, Platform};
-use crate::host::interfaces;
 use crate::host::log::{debug, warning};
 use crate::host::sync::Mutex;
 use crate::link::Links;
@@ -16,8 +15,8 @@ pub struct PortState {
     is_down: AtomicBool,
     /// By `ferrule fault port-down`.
     is_held_down: AtomicBool,
-    /// The interface's addresses when we last looked.
-    addresses: Mutex<Option<Vec<IpAddr>>>,
+    /// Held from a look at the interface until its events have been raised.
+    looking: Mutex<()>,
     subscribers: Mutex<Vec<Arc<Notify>>>,
 }
 
@@ -80,25 +79,31 @@ impl Engine<Host> {
 
     /// Looks at the interface, and raises an event for each change since the last look.
     pub(super) fn refresh_port(&self) {
-        let Ok(all) = interfaces::scan() else { return };
+        self.refresh_port_with(None);
+    }
+
+    /// Also lets an address that has been `adopted` into the GID table.
+    pub(super) fn refresh_port_with(&self, adopted: Option<IpAddr>) {
+        let _looking = self.port.looking.lock();
         let (info, port) = (&self.adapter.info, &self.port);
-        // By name, since reconnecting a container gives it a new interface of the same name.
-        let interface =
-            all.into_iter().find(|now| now.name == info.interface.name).unwrap_or_default();
+        let now = info.now();
         let raise = |event| {
             debug!("{}: {event:?}", info.name);
             port.raise(event);
         };
-        self.adapter.refresh_gids(&interface);
-        let is_up = interface.running && !port.is_held_down.load(Relaxed) && !self.has_failed();
+        let mut others = now.interface.addresses.clone();
+        others.retain(|&address| Some(address) != adopted);
+        let waiting = self.begin_to_adopt(&others);
+        let (running, netdev) = (now.interface.running, now.interface.name.clone());
+        let gids_changed = self.adapter.set_snapshot(now.only(|it| !waiting.contains(&it)));
+        let is_up = running && !port.is_held_down.load(Relaxed) && !self.has_failed();
         if self.set_port_down(!is_up) {
-            if !interface.running {
-                warning!("{}: the port goes down, since {} has", info.name, info.interface.name);
+            if !running {
+                warning!("{}: the port goes down, since {netdev} has", info.name);
             }
             raise(if is_up { Event::PortActive } else { Event::PortError });
         }
-        let before = port.addresses.lock().replace(interface.addresses.clone());
-        if before.is_some_and(|before| before != interface.addresses) {
+        if gids_changed {
             raise(Event::GidChange);
         }
     }

@@ -109,7 +109,7 @@ impl<P: Platform> Device<P> {
         let engine = &self.engine;
         engine.ensure_working()?;
         engine.listen_everywhere(Protocol::UetUdp)?;
-        if engine.adapter.info.gids.iter().any(|gid| gid.protocol == Protocol::UetIp) {
+        if engine.adapter.info.has_native_uet {
             engine.listen_everywhere(Protocol::UetIp)?;
         }
         let qp = RuQp::new(init, ru, engine.links.slot())?;

@@ -17,6 +17,7 @@ pub mod local;
 pub mod log;
 pub mod mapping;
 pub mod marks;
+pub mod netlink;
 #[cfg(test)]
 pub mod preemption;
 pub mod quota;

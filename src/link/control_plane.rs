@@ -4,6 +4,7 @@
 use super::inbox::Ring;
 use super::local_peer;
 use super::message::{Message, Unreadable, VERSION};
+use super::slot::SlotClaim;
 use super::socket::{self, SocketReader, checksum};
 use super::{HostLinks, Port, Receiver, Scope, Sleep, ring};
 use crate::host::counters::{Counter, PROCESS};
@@ -83,6 +84,8 @@ pub struct ControlPlane {
     /// for, and in a nap its timer. If the program closes them unseen, the wait keeps the listeners
     /// alive, so that the next device to open ends it.
     fds: Vec<libc::pollfd>,
+    /// How many of those are listeners.
+    listeners: usize,
 }
 
 impl ControlPlane {
@@ -112,7 +115,8 @@ impl ControlPlane {
         }
         self.fds.clear();
         self.fds.extend([links.wake_up.fd(), links.epoll.fd()].map(Fd::readable));
-        self.fds.extend(links.claims.listeners.iter().map(|listener| listener.fd().readable()));
+        self.fds.extend(links.addresses.iter().map(|claim| claim.listener.fd().readable()));
+        self.listeners = self.fds.len() - 2;
         self.fds.extend(self.common.iter().map(|reader| reader.fd().readable()));
         let ports = self.fds.len()..self.fds.len() + self.ports.len();
         self.fds.extend(self.ports.iter().map(|port| port.fd().readable()));
@@ -153,14 +157,13 @@ impl ControlPlane {
                 }
             }
         }
-        let listeners = links.addresses.len();
-        for number in 0..listeners {
+        for (number, claim) in links.addresses.iter().enumerate().take(self.listeners) {
             if self.is_ready(2 + number) {
-                self.accept(links, number, receiver);
+                self.accept(links, claim, receiver);
             }
         }
         for number in 0..self.common.len() {
-            if self.is_ready(2 + listeners + number) {
+            if self.is_ready(2 + self.listeners + number) {
                 self.common[number].read(&mut |packet| receiver.receive(packet));
             }
         }
@@ -180,8 +183,8 @@ impl ControlPlane {
         self.fds.get(index).is_some_and(|fd| fd.revents != 0)
     }
 
-    fn accept(&mut self, links: &HostLinks, number: usize, receiver: &impl Receiver) {
-        let listener = &links.claims.listeners[number];
+    fn accept(&mut self, links: &HostLinks, claim: &SlotClaim, receiver: &impl Receiver) {
+        let listener = &claim.listener;
         for _ in 0..TURN {
             let socket = match listener.accept() {
                 Ok(socket) => socket,
@@ -192,7 +195,7 @@ impl ControlPlane {
                     return fd::sleep(10 * SETUP_RETRY);
                 }
             };
-            let (id, address) = (self.callers.vacant_key(), links.addresses[number]);
+            let (id, address) = (self.callers.vacant_key(), claim.address);
             if self.callers.len() < MAX_CALLERS
                 && links.epoll.add(socket.fd(), Token::Caller(id).into()).is_ok()
             {

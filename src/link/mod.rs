@@ -219,8 +219,7 @@ pub struct HostLinks {
     use_shm: bool,
     single_copy: bool,
     copier: Arc<Copier>,
-    addresses: Vec<IpAddr>,
-    claims: slot::SlotClaims,
+    addresses: slot::SlotClaims,
     ports: RwLock<Vec<Arc<Port>>>,
     /// The inbox has yet to follow a change of `ports`.
     have_ports_changed: AtomicBool,
@@ -233,14 +232,16 @@ pub struct HostLinks {
 impl HostLinks {
     /// Claims the lowest slot that is free on every address of the device.
     pub fn new(device: &DeviceInfo, settings: &Settings) -> Result<Self> {
-        let addresses = device.interface.addresses.clone();
+        let mut addresses = vec![device.primary()];
+        let others = device.now().interface.addresses.into_iter();
+        addresses.extend(others.filter(|&address| address != device.primary()));
         let (slot, claims) = slot::claim(&addresses)?;
         let (epoll, changes) = (Epoll::new()?, interfaces::Changes::subscribe().ok());
         if let Some(changes) = &changes {
             epoll.add(changes.fd(), control_plane::Token::Changes.into())?;
         }
         debug!("{} has slot {slot}", device.name);
-        let interface = device.interface.index;
+        let interface = device.index().get();
         Ok(Self {
             slot,
             wake_up: EventFd::new()?,
@@ -262,8 +263,7 @@ impl HostLinks {
             use_shm: settings.link == Link::Auto,
             single_copy: !settings.no_single_copy,
             copier: Arc::default(),
-            addresses,
-            claims,
+            addresses: claims,
             ports: RwLock::default(),
             have_ports_changed: false.into(),
             opening: Mutex::default(),
@@ -274,7 +274,19 @@ impl HostLinks {
 
     /// Whether packets to `address` go through shared memory.
     pub fn is_shared_memory(&self, address: IpAddr) -> bool {
-        self.use_shm && self.addresses.contains(&address)
+        self.use_shm && self.has_address(address)
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.contains(&address)
+    }
+
+    /// Claims our slot on an address that the interface has gained. This can wait for other
+    /// processes, and one thread at a time may call it.
+    pub fn add_address(&self, address: IpAddr) -> Result<()> {
+        self.addresses.add(address, self.slot)?;
+        self.wake_up.signal();
+        Ok(())
     }
 
     /// The link to `peer` or, given `None`, to other devices.

@@ -3,18 +3,68 @@
 use super::local_peer;
 use super::message::{Message, VERSION};
 use crate::host::claim::{self, Claim, Prober};
+use crate::host::interfaces::MAX_ADDRESSES;
 use crate::host::local::LocalSocket;
 use crate::host::tuning::SETUP_TIMEOUT;
-use crate::host::{Result, bail, ensure, fd};
+use crate::host::{Result, bail, ensure, error, fd};
 use crate::wire::Slot;
 use std::io;
 use std::net::IpAddr;
+use std::ops::Index;
+use std::sync::OnceLock;
 
-pub struct SlotClaims {
-    /// One on each address, where local peers connect.
-    pub listeners: Vec<LocalSocket>,
-    /// These say which version the listeners speak. They are taken first and end last.
-    _versions: Vec<Claim>,
+/// A slot on one address.
+pub struct SlotClaim {
+    pub address: IpAddr,
+    /// Where local peers connect.
+    pub listener: LocalSocket,
+    /// Says which version the listener speaks. It is taken first and ends last.
+    _version: Claim,
+}
+
+/// Our slot on each address of the device. Addresses are added, and never removed.
+#[derive(Default)]
+pub struct SlotClaims([OnceLock<SlotClaim>; MAX_ADDRESSES]);
+
+impl SlotClaims {
+    pub fn iter(&self) -> impl Iterator<Item = &SlotClaim> {
+        self.0.iter().map_while(OnceLock::get)
+    }
+
+    pub fn contains(&self, address: &IpAddr) -> bool {
+        self.iter().any(|claim| claim.address == *address)
+    }
+
+    /// One thread at a time may call this.
+    pub fn add(&self, address: IpAddr, slot: Slot) -> Result<()> {
+        if self.contains(&address) {
+            return Ok(());
+        }
+        refuse_other_releases(address)?;
+        let claim = SlotClaim::take(address, slot)?;
+        self.push(claim.ok_or_else(|| error!(EBUSY, "slot {slot} of {address} is taken"))?);
+        Ok(())
+    }
+
+    fn push(&self, claim: SlotClaim) {
+        self.0[self.iter().count()].get_or_init(|| claim);
+    }
+}
+
+impl Index<usize> for SlotClaims {
+    type Output = IpAddr;
+
+    fn index(&self, number: usize) -> &IpAddr {
+        &self.0[number].get().expect("there are that many addresses").address
+    }
+}
+
+impl SlotClaim {
+    fn take(address: IpAddr, slot: Slot) -> io::Result<Option<Self>> {
+        let Some(_version) = Claim::take(&version_name(address, slot))? else { return Ok(None) };
+        let listener = claim::listen(&name(address, slot))?;
+        Ok(listener.map(|listener| Self { address, listener, _version }))
+    }
 }
 
 pub fn name(address: IpAddr, slot: Slot) -> String {
@@ -29,12 +79,11 @@ fn version_name(address: IpAddr, slot: Slot) -> String {
 pub fn claim(addresses: &[IpAddr]) -> Result<(Slot, SlotClaims)> {
     addresses.iter().try_for_each(|&address| refuse_other_releases(address))?;
     for slot in Slot::all() {
-        if let Some(_versions) =
-            on_each(addresses, |address| Claim::take(&version_name(address, slot)))?
-            && let Some(listeners) =
-                on_each(addresses, |address| claim::listen(&name(address, slot)))?
-        {
-            return Ok((slot, SlotClaims { listeners, _versions }));
+        let each = addresses.iter().map(|&address| SlotClaim::take(address, slot).transpose());
+        if let Some(each) = each.collect::<Option<io::Result<Vec<_>>>>() {
+            let claims = SlotClaims::default();
+            each?.into_iter().for_each(|claim| claims.push(claim));
+            return Ok((slot, claims));
         }
     }
     bail!(
@@ -43,13 +92,6 @@ pub fn claim(addresses: &[IpAddr]) -> Result<(Slot, SlotClaims)> {
         Slot::COUNT,
         addresses[0]
     )
-}
-
-fn on_each<T>(
-    addresses: &[IpAddr],
-    take: impl Fn(IpAddr) -> io::Result<Option<T>>,
-) -> io::Result<Option<Vec<T>>> {
-    addresses.iter().map(|&address| take(address).transpose()).collect::<Option<_>>().transpose()
 }
 
 fn refuse_other_releases(address: IpAddr) -> Result<()> {

@@ -80,8 +80,7 @@ fn add_port(nodes: &mut Nodes, device: &DeviceInfo) {
         ("pkeys/0", "0xffff"),
     ];
     add_files(nodes, &folder, &files);
-    for index in 0..device.gid_table_len() {
-        let entry = device.gids.get(index);
+    for (index, entry) in device.last_seen().gids.into_iter().enumerate() {
         let gid = in_groups(&entry.map_or([0; 16], |entry| gid_of(entry.address)));
         let name = index.to_string();
         add_files(nodes, &format!("{folder}/gids"), &[(&name, &gid)]);

@@ -1,7 +1,8 @@
 //! The uverbs device's ioctl: the few requests that libibverbs sends around the provider.
 
 use crate::abi::sys::*;
-use crate::abi::{Context, identity};
+use crate::abi::{Context, gids};
+use crate::host::interfaces::GID_TABLE_LEN;
 use crate::host::{Result, ensure, error};
 
 /// A method call, as `struct ib_uverbs_ioctl_hdr` and the attributes behind it.
@@ -105,9 +106,12 @@ fn query_gid_entry(context: &Context, request: &Request) -> Result<()> {
     context.adapter().check_port(request.number(UVERBS_ATTR_QUERY_GID_ENTRY_PORT)? as u32)?;
     let index = request.number(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX)?;
     // Programs walk the table until it fails, so neither failure is a surprise.
-    match gid_entries(context).find(|entry| u64::from(entry.gid_index) == index) {
+    match gids::entries(context.adapter())
+        .into_iter()
+        .find(|entry| u64::from(entry.gid_index) == index)
+    {
         Some(entry) => request.reply_one(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry),
-        None if index < context.info().gid_table_len() as u64 => {
+        None if index < GID_TABLE_LEN as u64 => {
             Err(error!(ENODATA, "entry {index} is empty").expected())
         }
         None => Err(error!(EINVAL, "index {index} is past the end of the table").expected()),
@@ -118,14 +122,9 @@ fn query_gid_table(context: &Context, request: &Request) -> Result<()> {
     no_flags(request.number(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS)?)?;
     let stride = request.number(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE)? as usize;
     ensure!(stride != 0, EINVAL, "the size of an entry is 0");
-    let entries: Vec<_> = gid_entries(context).collect();
+    let entries = gids::entries(context.adapter());
     request.reply(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, &entries, stride)?;
     request.reply_one(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, entries.len() as u64)
-}
-
-fn gid_entries(context: &Context) -> impl Iterator<Item = ibv_gid_entry> {
-    let is_there = |entry: &ibv_gid_entry| !context.adapter().has_lost_gid(entry.gid_index);
-    identity::gid_entries(context.info()).filter(is_there)
 }
 
 fn no_flags(flags: u64) -> Result<()> {

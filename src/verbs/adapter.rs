@@ -4,7 +4,7 @@ use super::keys::Keys;
 use super::ru::PidHold;
 use crate::host::claim::{self, Claims, Kernel};
 use crate::host::counters::{self, Counters};
-use crate::host::interfaces::{DeviceInfo, GidEntry, Interface};
+use crate::host::interfaces::{DeviceInfo, GID_TABLE_LEN, GidEntry, Snapshot};
 use crate::host::quota::Quota;
 use crate::host::settings::Limits;
 use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -37,8 +37,8 @@ pub struct Adapter {
     pub claims: Arc<dyn Claims>,
     pub counters: &'static Counters,
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
-    /// A bit for each GID whose address the interface has lost.
-    lost_gids: AtomicU64,
+    /// With the addresses that the device is ready to use.
+    snapshot: RwLock<Snapshot>,
     /// How often those have changed, or a job key has ended.
     route_changes: AtomicU64,
     key_indices: Mutex<FxHashSet<u32>>,
@@ -61,12 +61,12 @@ impl Adapter {
         let job_keys =
             Mutex::new(Quota::new(claims.clone(), claim::name(info.primary(), "job-keys")));
         Arc::new(Self {
+            snapshot: RwLock::new(info.last_seen()),
             info,
             limits,
             claims,
             counters,
             used: Default::default(),
-            lost_gids: AtomicU64::new(0),
             route_changes: AtomicU64::new(0),
             key_indices: Mutex::default(),
             qp_numbers: Mutex::default(),
@@ -81,23 +81,26 @@ impl Adapter {
 
     /// The entry that a QP, an AH or a job names as its source.
     pub fn source_gid(&self, index: u8) -> Result<GidEntry> {
-        let DeviceInfo { name, gids, .. } = &self.info;
-        let last = gids.len() - 1;
-        let entry = gids.get(usize::from(index)).copied();
-        let entry = entry.ok_or_else(|| {
-            error!(EINVAL, "sgid_index is {index}, but {name} has GIDs 0 to {last}")
-        })?;
-        let (is_there, address) = (!self.has_lost_gid(index.into()), entry.address);
-        ensure!(is_there, ENODATA, "GID {index} is empty, since {name} has lost {address}");
-        Ok(entry)
+        let (name, last) = (&self.info.name, GID_TABLE_LEN - 1);
+        let entry = self.snapshot().gids.get(usize::from(index)).copied();
+        entry
+            .ok_or_else(|| {
+                error!(EINVAL, "sgid_index is {index}, but {name} has GIDs 0 to {last}")
+            })?
+            .ok_or_else(|| error!(ENODATA, "GID {index} of {name} is empty; see `ferrule info`"))
     }
 
-    /// Empties the GID entries whose address `interface` no longer has, and fills the others.
-    pub fn refresh_gids(&self, interface: &Interface) {
-        let lost = |gid: &GidEntry| u64::from(!interface.has(gid.address));
-        let bits = self.info.gids.iter().rev().fold(0, |bits, gid| bits << 1 | lost(gid));
-        self.lost_gids.store(bits, Relaxed);
+    pub fn snapshot(&self) -> RwLockReadGuard<'_, Snapshot> {
+        self.snapshot.read()
+    }
+
+    /// Returns whether an address has come or gone.
+    pub fn set_snapshot(&self, now: Snapshot) -> bool {
+        let mut snapshot = self.snapshot.write();
+        let has_changed = snapshot.interface.addresses != now.interface.addresses;
+        *snapshot = now;
         self.note_route_change();
+        has_changed
     }
 
     pub(super) fn note_route_change(&self) {
@@ -107,10 +110,6 @@ impl Adapter {
     #[inline(always)]
     pub(super) fn route_changes(&self) -> u64 {
         self.route_changes.load(Acquire)
-    }
-
-    pub fn has_lost_gid(&self, index: u32) -> bool {
-        self.lost_gids.load(Relaxed).checked_shr(index).is_some_and(|bits| bits & 1 == 1)
     }
 
     pub(super) fn take(self: &Arc<Self>, resource: Resource, amount: u64) -> Result<Ticket> {

@@ -28,7 +28,7 @@ pub struct AhAttr {
 pub struct AddressVector {
     pub src: IpAddr,
     pub dst: IpAddr,
-    /// The type of the source GID.
+    /// The type of the source GID, which matters only to RU.
     pub protocol: Protocol,
     pub traffic_class: u8,
     pub hop_limit: u8,
@@ -47,7 +47,8 @@ impl AhAttr {
         let (mut src, dst) = (source.address, ip::address_of(self.dgid));
         if dst.is_multicast() && src.is_ipv4() != dst.is_ipv4() {
             // Programs choose a group without regard to their GID's IP version.
-            let mut ours = adapter.info.interface.addresses.iter().copied();
+            let snapshot = adapter.snapshot();
+            let mut ours = snapshot.interface.addresses.iter().copied();
             src = ours.find(|ours| ours.is_ipv4() == dst.is_ipv4()).unwrap_or(src);
         }
         ensure!(!dst.is_unspecified(), EINVAL, "the destination GID is zero");

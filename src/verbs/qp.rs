@@ -14,7 +14,6 @@ use crate::host::log::warning;
 use crate::host::settings::Limits;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::{Guard, Source};
-use crate::wire::ip::Protocol;
 use std::cell::OnceCell;
 use std::fmt;
 use std::sync::Arc;
@@ -321,8 +320,7 @@ impl Qp {
         }
         let mut peer = self.peer;
         if mask.contains(AttrMask::AV) {
-            let (vector, index) = (new.ah.resolve(adapter)?, new.ah.sgid_index);
-            ensure!(vector.protocol == Protocol::Roce, EINVAL, "GID {index} is for RU, not RoCE");
+            let vector = new.ah.resolve(adapter)?;
             ensure!(!vector.dst.is_multicast(), EINVAL, "only UD can send to {}", vector.dst);
             peer = Some(vector);
         }

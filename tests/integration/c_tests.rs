@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
-use crate::{engine, given_up, local, survival};
+use crate::{engine, given_up, local, networks, survival};
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
 pub fn verbs_tests(host: &Host, cases: &str) -> Run {
@@ -58,7 +58,7 @@ topics!(
 );
 
 /// The topics that `debugging` runs.
-const DEBUGGING: &[&str] = &["explanations", "faults", "imitation", "interfaces", "outages"];
+const DEBUGGING: &[&str] = &["explanations", "faults", "imitation", "outages"];
 
 /// The topics that the tests below run in some other way.
 const SET_APART: &[&str] =
@@ -75,6 +75,7 @@ fn every_topic_is_run() {
         engine::TOPICS,
         given_up::TOPICS,
         local::TOPICS,
+        networks::TOPICS,
         survival::TOPICS,
     ];
     assert_eq!(found, run.concat().into_iter().collect());

@@ -18,6 +18,7 @@ mod loading;
 mod local;
 mod middleware;
 mod network_rules;
+mod networks;
 mod packages;
 mod perftest;
 mod pingpong;

@@ -52,7 +52,8 @@ fn describe(device: &DeviceInfo, limits: &Limits) -> Value {
         port: max_msg_sz;
         extended: max_dm_size max_job_ids max_job_keys max_addr_entries;
     }
-    let gids = device.gids.iter().enumerate().map(|(index, entry)| {
+    let snapshot = device.last_seen();
+    let gids = snapshot.filled().map(|(index, entry)| {
         let kind = match entry.protocol {
             Protocol::Roce => "RoCE v2",
             Protocol::UetUdp => "UET UDP",

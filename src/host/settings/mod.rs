@@ -45,6 +45,8 @@ impl std::fmt::Display for Netdev {
 pub struct Settings {
     pub netdev: Vec<Netdev>,
     pub link: Link,
+    /// Show the Ultra Ethernet GID types to a program that does not use those verbs.
+    pub uet_gids: bool,
     /// Send and receive single packets, never segmented bursts.
     pub no_offload: bool,
     /// Copy long messages through the ring, even where `process_vm_readv` is allowed.

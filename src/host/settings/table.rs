@@ -49,6 +49,13 @@ pub const ALL: &[Setting] = &[
         },
     },
     Setting {
+        option: "uet-gids",
+        value_name: "on|off",
+        help: "Show the Ultra Ethernet GID types to every program. Default: off, which shows them \
+               only to one that is linked with libferrule or has called one of its verbs",
+        apply: |all, text| switch(text).map(|on| all.uet_gids = on),
+    },
+    Setting {
         option: "offload",
         value_name: "on|off",
         help: "Send heavy traffic as segmented bursts. Turn it off to see single packets \

@@ -35,7 +35,7 @@ impl DeviceAddr {
     }
 
     pub fn gid_index(&self) -> u8 {
-        self.info().gids.iter().position(|gid| gid.address == self.address).unwrap_or(0) as u8
+        self.info().gid_index(self.address).unwrap_or(0) as u8
     }
 
     /// `enum ibv_mtu`

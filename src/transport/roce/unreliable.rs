@@ -14,7 +14,6 @@ use crate::transport::pacer::Verdict;
 use crate::transport::{Context, Form, Path, Peer, TURN, Transmit, packet_cost};
 use crate::verbs::exec::{self, Delivery, WrError};
 use crate::verbs::{Qp, QpState, SendQueue, Status, Target};
-use crate::wire::ip::Protocol;
 use crate::wire::local::MAX_DATA;
 use crate::wire::roce::{self, Headers, Opcode, Operation, Psn, Qpn, Service};
 use std::sync::Arc;
@@ -113,9 +112,7 @@ impl Sender {
                 let reason = "its AH is of another PD than the QP";
                 return Err(NotSent::Failed(WrError::new(Status::LocalQpOperation, reason)));
             }
-            (Target::Datagram { vector, qpn, qkey, .. }, _)
-                if vector.protocol == Protocol::Roce =>
-            {
+            (Target::Datagram { vector, qpn, qkey, .. }, _) => {
                 let to = Connection::new(&vector, qp.number, qpn);
                 let mut segment = Segment::new(Service::Ud, &to, wqe, self.psn, 0, mtu);
                 segment.headers.qkey = if qkey & OWN_QKEY == 0 { qkey } else { qp.attr.qkey };

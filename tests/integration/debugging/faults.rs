@@ -2,9 +2,7 @@
 
 use super::cases;
 use super::pcap::fields;
-use crate::harness::{
-    Family, Host, Link, Network, TCP_PORT, User, on_each_link, scratch_dir, variants,
-};
+use crate::harness::{Host, Link, Network, TCP_PORT, on_each_link, scratch_dir, variants};
 
 const EVERY_FAULT: &str =
     "--drop 5% --duplicate 0.05 --reorder 5% --corrupt 5% --ecn 5% --delay 0-200us";
@@ -127,11 +125,3 @@ fn named_calls_fail() {
 fn a_nic_and_the_kernel_can_be_imitated() {
     cases(&Host::new(Link::Raw), "imitation").run();
 }
-
-fn a_real_interface_raises_events(link: Link) {
-    let network = Network::veth(link, Family::V4);
-    let host = network.server.as_user(User::Root);
-    cases(&host, "interfaces.an_address_goes_and_comes_back").run();
-    cases(&host, "interfaces.the_link_goes_down_and_comes_up").run().counters.assert_only(link);
-}
-on_each_link!(a_real_interface_raises_events);

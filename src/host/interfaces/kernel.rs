@@ -1,0 +1,214 @@
+//! Asking the kernel about interfaces, addresses and routes, over rtnetlink.
+//!
+//! `getifaddrs` will not do: it names an address by its label, which need not be an interface.
+
+use super::Interface;
+use crate::host::fd::Fd;
+use crate::host::netlink::{self, Builder, Header};
+use crate::host::{Error, Result};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{self, RecvFlags, SendFlags};
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::io;
+use std::net::IpAddr;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The kernel fills no datagram of a dump beyond this.
+const DATAGRAM_LEN: usize = 32 << 10;
+/// How often a dump is begun, if its list keeps changing.
+const ATTEMPTS: usize = 8;
+
+/// `struct ifinfomsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct LinkHeader {
+    family_and_type: [u16; 2],
+    index: u32,
+    flags: i32,
+    change: u32,
+}
+
+/// `struct ifaddrmsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct AddressHeader {
+    family: u8,
+    prefix_len: u8,
+    flags: u8,
+    scope: u8,
+    index: u32,
+}
+
+/// `struct rtmsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RouteHeader {
+    family: u8,
+    dst_len: u8,
+    src_len: u8,
+    tos: u8,
+    table: u8,
+    protocol: u8,
+    scope: u8,
+    kind: u8,
+    flags: u32,
+}
+
+fn socket() -> io::Result<Fd> {
+    Fd::socket(libc::AF_NETLINK, libc::SOCK_RAW, libc::NETLINK_ROUTE)
+}
+
+fn request(kind: u16, flags: i32, header: &(impl IntoBytes + Immutable)) -> Builder {
+    let flags = (libc::NLM_F_REQUEST | flags) as u16;
+    let mut request = Builder::new(Header { kind, flags, ..Header::default() });
+    request.push(header);
+    request
+}
+
+/// Gives what `parse` makes of each answer's header and attributes, and whether the list stayed
+/// the same meanwhile. The kernel answers within our calls, so nothing is waited for.
+fn ask<H: FromBytes, T>(
+    request: Builder,
+    parse: impl Fn(H, &[u8]) -> Option<T>,
+) -> io::Result<(Vec<T>, bool)> {
+    let (socket, kernel) = (socket()?, SocketAddrNetlink::new(0, 0));
+    net::sendto(socket.raw(), &request.finish(), SendFlags::empty(), &kernel)?;
+    let (mut buffer, mut answers, mut is_whole) = (vec![0; DATAGRAM_LEN], Vec::new(), true);
+    loop {
+        let (len, _) = net::recv(socket.raw(), &mut buffer[..], RecvFlags::empty())?;
+        for (header, body) in netlink::messages(&buffer[..len]) {
+            let has = |flag| i32::from(header.flags) & flag != 0;
+            is_whole &= !has(libc::NLM_F_DUMP_INTR);
+            if matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
+                return match i32::read_from_prefix(body) {
+                    Ok((code @ ..0, _)) => Err(io::Error::from_raw_os_error(-code)),
+                    _ => Ok((answers, is_whole)),
+                };
+            }
+            answers.extend(H::read_from_prefix(body).ok().and_then(|(it, rest)| parse(it, rest)));
+            if !has(libc::NLM_F_MULTI) {
+                return Ok((answers, is_whole));
+            }
+        }
+    }
+}
+
+fn dump<H: FromBytes + IntoBytes + Immutable, T>(
+    kind: u16,
+    header: &H,
+    parse: impl Fn(H, &[u8]) -> Option<T>,
+) -> io::Result<Vec<T>> {
+    let mut attempts = 0;
+    loop {
+        let (answers, is_whole) = ask(request(kind, libc::NLM_F_DUMP, header), &parse)?;
+        attempts += 1;
+        if is_whole || attempts == ATTEMPTS {
+            return Ok(answers);
+        }
+    }
+}
+
+/// Every interface of the network namespace, by index.
+pub fn scan() -> Result<Vec<Interface>> {
+    let failed = |cause| Error::system(&cause, format_args!("cannot list the interfaces"));
+    let links = dump(libc::RTM_GETLINK, &LinkHeader::default(), parse_link).map_err(failed)?;
+    let mut addresses =
+        dump(libc::RTM_GETADDR, &AddressHeader::default(), parse_address).map_err(failed)?;
+    addresses.sort_by_key(|&(_, address)| (address.is_ipv6(), super::is_link_local(address)));
+
+    let mut interfaces: BTreeMap<_, _> = links.into_iter().map(|it| (it.index, it)).collect();
+    for (index, address) in addresses {
+        // An interface can have one address with several prefixes.
+        if let Some(interface) = interfaces.get_mut(&index)
+            && !interface.addresses.contains(&address)
+        {
+            interface.addresses.push(address);
+        }
+    }
+    Ok(interfaces.into_values().collect())
+}
+
+fn parse_link(LinkHeader { index, flags, .. }: LinkHeader, attributes: &[u8]) -> Option<Interface> {
+    let name =
+        CStr::from_bytes_until_nul(netlink::attribute(attributes, libc::IFLA_IFNAME)?).ok()?;
+    Some(Interface {
+        name: name.to_string_lossy().into(),
+        index,
+        mtu: netlink::value(attributes, libc::IFLA_MTU)?,
+        running: flags & libc::IFF_UP != 0 && flags & libc::IFF_RUNNING != 0,
+        loopback: flags & libc::IFF_LOOPBACK != 0,
+        addresses: Vec::new(),
+    })
+}
+
+/// A tentative address counts, as it does in Linux's GID table. One that another host has does not.
+fn parse_address(header: AddressHeader, attributes: &[u8]) -> Option<(u32, IpAddr)> {
+    // Where there are both, IFA_ADDRESS is the other end of a point-to-point link.
+    let address = [libc::IFA_LOCAL, libc::IFA_ADDRESS].into_iter().find_map(|kind| match header
+        .family
+        .into()
+    {
+        libc::AF_INET => netlink::value::<[u8; 4]>(attributes, kind).map(IpAddr::from),
+        libc::AF_INET6 => netlink::value::<[u8; 16]>(attributes, kind).map(IpAddr::from),
+        _ => None,
+    })?;
+    let is_usable = u32::from(header.flags) & libc::IFA_F_DADFAILED == 0 && !address.is_multicast();
+    is_usable.then_some((header.index, address))
+}
+
+/// The interface of the best IPv4 default route, or else of the best IPv6 one.
+pub(super) fn default_route_interface() -> Option<u32> {
+    let parse = |route: RouteHeader, attributes: &[u8]| {
+        let is_default = route.dst_len == 0
+            && (route.table, route.kind) == (libc::RT_TABLE_MAIN, libc::RTN_UNICAST);
+        let metric: u32 = netlink::value(attributes, libc::RTA_PRIORITY).unwrap_or(0);
+        is_default.then_some((metric, interface_of(attributes)?))
+    };
+    [libc::AF_INET, libc::AF_INET6].into_iter().find_map(|family| {
+        let header = RouteHeader { family: family as u8, ..RouteHeader::default() };
+        dump(libc::RTM_GETROUTE, &header, parse).ok()?.into_iter().min().map(|(_, index)| index)
+    })
+}
+
+/// The interface by which the kernel would send to `address`.
+pub fn route_interface(address: IpAddr) -> Option<u32> {
+    let (family, octets) = match address {
+        IpAddr::V4(v4) => (libc::AF_INET, v4.octets().to_vec()),
+        IpAddr::V6(v6) => (libc::AF_INET6, v6.octets().to_vec()),
+    };
+    let (family, dst_len) = (family as u8, 8 * octets.len() as u8);
+    let header = RouteHeader { family, dst_len, ..RouteHeader::default() };
+    let mut request = request(libc::RTM_GETROUTE, 0, &header);
+    request.attribute(libc::RTA_DST, &octets[..]);
+    ask(request, |_: RouteHeader, attributes| interface_of(attributes)).ok()?.0.pop()
+}
+
+/// Of a route with several next hops, the first one's.
+fn interface_of(route: &[u8]) -> Option<u32> {
+    netlink::value(route, libc::RTA_OIF).or_else(|| {
+        let hops = netlink::attribute(route, libc::RTA_MULTIPATH)?;
+        let ([_length_and_flags, index], _) = <[u32; 2]>::read_from_prefix(hops).ok()?;
+        Some(index)
+    })
+}
+
+/// Becomes readable when an interface or an address changes.
+pub struct Changes(Fd);
+
+impl Changes {
+    pub fn subscribe() -> io::Result<Self> {
+        let socket = socket()?;
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        net::bind(socket.raw(), &SocketAddrNetlink::new(0, groups as u32))?;
+        Ok(Self(socket))
+    }
+
+    pub fn fd(&self) -> &Fd {
+        &self.0
+    }
+
+    pub fn clear(&self) {
+        self.0.discard_queued();
+    }
+}
