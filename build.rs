@@ -102,14 +102,8 @@ fn compile_hooks(out: &Path) -> Result<Vec<PathBuf>> {
     });
     declarations.generate()?.write_to_file(out.join("standin.h"));
 
-    let mut sources = Vec::new();
-    for entry in fs::read_dir(HOOKS)? {
-        sources.push(entry?.path());
-    }
-    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
-    sources.sort();
     let objects = cc::Build::new()
-        .files(sources)
+        .files(hook_sources()?)
         .include(out)
         .std("gnu11")
         .define("_GNU_SOURCE", None)
@@ -119,12 +113,30 @@ fn compile_hooks(out: &Path) -> Result<Vec<PathBuf>> {
     Ok(objects)
 }
 
+fn hook_sources() -> Result<Vec<PathBuf>> {
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(HOOKS)? {
+        sources.push(entry?.path());
+    }
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
+    sources.sort();
+    Ok(sources)
+}
+
 /// Links the hooks into `libferrule.so` and nothing else: the command and the tests keep libc's.
 fn link_hooks(objects: &[PathBuf]) -> Result {
     let link =
         |argument: &dyn std::fmt::Display| println!("cargo::rustc-cdylib-link-arg={argument}");
     for object in objects {
         link(&object.display());
+    }
+    // See `WRAP` in hook.h.
+    for source in hook_sources()? {
+        let text = fs::read_to_string(source)?;
+        let definitions = text.lines().filter(|line| line.starts_with("WRAP"));
+        for name in definitions.filter_map(|line| line.split(", ").nth(1)) {
+            link(&format!("-Wl,--wrap={name}"));
+        }
     }
     // Rustc passes a version script of its own, and GNU ld refuses a second. So we link with LLD,
     // through the script that also copies the library for the command.

@@ -6,7 +6,7 @@ use crate::host::{Error, Result, error, failed_calls, log};
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs a verb of the data path, which never reaches a cancellation point. Fails with the errno.
+/// Runs a verb of the data path, which calls no library but libc. Fails with the errno.
 #[inline(always)]
 pub fn fast<T>(verb: &str, body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
     match catch_unwind(AssertUnwindSafe(|| failed_calls::admit(verb).and_then(|()| body()))) {
@@ -41,7 +41,6 @@ pub fn object<T>(verb: &str, body: impl FnOnce() -> Result<*mut T>) -> *mut T {
 /// the kernel's providers leave it set.
 #[cold]
 fn refuse(verb: &str, error: Error) -> c_int {
-    let _guard = NoCancel::begin();
     log::refusal(verb, &error);
     // SAFETY: the location is this thread's own.
     unsafe { *libc::__errno_location() = error.errno() };

@@ -5,7 +5,7 @@ use super::{Engine, Platform};
 use crate::host::file::{self, File};
 use crate::host::log::{self, warning};
 use crate::host::sync::atomic::AtomicBool;
-use crate::host::thread::{self, NoCancel};
+use crate::host::thread;
 use crate::host::tuning::{EXIT_WAIT, LOCK_WAIT};
 use crate::host::{counters, settings};
 use crate::link::{Links, Scope};
@@ -20,20 +20,15 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 static DEBTOR: AtomicU32 = AtomicU32::new(0);
 
 pub(super) fn register() {
-    static ONCE: std::sync::Once = std::sync::Once::new();
-    extern "C" fn handler() {
-        at_exit();
-    }
     DEBTOR.store(std::process::id(), Relaxed);
-    ONCE.call_once(|| thread::at_exit(handler));
 }
 
+/// For the very end of the process, after which no verb works.
 /// Does nothing in a process that has not opened a device, or when called again.
 pub fn at_exit() {
     if DEBTOR.compare_exchange(std::process::id(), 0, Relaxed, Relaxed).is_err() {
         return;
     }
-    let _guard = NoCancel::begin();
     let _ = std::panic::catch_unwind(|| {
         let mut is_stuck = false;
         let mut open = None;
@@ -110,6 +105,8 @@ fn write_counters() {
     let write = || -> io::Result<()> {
         std::fs::create_dir_all(folder)?;
         let mut buffer = ArrayVec::<u8, { libc::PATH_MAX as usize }>::new();
+        let mut json = buffer.clone();
+        counters::write_json(&mut json)?;
         for tag in file::tags() {
             buffer.clear();
             buffer.write_all(folder.as_os_str().as_bytes())?;
@@ -117,9 +114,8 @@ fn write_counters() {
             let path =
                 CStr::from_bytes_with_nul(&buffer).map_err(|_| io::ErrorKind::InvalidInput)?;
             if let Some(mut file) = File::create_new(path, 0o666)? {
-                buffer.clear();
-                counters::write_json(&mut buffer)?;
-                return file.append(&buffer);
+                // An empty file is not JSON.
+                return file.append(&json).inspect_err(|_| _ = rustix::fs::unlink(path));
             }
         }
         Err(io::ErrorKind::AlreadyExists.into())

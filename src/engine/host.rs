@@ -5,7 +5,7 @@ use super::{Device, Engine, Platform, exit};
 use crate::host::clock::{self, Time};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::sync::Mutex;
-use crate::host::thread::{self, NoCancel};
+use crate::host::thread;
 use crate::host::{self, Result, descriptors, error, fd, interfaces, settings};
 use crate::link::{HostLinks, Links};
 use crate::verbs::Adapter;
@@ -74,7 +74,6 @@ impl Platform for Host {
 impl Device {
     /// `number` is an index into [`interfaces::devices`].
     pub fn open(number: usize) -> Result<Arc<Self>> {
-        let _guard = NoCancel::begin();
         let mut open = OPEN.get().lock();
         open.retain(|(_, device)| device.strong_count() > 0);
         if let Some(device) =
@@ -134,7 +133,7 @@ impl ProgressThread {
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        let (_guard, handle, engine) = (NoCancel::begin(), self.handle.take(), &self.engine);
+        let (handle, engine) = (self.handle.take(), &self.engine);
         if self.generation.is_inherited() {
             return std::mem::forget((handle, engine.clone()));
         }

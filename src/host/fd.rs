@@ -1,11 +1,11 @@
 //! Descriptors that we own, and raw system calls on them.
 //!
-//! libc's wrappers are cancellation points, and a thread cancelled under a Rust frame would leak
-//! its locks. So everything that a verb can reach goes through `rustix`, or through `syscall!` where
-//! that lacks the call. An `OwnedFd` must never be dropped, since it closes through libc.
+//! libc's wrappers may be hooked, by us, by a sanitizer or by librspreload, which calls rdma_cm. So we
+//! use `rustix`, or `syscall!` where that lacks the call.
 
 use super::descriptors::{self, Entry, FdGuard, Role};
 use super::fork::NoFork;
+use super::thread;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::FdFlags;
@@ -206,7 +206,7 @@ pub fn sleep(time: Duration) {
 
 pub(super) fn write_stderr(text: &[u8]) {
     if descriptors::has_stderr() {
-        let _ = rustix::io::write(rustix::stdio::stderr(), text);
+        let _ = thread::without_write_signals(|| rustix::io::write(rustix::stdio::stderr(), text));
     }
 }
 

@@ -4,8 +4,8 @@ use super::fd::Fd;
 use super::thread;
 use rustix::fs::{self, FlockOperation, MemfdFlags, SeekFrom};
 use rustix::io::{Errno, pread, pwrite};
-use rustix::process::{Resource, getrlimit};
 use std::ffi::{CStr, CString};
+use std::num::NonZero;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fmt, io};
@@ -40,8 +40,6 @@ fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Fd> {
 pub struct File {
     fd: Fd,
     len: u64,
-    /// Writing beyond this would raise SIGXFSZ in someone else's process.
-    limit: u64,
 }
 
 impl File {
@@ -99,20 +97,24 @@ impl File {
     }
 
     fn new(fd: Fd) -> Self {
-        Self { fd, len: 0, limit: getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX) }
+        Self { fd, len: 0 }
     }
 
     /// Appends all of `bytes` or none. They outlive a crash of the process.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let end = self.len + bytes.len() as u64;
-        if end > self.limit {
-            return Err(io::Error::from_raw_os_error(libc::EFBIG));
-        }
-        if pwrite(self.fd.verified(), bytes, self.len)? < bytes.len() {
-            fs::ftruncate(self.fd.verified(), self.len)?;
-            return Err(io::Error::from_raw_os_error(libc::ENOSPC));
-        }
-        self.len = end;
+        let write = |bytes, at| pwrite(self.fd.verified(), bytes, at);
+        thread::without_write_signals(|| {
+            let mut done = 0;
+            // The write after a short one tells the cause.
+            while done < bytes.len() {
+                done += write(&bytes[done..], self.len + done as u64)
+                    .and_then(|written| NonZero::new(written).ok_or(Errno::NOSPC))
+                    .inspect_err(|_| _ = fs::ftruncate(self.fd.verified(), self.len))?
+                    .get();
+            }
+            io::Result::Ok(())
+        })?;
+        self.len += bytes.len() as u64;
         Ok(())
     }
 

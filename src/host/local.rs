@@ -2,7 +2,6 @@
 
 use super::fd::{Fd, SOCKET_FLAGS};
 use super::fork::NoFork;
-use super::thread::NoCancel;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::net::{
@@ -61,7 +60,6 @@ impl LocalSocket {
     /// A copy of the socket that is bound to `name`, from a process that cannot pass it to us.
     /// This needs Linux 5.6 and the right to debug that process.
     pub fn copy_from(pid: u32, name: &str) -> Option<Self> {
-        let _guard = NoCancel::begin();
         let (sockets, name) = (fs::read("/proc/thread-self/net/unix").ok()?, format!(" @{name}"));
         let inode = String::from_utf8_lossy(&sockets)
             .lines()
@@ -76,7 +74,7 @@ impl LocalSocket {
         let copy =
             Fd::create(|| pidfd_getfd(process.raw(), number, PidfdGetfdFlags::empty())).ok()?;
         // The process may have gone on, and used the number for something else.
-        is_it(format!("/proc/self/fd/{}", *copy.raw()).into()).then_some(Self(copy))
+        is_it(format!("/proc/thread-self/fd/{}", *copy.raw()).into()).then_some(Self(copy))
     }
 
     pub fn bind(&self, name: &str) -> io::Result<()> {

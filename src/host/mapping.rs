@@ -2,6 +2,7 @@
 
 use super::fd::Fd;
 use super::fork::{Generation, NoFork};
+use super::thread;
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::ffi::CStr;
@@ -30,7 +31,7 @@ impl Mapping {
     pub fn create(name: &CStr, len: usize) -> io::Result<(Self, Fd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Fd::create(|| fs::memfd_create(name, flags))?;
-        fs::ftruncate(file.raw(), len as u64)?;
+        thread::without_write_signals(|| fs::ftruncate(file.raw(), len as u64))?;
         fs::fcntl_add_seals(file.raw(), SEALS)?;
         Ok((Self::open(&file)?, file))
     }

@@ -14,9 +14,9 @@ pub struct Pull<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PullError {
-    /// The kernel does not let us read that process.
+    /// The kernel does not let us read that process, or its main thread has gone.
     Refused,
-    /// A guard has changed, or the bytes or the process are gone.
+    /// A guard has changed, or the bytes are gone.
     Recalled,
 }
 
@@ -50,7 +50,9 @@ impl Pull<'_> {
             Ok(read) if read == len + size_of_val(&found) && found == stamps.map(|it| it.value) => {
                 Ok(())
             }
-            Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(PullError::Refused),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ESRCH)) => {
+                Err(PullError::Refused)
+            }
             _ => Err(PullError::Recalled),
         }
     }

@@ -6,9 +6,9 @@ use once_cell::sync::Lazy;
 use std::ffi::c_void;
 use std::ops::Range;
 
-/// The destructors of a thread's keys run up to this many times. We act in the last round, so that
-/// those of the program can still use its regions.
-const ROUNDS: usize = 4;
+/// The destructors of a thread's keys run up to four times. We act late, so that those of the program
+/// can still use its regions, but before the last round, in which a sanitizer forgets the thread.
+const ROUNDS: usize = 3;
 
 static KEY: Lazy<Option<libc::pthread_key_t>> = Lazy::new(|| {
     let mut key = 0;

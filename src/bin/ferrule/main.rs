@@ -73,6 +73,8 @@ fn main() -> ExitCode {
         Command::Completions(completions) => completions.execute(),
         Command::ManPages(pages) => pages.execute(),
     };
+    // For the subcommands that open a device themselves.
+    ferrule::engine::at_exit();
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure { message, status }) => {

@@ -12,6 +12,14 @@ use crate::options::Options;
 use crate::{Failure, library};
 use ferrule::host::settings::{Faults, Settings};
 
+/// What a sanitizer's runtime must be told before it runs a program with our library.
+const SANITIZER_OPTIONS: [(&str, &str); 2] = [
+    // It fears that a preloaded library hides its hooks. Ours pass each call on.
+    ("ASAN_OPTIONS", "verify_asan_link_order=0"),
+    // With our thread every fork is a threaded program's, whose child it would forbid a thread.
+    ("TSAN_OPTIONS", "die_after_fork=0"),
+];
+
 #[derive(clap::Args)]
 pub struct Run {
     /// The command and its arguments
@@ -47,6 +55,13 @@ pub fn exec(
         let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
         command.env("FERRULE_SEED", seed.to_string());
     }
+    for (variable, ours) in SANITIZER_OPTIONS {
+        // The last value of an option counts, so the user's come last.
+        let theirs = env::var_os(variable).unwrap_or_default();
+        if !theirs.as_bytes().starts_with(ours.as_bytes()) {
+            command.env(variable, [ours.as_ref(), &*theirs].join(OsStr::new(":")));
+        }
+    }
     command.envs(variables.iter().cloned());
     preload(&mut command, &library::find()?)?;
     let error = command.args(arguments).exec();
@@ -55,7 +70,7 @@ pub fn exec(
     Err(Failure { message: format!("cannot run {}: {error}", program.display()), status })
 }
 
-/// Adds the library to `LD_PRELOAD`, last because a sanitizer's runtime insists on being first.
+/// Adds the library to `LD_PRELOAD`, behind those that the user has put there.
 pub fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
     let is_separator = |byte: &u8| b" :".contains(byte);
     let path = library.as_os_str().as_bytes();

@@ -36,15 +36,19 @@ static inline void *next_function(struct next *next)
 	return function ? function : find_next(next);
 }
 
+/* Has the constructor look the function up. */
+#define DECLARE_NEXT(name)                                                                         \
+	static struct next next_##name                                                             \
+		__attribute__((used, section("ferrule_next"), aligned(sizeof(void *)))) = {        \
+			#name, NULL                                                                \
+		}
+
 /*
  * Starts the definition of a hook. Its C name differs from its symbol, which keeps libc's headers
  * from renaming it, fortifying it or assuming that its pointers are never null.
  */
 #define HOOK(type, name, ...)                                                                      \
-	static struct next next_##name                                                             \
-		__attribute__((used, section("ferrule_next"), aligned(sizeof(void *)))) = {        \
-			#name, NULL                                                                \
-		};                                                                                 \
+	DECLARE_NEXT(name);                                                                        \
 	__attribute__((visibility("default"))) type hook_##name(__VA_ARGS__) __asm__(#name);       \
 	type hook_##name(__VA_ARGS__)
 
@@ -54,7 +58,15 @@ static inline void *next_function(struct next *next)
 /* Calls the hidden function, or gives `failure` and ENOSYS. */
 #define CALL_NEXT(name, failure, ...) (NEXT(name) ? NEXT(name)(__VA_ARGS__) : (errno = ENOSYS, failure))
 
-/* Evaluates a call into Rust, whose frames must never be unwound by a cancellation. */
+/*
+ * Starts the definition of what this library's own calls of `name` reach, in C and in Rust. The
+ * build gives the linker each name that a line starting with WRAP has as its second argument.
+ */
+#define WRAP(type, name, parameters)                                                               \
+	type __real_##name parameters;                                                             \
+	type __wrap_##name parameters
+
+/* Evaluates a call into Rust, which may call libibverbs and must never be unwound. */
 #define IN_RUST(call)                                                                              \
 	({                                                                                         \
 		int errno_ = errno, state_;                                                        \

@@ -84,6 +84,17 @@ static void let_event_thread_return(uint32_t channel)
 	errno = saved_errno;
 }
 
+DECLARE_NEXT(recv);
+
+/* Here the thread can be cancelled or interrupted, or find O_NONBLOCK. */
+static ssize_t await_token(int fd)
+{
+	ssize_t (*receive)(int, void *, size_t, int) = next_function(&next_recv);
+	char token;
+
+	return receive(fd, &token, 1, MSG_PEEK);
+}
+
 HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 {
 	uint32_t channel = channel_of(fd);
@@ -93,11 +104,8 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 		return CALL_NEXT(write, -1, fd, bytes, size);
 
 	while ((error = IN_RUST(standin_cm_write(channel, fd, bytes, size))) == STANDIN_WAIT) {
-		char token;
-
 		atomic_compare_exchange_strong(&woken_channel, &(uint32_t){ channel }, 0);
-		/* Here the thread can be cancelled or interrupted, or find O_NONBLOCK. */
-		ssize_t got = recv(fd, &token, 1, MSG_PEEK);
+		ssize_t got = await_token(fd);
 
 		if (got == 0)
 			errno = ENODEV;

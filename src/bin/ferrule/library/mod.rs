@@ -5,7 +5,7 @@
 
 use crate::Failure;
 use ferrule::abi::PRIVATE_ABIS;
-use ferrule::host::trust;
+use ferrule::host::{thread, trust};
 use ferrule::standin::publish::{self, Content};
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -85,7 +85,7 @@ fn in_memory() -> io::Result<PathBuf> {
     let mut file = unsafe {
         File::from_raw_fd(checked(libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC))?)
     };
-    file.write_all(carried())?;
+    thread::without_write_signals(|| file.write_all(carried()))?;
     // SAFETY: this takes no pointer. The duplicate is never closed, and survives `exec`.
     let kept = checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_DUPFD, LOWEST_DESCRIPTOR) })?;
     // By our process id, because a child may have had its descriptors closed.

@@ -1,5 +1,11 @@
 //! Our threads and the application's: signals, cancellation and scheduling.
 
+mod count;
+mod signals;
+
+pub use count::find_count;
+pub use signals::{NoSignals, without_write_signals};
+
 use super::fd::{self, syscall};
 use super::tuning::{FORCED_YIELD, TIME_SLICE, TIMER_SLACK};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -15,8 +21,8 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
 }
 
-/// Holds off cancellation of the calling thread, for slow paths that use `std::fs` or other
-/// code with cancellation points.
+/// Holds off cancellation of the calling thread, for calls into libibverbs or another provider.
+/// Our own calls of libc need none: see `standin/hooks/imports.c`.
 pub struct NoCancel(libc::c_int);
 
 impl NoCancel {
@@ -36,32 +42,21 @@ impl Drop for NoCancel {
     }
 }
 
-/// Holds off the calling thread's signals.
-pub struct NoSignals(libc::sigset_t);
-
-impl NoSignals {
-    pub fn begin() -> Self {
-        // SAFETY: the sets are plain C structures.
-        unsafe {
-            let (mut all, mut old): (libc::sigset_t, libc::sigset_t) = std::mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-            Self(old)
-        }
-    }
-}
-
-impl Drop for NoSignals {
-    fn drop(&mut self) {
-        // SAFETY: restores a mask that the same function reported.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
-    }
-}
-
-/// Starts a thread that never takes one of the application's signals.
+/// Starts a thread that never takes one of the application's signals, and does not keep its process
+/// alive.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let _guard = NoSignals::begin();
-    std::thread::Builder::new().name(name.into()).spawn(work)
+    // The caller may be a thread that is not counted.
+    count::add();
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(|| {
+        let _count = count::AddAtEnd;
+        work();
+    });
+    if spawned.is_ok() {
+        count::remove();
+    }
+    count::remove();
+    spawned
 }
 
 /// Gives a panic's message and place as one line, which nothing has printed.
@@ -165,12 +160,6 @@ pub fn is_real_time() -> bool {
         let policy = policy as libc::c_int & !libc::SCHED_RESET_ON_FORK;
         matches!(policy, libc::SCHED_FIFO | libc::SCHED_RR | libc::SCHED_DEADLINE)
     })
-}
-
-/// Calls `handler` when the process calls `exit`.
-pub fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the library is never unloaded, so the handler stays valid.
-    unsafe { libc::atexit(handler) };
 }
 
 /// Tells the calling thread from the others that are alive.
