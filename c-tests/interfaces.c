@@ -11,7 +11,7 @@ enum { IPV6_INDEX = 2 };
 static void add_interface(const char *name, const char *address)
 {
 	veth_add(name, 0);
-	shell("ip address add %s dev %s %s", address, name, strchr(address, ':') ? "nodad" : "");
+	address_add(name, address);
 	await_running(name);
 }
 
@@ -44,7 +44,7 @@ static int count_entries(struct ibv_context *context)
 TEST(an_address_goes_and_comes_back)
 {
 	enter_with_veth0();
-	shell("ip address add 2001:db8::1/64 dev veth0 nodad");
+	address_add("veth0", "2001:db8::1/64");
 	struct ibv_context *context = device_open(0);
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(context));
 	struct ibv_gid_entry entry;
@@ -63,7 +63,7 @@ TEST(an_address_goes_and_comes_back)
 	CHECK(count_entries(context) < entries);
 	CHECK_REFUSED(ibv_create_ah(pd, &path), ENODATA);
 
-	shell("ip address add 2001:db8::1/64 dev veth0 nodad");
+	address_add("veth0", "2001:db8::1/64");
 	EXPECT_EVENT(context, IBV_EVENT_GID_CHANGE);
 	CHECK(has_at(context, IPV6_INDEX, "2001:db8::1"));
 	CHECK_EQ(count_entries(context), entries);
@@ -84,7 +84,7 @@ TEST(a_new_address_joins_the_table)
 	struct ibv_context *context = ends[0][0]->context;
 	int index = count_entries(context);
 
-	shell("ip address add 192.0.2.9/24 dev veth0");
+	address_add("veth0", "192.0.2.9/24");
 	EXPECT_EVENT(context, IBV_EVENT_GID_CHANGE);
 	CHECK(has_at(context, index, "::ffff:192.0.2.9"));
 	CHECK_EQ(entry_at(context, index).gid_type, IBV_GID_TYPE_ROCE_V2);
@@ -106,7 +106,7 @@ TEST(a_device_of_one_address_takes_no_other)
 	use_setting("NETDEV", "192.0.2.1");
 	struct ibv_context *context = device_open(0);
 	int entries = count_entries(context);
-	shell("ip address add 192.0.2.9/24 dev veth0");
+	address_add("veth0", "192.0.2.9/24");
 	EXPECT_NO_EVENT(context);
 	CHECK_EQ(count_entries(context), entries);
 }

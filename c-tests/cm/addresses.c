@@ -26,15 +26,38 @@ TEST(a_port_has_one_holder_until_it_dies)
 	int port = server_start(&holder, hold);
 	struct rdma_cm_id *id = id_new(RDMA_PS_TCP);
 	CHECK_FAILS(try_bind(id, our_address(), port), EADDRINUSE);
-	CHECK_FAILS(try_bind(id, "0.0.0.0", port), EADDRINUSE);
+	CHECK_FAILS(try_bind(id, "0.0.0.0", port), EADDRNOTAVAIL);
 	CHECK_FAILS(try_bind(id_with(RDMA_OPTION_ID_REUSEADDR), our_address(), port), EADDRINUSE);
 	CHECK_OK(try_bind(id_new(RDMA_PS_UDP), our_address(), port));
 
 	child_kill(holder);
 	CHECK_OK(try_bind(id, our_address(), port));
-	CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), "::", port), EADDRINUSE);
+	CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), "::", port), EADDRNOTAVAIL);
 	CHECK_OK(rdma_destroy_id(id));
 	CHECK_OK(try_bind(id_new(RDMA_PS_TCP), "::", port));
+}
+
+static void hold_wildcard(int channel, int port)
+{
+	CHECK_OK(try_bind(id_new(RDMA_PS_TCP), "0.0.0.0", port));
+	hold(NULL, channel);
+}
+
+TEST(the_error_says_whether_a_wildcard_is_involved)
+{
+	struct child holder = child_start(hold_wildcard, A_PORT);
+	hear_done(holder.channel);
+	struct rdma_cm_id *ours = listener_new(RDMA_PS_TCP, "0.0.0.0", A_PORT + 1);
+	for (int port = A_PORT; port <= A_PORT + 1; port++) {
+		CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), "0.0.0.0", port), EADDRNOTAVAIL);
+		CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), our_address(), port), EADDRNOTAVAIL);
+	}
+	child_kill(holder);
+	CHECK_OK(rdma_destroy_id(ours));
+	for (int port = A_PORT; port <= A_PORT + 1; port++) {
+		CHECK_OK(try_bind(id_new(RDMA_PS_TCP), our_address(), port));
+		CHECK_FAILS(try_bind(id_new(RDMA_PS_TCP), our_address(), port), EADDRINUSE);
+	}
 }
 
 TEST(a_reused_port_cannot_listen)
@@ -92,7 +115,7 @@ TEST(a_foreign_address_is_neither_bound_nor_resolved)
 	struct rdma_cm_id *id = id_new(RDMA_PS_TCP);
 	CHECK_FAILS(try_bind(id, "198.51.100.1", 0), EADDRNOTAVAIL);
 	union ip nowhere = ip_of("198.51.100.2", A_PORT);
-	CHECK_OK(rdma_resolve_addr(id, NULL, &nowhere.any, PATIENCE_MS));
-	CHECK_EQ(AWAIT(id, ADDR_ERROR).is.status, -ENETUNREACH);
+	CHECK_FAILS(rdma_resolve_addr(id, NULL, &nowhere.any, PATIENCE_MS), ENETUNREACH);
+	AWAIT_NOTHING(id);
 	resolve(id, our_address(), A_PORT);
 }

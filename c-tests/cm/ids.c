@@ -1,15 +1,17 @@
 #include "ids.h"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 #include <string.h>
 
 union ip ip_of(const char *text, int port)
 {
-	union ip ip = { .v6 = { .sin6_family = AF_INET6, .sin6_port = htons(port) } };
-	if (inet_pton(AF_INET, text, &ip.v4.sin_addr) == 1)
-		ip.v4.sin_family = AF_INET;
-	else
-		CHECK_EQ(inet_pton(AF_INET6, text, &ip.v6.sin6_addr), 1);
+	union ip ip = { .v6 = { 0 } };
+	struct addrinfo hints = { .ai_flags = AI_NUMERICHOST }, *found;
+	CHECK_OK(getaddrinfo(text, NULL, &hints, &found));
+	memcpy(&ip, found->ai_addr, found->ai_addrlen);
+	freeaddrinfo(found);
+	ip.v6.sin6_port = htons(port);
 	return ip;
 }
 

@@ -1,7 +1,9 @@
 /* Ports, as several processes on one address share them. */
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include "../support/outside.h"
 #include "ids.h"
 
 /* Far more than a process's even share of the ephemeral ports, and together two thirds of them. */
@@ -111,4 +113,21 @@ TEST(one_of_two_that_bind_at_once_gets_the_port)
 	}
 	for (int race = 0; race < RACES; race++)
 		CHECK(has_won[0][race] != has_won[1][race]);
+}
+
+/* What could make an id dearer than the last is what the kernel has to search: its descriptors,
+ * and the locks that mark its ports. */
+TEST(twenty_thousand_ids_leave_the_kernel_little_to_search)
+{
+	struct rdma_event_channel *events = MUST(rdma_create_event_channel());
+	union ip to = ip_of(our_address(), SHARED_PORT);
+	for (int i = 0; i < 20000; i++) {
+		struct rdma_cm_id *id;
+		CHECK_OK(rdma_create_id(events, &id, NULL, RDMA_PS_TCP));
+		CHECK_OK(rdma_resolve_addr(id, NULL, &to.any, PATIENCE_MS));
+		AWAIT(id, ADDR_RESOLVED);
+	}
+	shell("cd /proc/%d/fdinfo && test $(ls | wc -l) -lt 64 && locks=$(cat * | grep -c ^lock:) &&"
+	      "test $locks -lt 8",
+	      getpid());
 }

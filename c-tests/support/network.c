@@ -1,7 +1,9 @@
 #include "network.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 void network_enter(void)
 {
@@ -20,9 +22,19 @@ void veth_add(const char *name, pid_t far)
 		shell("ip link set %s-far up", name);
 }
 
+void address_add(const char *name, const char *address)
+{
+	shell("ip address add %s dev %s %s", address, name, strchr(address, ':') ? "nodad" : "");
+}
+
+void shell_until(const char *command)
+{
+	shell("for i in $(seq 1000); do %s && exit; sleep 0.02; done; exit 1", command);
+}
+
 void await_running(const char *name)
 {
-	shell("for i in $(seq 500); do ip link show %s | grep -q 'state UP' && exit; sleep 0.02; done;"
-	      "exit 1",
-	      name);
+	char command[64];
+	snprintf(command, sizeof(command), "ip link show %s | grep -q 'state UP'", name);
+	shell_until(command);
 }

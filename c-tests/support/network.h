@@ -12,5 +12,11 @@ void network_enter(void);
  * the process `far`, or stays if that is 0. The ends that are here are set up. */
 void veth_add(const char *name, pid_t far);
 
+/* Adds ADDRESS/PREFIX, which can be used at once. */
+void address_add(const char *name, const char *address);
+
+/* Repeats a command until it succeeds. */
+void shell_until(const char *command);
+
 /* Waits until the kernel calls the interface running. */
 void await_running(const char *name);

@@ -36,7 +36,7 @@ impl Device {
     /// Takes on the addresses that the interface has now, without waiting for the progress thread
     /// to hear of them.
     pub fn update_addresses(&self) {
-        self.engine.refresh_port();
+        self.engine.look_at_interface(None);
         self.engine.adopt_waiting();
     }
 }
@@ -72,7 +72,7 @@ impl Engine<Host> {
                 let listening = self.links.listen(protocol, address, None);
                 listening.unwrap_or_else(|error| debug!("{error}"));
             }
-            self.refresh_port_with(Some(address));
+            self.look_at_interface(Some(address));
         }
     }
 }

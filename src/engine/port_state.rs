@@ -7,8 +7,8 @@ use crate::host::sync::Mutex;
 use crate::link::Links;
 use crate::verbs::{Event, Notify};
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 #[derive(Default)]
 pub struct PortState {
@@ -18,6 +18,7 @@ pub struct PortState {
     /// Held from a look at the interface until its events have been raised.
     looking: Mutex<()>,
     subscribers: Mutex<Vec<Arc<Notify>>>,
+    host_watcher: OnceLock<fn()>,
 }
 
 impl PortState {
@@ -47,6 +48,11 @@ impl Device {
         Subscription { device: self.clone(), notify }
     }
 
+    /// Has the progress thread call `watcher` when any interface of the host changes.
+    pub fn watch_host(&self, watcher: fn()) {
+        self.engine.port.host_watcher.get_or_init(|| watcher);
+    }
+
     pub fn port_is_active(&self) -> bool {
         self.engine.port.is_active()
     }
@@ -74,16 +80,18 @@ impl<P: Platform> Engine<P> {
 impl Engine<Host> {
     pub(super) fn hold_port_down(&self, is_held: bool) {
         self.port.is_held_down.store(is_held, Relaxed);
-        self.refresh_port();
+        self.look_at_interface(None);
     }
 
-    /// Looks at the interface, and raises an event for each change since the last look.
+    /// After any change to the host's interfaces.
     pub(super) fn refresh_port(&self) {
-        self.refresh_port_with(None);
+        self.look_at_interface(None);
+        self.port.host_watcher.get().inspect(|watcher| watcher());
     }
 
-    /// Also lets an address that has been `adopted` into the GID table.
-    pub(super) fn refresh_port_with(&self, adopted: Option<IpAddr>) {
+    /// Raises an event for each change since the last look. An address that has been `adopted`
+    /// joins the GID table.
+    pub(super) fn look_at_interface(&self, adopted: Option<IpAddr>) {
         let _looking = self.port.looking.lock();
         let (info, port) = (&self.adapter.info, &self.port);
         let now = info.now();

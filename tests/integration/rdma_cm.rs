@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use crate::harness::{Family, Finished, Host, Link, Network, Process, Run};
+use crate::harness::{Family, Finished, Host, Link, Network, Process, Run, User};
 use crate::harness::{both_cores, c_program, on_each_link, scratch_dir, variants};
 
 const RPING_PORT: u16 = 7174;
@@ -48,13 +48,22 @@ fn peers(link: Link) {
     assert!(finished.counters["cm_lost_peers"] >= 2, "one was killed, and one called exec");
 }
 
+fn networks(link: Link) {
+    let finished = cm_tests(&Host::new(link).as_user(User::Root), "networks").run();
+    assert!(finished.counters["cm_rx_packets"] > 0, "{finished}");
+}
+
 on_each_link!(calls, peers);
+variants!(networks { auto: Link::Auto });
 
 #[test]
 fn every_topic_is_run() {
     let list = cm_tests(&Host::new(Link::Auto), "--list").run().stdout;
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
-    assert_eq!(found, IN_ONE_RUN.split(' ').chain(["peers", "cycles", "users"]).collect());
+    assert_eq!(
+        found,
+        IN_ONE_RUN.split(' ').chain(["peers", "cycles", "networks", "users"]).collect()
+    );
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::settings::Settings;
 use crate::host::tuning::{self, CM_LISTEN_GRACE};
-use crate::host::{Result, error};
+use crate::host::{Result, error, interfaces};
 use crate::link::Links;
 use crate::transport::cm::{Config, Manager, Service};
 use crate::transport::roce::{self, Arrival};
@@ -53,9 +53,26 @@ fn presence_claim(address: IpAddr, slot: Slot) -> String {
     claim::name(address, format_args!("cm/{slot}"))
 }
 
-fn port_claim(service: &Service) -> String {
+/// `scope` is the interface, for an address that needs one.
+fn port_claim(service: &Service, scope: Option<u32>) -> String {
     let family = if service.is_ipv6 { 6 } else { 4 };
-    claim::name(service.address, format_args!("service/{family}/{:x}", service.id.0))
+    let scope = scope.map(|index| format!("{index}/")).unwrap_or_default();
+    claim::name(service.address, format_args!("service/{scope}{family}/{:x}", service.id.0))
+}
+
+/// Interfaces that share an address share its sockets too, unless it is link-local.
+fn shares_sockets(adapter: &Adapter, service: &Service) -> bool {
+    !interfaces::is_scoped(service.address) && adapter.info.needs_scope(service.address)
+}
+
+/// The slot that listens for a request from `peer`: on shared sockets, that of the device which leads
+/// back to it. A listener's claim has the scope that the address needed when it bound.
+fn listener_of(adapter: &Adapter, service: &Service, peer: IpAddr) -> Option<Slot> {
+    let holder = |scope| adapter.claims.holder(&port_claim(service, scope), 0);
+    let routed = shares_sockets(adapter, service).then(|| interfaces::route_interface(peer));
+    (routed.flatten().and_then(|index| holder(Some(index))))
+        .or_else(|| holder(None))
+        .or_else(|| holder(Some(adapter.info.index().get())))
 }
 
 /// Without a descriptor to ask with, a process is taken to be there.
@@ -83,12 +100,16 @@ impl Device {
     }
 
     /// Has requests for a service come to this process. `None` if some process has it already.
-    pub fn claim_service(&self, service: &Service) -> Result<Option<SignedClaim>> {
-        Ok(SignedClaim::take(&*self.adapter().claims, &port_claim(service), self.slot())?)
+    pub fn claim_service(
+        &self,
+        service: &Service,
+        scope: Option<u32>,
+    ) -> Result<Option<SignedClaim>> {
+        Ok(SignedClaim::take(&*self.adapter().claims, &port_claim(service, scope), self.slot())?)
     }
 
-    pub fn is_service_claimed(&self, service: &Service) -> Result<bool> {
-        Ok(self.adapter().claims.prober()?(&port_claim(service)))
+    pub fn is_service_claimed(&self, service: &Service, scope: Option<u32>) -> Result<bool> {
+        Ok(self.adapter().claims.prober()?(&port_claim(service, scope)))
     }
 
     pub fn slot(&self) -> Slot {
@@ -120,11 +141,11 @@ impl CmState {
     /// Takes a message, passes it to its owner, or keeps it until it has one.
     fn route(&mut self, pending: PendingMad, now: Time, cx: &mut impl Context) {
         let PendingMad { mad, envelope, arrived, .. } = &pending;
-        let unserved =
-            Service::of(mad, envelope.dst).filter(|_| !self.manager.expects(envelope, mad));
-        let owner = match unserved {
+        let service = Service::of(mad, envelope.dst);
+        let unserved = service.filter(|_| !self.manager.expects(envelope, mad));
+        let owner = match unserved.or(service.filter(|it| shares_sockets(&self.adapter, it))) {
             _ if pending.was_relayed => None,
-            Some(service) => self.adapter.claims.holder(&port_claim(&service), 0),
+            Some(service) => listener_of(&self.adapter, &service, envelope.src),
             None => (mad.ids().1.slot())
                 .filter(|&slot| slot == self.slot || is_here(&self.adapter, envelope.dst, slot)),
         };

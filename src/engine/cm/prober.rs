@@ -66,7 +66,7 @@ impl Surroundings for PeerProber<'_> {
         if route.dst.is_loopback() || route.dst == route.src || self.has_faults {
             return None;
         }
-        let inquiry = self.inquiries.about(route, self.adapter.info.interface.index)?;
+        let inquiry = self.inquiries.about(route, self.adapter.info.index().get())?;
         if self.now - inquiry.last_sent >= CM_ICMP_SHARED {
             inquiry.answer = match inquiry.socket.take_error() {
                 Some(libc::ECONNREFUSED) => Some(Absence::NoProcess),

@@ -1,12 +1,15 @@
 //! Which device, and which of its addresses, a program's socket address means.
 
 use crate::engine::Device;
+use crate::host::fd::Fd;
 use crate::host::fork::PerProcess;
 use crate::host::interfaces::{self, DeviceInfo};
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, error};
 use rustc_hash::FxHashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use rustix::net;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 /// Like librdmacm, we never close a device: its connections may still have a DREQ to repeat.
@@ -27,11 +30,19 @@ impl DeviceAddr {
     pub fn open(&self) -> Result<Arc<Device>> {
         let mut open = OPEN.get().lock();
         if let Some(device) = open.get(&self.device) {
+            if !device.adapter().snapshot().interface.addresses.contains(&self.address) {
+                device.update_addresses();
+            }
             return Ok(device.clone());
         }
         let device = Device::open(self.device)?;
         open.insert(self.device, device.clone());
         Ok(device)
+    }
+
+    /// The interface, if the address alone does not name the device.
+    pub fn scope(&self) -> Option<u32> {
+        self.info().needs_scope(self.address).then(|| self.info().index().get())
     }
 
     pub fn gid_index(&self) -> u8 {
@@ -45,12 +56,28 @@ impl DeviceAddr {
 
     pub fn all() -> impl Iterator<Item = Self> {
         interfaces::devices().iter().enumerate().flat_map(|(device, info)| {
-            info.interface.addresses.iter().map(move |&address| Self { device, address })
+            info.addresses().into_iter().map(move |address| Self { device, address })
         })
     }
 
-    pub fn exactly(address: IpAddr) -> Option<Self> {
-        Self::all().find(|device_addr| device_addr.address == address)
+    /// Has `all` give the addresses that the kernel has now.
+    pub fn refresh() {
+        if let Ok(all) = interfaces::scan() {
+            interfaces::devices().iter().for_each(|info| drop(info.follow(&all)));
+        }
+    }
+
+    /// The first device that has the address, on its interface if it names one.
+    pub fn exactly(address: SocketAddr) -> Option<Self> {
+        Self::on(address.ip().to_canonical(), scope_of(address))
+    }
+
+    fn on(address: IpAddr, interface: Option<u32>) -> Option<Self> {
+        Self::all().find(|it| it.address == address && it.is_on(interface))
+    }
+
+    fn is_on(&self, interface: Option<u32>) -> bool {
+        interface.is_none_or(|index| index == self.info().index().get())
     }
 
     /// What stands for this host in the family of `like`: the first address of the first device.
@@ -70,32 +97,60 @@ impl DeviceAddr {
         self.address.is_ipv4() == address.is_ipv4()
     }
 
-    /// Where packets to `peer` leave from, by the kernel's routes.
-    pub fn toward(peer: SocketAddr) -> Result<Self> {
+    /// Where packets to `peer` leave from, by the kernel's routes. The outer error says that there
+    /// is no route, and the inner one that it is over no device.
+    pub fn toward(peer: SocketAddr) -> Result<Result<Self>> {
         let address = peer.ip().to_canonical();
-        if let Some(device_addr) = Self::exactly(address) {
-            return Ok(device_addr);
+        if let Some(device_addr) = Self::exactly(peer) {
+            return Ok(Ok(device_addr));
         }
-        let source = route_source(peer);
-        let routed = source.as_ref().ok().and_then(|&source| Self::on_interface_of(source));
+        let source = route_source(None, peer);
+        let routed = source.as_ref().ok().and_then(|&source| Self::sending_from(source, address));
         // A group can be joined on any device, and a small namespace has no route to one.
         let any = || Self::first(address).filter(|_| address.is_multicast());
-        routed.or_else(any).ok_or_else(|| match source {
-            Ok(source) => error!(ENODEV, "the route to {address} is from {source}, on no device"),
-            Err(cause) => Error::system(&cause, format_args!("there is no route to {address}")),
-        })
+        match routed.or_else(any) {
+            Some(device_addr) => Ok(Ok(device_addr)),
+            None => source.map(|source| {
+                Err(error!(ENODEV, "the route to {address} is from {}, on no device", source.ip()))
+            }),
+        }
     }
 
-    /// A device can be narrowed to another address of the interface than the route prefers.
-    fn on_interface_of(source: IpAddr) -> Option<Self> {
-        let find = |has: &dyn Fn(&DeviceInfo) -> bool| {
-            Self::all().find(|device_addr| device_addr.is_like(source) && has(device_addr.info()))
-        };
-        Self::exactly(source).or_else(|| find(&|info| info.interface.has(source))).or_else(|| {
-            let interface = interfaces::scan().ok()?.into_iter().find(|it| it.has(source))?;
-            find(&|info| info.interface.name == interface.name)
-        })
+    /// The device on the interface of the route from `source` to `peer`. It can be narrowed to
+    /// another address than the route prefers.
+    fn sending_from(source: SocketAddr, peer: IpAddr) -> Option<Self> {
+        if let Some(device_addr) = Self::exactly(source).filter(|it| it.scope().is_none()) {
+            return Some(device_addr);
+        }
+        let all = interfaces::scan().ok()?;
+        interfaces::devices().iter().for_each(|info| drop(info.follow(&all)));
+        let holders = all.iter().filter(|it| it.has(source.ip())).map(|it| it.index);
+        let routed = scope_of(source).or_else(|| interfaces::route_interface(peer));
+        let interface = holders.min_by_key(|&index| Some(index) != routed)?;
+        let any = || Self::all().find(|it| it.is_like(source.ip()) && it.is_on(Some(interface)));
+        Self::on(source.ip(), Some(interface)).or_else(any)
     }
+
+    /// As in Linux, an IPv4 peer without a route is taken to be on the link of a bound id.
+    pub fn check_route(&self, mut peer: SocketAddr) -> Result<()> {
+        let mut source = SocketAddr::new(self.address, 0);
+        if let (SocketAddr::V6(source), SocketAddr::V6(peer)) = (&mut source, &mut peer) {
+            source.set_scope_id(self.info().index().get());
+            peer.set_scope_id(source.scope_id());
+        }
+        match route_source(Some(source), peer) {
+            Err(error) if error.errno() == libc::ENETUNREACH && source.is_ipv4() => Ok(()),
+            // The source is still tentative.
+            Err(error) if error.errno() == libc::EADDRNOTAVAIL => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+}
+
+/// The interface that a link-local address names.
+pub fn scope_of(address: SocketAddr) -> Option<u32> {
+    let SocketAddr::V6(v6) = address else { return None };
+    Some(v6.scope_id()).filter(|&index| index != 0 && interfaces::is_scoped(address.ip()))
 }
 
 pub fn wildcard(like: IpAddr) -> IpAddr {
@@ -103,10 +158,16 @@ pub fn wildcard(like: IpAddr) -> IpAddr {
 }
 
 /// Connecting a UDP socket looks the route up and sends nothing.
-fn route_source(mut peer: SocketAddr) -> std::io::Result<IpAddr> {
+fn route_source(from: Option<SocketAddr>, mut peer: SocketAddr) -> Result<SocketAddr> {
     peer.set_ip(peer.ip().to_canonical());
     peer.set_port(peer.port().max(1));
-    let socket = UdpSocket::bind((wildcard(peer.ip()), 0))?;
-    socket.connect(peer)?;
-    Ok(socket.local_addr()?.ip())
+    let look_up = || -> io::Result<SocketAddr> {
+        let family = if peer.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let socket = Fd::socket(family, libc::SOCK_DGRAM, 0)?;
+        from.map(|from| net::bind(socket.raw(), &from)).transpose()?;
+        net::connect(socket.raw(), &peer)?;
+        Ok(net::getsockname(socket.raw())?.try_into()?)
+    };
+    let to = peer.ip();
+    look_up().map_err(|cause| Error::system(&cause, format_args!("there is no route to {to}")))
 }

@@ -1,15 +1,16 @@
 //! An `rdma_cm_id`: its way from an address to a listener or a connection.
 
 use super::address::{DeviceAddr, wildcard};
+use super::bind_addr::BindAddr;
 use super::channel::Mailbox;
 use super::event::{self, Pending};
-use super::ports::{BindAddr, Binding, Sharing};
+use super::ports::{Binding, Sharing};
 use crate::host::clock::Time;
 use crate::host::{Result, ensure, error, log};
-use crate::transport::cm::{CmRoute, Event, EventHandler, Listener, Manager, Offer};
+use crate::transport::cm::{CmRoute, Event, EventHandler, Listener, Manager, Offer, Service};
 use crate::verbs::QpType;
 use crate::wire::cm::{CommId, IpHeader, ServiceId};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,14 @@ pub struct Options {
     pub reuse_address: bool,
     pub one_family_only: Option<bool>,
     pub ack_timeout: Option<u8>,
+}
+
+impl Options {
+    /// The default is the system's for IPV6_V6ONLY.
+    fn is_for_one_family(&self) -> bool {
+        let default = || std::fs::read("/proc/sys/net/ipv6/bindv6only");
+        self.one_family_only.unwrap_or_else(|| default().is_ok_and(|text| text.starts_with(b"1")))
+    }
 }
 
 /// Dropping it ends whatever it has under way.
@@ -81,10 +90,15 @@ impl Id {
         let port = self.local.map_or(0, |local| local.port());
         let mut child = Self::new(mailbox, 0, self.port_space, self.kind);
         (child.stage, child.binding) = (Stage::Connecting(id), self.binding.clone());
-        (child.device_addr, child.route) = (DeviceAddr::exactly(route.src), Some(route));
+        (child.device_addr, child.route) = (self.receiver(&route, id), Some(route));
         child.local = Some(child.scoped(SocketAddr::new(header.dst, port)));
         child.remote = Some(child.scoped(header.src));
         child
+    }
+
+    /// Where this listener has received a request.
+    fn receiver(&self, route: &CmRoute, request: CommId) -> Option<DeviceAddr> {
+        self.binding.as_ref()?.receiver(route.src, request)
     }
 
     /// A link-local address is of no use without its interface.
@@ -92,7 +106,7 @@ impl Id {
         if let (SocketAddr::V6(v6), Some(device_addr)) = (&mut address, self.device_addr)
             && v6.ip().is_unicast_link_local()
         {
-            v6.set_scope_id(device_addr.info().interface.index);
+            v6.set_scope_id(device_addr.info().index().get());
         }
         address
     }
@@ -114,13 +128,13 @@ impl Id {
     }
 
     fn bind_as(&mut self, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
-        let ip = address.ip().to_canonical();
-        let by_default = || ip == Ipv6Addr::UNSPECIFIED && binds_ipv6_only();
-        let addrs = BindAddr::all(ip, self.options.one_family_only.unwrap_or_else(by_default))?;
-        let binding = Binding::new(&addrs, self.port_space, address.port(), sharing)?;
+        DeviceAddr::refresh();
+        let addrs = BindAddr::all(address, self.options.is_for_one_family())?;
+        let (is_wildcard, port) = (is_wildcard(address), (self.port_space, address.port()));
+        let binding = Binding::new(&addrs, is_wildcard, port, sharing)?;
         address.set_port(binding.port());
         // As in Linux, loopback names no device. Libfabric would otherwise tell peers to use it.
-        self.device_addr = DeviceAddr::exactly(ip);
+        self.device_addr = DeviceAddr::exactly(address);
         (self.stage, self.local, self.binding) =
             (Stage::Bound, Some(address), Some(Arc::new(binding)));
         Ok(())
@@ -135,21 +149,52 @@ impl Id {
         }
         let binding = self.binding.clone().expect("a bound id has a port");
         binding.monopolise()?;
-        let outcomes = binding.services().map(|(addr, service)| -> Result<()> {
-            let device = addr.device_addr.open()?;
-            device.prepare_cm(service.address, None)?;
-            let listener =
-                Listener { owner: self.owner(), kind: self.kind, is_private: addr.is_private };
-            device.manage(|manager, _| manager.listen(service, listener));
-            Ok(())
-        });
-        // One address is enough: the kernel refuses an IPv6 address while it is tentative.
-        outcomes.reduce(Result::or).unwrap_or(Ok(()))?;
+        let outcomes = binding.services().into_iter().map(|(addr, it)| self.listen_on(addr, it));
+        // One address is enough: another program may have the sockets on the others.
+        outcomes.reduce(Result::or).transpose()?;
         self.stage = Stage::Listening;
+        DeviceAddr::refresh();
+        self.cover_new_addresses();
         Ok(())
     }
 
-    /// A failure to find the way is reported as an event, and the id stays bound.
+    fn listen_on(&self, addr: BindAddr, service: Service) -> Result<()> {
+        let device = addr.device_addr.open()?;
+        device.prepare_cm(service.address, None)?;
+        let listener =
+            Listener { owner: self.owner(), kind: self.kind, is_private: addr.is_private };
+        device.manage(|manager, _| manager.listen(service, listener));
+        if self.local.is_some_and(is_wildcard) {
+            device.watch_host(super::cover_new_addresses);
+        }
+        Ok(())
+    }
+
+    /// Has a listener on a wildcard hear at the addresses that have come since it was bound.
+    pub fn cover_new_addresses(&self) {
+        let wildcard = self.local.filter(|&local| is_wildcard(local));
+        let (Stage::Listening, Some(local), Some(binding)) = (self.stage, wildcard, &self.binding)
+        else {
+            return;
+        };
+        let (before, wanted) =
+            (binding.services(), BindAddr::all(local, self.options.is_for_one_family()));
+        let is_new = |addr: &BindAddr| before.iter().all(|(known, _)| known != addr);
+        for addr in wanted.into_iter().flatten().filter(is_new) {
+            let cover = || -> Result<()> {
+                let port = binding.port();
+                ensure!(binding.take(&[addr], false)?, EADDRINUSE, "port {port} is in use");
+                binding.monopolise()?;
+                binding.services().pop().map_or(Ok(()), |(addr, it)| self.listen_on(addr, it))
+            };
+            if let Err(error) = cover() {
+                log::warning!("cannot listen on {} too: {error}", addr.device_addr.address);
+            }
+        }
+    }
+
+    /// As in Linux, the call fails if there is no route, and an event says if it is over no device.
+    /// The id stays as it is bound.
     pub fn resolve_address(&mut self, src: Option<SocketAddr>, dst: SocketAddr) -> Result<()> {
         if self.stage == Stage::Idle {
             match src.filter(|src| src.port() != 0 || !src.ip().is_unspecified()) {
@@ -162,7 +207,21 @@ impl Id {
         }
         let is_mixed = self.local.is_some_and(|local| local.is_ipv4() != dst.is_ipv4());
         ensure!(!is_mixed, EINVAL, "the id is bound to another address family than {dst} has");
-        let event = match self.find_way(dst) {
+        let wanted = dst.ip().to_canonical();
+        let this_host = if wanted.is_unspecified() {
+            DeviceAddr::first(wanted)
+        } else {
+            DeviceAddr::behind_loopback(wanted)
+        };
+        let is_routed = this_host.is_none() && !wanted.is_multicast();
+        if let Some(bound) = self.device_addr.filter(|bound| is_routed && bound.is_like(wanted)) {
+            bound.check_route(dst)?;
+        }
+        let source = match self.device_addr.or(this_host) {
+            Some(device_addr) => Ok(device_addr),
+            None => DeviceAddr::toward(dst)?,
+        };
+        let event = match source.and_then(|it| self.set_route(it, dst, this_host.is_some())) {
             Ok(()) => Pending::plain(event::ADDR_RESOLVED, 0),
             Err(error) => {
                 log::refusal("rdma_resolve_addr", &error);
@@ -173,16 +232,15 @@ impl Id {
         Ok(())
     }
 
-    fn find_way(&mut self, dst: SocketAddr) -> Result<()> {
+    /// With `is_this_host`, `dst` is a wildcard or a loopback address that stands for the device.
+    fn set_route(
+        &mut self,
+        device_addr: DeviceAddr,
+        dst: SocketAddr,
+        is_this_host: bool,
+    ) -> Result<()> {
         let wanted = dst.ip().to_canonical();
-        let this_host = if wanted.is_unspecified() {
-            DeviceAddr::first(wanted)
-        } else {
-            DeviceAddr::behind_loopback(wanted)
-        };
-        let device_addr =
-            self.device_addr.or(this_host).map_or_else(|| DeviceAddr::toward(dst), Ok)?;
-        let peer = this_host.map_or(wanted, |_| device_addr.address);
+        let peer = if is_this_host { device_addr.address } else { wanted };
         let src = device_addr.address;
         ensure!(
             device_addr.is_like(peer) || peer.is_multicast(),
@@ -193,14 +251,14 @@ impl Id {
         let mut local = self.local.unwrap_or((wildcard(dst.ip()), 0).into());
         if self.device_addr.is_none() {
             local.set_ip(match (src, dst) {
-                _ if this_host.is_some() || !device_addr.is_like(wanted) => dst.ip(),
+                _ if is_this_host || !device_addr.is_like(wanted) => dst.ip(),
                 (IpAddr::V4(v4), SocketAddr::V6(_)) => v4.to_ipv6_mapped().into(),
                 _ => src,
             });
         }
         if self.binding.is_none() {
             let addr = BindAddr::new(device_addr, local.ip().to_canonical());
-            let binding = Binding::new(&[addr], self.port_space, 0, Sharing::Source)?;
+            let binding = Binding::new(&[addr], false, (self.port_space, 0), Sharing::Source)?;
             local.set_port(binding.port());
             self.binding = Some(Arc::new(binding));
         }
@@ -289,7 +347,7 @@ impl Drop for Id {
         }
         for unread in self.mailbox.withdraw(|_| true) {
             if let Pending::Connection(Event::Request { id, route, .. }) = unread {
-                release(DeviceAddr::exactly(route.src), id);
+                release(self.receiver(&route, id), id);
             }
         }
     }
@@ -301,7 +359,6 @@ fn release(device_addr: Option<DeviceAddr>, id: CommId) {
     }
 }
 
-/// The default of RDMA_OPTION_ID_AFONLY, as of IPV6_V6ONLY.
-fn binds_ipv6_only() -> bool {
-    std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text.starts_with(b"1"))
+fn is_wildcard(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_unspecified()
 }

@@ -5,6 +5,7 @@
 
 mod address;
 mod attributes;
+mod bind_addr;
 mod channel;
 mod commands;
 mod event;
@@ -18,12 +19,13 @@ use crate::host::fd::{self, Fd};
 use crate::host::fork::PerProcess;
 use crate::host::sync::Mutex;
 use crate::host::tuning::{CM_DESTROY_WAIT, FORCED_YIELD};
-use crate::host::{Result, bail, clock, error};
+use crate::host::{Result, bail, clock, error, thread};
 use channel::Channel;
 use id::Id;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
@@ -80,6 +82,21 @@ pub fn notice_close() -> bool {
     let table = TABLE.existing().map(Mutex::lock);
     let table = table.filter(|table| table.process == std::process::id());
     table.map(|mut table| table.sweep()).is_some()
+}
+
+/// Extends the wildcard listeners to the addresses that the devices have gained. The caller is a
+/// progress thread, which must wait neither for a command nor for other processes.
+fn cover_new_addresses() {
+    static IS_DUE: PerProcess<AtomicBool> = PerProcess::new();
+    let cover = || {
+        let table = TABLE.get().lock();
+        IS_DUE.get().store(false, SeqCst);
+        address::DeviceAddr::refresh();
+        table.ids.iter().for_each(|(_, id)| id.cover_new_addresses());
+    };
+    if !IS_DUE.get().swap(true, SeqCst) && thread::spawn("ferrule-cm", cover).is_err() {
+        IS_DUE.get().store(false, SeqCst);
+    }
 }
 
 impl Table {

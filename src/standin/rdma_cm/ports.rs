@@ -4,15 +4,16 @@
 //! only an id that may come to listen has one. The others set a mark.
 
 use super::address::DeviceAddr;
+use super::bind_addr::BindAddr;
 use crate::host::claim::SignedClaim;
 use crate::host::fork::PerProcess;
 use crate::host::marks::Marks;
 use crate::host::sync::Mutex;
-use crate::host::{self, Error, Result, bail, ensure, error, interfaces};
+use crate::host::{self, Error, Result, bail, error};
 use crate::transport::cm::Service;
-use crate::wire::cm::ServiceId;
+use crate::wire::cm::{CommId, ServiceId};
 use rustc_hash::FxHashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 /// Linux's usual `ip_local_port_range`.
 const FIRST_EPHEMERAL: usize = 32768;
@@ -22,10 +23,13 @@ const RANDOM_TRIES: usize = 64;
 
 static PORTS: PerProcess<Mutex<Ports>> = PerProcess::new();
 
+/// A service, and the interface if its address needs one.
+type Key = (Service, Option<u32>);
+
 #[derive(Default)]
 struct Ports {
     /// How this process's ids use each service.
-    uses: FxHashMap<Service, Use>,
+    uses: FxHashMap<Key, Use>,
     /// Open while there are any.
     marks: Option<Marks>,
     /// Counts from `FIRST_EPHEMERAL`. The kernel merges the marks of consecutive ports.
@@ -35,6 +39,7 @@ struct Ports {
 struct Use {
     count: usize,
     sharing: Sharing,
+    is_wildcard: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,11 +51,26 @@ pub enum Sharing {
     Source,
 }
 
-/// A service's mark for ids that are `Reusable`, or for the others.
-fn mark(service: &Service, is_reusable: bool) -> i64 {
-    let space = format!("{}/{}/{:x}", service.address, service.is_ipv6, service.id.0 >> 16);
-    let space = i64::from(crc32fast::hash(space.as_bytes())) << 1 | i64::from(is_reusable);
-    space << 16 | i64::from(service.id.port())
+/// What a mark says of the ids that use a service.
+#[derive(Clone, Copy)]
+enum Mark {
+    Unshared,
+    Reusable,
+    /// Decides only which error the next id gets.
+    Wildcard,
+}
+
+impl Mark {
+    fn of(sharing: Sharing) -> Self {
+        if sharing == Sharing::Reusable { Self::Reusable } else { Self::Unshared }
+    }
+
+    fn number(self, (service, scope): &Key) -> i64 {
+        let Service { address, is_ipv6, id } = service;
+        let space = format!("{address}/{scope:?}/{is_ipv6}/{:x}", id.0 >> 16);
+        let space = i64::from(crc32fast::hash(space.as_bytes())) << 2 | self as i64;
+        space << 16 | i64::from(id.port())
+    }
 }
 
 impl Ports {
@@ -64,183 +84,189 @@ impl Ports {
 
     /// Returns whether it has set a mark. An exclusive use shows by its claim, which has one
     /// winner.
-    fn add(&mut self, service: Service, sharing: Sharing) -> bool {
-        self.uses.entry(service).or_insert(Use { count: 0, sharing }).count += 1;
+    fn add(&mut self, key: Key, sharing: Sharing) -> bool {
+        self.uses.entry(key).or_insert(Use { count: 0, sharing, is_wildcard: false }).count += 1;
         self.marks = self.marks.take().or_else(|| Marks::open().ok());
-        let mark = mark(&service, sharing == Sharing::Reusable);
-        sharing != Sharing::Exclusive
-            && self.marks.as_ref().is_some_and(|marks| marks.set(mark).is_ok())
+        sharing != Sharing::Exclusive && self.set(Mark::of(sharing), &key)
     }
 
-    fn remove(&mut self, service: &Service) {
-        let Some(known) = self.uses.get_mut(service) else { return };
+    fn note_wildcard(&mut self, key: Key) {
+        self.uses.entry(key).and_modify(|known| known.is_wildcard = true);
+        self.set(Mark::Wildcard, &key);
+    }
+
+    fn remove(&mut self, key: &Key) {
+        let Some(known) = self.uses.get_mut(key) else { return };
         known.count -= 1;
         if known.count == 0 {
-            self.marks
-                .as_ref()
-                .inspect(|marks| marks.clear(mark(service, known.sharing == Sharing::Reusable)));
-            self.uses.remove(service);
+            if let Some(marks) = &self.marks {
+                marks.clear(Mark::of(known.sharing).number(key));
+                if known.is_wildcard {
+                    marks.clear(Mark::Wildcard.number(key));
+                }
+            }
+            self.uses.remove(key);
             self.marks.take_if(|_| self.uses.is_empty());
         }
     }
 
+    fn set(&self, mark: Mark, key: &Key) -> bool {
+        self.marks.as_ref().is_some_and(|marks| marks.set(mark.number(key)).is_ok())
+    }
+
     /// With `shares`, the reusable ids of other processes do not count.
-    fn is_used_elsewhere(&self, service: &Service, shares: bool) -> bool {
-        let is_marked = |is_reusable| {
-            self.marks
-                .as_ref()
-                .is_some_and(|marks| marks.is_set_by_another(mark(service, is_reusable)))
+    fn is_used_elsewhere(&self, key: &Key, shares: bool) -> bool {
+        let is_marked = |mark: Mark| {
+            self.marks.as_ref().is_some_and(|marks| marks.is_set_by_another(mark.number(key)))
         };
-        is_marked(false) || !shares && is_marked(true)
-    }
-}
-
-/// One way in to a bound address.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct BindAddr {
-    pub device_addr: DeviceAddr,
-    /// The family that programs on both sides see.
-    pub is_ipv6: bool,
-    /// It is loopback that stands for `device_addr`.
-    pub is_private: bool,
-}
-
-impl BindAddr {
-    pub fn new(device_addr: DeviceAddr, seen_as: IpAddr) -> Self {
-        let is_private = seen_as.is_loopback() && !device_addr.address.is_loopback();
-        Self { device_addr, is_ipv6: seen_as.is_ipv6(), is_private }
+        is_marked(Mark::Unshared) || !shares && is_marked(Mark::Reusable)
     }
 
-    /// What a program binds to when it names an address.
-    pub fn all(address: IpAddr, one_family_only: bool) -> Result<Vec<Self>> {
-        if !address.is_unspecified() {
-            let device_addr =
-                DeviceAddr::exactly(address).or_else(|| DeviceAddr::behind_loopback(address));
-            return Ok(vec![Self::new(device_addr.ok_or_else(|| unavailable(address))?, address)]);
-        }
-        let mut addrs: Vec<_> = DeviceAddr::all().map(|it| Self::new(it, it.address)).collect();
-        for loopback in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
-            let device_addr =
-                DeviceAddr::behind_loopback(loopback).filter(|it| !it.is_like(loopback));
-            addrs.extend(device_addr.map(|device_addr| Self::new(device_addr, loopback)));
-        }
-        let takes_both = address.is_ipv6() && !one_family_only;
-        addrs.retain(|addr| takes_both || addr.is_ipv6 == address.is_ipv6());
-        ensure!(!addrs.is_empty(), ENODEV, "no device has an address of that family");
-        Ok(addrs)
-    }
-
-    fn service(&self, id: ServiceId) -> Service {
-        Service { address: self.device_addr.address, id, is_ipv6: self.is_ipv6 }
+    fn has_wildcard(&self, key: &Key) -> bool {
+        self.uses.get(key).is_some_and(|known| known.is_wildcard)
+            || Marks::open().is_ok_and(|marks| marks.is_set_by_another(Mark::Wildcard.number(key)))
     }
 }
 
 /// A port on one address or on all. Dropping it frees the port.
 pub struct Binding {
     id: ServiceId,
-    addrs: Vec<BindAddr>,
-    claims: Mutex<Vec<SignedClaim>>,
+    sharing: Sharing,
+    is_wildcard: bool,
+    /// A wildcard gains more as the devices do.
+    holds: Mutex<Vec<Hold>>,
+}
+
+/// A binding's use of its port on one address.
+struct Hold {
+    addr: BindAddr,
+    key: Key,
+    claim: Option<SignedClaim>,
 }
 
 impl Binding {
     /// Port 0 asks for any that is free.
-    pub fn new(addrs: &[BindAddr], port_space: u16, port: u16, sharing: Sharing) -> Result<Self> {
-        let take =
-            |port, shares| Self::take(addrs, ServiceId::new(port_space, port), sharing, shares);
+    pub fn new(
+        addrs: &[BindAddr],
+        is_wildcard: bool,
+        (port_space, port): (u16, u16),
+        sharing: Sharing,
+    ) -> Result<Self> {
+        let on = |port| {
+            let id = ServiceId::new(port_space, port);
+            Self { id, sharing, is_wildcard, holds: Mutex::default() }
+        };
         if port != 0 {
-            return take(port, sharing == Sharing::Reusable)?.ok_or_else(|| in_use(port));
+            let binding = on(port);
+            let is_taken = binding.take(addrs, sharing == Sharing::Reusable)?;
+            return if is_taken { Ok(binding) } else { Err(binding.in_use(addrs)) };
         }
         for attempt in 0..RANDOM_TRIES + EPHEMERAL_COUNT {
             let port = PORTS.get().lock().next_ephemeral((1..RANDOM_TRIES).contains(&attempt));
-            if let Some(binding) = take(port, false)? {
+            let binding = on(port);
+            if binding.take(addrs, false)? {
                 return Ok(binding);
             }
         }
         bail!(EADDRNOTAVAIL, "all {EPHEMERAL_COUNT} ephemeral ports are in use")
     }
 
-    /// With `shares`, reusable ids may have the port already.
-    fn take(
-        addrs: &[BindAddr],
-        id: ServiceId,
-        sharing: Sharing,
-        shares: bool,
-    ) -> Result<Option<Self>> {
-        let mut ports = PORTS.get().lock();
-        let is_shared = |known: &Use| shares && known.sharing == Sharing::Reusable;
-        if !addrs.iter().all(|addr| ports.uses.get(&addr.service(id)).is_none_or(is_shared)) {
-            return Ok(None);
+    /// Takes the port on all of `addrs` or on none. With `shares`, reusable ids may have it already.
+    pub fn take(&self, addrs: &[BindAddr], shares: bool) -> Result<bool> {
+        let take = |&addr| Hold::take(addr, self.id, self.sharing, shares);
+        let Some(holds) = addrs.iter().map(take).collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(false);
+        };
+        if self.is_wildcard {
+            holds.iter().for_each(|hold| PORTS.get().lock().note_wildcard(hold.key));
         }
-        // Each process shows its own use before it looks for others'.
-        let unmarked = addrs.iter().filter(|addr| !ports.add(addr.service(id), sharing)).count();
-        drop(ports);
-        let binding = Self { id, addrs: addrs.to_vec(), claims: Mutex::default() };
-        let needs_claim = unmarked > 0 && !shares;
-        let is_free = if needs_claim { binding.claim()? } else { !binding.is_claimed()? };
-        Ok((is_free && !binding.is_used_elsewhere(shares)).then_some(binding))
+        self.holds.lock().extend(holds);
+        Ok(true)
     }
 
     /// Makes the port this id's alone, so that it can listen.
     pub fn monopolise(&self) -> Result<()> {
-        let is_alone =
-            self.services().all(|(_, service)| PORTS.get().lock().uses[&service].count == 1);
-        let had_claim = !self.claims.lock().is_empty();
-        if is_alone && (had_claim || self.claim()? && !self.is_used_elsewhere(false)) {
-            return Ok(());
+        let mut holds = self.holds.lock();
+        let claims: Option<Vec<_>> = holds.iter().map(Hold::claim_alone).collect::<Result<_>>()?;
+        let Some(claims) = claims else {
+            return Err(self.in_use(&holds.iter().map(|hold| hold.addr).collect::<Vec<_>>()));
+        };
+        for (hold, claim) in holds.iter_mut().zip(claims) {
+            hold.claim = hold.claim.take().or(claim);
         }
-        if !had_claim {
-            self.claims.lock().clear();
-        }
-        Err(in_use(self.port()))
+        Ok(())
     }
 
-    fn is_used_elsewhere(&self, shares: bool) -> bool {
-        self.services().any(|(_, service)| PORTS.get().lock().is_used_elsewhere(&service, shares))
-    }
-
-    fn is_claimed(&self) -> Result<bool> {
-        self.services().try_fold(false, |found, (addr, service)| {
-            Ok(found || addr.device_addr.open()?.is_service_claimed(&service)?)
-        })
-    }
-
-    fn claim(&self) -> Result<bool> {
-        let mut claims = self.claims.lock();
-        if claims.is_empty() {
-            let all = self.services().map(|(addr, it)| addr.device_addr.open()?.claim_service(&it));
-            *claims = all.collect::<Result<Option<_>>>()?.unwrap_or_default();
+    /// As in Linux's `cma_check_port`, the error says whether either id has a wildcard. Programs try
+    /// port after port, so it is no surprise.
+    fn in_use(&self, addrs: &[BindAddr]) -> Error {
+        let (port, ports) = (self.port(), PORTS.get().lock());
+        if self.is_wildcard || addrs.iter().any(|addr| ports.has_wildcard(&key(addr, self.id))) {
+            error!(EADDRNOTAVAIL, "port {port} is in use, and one of the two has a wildcard")
+        } else {
+            error!(EADDRINUSE, "port {port} is in use")
         }
-        Ok(!claims.is_empty())
+        .expected()
     }
 
     pub fn port(&self) -> u16 {
         self.id.port()
     }
 
-    pub fn services(&self) -> impl Iterator<Item = (BindAddr, Service)> {
-        self.addrs.iter().map(|addr| (*addr, addr.service(self.id)))
+    pub fn services(&self) -> Vec<(BindAddr, Service)> {
+        self.holds.lock().iter().map(|hold| (hold.addr, hold.key.0)).collect()
+    }
+
+    /// Where a request has come in. Devices that share an address have different slots.
+    pub fn receiver(&self, address: IpAddr, request: CommId) -> Option<DeviceAddr> {
+        let has_it = |it: &DeviceAddr| {
+            it.address == address && it.open().is_ok_and(|it| Some(it.slot()) == request.slot())
+        };
+        self.holds.lock().iter().map(|hold| hold.addr.device_addr).find(has_it)
     }
 }
 
-impl Drop for Binding {
+fn key(addr: &BindAddr, id: ServiceId) -> Key {
+    let (address, is_ipv6) = (addr.device_addr.address, addr.is_ipv6);
+    (Service { address, id, is_ipv6 }, addr.device_addr.scope())
+}
+
+impl Hold {
+    fn take(addr: BindAddr, id: ServiceId, sharing: Sharing, shares: bool) -> Result<Option<Self>> {
+        let (key, mut ports) = (key(&addr, id), PORTS.get().lock());
+        if !ports.uses.get(&key).is_none_or(|known| shares && known.sharing == Sharing::Reusable) {
+            return Ok(None);
+        }
+        // Each process shows its own use before it looks for others'.
+        let is_marked = ports.add(key, sharing);
+        drop(ports);
+        let (mut hold, (service, scope)) = (Self { addr, key, claim: None }, key);
+        let device = addr.device_addr.open()?;
+        let is_free = if is_marked || shares {
+            !device.is_service_claimed(&service, scope)?
+        } else {
+            hold.claim = device.claim_service(&service, scope)?;
+            hold.claim.is_some()
+        };
+        let is_free = is_free && !PORTS.get().lock().is_used_elsewhere(&key, shares);
+        Ok(is_free.then_some(hold))
+    }
+
+    /// `None` if another id uses the port too. Otherwise gives a claim, unless it has one already.
+    fn claim_alone(&self) -> Result<Option<Option<SignedClaim>>> {
+        if PORTS.get().lock().uses[&self.key].count > 1 {
+            return Ok(None);
+        }
+        if self.claim.is_some() {
+            return Ok(Some(None));
+        }
+        let claim = self.addr.device_addr.open()?.claim_service(&self.key.0, self.key.1)?;
+        Ok(claim.filter(|_| !PORTS.get().lock().is_used_elsewhere(&self.key, false)).map(Some))
+    }
+}
+
+impl Drop for Hold {
     fn drop(&mut self) {
-        let mut ports = PORTS.get().lock();
-        self.services().for_each(|(_, service)| ports.remove(&service));
-    }
-}
-
-/// Programs try port after port, so this is no surprise.
-fn in_use(port: u16) -> Error {
-    error!(EADDRINUSE, "port {port} is in use").expected()
-}
-
-/// Libfabric finds devices by binding to every address of the host, so only others are a surprise.
-fn unavailable(address: IpAddr) -> Error {
-    let ours: Vec<_> = DeviceAddr::all().map(|device_addr| device_addr.address).collect();
-    let reason = format!("no device has {address}; they have {ours:?}");
-    if interfaces::scan().is_ok_and(|all| all.iter().any(|it| !it.loopback && it.has(address))) {
-        error!(ENODEV, "{reason}").expected()
-    } else {
-        error!(EADDRNOTAVAIL, "{reason}")
+        PORTS.get().lock().remove(&self.key);
     }
 }
