@@ -148,6 +148,49 @@ TEST(local_key_domain_range_and_rights)
 	}
 }
 
+TEST(an_atomic_with_a_wrong_lkey_is_executed)
+{
+	const enum ibv_wr_opcode opcodes[] = { IBV_WR_ATOMIC_FETCH_AND_ADD,
+					       IBV_WR_ATOMIC_CMP_AND_SWP };
+	FOR_EACH(opcode, opcodes) {
+		struct pair pair = pair_of(IBV_QPT_RC);
+		uint64_t *word = (uint64_t *)pair.b->buffer.data;
+		struct request request = request_new(pair.a, *opcode, 8);
+		request.sge[0].lkey ^= 1;
+		*word = request.compare_add = 5;
+		request.swap = 10;
+		COMPLETE(pair.a, &request, IBV_WC_LOC_PROT_ERR);
+		CHECK_EQ(*word, 10);
+		CHECK_BLANK(pair.a->buffer.data, 8);
+		CHECK_STATE(pair.b, IBV_QPS_RTS);
+	}
+}
+
+TEST(a_read_meets_its_rkey_before_its_lkey)
+{
+	const enum ibv_qp_type types[] = { IBV_QPT_RC, IBV_QPT_RU };
+	const size_t lengths[] = { 8, 5000, 256 * KIB };
+	FOR_EACH(type, types) {
+		FOR_EACH(length, lengths) {
+			note("%zu bytes on %s", *length, type_name(*type));
+			struct options options = default_options(*type);
+			options.buffer_size = *length;
+			for (int wrong_rkey = 0; wrong_rkey <= 1; wrong_rkey++) {
+				struct pair pair = pair_open(&options);
+				fill_pattern(pair.b->buffer.data, *length, 1);
+				struct request read = request_new(pair.a, IBV_WR_RDMA_READ, 4);
+				read.sge[read.num_sge++] =
+					buffer_sge(&pair.a->buffer, 4, *length - 4);
+				read.sge[1].lkey ^= 1;
+				read.rkey ^= wrong_rkey;
+				COMPLETE(pair.a, &read,
+					 wrong_rkey ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR);
+				CHECK_BLANK(pair.a->buffer.data, *length);
+			}
+		}
+	}
+}
+
 TEST(receive_key_domain_range_and_rights)
 {
 	for (enum flaw flaw = 0; flaw < FLAWS; flaw++) {

@@ -199,6 +199,18 @@ TEST(device_memory_runs_out)
 	CHECK(alloc_dm(context, size + 1) == NULL);
 }
 
+TEST(a_parent_domain_may_allow_unprotected_allocations)
+{
+	/* From rdma-core 65 on. */
+	enum { ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2 };
+	struct pair pair = pair_of(IBV_QPT_RC);
+	struct ibv_parent_domain_init_attr attr = { .pd = pair.b->pd, .comp_mask = 1 << 30 };
+	CHECK_REFUSED(ibv_alloc_parent_domain(pair.b->context, &attr), EOPNOTSUPP);
+	attr.comp_mask = ALLOW_CC_UNPROTECTED_ALLOC;
+	pair.b->pd = MUST(ibv_alloc_parent_domain(pair.b->context, &attr));
+	transfer(pair_sibling(pair), IBV_WR_SEND, 100);
+}
+
 TEST(a_parent_domain_stands_for_its_protection_domain)
 {
 	struct pair pair = pair_of(IBV_QPT_RC);

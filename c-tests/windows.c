@@ -239,6 +239,28 @@ TEST(remote_invalidation)
 	}
 }
 
+TEST(only_the_queue_pair_that_bound_it_invalidates_it)
+{
+	FOR_EACH(qp_type, CONNECTED_TYPES) {
+		FOR_EACH(api, APIS) {
+			struct scene scene = scene_on(*qp_type, IBV_MW_TYPE_2, *api);
+			struct pair other = pair_sibling(scene.pair);
+			bind_window(&scene);
+			invalidate(other.b, IBV_WR_LOCAL_INV, scene.rkey);
+			EXPECT(other.b->send_cq, IBV_WC_MW_BIND_ERR);
+			check_open(&scene);
+		}
+	}
+
+	struct scene scene = scene_new(IBV_MW_TYPE_2);
+	struct pair other = pair_sibling(scene.pair);
+	bind_window(&scene);
+	post_recv(other.b);
+	invalidate(other.a, IBV_WR_SEND_WITH_INV, scene.rkey);
+	CHECK(next_completion(other.a->send_cq).status != IBV_WC_SUCCESS);
+	check_open(&scene);
+}
+
 TEST(type_1_cannot_be_invalidated)
 {
 	struct scene scene = scene_new(IBV_MW_TYPE_1);

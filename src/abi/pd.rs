@@ -59,13 +59,16 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
 }
 
 /// The allocators are accepted and never called: they are for buffers that a provider shares with
-/// its device, and we have none.
+/// its device, and we have none. So the permission to leave such buffers unprotected changes nothing.
 pub unsafe extern "C" fn alloc_parent_domain(
     context: *mut ibv_context,
     attr: *mut ibv_parent_domain_init_attr,
 ) -> *mut ibv_pd {
-    const SUPPORTED: u32 =
-        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    /// From rdma-core 65 on.
+    const ALLOW_CC_UNPROTECTED_ALLOC: u32 = 1 << 2;
+    const SUPPORTED: u32 = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+        | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+        | ALLOW_CC_UNPROTECTED_ALLOC;
     // SAFETY: the verb's contract.
     entry::object("ibv_alloc_parent_domain", || unsafe {
         let (owner, attr) = (Context::of(context)?, input(attr, "attr")?);

@@ -50,7 +50,11 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
         ensure!(mask & IBV_QP_INIT_ATTR_PD != 0, EINVAL, "comp_mask lacks PD");
         let flags =
             if mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 { (*init).create_flags } else { 0 };
-        only("create_flags", flags, if is_ru { IBV_QP_CREATE_SOURCE_QPN } else { 0 })?;
+        only(
+            "create_flags",
+            flags,
+            if is_ru { IBV_QP_CREATE_SOURCE_QPN } else { IBV_QP_CREATE_BLOCK_SELF_MCAST_LB },
+        )?;
         let is_extended = mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
         if is_extended {
             only("send_ops_flags", (*init).send_ops_flags, builder::operations(kind))?;
@@ -68,6 +72,7 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
             srq: shared.map(|shared| shared.srq.clone()),
             caps: cap.into(),
             signal_all: sq_sig_all != 0,
+            blocks_own_multicast: flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0,
             notify: events.notifier(),
         };
         let qp = match kind {

@@ -347,6 +347,7 @@ impl Host {
                 max_inline_data: 64,
             },
             signal_all: true,
+            blocks_own_multicast: false,
             notify: Box::new(move |event| events.lock().push(event)),
         }
     }

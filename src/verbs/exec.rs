@@ -105,8 +105,13 @@ pub fn begin_request(
             bound.map_err(|error| WrError::new(Status::MwBind, error))
         }
         &Operation::LocalInvalidate { key } => {
-            let invalidated = qp.pd.keys_mut().invalidate(key, None);
-            invalidated.map_err(|error| WrError::new(Status::LocalQpOperation, error))
+            qp.pd.keys_mut().invalidate(key, qp.number).map_err(|error| {
+                let is_foreign = error.errno() == libc::EACCES;
+                WrError::new(
+                    if is_foreign { Status::MwBind } else { Status::LocalQpOperation },
+                    error,
+                )
+            })
         }
         Operation::CompareSwap { .. }
         | Operation::FetchAdd { .. }
@@ -116,11 +121,10 @@ pub fn begin_request(
             Err(wrong_length(format_args!("an atomic has 8")))
         }
         _ if len > limit => Err(wrong_length(format_args!("max_msg_sz is {limit}"))),
+        // A NIC needs the keys of a read or an atomic only for the answer, so the target acts first.
+        operation if operation.fetches() => Ok(()),
         // A single packet's keys are checked as it is filled.
-        operation if operation.fetches() || len > mtu => {
-            let needed = if operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-            Ok(qp.pd.keys().check_local(payload.sges(), needed)?)
-        }
+        _ if len > mtu => Ok(qp.pd.keys().check_local(payload.sges(), Access::empty())?),
         _ => Ok(()),
     }
 }
@@ -256,7 +260,7 @@ pub fn flush(qp: &Qp, range: Range, needed: Access, is_whole_region: bool) -> Re
 }
 
 pub fn invalidate(qp: &Qp, key: u32) -> Result<(), Error> {
-    qp.pd.keys_mut().invalidate(key, Some(qp.number)).map_err(|_| Error::Invalidation { key })
+    qp.pd.keys_mut().invalidate(key, qp.number).map_err(|_| Error::Invalidation { key })
 }
 
 /// What ends a message that takes a receive or has an immediate.

@@ -97,19 +97,15 @@ impl Keys {
         Ok(())
     }
 
-    /// Ends a type 2 window's binding. A peer can do so only through the QP that bound it.
-    pub(super) fn invalidate(&mut self, key: u32, remotely_through: Option<u32>) -> Result<()> {
+    /// Ends a type 2 window's binding. Any other QP than the one that bound it gets EACCES.
+    pub(super) fn invalidate(&mut self, key: u32, qp: u32) -> Result<()> {
         let Some(Entry { holder: Holder::Window(MwKind::Type2), mr_entry, .. }) =
             self.find(key.into())
         else {
             bail!(EINVAL, "key {key:#x} is not of a type 2 window in the QP's PD");
         };
-        if let (Some(qp), Some(mr_entry)) = (remotely_through, mr_entry) {
-            ensure!(
-                mr_entry.qp == Some(qp),
-                EINVAL,
-                "window {key:#x} was bound through another QP"
-            );
+        if let Some(owner) = mr_entry.as_ref().and_then(|mr_entry| mr_entry.qp) {
+            ensure!(owner == qp, EACCES, "window {key:#x} was bound through QP {owner:#x}");
         }
         self.remove(key);
         self.insert(unbound(key, MwKind::Type2));

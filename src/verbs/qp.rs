@@ -64,6 +64,8 @@ pub struct QpInit {
     pub srq: Option<Arc<Srq>>,
     pub caps: QpCaps,
     pub signal_all: bool,
+    /// `IBV_QP_CREATE_BLOCK_SELF_MCAST_LB`
+    pub blocks_own_multicast: bool,
     pub notify: Notify,
 }
 
@@ -92,6 +94,8 @@ pub struct Qp {
     pub srq: Option<Arc<Srq>>,
     pub caps: QpCaps,
     pub signal_all: bool,
+    /// `IBV_QP_CREATE_BLOCK_SELF_MCAST_LB`
+    pub blocks_own_multicast: bool,
     pub attr: QpAttr,
     /// The peer of a connected QP, from RTR on.
     pub peer: Option<AddressVector>,
@@ -118,7 +122,17 @@ pub struct Qp {
 impl Qp {
     /// It has no number until `take_number`.
     pub fn new(init: QpInit) -> Result<Self> {
-        let QpInit { kind, pd, send_cq, recv_cq, srq, caps, signal_all, notify } = init;
+        let QpInit {
+            kind,
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            caps,
+            signal_all,
+            blocks_own_multicast,
+            notify,
+        } = init;
         let adapter = pd.adapter();
         let mut others = [&send_cq, &recv_cq].map(|cq| cq.adapter()).to_vec();
         others.extend(srq.as_ref().map(|srq| srq.pd().adapter()));
@@ -147,6 +161,7 @@ impl Qp {
             srq,
             caps,
             signal_all,
+            blocks_own_multicast,
             notify,
         })
     }

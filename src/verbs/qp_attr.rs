@@ -193,14 +193,10 @@ impl QpAttr {
             "qp_access_flags {access:#x} are unknown"
         );
         if mask.contains(AttrMask::PATH_MTU) {
-            let (code, active) = (new.path_mtu, adapter.info.active_mtu());
+            // One above the active MTU is taken, as Soft-RoCE takes it. Only a wire can fail it.
+            let (code, most) = (new.path_mtu, adapter.limits.max_mtu);
             ensure!((1..=5).contains(&code), EINVAL, "path_mtu is {code}, not an IBV_MTU_ value");
-            ensure!(
-                new.mtu() <= active,
-                EINVAL,
-                "path_mtu is {}; active_mtu is {active}",
-                new.mtu()
-            );
+            ensure!(new.mtu() <= most, EINVAL, "path_mtu is {}; max_mtu is {most}", new.mtu());
         }
         Ok(merged)
     }

@@ -7,7 +7,7 @@ use super::cq::{Completion, CompletionOpcode};
 use super::mw::Bind;
 use super::qp::{Qp, QpCaps};
 use super::ru::RuAddress;
-use super::types::{QpType, Sge};
+use super::types::{Access, QpType, Sge};
 use crate::host::{Result, ensure, error};
 use crate::memory::{CopyRun, Dest, Incoming, Loan, Source};
 
@@ -225,10 +225,15 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// Stores the answer to a read or an atomic, from `offset` on.
+    /// Stores the answer to a read or an atomic, from `offset` on. Its first part checks the whole
+    /// list, so that what a refused request leaves does not depend on how its answer was cut.
     #[inline]
     pub fn write(self, pd: &Pd, offset: u32, data: Incoming<'_>) -> Result<(), AccessError> {
-        pd.keys().scatter(self.sges(), offset.into(), data)
+        let (keys, list) = (pd.keys(), self.sges());
+        if offset == 0 && !matches!(list, [only] if only.len as usize == data.len()) {
+            keys.check_local(list, Access::LOCAL_WRITE)?;
+        }
+        keys.scatter(list, offset.into(), data)
     }
 
     /// Lends up to `len` bytes from `offset` on, or `None` if they have to be copied.

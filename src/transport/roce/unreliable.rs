@@ -215,6 +215,13 @@ pub fn receive_connected(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'
 
 pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_>) {
     let Arrival { envelope, headers, payload, .. } = *arrival;
+    if qp.blocks_own_multicast
+        && envelope.dst.is_multicast()
+        && headers.src_qp.get() == qp.number
+        && qp.pd.adapter().snapshot().interface.addresses.contains(&envelope.src)
+    {
+        return;
+    }
     if headers.qkey != qp.attr.qkey {
         qp.count(Counter::QkeyViolations);
         let (number, from, theirs, ours) = (qp.number, envelope.src, headers.qkey, qp.attr.qkey);

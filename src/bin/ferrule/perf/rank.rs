@@ -90,6 +90,7 @@ impl Rank {
             srq: None,
             caps,
             signal_all: true,
+            blocks_own_multicast: false,
             notify: Box::new(drop),
         };
         let mut ru = RuInit { job_key: is_relative.then(|| job_key.clone()), ..RuInit::default() };
