@@ -3,6 +3,7 @@
 use super::endpoint::{Endpoint, EndpointId, Shared};
 use super::host::Host;
 use super::{Device, Engine, Platform};
+use crate::host::log::debug;
 use crate::host::sync::Mutex;
 use crate::host::tuning::PDC_TRIM;
 use crate::host::{Result, bail, ensure};
@@ -110,7 +111,11 @@ impl<P: Platform> Device<P> {
         engine.ensure_working()?;
         engine.listen_everywhere(Protocol::UetUdp)?;
         if engine.adapter.info.has_native_uet {
-            engine.listen_everywhere(Protocol::UetIp)?;
+            // A process that has dropped root since can still use UDP.
+            match engine.listen_everywhere(Protocol::UetIp) {
+                Err(error) if error.errno() == libc::EPERM => debug!("{error}"),
+                outcome => outcome?,
+            }
         }
         let qp = RuQp::new(init, ru, engine.links.slot())?;
         let (number, pid_on_fep) = (qp.qp.number, qp.number().pid_on_fep());

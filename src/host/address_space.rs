@@ -9,6 +9,7 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub fn page_size() -> usize {
     // SAFETY: the call takes no pointer.
@@ -21,12 +22,22 @@ pub fn pages_of(range: &Range<usize>) -> Range<usize> {
     range.start & !mask..range.end.saturating_add(mask) & !mask
 }
 
-/// Faults the pages in, as pinning would. Fails on missing rights, and before Linux 5.14.
+/// Faults the pages in, as pinning would. Fails on missing rights, before Linux 5.14, and where the
+/// advice is accepted and ignored, as by qemu-user.
 pub fn populate(range: &Range<usize>, write: bool) -> io::Result<()> {
+    static IS_HEEDED: AtomicBool = AtomicBool::new(false);
     let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    let pages = pages_of(range);
     // SAFETY: this advice changes no byte and no mapping.
-    unsafe { syscall!(SYS_madvise, pages.start, pages.len(), advice) }.map(drop)
+    let advise =
+        |pages: Range<usize>| unsafe { syscall!(SYS_madvise, pages.start, pages.len(), advice) };
+    if !IS_HEEDED.load(Relaxed) {
+        // Nothing is mapped at address zero.
+        if advise(0..page_size()).is_ok() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        IS_HEEDED.store(true, Relaxed);
+    }
+    advise(pages_of(range)).map(drop)
 }
 
 /// A line of `/proc/self/maps`.

@@ -170,6 +170,8 @@ pub const SETUP_TIMEOUT: Duration = seconds(5);
 pub const SETUP_SILENCE: Duration = ms(50);
 /// Between tries of a step for which the kernel has no way to wait.
 pub const SETUP_RETRY: Duration = ms(1);
+/// How long the choice of an interface for a peer stands. Making it takes tens of microseconds.
+pub const ROUTE_LIFETIME: Duration = seconds(1);
 /// A socket that has sent nothing for this long stops sending bursts, which tcpdump cannot split.
 pub const BURST_PAUSE: Duration = ms(200);
 /// How long `--reorder` keeps a packet for the next to overtake it: many round trips.

@@ -18,6 +18,7 @@ use crate::memory::{CopyThread, Lender, Stamp};
 use crate::transport::{Form, Packet};
 use crate::wire;
 use slab::Slab;
+use std::cell::OnceCell;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -70,6 +71,7 @@ struct Caller {
     has_ring: bool,
     /// It waits for us to hang up; see `link::probe`.
     is_probe: bool,
+    was_root: OnceCell<bool>,
 }
 
 #[derive(Default)]
@@ -205,6 +207,7 @@ impl ControlPlane {
                     address,
                     has_ring: false,
                     is_probe: false,
+                    was_root: OnceCell::new(),
                 });
                 self.serve_caller(links, id, receiver);
             }
@@ -223,6 +226,10 @@ impl ControlPlane {
             self.callers.remove(id).leave(links, receiver);
         }
     }
+}
+
+fn takes_descriptors(links: &HostLinks) -> bool {
+    links.use_shm && !links.tap.needs_packets()
 }
 
 impl Caller {
@@ -253,20 +260,28 @@ impl Caller {
         }
     }
 
-    /// Root and our own user relay packets from anywhere. Any other user can only send from this
-    /// host, and so cannot pose here as the remote peer of a QP.
+    /// Packets from anywhere are relayed by root, by our own user, and by whoever else may be reading
+    /// our common sockets. Any other user can only send from this host, and so cannot pose here as
+    /// the remote peer of a QP.
     fn may_send_from(&self, links: &HostLinks, src: IpAddr) -> bool {
+        let is_owner = |port: &Arc<Port>| {
+            let group = port.group_for(links.config.interface.get());
+            port.address == self.address && group.is_some_and(|it| self.user() == Some(it.owner))
+        };
         src == self.address
             || local_peer::is_trusted(&self.socket)
-            || socket::is_local(src, links.config.interface)
+            || socket::is_local(src, links.config.interface.get())
+            || links.ports.read().iter().any(is_owner)
+            || *self.was_root.get_or_init(|| local_peer::was_root(&self.socket, self.address))
     }
 
-    /// Descriptors are taken only from where they can be answered with descriptors.
+    /// Another user is asked for packets. It may answer with descriptors all the same, since either of
+    /// us can have changed its user after the other's ring was made.
     ///
     /// Root could read any process, and so be led to read one that has since become privileged. So
     /// loans are taken only from our own user.
     fn best_form(&self, links: &HostLinks, sample: Stamp) -> (Form, Option<Arc<Lender>>) {
-        if links.tap.needs_packets() || !links.use_shm || !local_peer::is_trusted(&self.socket) {
+        if !takes_descriptors(links) || !local_peer::is_trusted(&self.socket) {
             return (Form::Packet, None);
         }
         let is_welcome = |&(_, uid): &_| links.single_copy && uid == thread::effective_uid();
@@ -307,6 +322,12 @@ impl Caller {
                 };
                 let (best_form, lender) = self.best_form(links, sample);
                 let (caller, id, dst) = (self.id, Ring::next_id(), self.address);
+                reader.set_best_form(best_form);
+                let best_form = if takes_descriptors(links) {
+                    best_form.max(Form::Descriptor)
+                } else {
+                    best_form
+                };
                 let ring = Ring { caller, id, reader, src, dst, best_form, lender, closed: false };
                 receiver.inbox().add_ring(ring);
                 self.has_ring = true;
@@ -336,12 +357,12 @@ impl Caller {
                 links.admit_request(&self.socket, self.address, text);
                 false
             }
-            Ok(Message::WantGroup(protocol)) => {
+            Ok(Message::WantGroup { protocol, interface }) => {
                 let port = links.port(protocol, self.address);
-                let parking = port.as_deref().and_then(Port::parking);
-                let same_user = self.user() == Some(thread::effective_uid());
-                let answer = Message::Group { other_user: parking.is_some() && !same_user };
-                let fds = parking.filter(|_| same_user);
+                let group = port.as_deref().and_then(|port| port.group_for(interface));
+                let may_join = |owner| self.user().is_some_and(|uid| uid == 0 || uid == owner);
+                let fds = group.filter(|group| may_join(group.owner)).map(|group| group.parking());
+                let answer = Message::Group { other_user: group.is_some() && fds.is_none() };
                 let _ = answer.send(&self.socket, fds.as_ref().map_or(&[], |fds| fds));
                 false
             }

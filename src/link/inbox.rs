@@ -31,7 +31,7 @@ pub struct Ring {
     pub reader: ring::Reader<Mapping>,
     pub src: IpAddr,
     pub dst: IpAddr,
-    /// What its writer has been told that we take.
+    /// The best that we take from it.
     pub best_form: Form,
     pub lender: Option<Arc<Lender>>,
     /// Its writer has gone, or it is corrupt. It is removed once it is empty.
@@ -158,7 +158,6 @@ impl Inbox {
     }
 
     pub fn add_ring(&mut self, ring: Ring) {
-        ring.reader.set_best_form(ring.best_form);
         self.rings.push(ring);
     }
 

@@ -27,6 +27,13 @@ pub fn is_trusted(socket: &LocalSocket) -> bool {
     socket.peer().is_ok_and(|(_, uid)| uid == 0 || uid == thread::effective_uid())
 }
 
+/// Whether the process that has called us on `address` was root when it opened its device. The kernel
+/// keeps a listener's user, so its slot's socket still says so.
+pub fn was_root(caller: &LocalSocket, address: IpAddr) -> bool {
+    let Ok((pid @ 1.., _)) = caller.peer() else { return false };
+    Slot::all().filter_map(|slot| call(address, slot).ok()?.peer().ok()).any(|it| it == (pid, 0))
+}
+
 /// Connects to the process that has `slot` on `address`.
 pub fn call(address: IpAddr, slot: Slot) -> io::Result<LocalSocket> {
     let socket = LocalSocket::sequenced()?;
@@ -91,15 +98,15 @@ pub struct LocalPeer {
     gone: AtomicBool,
     /// Only if it is another user's.
     answers: Option<Mutex<Answers>>,
+    /// By which it tries whether it can read our memory. No other process has the same, should the
+    /// kernel name the wrong one as its peer, as gVisor does.
+    _sample: Box<Guard>,
 }
 
 /// The kernel lets a user have only as many descriptors in flight as `ulimit -n` says, so one refusal
 /// stands for all our rings. These are the first since it last took one, or zero, and the next try.
 static REFUSED_SINCE: AtomicU64 = AtomicU64::new(0);
 static NEXT_TRY: AtomicU64 = AtomicU64::new(0);
-
-/// Never recalled.
-static SAMPLE: Guard = Guard::of(0x6665_7272_756c_6521);
 
 /// Whether it has taken none for so long that waiting is of no use.
 fn is_passing_hopeless(now: Time) -> bool {
@@ -111,9 +118,9 @@ impl LocalPeer {
     pub fn connect(src: IpAddr, dst: IpAddr, slot: Slot) -> io::Result<Self> {
         let socket = call(dst, slot)?;
         let (mapping, file) = Mapping::create(c"ferrule-ring", ring::BYTES)?;
-        let salt = crate::host::random() | 1;
+        let (salt, sample) = (crate::host::random() | 1, Box::new(Guard::unique()));
         let unpassed =
-            Mutex::new(Some((Message::Ring { src, salt, sample: SAMPLE.stamp() }, file)));
+            Mutex::new(Some((Message::Ring { src, salt, sample: sample.stamp() }, file)));
         let memory = Arc::new(mapping);
         let ring = Writer::new(memory.clone(), salt);
         let outbox = Mutex::new(Outbox { ring, counters: OwnedShard::default() });
@@ -129,6 +136,7 @@ impl LocalPeer {
             full_since,
             gone,
             answers,
+            _sample: sample,
         };
         peer.pass_ring();
         Ok(peer)

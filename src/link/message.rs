@@ -15,7 +15,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Of these messages and of the ring's layout.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -33,8 +33,11 @@ pub enum Message<'a> {
         envelope: Envelope,
         bytes: &'a [u8],
     },
-    /// Asks for the parked sockets of a protocol's group.
-    WantGroup(Protocol),
+    /// Asks for the parked sockets of a protocol's group, for a device on that interface.
+    WantGroup {
+        protocol: Protocol,
+        interface: u32,
+    },
     /// The answer; it comes with both ends of the parking socket if we may have them.
     Group {
         other_user: bool,
@@ -83,7 +86,9 @@ impl<'a> Message<'a> {
                 [&start[..], &envelope.src_port.to_be_bytes(), &ip::gid_of(envelope.src), bytes]
                     .concat()
             }
-            Self::WantGroup(protocol) => vec![VERSION, 3, protocol as u8],
+            Self::WantGroup { protocol, interface } => {
+                [&[VERSION, 3, protocol as u8], &interface.to_be_bytes()[..]].concat()
+            }
             Self::Group { other_user } => vec![VERSION, 4, other_user.into()],
             Self::Probe => vec![VERSION, 6],
             Self::Request(text) => [&[VERSION, 7], text].concat(),
@@ -140,7 +145,10 @@ impl<'a> Message<'a> {
                     Self::Sealed { envelope, bytes }
                 }
             }
-            [3, code] => Self::WantGroup(protocol(code)?),
+            [3, code, ref interface @ ..] => Self::WantGroup {
+                protocol: protocol(code)?,
+                interface: u32::from_be_bytes(interface.try_into().ok()?),
+            },
             [4, other_user] => Self::Group { other_user: other_user != 0 },
             [6] => Self::Probe,
             [7, ref text @ ..] => Self::Request(text),

@@ -241,7 +241,7 @@ impl HostLinks {
             epoll.add(changes.fd(), control_plane::Token::Changes.into())?;
         }
         debug!("{} has slot {slot}", device.name);
-        let interface = device.index().get();
+        let interface = device.index().clone();
         Ok(Self {
             slot,
             wake_up: EventFd::new()?,
@@ -255,7 +255,7 @@ impl HostLinks {
             config: socket::Config {
                 slot,
                 link: settings.link,
-                has_raw_sockets: interfaces::may_open_raw_sockets(),
+                has_raw_sockets: device.has_native_uet,
                 interface,
                 offload: !settings.no_offload,
                 receive_buffer: settings.socket_buffer,

@@ -2,6 +2,7 @@
 
 use super::control_plane::Token;
 use super::local_peer::{LocalPeer, is_absent};
+use super::socket::Egress;
 use super::{HostLinks, Port};
 use crate::host::clock;
 use crate::host::log::{debug, warning};
@@ -34,11 +35,7 @@ impl Key {
 
 pub(super) enum Via {
     Shm(Arc<LocalPeer>),
-    /// `is_local`: the peer is on this host.
-    Socket {
-        port: Arc<Port>,
-        is_local: bool,
-    },
+    Socket { port: Arc<Port>, egress: Egress },
 }
 
 pub(super) struct Route {
@@ -124,7 +121,13 @@ impl HostLinks {
             return None;
         } else if let Some(port) = self.port(protocol, src) {
             let is_local = dst.is_loopback() || self.addresses.contains(&dst);
-            Via::Socket { port, is_local }
+            Via::Socket { port, egress: Egress::new(is_local) }
+        } else if protocol == Protocol::UetIp {
+            warning!(
+                "cannot reach {dst}: UET over IP needs CAP_NET_RAW when the first RU QP is made; \
+                 make one before dropping root, or use a GID of UET over UDP"
+            );
+            return None;
         } else {
             warning!(
                 "cannot reach {dst}: the sockets on {src} could not be had, most likely because \

@@ -105,10 +105,10 @@ impl<'a> Transmitter<'a> {
 
     #[inline(never)]
     fn send_batch(&mut self) {
-        if let Some(Route { via: Via::Socket { port, is_local }, .. }) = self.cache.last.as_deref()
+        if let Some(Route { via: Via::Socket { port, egress }, .. }) = self.cache.last.as_deref()
             && let Some(mut batch) = self.batch.take()
         {
-            batch.send(port, *is_local, self.now);
+            batch.send(port, egress, self.now);
             self.links.spare_batches.give_back(batch);
         }
     }
@@ -244,10 +244,10 @@ impl Transmitter<'_> {
                 let ring = self.open_ring().ok_or(NotSent::Blocked)?;
                 ring.push((envelope, Form::Packet, now), header, payload_len + padding, fill)?;
             }
-            Some(Via::Socket { port, is_local }) => {
+            Some(Via::Socket { port, egress }) => {
                 let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
                 if !batch.has_room(envelope, header, len) {
-                    batch.send(port, *is_local, self.now);
+                    batch.send(port, egress, self.now);
                 }
                 batch.push(envelope, len, |mut dest| {
                     dest.take(header.len()).copy_from(header.into());

@@ -108,6 +108,9 @@ fn links(address: IpAddr) -> Vec<Link> {
                 "raw sockets need CAP_NET_RAW",
                 "run as root or with that capability, or do without: udp needs none",
             ),
+            libc::EOPNOTSUPP if link == Link::Raw => {
+                ailment("socket filters are ignored", "do without: udp needs none")
+            }
             libc::EADDRINUSE => ailment(
                 "UDP port 4791 is taken on every address",
                 "remove the kernel's Soft-RoCE devices (rdma link delete, modprobe -r rdma_rxe), \
@@ -157,7 +160,11 @@ fn single_copy(settings: &Settings) -> Result<String, Ailment> {
             .stdin(stdin)
             .output()
     };
-    match attempt().map_err(|error| ailment(error, "install Ferrule again"))?.status.success() {
+    // An emulator may lack the call, and does not follow us into the child.
+    let has_call = Lender::of(std::process::id(), guard.stamp(), Default::default()).is_some();
+    match has_call
+        && attempt().map_err(|error| ailment(error, "install Ferrule again"))?.status.success()
+    {
         true => Ok("process_vm_readv, between processes of one user".into()),
         false => Err(ailment(by_ring("process_vm_readv is refused"), cure)),
     }
@@ -182,13 +189,13 @@ fn offloads(address: IpAddr) {
                 return;
             }
         };
-    let slower = "none is needed, but Linux 5.0 or later, outside a sandbox, is faster";
+    let slower = "none is needed, but Linux 5.0 or later, without gVisor or qemu-user, is faster";
     for (subject, works, option, effect) in [
         ("send offload", sends_bursts, "UDP_SEGMENT", "each packet is sent alone"),
         ("receive offload", receives_bursts, "UDP_GRO", "each packet is read alone"),
         ("steering", steers, "SO_ATTACH_REUSEPORT_CBPF", "processes relay each other's packets"),
     ] {
-        let refused = || ailment(format!("the kernel refuses {option}, so {effect}"), slower);
+        let refused = || ailment(format!("{option} is refused or ignored, so {effect}"), slower);
         report(subject, works.then(|| option.into()).ok_or_else(refused));
     }
     let size = format!("{} KiB", receive_buffer >> 10);

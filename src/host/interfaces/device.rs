@@ -93,11 +93,16 @@ impl DeviceInfo {
         0x02 << 56 | (folded ^ folded >> 56) & (u64::MAX >> 8)
     }
 
+    /// When the interface was last seen.
+    pub fn interface_mtu(&self) -> u32 {
+        self.mtu.load(Relaxed)
+    }
+
     /// The largest InfiniBand MTU, in bytes, whose packets fit the interface.
     pub fn active_mtu(&self) -> u32 {
         // As in Linux's `iboe_get_mtu`: GRH, UDP, BTH, XRCETH, AtomicETH and ICRC.
         const HEADERS: u32 = 40 + 8 + 12 + 4 + 28 + 4;
-        let room = self.mtu.load(Relaxed).saturating_sub(HEADERS).clamp(256, 4096);
+        let room = self.interface_mtu().saturating_sub(HEADERS).clamp(256, 4096);
         (1 << room.ilog2()).min(settings::get().limits.max_mtu)
     }
 

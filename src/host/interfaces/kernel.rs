@@ -171,17 +171,66 @@ pub(super) fn default_route_interface() -> Option<u32> {
     })
 }
 
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(v4) => v4.octets().into(),
+        IpAddr::V6(v6) => v6.octets().into(),
+    }
+}
+
+/// Asks how a packet would be routed.
+fn route_request(dst: IpAddr, src: Option<IpAddr>, flags: u32) -> Builder {
+    let (family, bits) = if dst.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
+    let (family, src_len) = (family as u8, src.map_or(0, |_| bits));
+    let header = RouteHeader { family, dst_len: bits, src_len, flags, ..RouteHeader::default() };
+    let mut request = request(libc::RTM_GETROUTE, 0, &header);
+    request.attribute(libc::RTA_DST, &octets(dst)[..]);
+    if let Some(src) = src {
+        request.attribute(libc::RTA_SRC, &octets(src)[..]);
+    }
+    request
+}
+
 /// The interface by which the kernel would send to `address`.
 pub fn route_interface(address: IpAddr) -> Option<u32> {
-    let (family, octets) = match address {
-        IpAddr::V4(v4) => (libc::AF_INET, v4.octets().to_vec()),
-        IpAddr::V6(v6) => (libc::AF_INET6, v6.octets().to_vec()),
+    let parse = |_: RouteHeader, attributes: &[u8]| interface_of(attributes);
+    ask(route_request(address, None, 0), parse).ok()?.0.pop()
+}
+
+/// An entry of a routing table.
+pub struct TableRoute {
+    pub table: u32,
+    pub prefix_len: u8,
+    pub leaves_host: bool,
+    /// The kernel made it for the subnet of an address.
+    pub is_subnet: bool,
+    /// `None` if it has several next hops.
+    pub interface: Option<u32>,
+}
+
+/// The entry that a packet would follow, among all or among those that lead through `interface`.
+pub fn find_route(dst: IpAddr, src: Option<IpAddr>, interface: Option<u32>) -> Option<TableRoute> {
+    let mut request = route_request(dst, src, libc::RTM_F_FIB_MATCH | libc::RTM_F_LOOKUP_TABLE);
+    if let Some(interface) = interface {
+        request.attribute(libc::RTA_OIF, &interface);
+    }
+    let parse = |route: RouteHeader, attributes: &[u8]| {
+        Some(TableRoute {
+            table: netlink::value(attributes, libc::RTA_TABLE)?,
+            prefix_len: route.dst_len,
+            leaves_host: route.kind == libc::RTN_UNICAST,
+            is_subnet: route.protocol == libc::RTPROT_KERNEL,
+            interface: netlink::value(attributes, libc::RTA_OIF),
+        })
     };
-    let (family, dst_len) = (family as u8, 8 * octets.len() as u8);
-    let header = RouteHeader { family, dst_len, ..RouteHeader::default() };
-    let mut request = request(libc::RTM_GETROUTE, 0, &header);
-    request.attribute(libc::RTA_DST, &octets[..]);
-    ask(request, |_: RouteHeader, attributes| interface_of(attributes)).ok()?.0.pop()
+    ask(request, parse).ok()?.0.pop()
+}
+
+/// False for tunnels such as WireGuard's, which have no link layer.
+pub fn is_ethernet(index: u32) -> bool {
+    let request = request(libc::RTM_GETLINK, 0, &LinkHeader { index, ..LinkHeader::default() });
+    let answers = ask(request, |link: LinkHeader, _| Some(link.family_and_type[1]));
+    answers.is_ok_and(|(kinds, _)| kinds == [libc::ARPHRD_ETHER])
 }
 
 /// Of a route with several next hops, the first one's.

@@ -3,15 +3,16 @@
 mod device;
 mod gids;
 mod kernel;
+pub mod probes;
 
 pub use device::{DeviceInfo, LiveIndex, Snapshot};
 pub use gids::{GID_TABLE_LEN, GidEntry, MAX_ADDRESSES};
-pub use kernel::{Changes, route_interface, scan};
+pub use kernel::{Changes, find_route, is_ethernet, route_interface, scan};
 
 use super::fd::Fd;
 use super::settings::{self, Netdev};
 use super::{Result, bail, error, log};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 /// A network interface as the kernel describes it now.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -65,7 +66,8 @@ pub fn discover(settings: &settings::Settings) -> Result<Vec<DeviceInfo>> {
     let all = scan()?;
     let chosen = select(&settings.netdev, &all, kernel::default_route_interface())?;
     log::debug!("the devices are on {chosen:?}");
-    let native = settings.link != settings::Link::Udp && may_open_raw_sockets();
+    let native =
+        settings.link != settings::Link::Udp && may_open_raw_sockets() && probes::filters_work();
     let describe = |(number, interface)| {
         let mut device = DeviceInfo::new(number, interface, native);
         device.is_narrowed = matches!(settings.netdev.get(number), Some(Netdev::Address(_)));
@@ -126,25 +128,6 @@ fn narrow(interface: &Interface, netdev: &Netdev) -> Option<Interface> {
         Netdev::Address(address) => interface
             .has(address)
             .then(|| Interface { addresses: vec![address], ..interface.clone() }),
-    }
-}
-
-/// # Safety
-/// `address` is null or points to a socket address as long as its family requires.
-pub unsafe fn ip_address(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match i32::from(address.as_ref()?.sa_family) {
-            libc::AF_INET => {
-                let v4 = address.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr;
-                Some(Ipv4Addr::from(u32::from_be(v4)).into())
-            }
-            libc::AF_INET6 => {
-                let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr;
-                Some(Ipv6Addr::from(v6).into())
-            }
-            _ => None,
-        }
     }
 }
 

@@ -3,13 +3,12 @@
 //! A host on which no Ferrule process runs answers RoCE with ICMP alone. The sockets that carry
 //! traffic ignore ICMP, which would otherwise fail their next send to anyone.
 
-use super::sys;
+use super::{egress, sys};
 use crate::host::fd::Fd;
 use crate::wire::icrc;
 use crate::wire::ip::{Envelope, Protocol};
 use rustix::net::{self, SendFlags};
 use std::io;
-use std::net::SocketAddr;
 
 /// A socket that receives the ICMP errors of its own packets.
 pub struct IcmpSocket {
@@ -24,7 +23,10 @@ impl IcmpSocket {
         let socket = sys::udp_socket(envelope.src, 0, interface, None)?;
         let option = if envelope.src.is_ipv4() { libc::IP_RECVERR } else { libc::IPV6_RECVERR };
         socket.set_option(sys::names(envelope.src).level, option, 1)?;
-        let src_port = SocketAddr::try_from(net::getsockname(socket.raw())?)?.port();
+        if egress::needs_binding(&envelope, interface) == Some(true) {
+            sys::bind_to_interface(&socket, interface)?;
+        }
+        let src_port = sys::local_port(&socket)?;
         Ok(Self { socket, envelope: Envelope { src_port, ..envelope }, interface })
     }
 

@@ -1,7 +1,8 @@
 //! Sending the packets of one flow with one system call.
 
+use super::source::{Defaults, Source};
 use super::sys::{self, Address, Control};
-use super::{Defaults, Kind, Port, checksum};
+use super::{Egress, Kind, Port, checksum};
 use crate::host::clock::Time;
 use crate::host::counters::{Counter, PROCESS};
 use crate::host::fd::Fd;
@@ -146,32 +147,30 @@ impl SendBatch {
         count as u32
     }
 
-    /// Sends and empties the batch. What the kernel refuses is lost, like any packet. `is_local`:
-    /// the peer is on this host.
-    pub fn send(&mut self, port: &Port, is_local: bool, now: Time) {
-        self.send_with(port, is_local, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
+    /// Sends and empties the batch. What the kernel refuses is lost, like any packet.
+    pub fn send(&mut self, port: &Port, egress: &Egress, now: Time) {
+        self.send_with(port, egress, now, &mut |_: &Envelope, _, _: &mut [u8]| {});
     }
 
     /// The same, with a last look at each packet.
-    pub fn send_with(&mut self, port: &Port, is_local: bool, now: Time, finish: &mut impl Finish) {
+    pub fn send_with(&mut self, port: &Port, egress: &Egress, now: Time, finish: &mut impl Finish) {
         let Some(mut envelope) = self.envelope.take() else { return };
-        let mut entropy_socket = None;
+        let is_bound = egress.is_bound(&envelope, port.interface.get(), now);
+        let entropy = port.entropy_source(&envelope, is_bound);
+        let bound = (is_bound && entropy.is_none()).then(|| port.bound_sender(&envelope)).flatten();
+        let Source { socket, src_port, defaults } = entropy
+            .or_else(|| Some(bound.as_ref()?.source()))
+            .unwrap_or_else(|| port.own_source(&envelope));
         if port.sends_on == Kind::Udp {
-            if port.protocol == Protocol::UetUdp {
-                entropy_socket = port.entropy_socket(&envelope);
-            }
-            if entropy_socket.is_none() {
-                envelope.src_port = port.protocol.udp_port().unwrap_or_default();
-            }
+            envelope.src_port = src_port;
         }
-        let (socket, defaults) = entropy_socket.unwrap_or_else(|| port.sending_socket(&envelope));
         let is_busy = port.wants_bursts(self.ends.len(), now);
 
         // The kernel segments only for UDP sockets. On its way through loopback a burst is one long
         // packet anyway, and that a raw socket can send too.
-        let bursts = is_busy && (port.sends_on == Kind::Udp || is_local);
+        let bursts = is_busy && (port.sends_on == Kind::Udp || egress.is_local);
         let mut way = Way { port, socket, envelope, defaults, bursts };
-        let mut left = 0..self.ends.len();
+        let (mut left, mut refuses_bursts) = (0..self.ends.len(), false);
         while !left.is_empty() {
             let Err((packets, error)) = self.send_datagrams(left.clone(), &way, finish) else {
                 break;
@@ -179,13 +178,17 @@ impl SendBatch {
             if packets.len() > 1
                 && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE))
             {
-                debug!("the kernel refuses bursts ({error}); sending single packets");
-                port.bursts.store(false, Relaxed);
-                (way.bursts, left.start) = (false, packets.start);
+                (way.bursts, refuses_bursts, left.start) = (false, true, packets.start);
             } else {
-                report(&envelope, packets.len(), &error);
+                // Packets that are too long alone say nothing about bursts.
+                refuses_bursts &= error.raw_os_error() != Some(libc::EMSGSIZE);
+                report(&way, packets.len(), self.len(packets.start), &error);
                 left.start = packets.end;
             }
+        }
+        if refuses_bursts {
+            debug!("the kernel refuses bursts; sending single packets");
+            port.bursts.store(false, Relaxed);
         }
         self.ends.clear();
     }
@@ -221,7 +224,7 @@ impl SendBatch {
         }
 
         let number = if port.sends_on == Kind::Udp { port.protocol.udp_port() } else { None };
-        let mut address = Address::new(envelope.dst, number.unwrap_or(0), port.interface);
+        let mut address = Address::new(envelope.dst, number.unwrap_or(0), port.interface.get());
         let mut messages = ArrayVec::<libc::mmsghdr, MAX_PACKETS>::new();
         for Datagram { packets, framing, data, control } in &mut datagrams {
             let mut start = self.start(packets.start);
@@ -298,13 +301,18 @@ impl SendBatch {
 }
 
 #[cold]
-fn report(envelope: &Envelope, packets: usize, error: &io::Error) {
+fn report(way: &Way<'_>, packets: usize, len: usize, error: &io::Error) {
     PROCESS.add(Counter::TxErrors, packets as u64);
-    let Envelope { src, dst, .. } = envelope;
-    // A full queue or the firewall is loss on the way, which the transports deal with.
-    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOBUFS | libc::EPERM)) {
-        debug!("a packet from {src} to {dst} was dropped: {error}");
-    } else {
-        warning!("cannot send from {src} to {dst}: {error}");
+    let Envelope { src, dst, .. } = way.envelope;
+    match error.raw_os_error() {
+        Some(libc::EMSGSIZE) if !way.port.has_met_mtu.swap(true, Relaxed) => warning!(
+            "a packet of {len} bytes from {src} to {dst} is too long for the MTU of its link; use a \
+             path MTU no higher than the port's active_mtu, or raise the interface's MTU"
+        ),
+        // A full queue or the firewall is loss on the way, which the transports deal with.
+        Some(libc::EAGAIN | libc::ENOBUFS | libc::EPERM | libc::EMSGSIZE) => {
+            debug!("a packet from {src} to {dst} was dropped: {error}")
+        }
+        _ => warning!("cannot send from {src} to {dst}: {error}"),
     }
 }

@@ -1,10 +1,11 @@
 //! Creating IP sockets, and their addresses and control messages in the kernel's layout.
 
 use crate::host::fd::{Fd, syscall};
+use crate::host::interfaces::is_scoped;
 use crate::wire::ip::DEFAULT_HOP_LIMIT;
 use libc::{c_int, sock_filter};
 use rustix::net::{RecvFlags, SendFlags, SocketAddrAny, recv, sendto};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::{io, slice};
 
 /// The kernel grants no more than `rmem_max` or `wmem_max`.
@@ -45,9 +46,14 @@ impl Address {
     }
 
     pub fn get(&self) -> Option<(IpAddr, u16)> {
-        // SAFETY: the union is initialised throughout, and both forms keep the port in one place.
+        // SAFETY: the union is initialised throughout, and both forms keep the family and the port
+        // in one place.
         unsafe {
-            let address = crate::host::interfaces::ip_address((&raw const *self).cast())?;
+            let address = match self.v4.sin_family.into() {
+                libc::AF_INET => Ipv4Addr::from(u32::from_be(self.v4.sin_addr.s_addr)).into(),
+                libc::AF_INET6 => self.v6.sin6_addr.s6_addr.into(),
+                _ => return None,
+            };
             Some((address, u16::from_be(self.v4.sin_port)))
         }
     }
@@ -93,7 +99,7 @@ pub fn names(address: IpAddr) -> &'static Names {
 }
 
 /// Options are best effort: sandboxes lack some, and packets still flow without them.
-fn configure(socket: &Fd, address: IpAddr, interface: u32, shows_header: bool) {
+fn configure(socket: &Fd, address: IpAddr, shows_header: bool) {
     let names = names(address);
     for (name, value) in names.defaults {
         let _ = socket.set_option(names.level, name, value);
@@ -104,14 +110,33 @@ fn configure(socket: &Fd, address: IpAddr, interface: u32, shows_header: bool) {
     for name in [libc::SO_RCVBUF, libc::SO_SNDBUF] {
         let _ = socket.set_option(libc::SOL_SOCKET, name, BUFFER_BYTES);
     }
+    // An IPv6 address is tentative for a second or two after its interface comes up. A raw IPv6
+    // socket takes only the second spelling, and Linux before 4.15 has only the first.
+    let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_FREEBIND, 1);
+    if address.is_ipv6() {
+        let _ = socket.set_option(libc::IPPROTO_IPV6, libc::IPV6_FREEBIND, 1);
+    }
+}
+
+pub fn set_multicast_interface(socket: &Fd, address: IpAddr, interface: u32) {
+    let level = names(address).level;
     let _ = match address {
         IpAddr::V4(_) => {
-            socket.set_option(names.level, libc::IP_MULTICAST_IF, group_request(0, interface))
+            socket.set_option(level, libc::IP_MULTICAST_IF, group_request(0, interface))
         }
-        IpAddr::V6(_) => socket.set_option(names.level, libc::IPV6_MULTICAST_IF, interface),
+        IpAddr::V6(_) => socket.set_option(level, libc::IPV6_MULTICAST_IF, interface),
     };
-    // An IPv6 address is tentative for a second or two after its interface comes up.
-    let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_FREEBIND, 1);
+}
+
+/// From now on the socket sends and receives on that interface only. Before Linux 5.7 this takes
+/// CAP_NET_RAW.
+pub fn bind_to_interface(socket: &Fd, interface: u32) -> io::Result<()> {
+    socket.set_option(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, interface)
+}
+
+/// The interface that is part of an address's identity, or zero.
+pub fn scope(address: IpAddr, interface: u32) -> u32 {
+    if is_scoped(address) { interface } else { 0 }
 }
 
 /// The interface matters only to link-local addresses.
@@ -134,12 +159,16 @@ pub fn set_defaults(
     socket.set_option(names.level, hops, c_int::from(hop_limit))
 }
 
-fn bind(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
+pub fn bind(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
     Ok(rustix::net::bind(socket.raw(), &socket_address(address, port, interface))?)
 }
 
 pub fn connect(socket: &Fd, address: IpAddr, port: u16, interface: u32) -> io::Result<()> {
     Ok(rustix::net::connect(socket.raw(), &socket_address(address, port, interface))?)
+}
+
+pub fn local_port(socket: &Fd) -> io::Result<u16> {
+    Ok(SocketAddr::try_from(rustix::net::getsockname(socket.raw())?)?.port())
 }
 
 /// Whether `address` is one of this host's.
@@ -148,18 +177,23 @@ pub fn is_local(address: IpAddr, interface: u32) -> bool {
     socket.and_then(|socket| bind(&socket, address, 0, interface)).is_ok()
 }
 
-/// `sharing` is `SO_REUSEPORT`, `SO_REUSEADDR` or nothing.
+pub fn unbound_udp_socket(address: IpAddr) -> io::Result<Fd> {
+    const UDP_NO_CHECK6_RX: c_int = 102;
+    let socket = Fd::socket(names(address).family, libc::SOCK_DGRAM, 0)?;
+    configure(&socket, address, false);
+    // Both protocols have a checksum of their own, and peers leave UDP's at zero.
+    let _ = socket.set_option(libc::SOL_UDP, UDP_NO_CHECK6_RX, 1);
+    Ok(socket)
+}
+
+/// `sharing` is `SO_REUSEADDR` or nothing.
 pub fn udp_socket(
     address: IpAddr,
     port: u16,
     interface: u32,
     sharing: Option<c_int>,
 ) -> io::Result<Fd> {
-    const UDP_NO_CHECK6_RX: c_int = 102;
-    let socket = Fd::socket(names(address).family, libc::SOCK_DGRAM, 0)?;
-    configure(&socket, address, interface, false);
-    // Both protocols have a checksum of their own, and peers leave UDP's at zero.
-    let _ = socket.set_option(libc::SOL_UDP, UDP_NO_CHECK6_RX, 1);
+    let socket = unbound_udp_socket(address)?;
     sharing.map(|option| socket.set_option(libc::SOL_SOCKET, option, 1)).transpose()?;
     bind(&socket, address, port, interface)?;
     Ok(socket)
@@ -174,7 +208,7 @@ pub fn raw_socket(
 ) -> io::Result<Fd> {
     let socket = Fd::socket(names(address).family, libc::SOCK_RAW, protocol.into())?;
     attach(&socket, libc::SO_ATTACH_FILTER, filter)?;
-    configure(&socket, address, interface, address.is_ipv4());
+    configure(&socket, address, address.is_ipv4());
     bind(&socket, address, 0, interface)?;
     // Until now it has been receiving for every address.
     socket.discard_queued();
@@ -200,19 +234,24 @@ fn group_request(group: u32, interface: u32) -> libc::ip_mreqn {
     }
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Padded(libc::ip_mreqn, u32);
+
 pub fn join_multicast(socket: &Fd, group: IpAddr, interface: u32) -> io::Result<()> {
     match group {
         IpAddr::V4(group) => {
             // Otherwise it would hear the group on every interface where anyone has joined it.
             let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0);
-            socket.set_option(
-                libc::IPPROTO_IP,
-                libc::IP_ADD_MEMBERSHIP,
-                group_request(group.into(), interface),
-            )
+            let request = group_request(group.into(), interface);
+            // Qemu-user 7 passes the index on only from a structure with this padding.
+            let (level, name) = (libc::IPPROTO_IP, libc::IP_ADD_MEMBERSHIP);
+            (socket.set_option(level, name, Padded(request, 0)))
+                .or_else(|_| socket.set_option(level, name, request))
         }
         IpAddr::V6(group) => {
-            let _ = socket.set_option(libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_ALL, 0);
+            // IPv6 matches a membership by its group alone, whatever the interface.
+            let _ = bind_to_interface(socket, interface);
             let ipv6mr_multiaddr = libc::in6_addr { s6_addr: group.octets() };
             let request = libc::ipv6_mreq { ipv6mr_multiaddr, ipv6mr_interface: interface };
             socket.set_option(libc::IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, request)

@@ -89,10 +89,10 @@ impl Transmitter<'_> {
         self.find_route(path);
         self.flush();
         match self.cache.last.clone().as_deref().map(|route| &route.via) {
-            Some(Via::Socket { port, is_local, .. }) => {
+            Some(Via::Socket { port, egress, .. }) => {
                 put(self)?;
                 if let Some(batch) = &mut self.batch {
-                    batch.send_with(port, *is_local, self.now, &mut finish);
+                    batch.send_with(port, egress, self.now, &mut finish);
                 }
             }
             // A ring has no checksums, so this one takes the socket beside it and brings its own.

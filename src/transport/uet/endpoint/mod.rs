@@ -18,7 +18,8 @@ use crate::host::Result;
 use crate::host::clock::{Clock, Time};
 use crate::transport::{Context, Path, TimerQueue};
 use crate::verbs::{AttrMask, Destination, QpAttr, QpState, RuNumber, RuQp};
-use crate::wire::ip::{ECN_CE, Envelope};
+use crate::wire::TRAILER;
+use crate::wire::ip::{ECN_CE, Envelope, IPV6_HEADER, UDP_HEADER};
 use crate::wire::uet::Psn;
 use crate::wire::uet::pds::Mode;
 use std::collections::VecDeque;
@@ -27,6 +28,8 @@ use std::sync::Arc;
 
 /// The PDS and SES headers of a request.
 const REQUEST_HEADERS: usize = 56;
+/// All but the payload of a request over IPv6.
+const IPV6_OVERHEAD: u32 = (IPV6_HEADER + UDP_HEADER + REQUEST_HEADERS + TRAILER) as u32;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Config {
@@ -218,7 +221,14 @@ impl Endpoint {
                 pdc.channel.heard_at = now;
             }
             initiator.lengthen(&self.qps);
-            initiator.waiting.push_back(Message::new(qp, &self.qps[qp], entry, (to, job_id)));
+            let mut message = Message::new(qp, &self.qps[qp], entry, (to, job_id));
+            // The active MTU leaves room for RoCE's headers, and over IPv6 a request's are longer.
+            let Envelope { src, dst, .. } = pdc.channel.path.envelope;
+            if dst.is_ipv6() && src != dst && !message.is_read() {
+                let room = self.qps[qp].qp.pd.adapter().info.interface_mtu();
+                message.mtu >>= u32::from(message.mtu + IPV6_OVERHEAD > room);
+            }
+            initiator.waiting.push_back(message);
         }
         enlist(&mut self.ready, key, pdc);
     }
