@@ -100,6 +100,27 @@ TEST(a_new_address_joins_the_table)
 	}
 }
 
+/* As when a container is connected to another network. */
+TEST(a_replaced_interface_brings_its_address_to_the_old_index)
+{
+	enter_with_veth0();
+	struct ibv_context *context = device_open(0);
+	int entries = count_entries(context);
+	shell("ip link del veth0");
+	add_interface("veth0", "198.51.100.1/24");
+	while (!has_at(context, 0, "::ffff:198.51.100.1") ||
+	       port_attr(context).state != IBV_PORT_ACTIVE) {
+		struct ibv_async_event event;
+		CHECK(is_readable(context->async_fd, PATIENCE_MS));
+		CHECK_OK(ibv_get_async_event(context, &event));
+		ibv_ack_async_event(&event);
+	}
+	CHECK_EQ(count_entries(context), entries);
+	CHECK_EQ(entry_at(context, 3).ndev_ifindex, if_nametoindex("veth0"));
+	transfer(pair_of(IBV_QPT_RC), IBV_WR_SEND, 100);
+	transfer(pair_of(IBV_QPT_RU), IBV_WR_SEND, 100);
+}
+
 TEST(a_device_of_one_address_takes_no_other)
 {
 	enter_with_veth0();

@@ -3,7 +3,6 @@
 use super::local_peer;
 use super::message::{Message, VERSION};
 use crate::host::claim::{self, Claim, Prober};
-use crate::host::interfaces::MAX_ADDRESSES;
 use crate::host::local::LocalSocket;
 use crate::host::tuning::SETUP_TIMEOUT;
 use crate::host::{Result, bail, ensure, error, fd};
@@ -12,6 +11,9 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::Index;
 use std::sync::OnceLock;
+
+/// The most addresses that a device has in its life, those that it has lost included.
+const MAX_CLAIMS: usize = 32;
 
 /// A slot on one address.
 pub struct SlotClaim {
@@ -24,7 +26,7 @@ pub struct SlotClaim {
 
 /// Our slot on each address of the device. Addresses are added, and never removed.
 #[derive(Default)]
-pub struct SlotClaims([OnceLock<SlotClaim>; MAX_ADDRESSES]);
+pub struct SlotClaims([OnceLock<SlotClaim>; MAX_CLAIMS]);
 
 impl SlotClaims {
     pub fn iter(&self) -> impl Iterator<Item = &SlotClaim> {
@@ -40,6 +42,7 @@ impl SlotClaims {
         if self.contains(&address) {
             return Ok(());
         }
+        ensure!(self.iter().count() < MAX_CLAIMS, ENOSPC, "it has had {MAX_CLAIMS} addresses");
         refuse_other_releases(address)?;
         let claim = SlotClaim::take(address, slot)?;
         self.push(claim.ok_or_else(|| error!(EBUSY, "slot {slot} of {address} is taken"))?);

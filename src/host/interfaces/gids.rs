@@ -1,5 +1,6 @@
 //! Which index of the GID table holds which address.
 
+use super::is_link_local;
 use crate::wire::ip::Protocol;
 use std::net::IpAddr;
 
@@ -16,8 +17,8 @@ pub struct GidEntry {
     pub protocol: Protocol,
 }
 
-/// Every address that a device has had. Entries are only ever added, so that an index keeps its
-/// meaning.
+/// The addresses that a device has, and those that it has lost and not replaced. No entry ever
+/// moves.
 #[derive(Debug)]
 pub(super) struct GidLayout {
     pub addresses: Vec<IpAddr>,
@@ -35,8 +36,21 @@ impl GidLayout {
         layout
     }
 
-    /// Appends entries for those that are new, as far as there is room.
+    /// Takes in those of the interface's addresses that are new, as far as there is room.
     pub fn add(&mut self, addresses: &[IpAddr]) {
+        let kind = |address: IpAddr| (address.is_ipv4(), is_link_local(address));
+        // As in Linux, an interface that is renumbered has its new address at the old index.
+        for &address in addresses {
+            let is_lost =
+                |old: &&mut IpAddr| !addresses.contains(old) && kind(**old) == kind(address);
+            if !self.addresses.contains(&address)
+                && let Some(place) = self.addresses.iter_mut().find(is_lost)
+            {
+                let old = std::mem::replace(place, address);
+                let entries = self.entries.iter_mut().filter(|entry| entry.address == old);
+                entries.for_each(|entry| entry.address = address);
+            }
+        }
         let new = addresses.iter().filter(|address| !self.addresses.contains(address));
         let new: Vec<_> = new.take(MAX_ADDRESSES - self.addresses.len()).copied().collect();
         for protocol in Protocol::ALL {
@@ -80,7 +94,7 @@ mod tests {
         let mut layout = GidLayout::new(&[1, 2].map(address), false);
         let first = entries([(1, Roce), (1, Roce), (2, Roce), (1, UetUdp), (2, UetUdp), (1, Roce)]);
         assert_eq!(layout.entries, first);
-        layout.add(&[3, 2].map(address));
+        layout.add(&[1, 3, 2].map(address));
         assert_eq!(layout.entries[..6], first);
         assert_eq!(layout.entries[6..], entries([(3, Roce), (3, UetUdp), (1, Roce)]));
     }
@@ -90,7 +104,7 @@ mod tests {
         let all: Vec<_> = (1..=20).map(address).collect();
         for at_first in 1..=all.len() {
             let mut layout = GidLayout::new(&all[..at_first], true);
-            all.chunks(1).for_each(|one| layout.add(one));
+            (at_first..=all.len()).for_each(|count| layout.add(&all[..count]));
             assert_eq!(layout.addresses, all[..MAX_ADDRESSES]);
             assert!(layout.entries.len() <= GID_TABLE_LEN);
         }

@@ -3,7 +3,7 @@
 use crate::engine::Device;
 use crate::host::fd::Fd;
 use crate::host::fork::PerProcess;
-use crate::host::interfaces::{self, DeviceInfo};
+use crate::host::interfaces::{self, DeviceInfo, GID_TABLE_LEN};
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, error};
 use rustc_hash::FxHashMap;
@@ -45,8 +45,9 @@ impl DeviceAddr {
         self.info().needs_scope(self.address).then(|| self.info().index().get())
     }
 
+    /// An empty entry if the device has lost the address.
     pub fn gid_index(&self) -> u8 {
-        self.info().gid_index(self.address).unwrap_or(0) as u8
+        self.info().gid_index(self.address).unwrap_or(GID_TABLE_LEN - 1) as u8
     }
 
     /// `enum ibv_mtu`
