@@ -54,6 +54,15 @@ add_executable(cm-tests ${sources})
 target_compile_definitions(cm-tests PRIVATE _GNU_SOURCE)
 target_link_libraries(cm-tests PkgConfig::RDMACM Threads::Threads)
 
+# The topics about the life of a process. The tests build those in sanitized/ themselves.
+add_library(early-handlers SHARED guest/libraries/early_handlers.c)
+target_compile_definitions(early-handlers PRIVATE _GNU_SOURCE)
+set_property(TARGET early-handlers PROPERTY LINK_LIBRARIES "")
+file(GLOB sources CONFIGURE_DEPENDS guest/*.c support/*.c)
+add_executable(guest-tests ${sources} cm/ids.c)
+target_compile_definitions(guest-tests PRIVATE _GNU_SOURCE)
+target_link_libraries(guest-tests early-handlers PkgConfig::RDMACM Threads::Threads)
+
 # Only the test of Open MPI needs this one.
 pkg_check_modules(MPI IMPORTED_TARGET ompi-c)
 if(MPI_FOUND)

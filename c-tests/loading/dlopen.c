@@ -63,6 +63,7 @@ int main(void)
 	REQUIRE(devices && devices[0]);
 	struct ibv_context *context = VERB(ibv_open_device)(devices[0]);
 	REQUIRE(context);
+	VERB(ibv_free_device_list)(devices);
 
 	struct ibv_pd *pd = VERB(ibv_alloc_pd)(context);
 	struct ibv_comp_channel *channel = VERB_OF("IBVERBS_1.0", ibv_create_comp_channel)(context);

@@ -3,9 +3,10 @@
 use super::entry::{self, output};
 use super::events::Stream;
 use super::identity;
-use super::provider::{self, Tail};
+use super::provider::{self, Block, Tail};
 use super::sys::*;
 use crate::engine;
+use crate::host::descriptors::MAX_DESCRIPTORS;
 use crate::host::fd::{Fd, Lent};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::interfaces::DeviceInfo;
@@ -18,15 +19,22 @@ use rustc_hash::FxHashMap;
 use std::ffi::c_int;
 use std::mem::offset_of;
 use std::os::fd::RawFd;
+use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::*};
 
-/// The open contexts by `cmd_fd`, for the requests that arrive as ioctls.
-static OPEN: PerProcess<Mutex<FxHashMap<RawFd, Arc<Context>>>> = PerProcess::new();
+/// The open contexts by `cmd_fd`, for the requests that arrive as ioctls. It has no lock, so that a
+/// forked child can read it.
+static OPEN: [AtomicPtr<Context>; MAX_DESCRIPTORS] = [const { AtomicPtr::new(null_mut()) }; _];
 
 /// Frees the object at an address.
 pub(super) type Destructor = unsafe fn(usize);
 
 pub struct Context {
+    /// The device's, as in [`engine::Device::open`].
+    number: usize,
+    /// Null until it is published.
+    public: AtomicPtr<ibv_context>,
     pub(super) device: Arc<engine::Device>,
     _port_events: engine::Subscription,
     pub(super) async_events: Arc<Stream>,
@@ -41,25 +49,38 @@ pub struct Context {
 }
 
 impl Context {
-    pub(super) fn open(number: usize, cmd_fd: Fd) -> Result<Arc<Self>> {
+    /// It is listed at once, since libibverbs probes the descriptor while it makes its own part.
+    /// Either `abandon` or `publish` must follow.
+    pub(super) fn open(number: usize, cmd_fd: Fd) -> Result<Box<Self>> {
+        let device = Self::open_device(number)?;
+        let async_events = Stream::of_async_events()?;
+        Ok(Self::new(number, device, async_events, cmd_fd.into_raw()))
+    }
+
+    fn open_device(number: usize) -> Result<Arc<engine::Device>> {
         // A device whose descriptors are gone is not shared.
         descriptors::verify_all();
-        let device = engine::Device::open(number)?;
-        let async_events = Arc::new(Stream::of_async_events()?);
+        engine::Device::open(number)
+    }
+
+    fn new(number: usize, device: Arc<engine::Device>, events: Stream, cmd_fd: RawFd) -> Box<Self> {
+        let async_events = Arc::new(events);
         let stream = async_events.clone();
         let notify = Box::new(move |event: Event| stream.announce(PORT.into(), event as u32));
-        let context = Arc::new(Self {
+        let mut context = Box::new(Self {
+            number,
+            public: AtomicPtr::default(),
             _port_events: device.subscribe(notify),
             device,
             async_events,
             channels: Mutex::default(),
             objects: Mutex::default(),
             exporter: OnceCell::new(),
-            cmd_fd: Lent::new(cmd_fd.into_raw()),
+            cmd_fd: Lent::new(cmd_fd),
             generation: Generation::current(),
         });
-        OPEN.get().lock().insert(context.cmd_fd(), context.clone());
-        Ok(context)
+        context.listing().inspect(|listing| listing.store(&raw mut *context, Release));
+        context
     }
 
     /// Undoes `open`, when libibverbs never got to own the context.
@@ -69,12 +90,34 @@ impl Context {
         drop(unsafe { Fd::adopt(self.async_fd() as usize) });
     }
 
-    fn unlist(&self) {
-        OPEN.get().lock().retain(|_, listed| !std::ptr::eq(&**listed, self));
+    /// Gives the context to the program.
+    ///
+    /// # Safety
+    /// The block is new.
+    pub(super) unsafe fn publish(self: Box<Self>, block: Block) {
+        self.public.store(block.public, Relaxed);
+        let context = Box::into_raw(self).into();
+        // SAFETY: the caller's promise.
+        unsafe { provider::tail_of(block.public).write(Tail { context, block }) };
     }
 
-    pub fn by_descriptor(cmd_fd: RawFd) -> Option<Arc<Self>> {
-        let listed = OPEN.existing()?.lock().get(&cmd_fd).cloned();
+    fn listing(&self) -> Option<&'static AtomicPtr<Self>> {
+        OPEN.get(self.cmd_fd.number() as usize)
+    }
+
+    /// Another context may have the number by now, if the program has closed ours.
+    fn unlist(&self) {
+        let ours = std::ptr::from_ref(self).cast_mut();
+        self.listing().inspect(|it| _ = it.compare_exchange(ours, null_mut(), Relaxed, Relaxed));
+    }
+
+    /// It may be inherited: see [`Self::own`].
+    ///
+    /// # Safety
+    /// The context that has this descriptor, if any, stays open for `'a`.
+    pub unsafe fn by_descriptor<'a>(cmd_fd: RawFd) -> Option<&'a Self> {
+        // SAFETY: closing a context takes it off the list.
+        let listed = unsafe { OPEN.get(cmd_fd as usize)?.load(Acquire).as_ref() };
         listed.filter(|context| context.cmd_fd.is_open())
     }
 
@@ -94,12 +137,10 @@ impl Context {
     /// The pointer is null, or a context that stays open for `'a`.
     pub(super) unsafe fn of<'a>(context: *mut ibv_context) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
-        let context = unsafe { Self::even_if_inherited(context) }?;
-        ensure_not_inherited(context.generation)?;
-        Ok(context)
+        unsafe { Self::even_if_inherited(context) }?.own()
     }
 
-    /// The same, for what takes no lock and needs no engine, and so still works in a forked child.
+    /// The same, for what takes no lock and needs no engine, and so leaves a forked child idle.
     ///
     /// # Safety
     /// As for `of`.
@@ -110,7 +151,34 @@ impl Context {
             if !provider::is_ours(context) {
                 return Err(error!(EOPNOTSUPP, "the device is not Ferrule's").expected());
             }
-            Ok(&(*provider::tail_of(context)).context)
+            Ok(&*(*provider::tail_of(context)).context.load(Acquire))
+        }
+    }
+
+    /// This context or, in a forked child, the one that takes its place. That starts empty.
+    /// Librdmacm opens each device once, and hands a child the same context as its parent.
+    pub fn own(&self) -> Result<&Self> {
+        if self.generation.is_inherited() { self.reopen() } else { Ok(self) }
+    }
+
+    #[cold]
+    fn reopen(&self) -> Result<&Self> {
+        static REOPENING: PerProcess<Mutex<()>> = PerProcess::new();
+        let (_reopening, public) = (REOPENING.get().lock(), self.public.load(Relaxed));
+        // SAFETY: the context is open for as long as it is borrowed. The parent's box is never freed.
+        unsafe {
+            // Another thread may have come first.
+            let current = Self::even_if_inherited(public)?;
+            if !current.generation.is_inherited() {
+                return Ok(current);
+            }
+            let (device, cmd_fd) = (Self::open_device(self.number)?, self.cmd_fd());
+            let events = Stream::of_async_events()?.in_place_of(&self.async_events)?;
+            let new = Box::leak(Self::new(self.number, device, events, cmd_fd));
+            new.public.store(public, Relaxed);
+            (*public).async_fd = new.async_fd();
+            (*provider::tail_of(public)).context.store(new, Release);
+            Ok(new)
         }
     }
 
@@ -122,17 +190,13 @@ impl Context {
         &self.adapter().info
     }
 
-    /// Makes closing the device free this object. A forked child's close frees nothing.
+    /// Makes closing the device free this object.
     pub(super) fn adopt(&self, address: usize, destructor: Destructor) {
-        if !self.generation.is_inherited() {
-            self.objects.lock().insert(address, destructor);
-        }
+        self.objects.lock().insert(address, destructor);
     }
 
     pub(super) fn disown(&self, address: usize) {
-        if !self.generation.is_inherited() {
-            self.objects.lock().remove(&address);
-        }
+        self.objects.lock().remove(&address);
     }
 
     pub(super) fn exporter(&self) -> Result<&Exporter> {
@@ -159,7 +223,7 @@ impl Context {
 /// A forked child has its parent's objects in memory, but neither their thread nor their sockets.
 #[inline]
 pub(super) fn ensure_not_inherited(generation: Generation) -> Result<()> {
-    ensure!(!generation.is_inherited(), EIO, "the device was opened before fork; open it again");
+    ensure!(!generation.is_inherited(), EIO, "the object was made before fork; make another");
     Ok(())
 }
 
@@ -169,13 +233,14 @@ pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
         // SAFETY: libibverbs is closing a context of ours, and nothing uses it any more.
         unsafe {
             let (public, Tail { context, block }) = (context, provider::tail_of(context).read());
+            let context = Box::from_raw(context.into_inner());
+            context.unlist();
             // Libibverbs is about to close both numbers.
             ((*public).cmd_fd, (*public).async_fd) = (context.cmd_fd(), context.async_fd());
             if context.generation.is_inherited() {
                 // Its locks may be held by threads that this process does not have.
                 std::mem::forget(context);
             } else {
-                context.unlist();
                 let objects = std::mem::take(&mut *context.objects.lock());
                 objects.into_iter().for_each(|(address, destroy)| destroy(address));
             }

@@ -1,9 +1,10 @@
 //! Polling an extended CQ: `ibv_start_poll`, `ibv_next_poll`, the readers and `ibv_end_poll`.
 
 use super::cq::{Queue, immediate_word};
-use super::entry;
 use super::handle::Object;
 use super::sys::*;
+use super::{entry, sanitized};
+use crate::host::sanitizer::is_watching;
 use crate::host::{clock, ensure};
 use std::ffi::c_int;
 
@@ -21,8 +22,8 @@ pub fn functions() -> ibv_cq_ex {
         }};
     }
     ibv_cq_ex {
-        start_poll: Some(start_poll),
-        next_poll: Some(next_poll),
+        start_poll: Some(if is_watching() { sanitized::start_poll } else { start_poll }),
+        next_poll: Some(if is_watching() { sanitized::next_poll } else { next_poll }),
         end_poll: Some(end_poll),
         read_opcode: reader!(u32, |it| it.opcode as u32),
         read_vendor_err: reader!(u32, |_| 0),
@@ -68,7 +69,7 @@ unsafe fn advance(verb: &str, cq: *mut ibv_cq_ex, receives: bool) -> c_int {
     }
 }
 
-unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+pub unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
     const VERB: &str = "ibv_start_poll";
     // SAFETY: the verb's contract.
     let queue = entry::fast(VERB, || unsafe {
@@ -91,7 +92,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr)
 }
 
 /// Every batch ends with a failure here, which must not cost a look at the links.
-unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
+pub unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the verb's contract puts this thread inside the section.
     unsafe { advance("ibv_next_poll", cq, false) }
 }

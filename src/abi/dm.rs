@@ -23,7 +23,7 @@ pub unsafe extern "C" fn alloc_dm(
 ) -> *mut ibv_dm {
     entry::object("ibv_alloc_dm", || {
         // SAFETY: the verb's contract.
-        let (owner, attr) = unsafe { (Context::even_if_inherited(context)?, input(attr, "attr")?) };
+        let (owner, attr) = unsafe { (Context::of(context)?, input(attr, "attr")?) };
         ensure!(attr.comp_mask == 0, EINVAL, "comp_mask is not 0");
         // It is only ever addressed by offset, and offset 0 has any alignment that is asked for.
         let memory = Memory(DeviceMemory::new(owner.adapter(), attr.length as u64)?);

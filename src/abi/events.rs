@@ -6,6 +6,7 @@
 
 use crate::host::fd::{self, Fd, Lent};
 use crate::host::fork::NoFork;
+use crate::host::sanitizer::Order;
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, log, tuning};
 use crate::verbs::Notify;
@@ -61,6 +62,11 @@ impl Stream {
         Ok(Self { reader, writer, record_len, overflow, has_overflow })
     }
 
+    /// In a forked child: takes over the descriptor of the parent's stream, if that is still open.
+    pub fn in_place_of(self, inherited: &Self) -> Result<Self> {
+        Ok(Self { reader: self.reader.in_place_of(&inherited.reader)?, ..self })
+    }
+
     pub fn reader(&self) -> &Lent {
         &self.reader
     }
@@ -84,6 +90,7 @@ impl Stream {
 
     /// The program has read a record, which leaves room for another.
     pub fn refill(&self) {
+        Order::Event.acquire();
         if self.has_overflow.load(SeqCst) {
             self.drain(&mut self.overflow.lock());
         }
@@ -150,6 +157,7 @@ impl Subject {
 
     /// Begins the events, now that the object has its C structure.
     pub fn begin<T>(&self, element: *const T) {
+        Order::Event.release();
         *self.element.lock() = element as u64;
     }
 

@@ -6,7 +6,8 @@
 use super::context::{Context, ensure_not_inherited};
 use super::provider;
 use super::sys::ibv_context;
-use crate::host::fork::Generation;
+use crate::host::fork::{Generation, PerProcess};
+use crate::host::sync::Mutex;
 use crate::host::{Result, ensure, error};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -17,12 +18,17 @@ struct Handle<T: Object> {
     state: T,
 }
 
+pub type Renew<T> = fn(inherited: &T, &Context) -> Result<T>;
+
 /// The state of one kind of object.
 pub trait Object: Sized + Send + Sync {
     /// What the program's pointer leads to.
     type Public;
     /// Its name in messages.
     const NAME: &str;
+    /// For a kind that a forked child may go on using: makes the state that takes the place of
+    /// the parent's.
+    const RENEW: Option<Renew<Self>> = None;
 
     /// # Safety
     /// The object is alive, and may be another provider's.
@@ -49,7 +55,7 @@ pub trait Object: Sized + Send + Sync {
         unsafe { &(*public.cast::<Handle<Self>>()).state }
     }
 
-    /// The same, unless a forked child has inherited it.
+    /// The same, unless a forked child has inherited it and cannot renew it.
     ///
     /// # Safety
     /// As for `trusted`.
@@ -57,7 +63,10 @@ pub trait Object: Sized + Send + Sync {
     unsafe fn usable<'a, P>(public: *const P) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
         unsafe {
-            ensure_not_inherited((*public.cast::<Handle<Self>>()).generation)?;
+            match Self::RENEW {
+                Some(renew) => renew_if_inherited(public.cast_mut().cast(), renew)?,
+                None => ensure_not_inherited((*public.cast::<Handle<Self>>()).generation)?,
+            }
             Ok(Self::trusted(public))
         }
     }
@@ -68,14 +77,8 @@ pub trait Object: Sized + Send + Sync {
     /// The pointer is null, or some provider's object of this kind that is alive for `'a`.
     #[inline]
     unsafe fn of<'a, P>(public: *const P) -> Result<&'a Self> {
-        ensure!(!public.is_null(), EINVAL, "the {} is NULL", Self::NAME);
         // SAFETY: the caller's promise, and then the test.
-        unsafe {
-            if !provider::is_ours(Self::context_of(public.cast())) {
-                return Err(error!(EOPNOTSUPP, "the {} is not Ferrule's", Self::NAME).expected());
-            }
-            Self::usable(public)
-        }
+        unsafe { ensure_ours::<Self>(public.cast()).and_then(|()| Self::usable(public)) }
     }
 
     /// The same, for an argument that must belong to `context`.
@@ -98,17 +101,47 @@ pub trait Object: Sized + Send + Sync {
     unsafe fn destroy<P>(public: *mut P, prepare: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            let state = match Self::of(public) {
-                // A child that cleans up on its way out must leave its parent's object alone.
-                Err(error) if error.errno() == libc::EIO => return Ok(()),
-                state => state?,
-            };
-            prepare(state)?;
-            Context::even_if_inherited(Self::context_of(public.cast()))?.disown(public as usize);
+            ensure_ours::<Self>(public.cast())?;
+            // A child that cleans up on its way out must leave its parent's object alone.
+            if (*public.cast::<Handle<Self>>()).generation.is_inherited() {
+                return Ok(());
+            }
+            prepare(Self::trusted(public))?;
+            Context::of(Self::context_of(public.cast()))?.disown(public as usize);
             free::<Self>(public as usize);
         }
         Ok(())
     }
+}
+
+/// # Safety
+/// The pointer is null, or some provider's object that is alive.
+#[inline]
+unsafe fn ensure_ours<T: Object>(public: *const T::Public) -> Result<()> {
+    ensure!(!public.is_null(), EINVAL, "the {} is NULL", T::NAME);
+    // SAFETY: the caller's promise.
+    if !unsafe { provider::is_ours(T::context_of(public)) } {
+        return Err(error!(EOPNOTSUPP, "the {} is not Ferrule's", T::NAME).expected());
+    }
+    Ok(())
+}
+
+/// # Safety
+/// The object is ours, and alive.
+unsafe fn renew_if_inherited<T: Object>(handle: *mut Handle<T>, renew: Renew<T>) -> Result<()> {
+    static RENEWING: PerProcess<Mutex<()>> = PerProcess::new();
+    let _renewing = RENEWING.get().lock();
+    // SAFETY: the caller's promise. No thread of this process has been given the parent's state,
+    // which is not dropped.
+    unsafe {
+        if (*handle).generation.is_inherited() {
+            let context = Context::of(T::context_of(handle.cast()))?;
+            (&raw mut (*handle).state).write(renew(&(*handle).state, context)?);
+            (*handle).generation = Generation::current();
+            context.adopt(handle as usize, free::<T>);
+        }
+    }
+    Ok(())
 }
 
 /// # Safety

@@ -31,6 +31,7 @@ mod provider;
 mod qp;
 mod qp_attr;
 mod ru;
+mod sanitized;
 mod section;
 mod srq;
 pub mod sys;

@@ -2,9 +2,9 @@
 
 use super::context::Context;
 use super::entry::{self, input, only};
-use super::handle::{Object, next_number};
+use super::handle::{Object, Renew, next_number};
 use super::sys::*;
-use crate::host::ensure;
+use crate::host::{Result, ensure};
 use crate::verbs::{Pd, ensure_unused};
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -23,9 +23,18 @@ pub struct Domain {
 impl Object for Domain {
     type Public = ibv_pd;
     const NAME: &str = "PD";
+    /// Librdmacm gives a child's ids the PD that it made for the parent's. It starts empty there.
+    const RENEW: Option<Renew<Self>> = Some(|inherited, context| {
+        ensure!(!inherited.is_parent(), EIO, "the parent domain was made before fork");
+        Self::new(context)
+    });
 }
 
 impl Domain {
+    fn new(context: &Context) -> Result<Self> {
+        Ok(Self { pd: Pd::new(context.adapter())?, users: None, thread_domain: None })
+    }
+
     pub fn hold(&self) -> Hold {
         self.users.clone()
     }
@@ -53,8 +62,7 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     entry::object("ibv_alloc_pd", || {
         // SAFETY: the verb's contract.
         let owner = unsafe { Context::of(context) }?;
-        let domain = Domain { pd: Pd::new(owner.adapter())?, users: None, thread_domain: None };
-        Ok(domain.publish(owner, ibv_pd { context, handle: next_number() }))
+        Ok(Domain::new(owner)?.publish(owner, ibv_pd { context, handle: next_number() }))
     })
 }
 

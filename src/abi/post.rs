@@ -7,6 +7,7 @@ use super::srq::SharedQueue;
 use super::sys::*;
 use super::{entry, mw};
 use crate::engine::SendBatch;
+use crate::host::sanitizer::Order;
 use crate::host::settings::Limits;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::Source;
@@ -320,6 +321,7 @@ pub unsafe extern "C" fn ibv_post_recv64(
     unsafe {
         post_list("ibv_post_recv64", wr, bad_wr, |cursor| {
             let pair = QueuePair::of(qp)?;
+            Order::Qp((*qp).qp_num).release();
             pair.qp.post_receive(
                 |qp| each_receive!(cursor, qp: &mut Qp, try_post_receive, post_receive),
             )

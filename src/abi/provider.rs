@@ -4,13 +4,12 @@ use super::context::{self, Context};
 use super::library::{self, Library};
 use super::sys::*;
 use super::vtable::{self, Layout};
-use super::{ah, cq, dm, entry, mr, mw, pd, plain, post, qp, srq};
+use super::{ah, cq, dm, entry, mr, mw, pd, plain, post, qp, sanitized, srq};
 use crate::host::fd::Fd;
-use crate::host::{Error, Result, error, interfaces};
+use crate::host::{Error, Result, error, interfaces, sanitizer};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
 /// The provider's functions, by the name of their slot. Libibverbs refuses the other verbs.
 const FUNCTIONS: &[(&str, *const ())] = {
@@ -143,7 +142,9 @@ unsafe extern "C" fn alloc_context(
         let number = number.ok_or_else(|| error!(ENODEV, "FERRULE_NETDEV selects no {name}"))?;
         let library = Library::get()?;
         // SAFETY: the device is libibverbs' own.
-        let table = unsafe { measure_layout(library, device) }?.table(FUNCTIONS);
+        let layout = unsafe { measure_layout(library, device) }?;
+        let replacements = if sanitizer::is_watching() { sanitized::FUNCTIONS } else { &[] };
+        let table = layout.table(&[FUNCTIONS, replacements].concat());
 
         let context = Context::open(number, plain::refuse_writes(cmd_fd)?)?;
         // SAFETY: as above, and the table is longer than libibverbs expects.
@@ -153,7 +154,7 @@ unsafe extern "C" fn alloc_context(
             (library.set_ops)(block.start, table.as_ptr());
             (*block.public).async_fd = context.async_fd();
             (*block.public).num_comp_vectors = cq::VECTORS;
-            tail_of(block.public).write(Tail { context, block });
+            context.publish(block);
             Ok(block.start)
         }
     })
@@ -178,11 +179,12 @@ unsafe fn measure_layout(library: &'static Library, device: *mut ibv_device) -> 
 pub struct Block {
     library: &'static Library,
     start: *mut c_void,
-    public: *mut ibv_context,
+    pub public: *mut ibv_context,
 }
 
 pub struct Tail {
-    pub context: Arc<Context>,
+    /// A box, which a forked child replaces.
+    pub context: AtomicPtr<Context>,
     pub block: Block,
 }
 

@@ -12,8 +12,11 @@ use std::ops::{Deref, RangeInclusive};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-/// A word for each number, up to Linux's usual ceiling. Only the pages in use cost memory.
-static TABLE: [AtomicU64; 1 << 20] = [const { AtomicU64::new(0) }; 1 << 20];
+/// Linux's usual ceiling. In a static table of this length, only the pages in use cost memory.
+pub const MAX_DESCRIPTORS: usize = 1 << 20;
+
+/// A word for each number.
+static TABLE: [AtomicU64; MAX_DESCRIPTORS] = [const { AtomicU64::new(0) }; _];
 static TABLE_END: AtomicUsize = AtomicUsize::new(0);
 static LOSSES: AtomicU64 = AtomicU64::new(0);
 static STDERR_IS_CLOSED: AtomicBool = AtomicBool::new(false);

@@ -171,6 +171,20 @@ impl Lent {
         Self(Entry::new(number, Role::Lent))
     }
 
+    /// Moves a descriptor that the program does not know yet to the number of `old`, with its
+    /// `O_NONBLOCK`. It stays where it is if the program has closed `old`.
+    pub fn in_place_of(self, old: &Self) -> io::Result<Self> {
+        // SAFETY: nobody else has learned of the descriptor.
+        let (new, place) = (unsafe { Fd::adopt(*self.0.remove() as usize) }, old.verified());
+        if *place < 0 {
+            return Ok(Self::new(new.into_raw()));
+        }
+        fs::fcntl_setfl(new.raw(), fs::fcntl_getfl(&place)?)?;
+        // SAFETY: the call takes no pointer, and replaces what we have lent.
+        unsafe { syscall!(SYS_dup3, *new.raw(), *place, libc::O_CLOEXEC) }?;
+        Ok(Self::new(*place))
+    }
+
     /// The number by which the program knows it, or did.
     pub fn number(&self) -> RawFd {
         self.0.number()

@@ -42,6 +42,11 @@ impl Generation {
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
+    /// How many forks have led to it.
+    pub fn depth(self) -> u32 {
+        self.0
+    }
+
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Ordering::Relaxed)

@@ -21,6 +21,7 @@ pub mod netlink;
 #[cfg(test)]
 pub mod preemption;
 pub mod quota;
+pub mod sanitizer;
 pub mod settings;
 pub mod shared_job;
 pub mod sync;

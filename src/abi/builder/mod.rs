@@ -10,8 +10,8 @@ use super::post::{List, convert, datagram_target, ru_address};
 use super::qp::QueuePair;
 use super::section::Section;
 use super::sys::*;
-use super::{entry, mw, provider};
-use crate::host::{Result, ensure, error};
+use super::{entry, mw, provider, sanitized};
+use crate::host::{Result, ensure, error, sanitizer};
 use crate::memory::Source;
 use crate::verbs::{Data, MwKind, Operation, QpType, Remote, Sge};
 use std::ffi::{c_int, c_uint, c_void};
@@ -57,7 +57,11 @@ pub unsafe fn install(qp: *mut ibv_qp_ex, flags_offset: usize) {
         *qp = ibv_qp_ex {
             qp_base: (&raw const (*qp).qp_base).read(),
             wr_start: Some(start),
-            wr_complete: Some(complete),
+            wr_complete: Some(if sanitizer::is_watching() {
+                sanitized::complete
+            } else {
+                complete
+            }),
             wr_abort: Some(abort),
             wr_send: Some(send),
             wr_send_imm: Some(send_imm),
@@ -127,7 +131,7 @@ unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
     }
 }
 
-unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
+pub unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the verb's contract puts this thread inside the section.
     unsafe {
         let posted = entry::fast("ibv_wr_complete", || {

@@ -7,6 +7,7 @@ pub use count::find_count;
 pub use signals::{NoSignals, without_write_signals};
 
 use super::fd::{self, syscall};
+use super::fork::Generation;
 use super::tuning::{FORCED_YIELD, TIME_SLICE, TIMER_SLACK};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::cell::Cell;
@@ -48,15 +49,23 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     let _guard = NoSignals::begin();
     // The caller may be a thread that is not counted.
     count::add();
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(|| {
-        let _count = count::AddAtEnd;
-        work();
-    });
+    let spawned =
+        std::thread::Builder::new().name(name.into()).stack_size(stack_size()).spawn(|| {
+            let _count = count::AddAtEnd;
+            work();
+        });
     if spawned.is_ok() {
         count::remove();
     }
     count::remove();
     spawned
+}
+
+/// A forked child asks for more than its parent did, and for less than a quarter of the usual 8 MiB,
+/// so that glibc does not give it the stack of a thread that it has lost. The new thread would have
+/// that one's id, at which GCC's ThreadSanitizer ends the process.
+fn stack_size() -> usize {
+    (1 << 20) + Generation::current().depth() as usize % 16 * (64 << 10)
 }
 
 /// Gives a panic's message and place as one line, which nothing has printed.

@@ -1,17 +1,7 @@
 //! What the hooks of the calls that close descriptors call. None of it can panic.
 
-use crate::host::fork::{self, Generation};
-use crate::host::{descriptors, thread};
+use crate::host::{descriptors, fork};
 use std::ffi::c_uint;
-
-/// The library has been loaded.
-#[unsafe(no_mangle)]
-extern "C" fn standin_arrive(has_stderr: bool) {
-    // From here on a child of `vfork` can be told from this process.
-    Generation::current();
-    descriptors::set_stderr_closed(!has_stderr);
-    thread::find_count();
-}
 
 /// The program is about to close or replace the descriptors from `first` to `last`.
 #[unsafe(no_mangle)]

@@ -7,8 +7,10 @@ mod memory;
 
 use super::{rdma_cm, tree, uverbs};
 use crate::abi::{self, entry};
-use crate::host::ensure;
 use crate::host::fd::Fd;
+use crate::host::fork::Generation;
+use crate::host::sanitizer::{self, Order};
+use crate::host::{self, ensure};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 
@@ -16,6 +18,24 @@ use std::os::unix::ffi::OsStrExt;
 pub const STANDIN_NOT_OURS: c_int = -1;
 /// The command has to be made again once the descriptor is readable.
 pub const STANDIN_WAIT: c_int = -2;
+
+/// The library has been loaded.
+#[unsafe(no_mangle)]
+extern "C" fn standin_arrive(has_stderr: bool) {
+    // From here on a child of `vfork` can be told from this process.
+    Generation::current();
+    host::descriptors::set_stderr_closed(!has_stderr);
+    host::thread::find_count();
+}
+
+/// The program is built with ThreadSanitizer, whose functions these are.
+#[unsafe(no_mangle)]
+extern "C" fn standin_watch_threads(
+    release: extern "C" fn(*const c_void),
+    acquire: extern "C" fn(*const c_void),
+) {
+    sanitizer::watch(release, acquire);
+}
 
 /// Registers the provider if libibverbs has been loaded. Returns whether all went well.
 #[unsafe(no_mangle)]
@@ -50,10 +70,13 @@ unsafe extern "C" fn standin_redirect(
 /// Answers `RDMA_VERBS_IOCTL` with 0, an errno or `STANDIN_NOT_OURS`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn standin_ioctl(fd: c_int, request: *mut c_void) -> c_int {
-    let Some(context) = abi::Context::by_descriptor(fd) else { return STANDIN_NOT_OURS };
+    // SAFETY: the program is calling a verb on the context that has this descriptor, if any has.
+    let Some(context) = (unsafe { abi::Context::by_descriptor(fd) }) else {
+        return STANDIN_NOT_OURS;
+    };
     // SAFETY: libibverbs has built the request for the kernel, which would follow it as we do.
     let request = unsafe { uverbs::Request::new(request.cast()) };
-    entry::status(request.verb(), || uverbs::answer(&context, &request))
+    entry::status(request.verb(), || uverbs::answer(context.own()?, &request))
 }
 
 /// Makes an rdma_cm event channel of a socket pair, and takes `our_end`. Returns 0 or an errno.
@@ -75,12 +98,14 @@ unsafe extern "C" fn standin_cm_write(
     bytes: *const c_void,
     size: usize,
 ) -> c_int {
+    Order::Cm.release();
     let outcome = entry::fast("rdma_cm", || {
         ensure!(!bytes.is_null(), EFAULT, "the command is NULL");
         // SAFETY: librdmacm has built the command for the kernel, which would follow it as we do.
         unsafe { rdma_cm::Request::new(fd, std::slice::from_raw_parts(bytes.cast(), size)) }
     })
     .and_then(|request| entry::fast(request.call(), || rdma_cm::execute(inode, &request)));
+    Order::Cm.acquire();
     match outcome {
         Ok(rdma_cm::Outcome::Done) => 0,
         Ok(rdma_cm::Outcome::Wait) => STANDIN_WAIT,

@@ -13,8 +13,16 @@ __attribute__((weak)) void AnnotateIgnoreReadsBegin(const char *file, int line);
 __attribute__((weak)) void AnnotateIgnoreReadsEnd(const char *file, int line);
 __attribute__((weak)) void AnnotateIgnoreWritesBegin(const char *file, int line);
 __attribute__((weak)) void AnnotateIgnoreWritesEnd(const char *file, int line);
+__attribute__((weak)) void __tsan_release(const void *address);
+__attribute__((weak)) void __tsan_acquire(const void *address);
 __attribute__((weak)) void __lsan_disable(void);
 __attribute__((weak)) void __lsan_enable(void);
+
+__attribute__((constructor)) static void find_thread_sanitizer(void)
+{
+	if (__tsan_release && __tsan_acquire)
+		standin_watch_threads(__tsan_release, __tsan_acquire);
+}
 
 static void begin_hiding(void)
 {
@@ -55,6 +63,7 @@ WRAP_HIDDEN(void *, calloc, (size_t count, size_t size), (count, size))
 WRAP_HIDDEN(void *, realloc, (void *block, size_t size), (block, size))
 WRAP_HIDDEN(int, posix_memalign, (void **out, size_t align, size_t size), (out, align, size))
 WRAP_HIDDEN(void, free, (void *block), (block))
+WRAP_HIDDEN(int, __cxa_thread_atexit_impl, (void *end, void *value, void *dso), (end, value, dso))
 
 WRAP_HIDDEN(void *, memcpy, (void *to, const void *from, size_t size), (to, from, size))
 WRAP_HIDDEN(void *, memmove, (void *to, const void *from, size_t size), (to, from, size))

@@ -46,6 +46,18 @@ fn its_own_tools(release: u32) {
     server.finish().counters.assert_only(Link::Udp);
 }
 
+fn librspreload(preload: &str) {
+    let library = rdma_core(NEWEST).join("lib/rsocket/librspreload.so");
+    let host = Host::new(Link::Auto);
+    let shell = host.ferrule("sh -c").arg(format!(r#"LD_PRELOAD={preload} exec "$@""#));
+    let command = shell.arg(library).arg(c_program("guest-tests")).arg("rsockets");
+    let _cores = both_cores();
+    let finished = under(NEWEST, command).run();
+    finished.counters.assert_only(Link::Auto);
+    assert!(finished.counters["cm_rx_packets"] >= 3, "{finished}");
+}
+variants!(librspreload { before_ferrule: "$0:$LD_PRELOAD", after_ferrule: "$LD_PRELOAD:$0" });
+
 /// A Ferrule whose header was made from the newest release's.
 fn newest_build() -> PathBuf {
     let include = rdma_core(NEWEST).join("include");
