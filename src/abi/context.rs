@@ -4,6 +4,7 @@ use super::entry::{self, output};
 use super::events::Stream;
 use super::identity;
 use super::provider::{self, Block, Tail};
+use super::resources::Objects;
 use super::sys::*;
 use crate::engine;
 use crate::host::descriptors::MAX_DESCRIPTORS;
@@ -27,9 +28,6 @@ use std::sync::atomic::{AtomicPtr, Ordering::*};
 /// forked child can read it.
 static OPEN: [AtomicPtr<Context>; MAX_DESCRIPTORS] = [const { AtomicPtr::new(null_mut()) }; _];
 
-/// Frees the object at an address.
-pub(super) type Destructor = unsafe fn(usize);
-
 pub struct Context {
     /// The device's, as in [`engine::Device::open`].
     number: usize,
@@ -41,7 +39,7 @@ pub struct Context {
     /// The completion channels, by the program's descriptor.
     channels: Mutex<FxHashMap<RawFd, Arc<Stream>>>,
     /// What closing the device destroys, as the kernel would.
-    objects: Mutex<FxHashMap<usize, Destructor>>,
+    pub(super) objects: Arc<Objects>,
     /// Made at the first export. The exported jobs are valid until it goes.
     exporter: OnceCell<Exporter>,
     cmd_fd: Lent,
@@ -71,10 +69,10 @@ impl Context {
             number,
             public: AtomicPtr::default(),
             _port_events: device.subscribe(notify),
+            objects: Objects::new(&device.adapter().info.name),
             device,
             async_events,
             channels: Mutex::default(),
-            objects: Mutex::default(),
             exporter: OnceCell::new(),
             cmd_fd: Lent::new(cmd_fd),
             generation: Generation::current(),
@@ -190,15 +188,6 @@ impl Context {
         &self.adapter().info
     }
 
-    /// Makes closing the device free this object.
-    pub(super) fn adopt(&self, address: usize, destructor: Destructor) {
-        self.objects.lock().insert(address, destructor);
-    }
-
-    pub(super) fn disown(&self, address: usize) {
-        self.objects.lock().remove(&address);
-    }
-
     pub(super) fn exporter(&self) -> Result<&Exporter> {
         self.exporter.get_or_try_init(|| Exporter::new(self.info().primary()))
     }
@@ -241,8 +230,7 @@ pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
                 // Its locks may be held by threads that this process does not have.
                 std::mem::forget(context);
             } else {
-                let objects = std::mem::take(&mut *context.objects.lock());
-                objects.into_iter().for_each(|(address, destroy)| destroy(address));
+                context.objects.destroy_all();
             }
             block.free();
         }

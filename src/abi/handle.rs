@@ -41,7 +41,7 @@ pub trait Object: Sized + Send + Sync {
     fn publish(self, context: &Context, public: Self::Public) -> *mut Self::Public {
         let handle = Handle { public, generation: Generation::current(), state: self };
         let handle = Box::into_raw(Box::new(handle));
-        context.adopt(handle as usize, free::<Self>);
+        context.objects.adopt(handle as usize, Self::NAME, free::<Self>);
         handle.cast()
     }
 
@@ -107,7 +107,7 @@ pub trait Object: Sized + Send + Sync {
                 return Ok(());
             }
             prepare(Self::trusted(public))?;
-            Context::of(Self::context_of(public.cast()))?.disown(public as usize);
+            Context::of(Self::context_of(public.cast()))?.objects.disown(public as usize);
             free::<Self>(public as usize);
         }
         Ok(())
@@ -138,7 +138,7 @@ unsafe fn renew_if_inherited<T: Object>(handle: *mut Handle<T>, renew: Renew<T>)
             let context = Context::of(T::context_of(handle.cast()))?;
             (&raw mut (*handle).state).write(renew(&(*handle).state, context)?);
             (*handle).generation = Generation::current();
-            context.adopt(handle as usize, free::<T>);
+            context.objects.adopt(handle as usize, T::NAME, free::<T>);
         }
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! What a device says about itself, in the structures of `<infiniband/verbs.h>`.
 
 use super::sys::*;
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::{self, Counter};
 use crate::host::interfaces::{DeviceInfo, GID_TABLE_LEN};
 use crate::host::settings::Limits;
 use crate::verbs::QpAttr;
@@ -115,6 +115,7 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
     const PHYS_LINK_UP: u8 = 5;
     const GRH_REQUIRED: u8 = 1;
 
+    let count = |it| counters::of_device(&info.name).get(it).try_into().unwrap_or(u32::MAX);
     ibv_port_attr {
         state: if is_up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if is_up { PHYS_LINK_UP } else { PHYS_DISABLED },
@@ -124,9 +125,9 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
         port_cap_flags: PORT_CAPABILITIES,
         max_msg_sz: limits.max_msg_size,
         pkey_tbl_len: 1,
-        // Of this process, on all its devices.
-        bad_pkey_cntr: PROCESS.get(Counter::PkeyViolations).try_into().unwrap_or(u32::MAX),
-        qkey_viol_cntr: PROCESS.get(Counter::QkeyViolations).try_into().unwrap_or(u32::MAX),
+        // Of this process.
+        bad_pkey_cntr: count(Counter::PkeyViolations),
+        qkey_viol_cntr: count(Counter::QkeyViolations),
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_EDR,

@@ -30,6 +30,7 @@ mod post;
 mod provider;
 mod qp;
 mod qp_attr;
+mod resources;
 mod ru;
 mod sanitized;
 mod section;
@@ -39,8 +40,7 @@ mod vtable;
 
 pub(crate) use context::Context;
 pub use library::PRIVATE_ABIS;
-pub(crate) use plain::note_hooks;
-pub(crate) use provider::register;
+pub(crate) use provider::{note_discovery, register};
 
 /// Each exported function has the type that `ferrule/ultra_ethernet.h` declares.
 const _: () = {

@@ -10,7 +10,7 @@ use crate::host::{Result, bail, ensure};
 use crate::verbs::{Access, Bind, Data, Mw, MwKind, Operation, SendFlags, SendWr, Target};
 use std::ffi::c_int;
 
-struct Window {
+pub struct Window {
     mw: Mw,
     kind: MwKind,
     _domain: Hold,

@@ -107,6 +107,12 @@ pub fn register() -> Result<()> {
     Ok(())
 }
 
+/// Libibverbs is asking the hooks for its devices. It may have been opened since our constructor ran.
+pub fn note_discovery() {
+    plain::note_hooks();
+    let _ = entry::fast("registering the provider", register);
+}
+
 /// Whether Ferrule is the provider of this context.
 ///
 /// # Safety

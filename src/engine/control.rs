@@ -1,4 +1,4 @@
-//! Answering the `ferrule` command: the device's state, and faults on request.
+//! Answering other processes: the device's state, and faults on request.
 //!
 //! Requests and answers are JSON objects. An answer with the member `error` is a refusal.
 
@@ -12,6 +12,14 @@ use crate::transport::roce::RoceQp;
 use crate::transport::uet;
 use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuNumber, RuQp};
 use serde_json::{Map, Value, json};
+use std::sync::OnceLock;
+
+/// Adds to the description of the device with this name. It runs on the progress thread.
+pub type Describer = OnceLock<fn(&str, &mut Value)>;
+
+/// What only later modules know. Each sets its own once it has any.
+pub static OBJECTS: Describer = OnceLock::new();
+pub static CM_IDS: Describer = OnceLock::new();
 
 type Roce = Endpoint<RoceQp, Host>;
 type Ru = Endpoint<uet::Endpoint, Host>;
@@ -23,7 +31,7 @@ impl Engine<Host> {
             let answer = self.obey(&asked, request.pid);
             let answer = answer.unwrap_or_else(|error| json!({ "error": error.to_string() }));
             if let Err(error) = request.answer(&answer.to_string()) {
-                debug!("cannot answer the ferrule command: {error}");
+                debug!("cannot answer a request: {error}");
             }
         }
     }
@@ -33,7 +41,20 @@ impl Engine<Host> {
         let wanted = request["device"].as_str().unwrap_or(name);
         ensure!(wanted == name, ENODEV, "it has {name} open, not {wanted}");
         match request["command"].as_str().unwrap_or_default() {
-            "stats" => return Ok(self.describe()),
+            "stats" => {
+                let device = self.describe();
+                self.count_ring_bytes();
+                let counters = counters::snapshot().map(|(name, n)| (name.into(), n.into()));
+                return Ok(
+                    json!({ "counters": counters.collect::<Map<_, _>>(), "device": device }),
+                );
+            }
+            "resources" => {
+                let mut device = self.describe();
+                OBJECTS.get().inspect(|describe| describe(name, &mut device));
+                return Ok(device);
+            }
+            "counters" => return Ok(self.report().to_json()),
             "port-down" => {
                 warning!("{name}: the port goes down, as process {caller} asks");
                 self.hold_port_down(true);
@@ -102,21 +123,20 @@ impl Engine<Host> {
         }
         qps.sort_by_key(|qp| qp["number"].as_u64());
 
-        let interface = &self.adapter.info.interface;
-        let counters = counters::snapshot().map(|(name, n)| (name.into(), n.into()));
-        json!({
-            "counters": counters.collect::<Map<_, _>>(),
-            "device": {
-                "name": self.adapter.info.name,
-                "netdev": interface.name,
-                "addresses": interface.addresses.iter().map(ToString::to_string).collect::<Value>(),
-                "slot": self.links.slot().number(),
-                "port": if self.port.is_active() { "active" } else { "down" },
-                "local_link": self.links.name_of_link(Some(interface.addresses[0])),
-                "remote_link": self.links.name_of_link(None),
-                "qps": qps,
-            },
-        })
+        let interface = self.adapter.info.last_seen().interface;
+        let mut device = json!({
+            "name": self.adapter.info.name,
+            "netdev": interface.name,
+            "addresses": interface.addresses.iter().map(ToString::to_string).collect::<Value>(),
+            "slot": self.links.slot().number(),
+            "port": if self.port.is_active() { "active" } else { "down" },
+            "local_link": self.links.name_of_link(Some(self.adapter.info.primary())),
+            "remote_link": self.links.name_of_link(None),
+            "qps": qps,
+            "cm_ids": [],
+        });
+        CM_IDS.get().inspect(|describe| describe(&self.adapter.info.name, &mut device));
+        device
     }
 }
 

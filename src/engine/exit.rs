@@ -96,6 +96,7 @@ impl<P: Platform> Engine<P> {
         self.briefly(|| self.links.try_send_delayed());
         // Packets for a local peer that name no slot are waiting in our own ring to be relayed.
         self.briefly(|| self.try_step(self.platform.now(), Scope::All));
+        P::after_shutdown(self);
     }
 }
 

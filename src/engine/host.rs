@@ -1,6 +1,7 @@
 //! An engine on this machine: opening a device, and its progress thread.
 
 use super::backoff::PollBackoff;
+use super::report::Baseline;
 use super::{Device, Engine, Platform, exit};
 use crate::host::clock::{self, Time};
 use crate::host::fork::{Generation, PerProcess};
@@ -22,6 +23,7 @@ pub(super) static OPEN: PerProcess<Mutex<Vec<Numbered>>> = PerProcess::new();
 pub struct Host {
     /// The descriptors that the program had taken before the device was opened.
     earlier_losses: u64,
+    pub(super) baseline: Baseline,
 }
 
 impl Platform for Host {
@@ -69,6 +71,10 @@ impl Platform for Host {
             engine.refresh_port();
         }
     }
+
+    fn after_shutdown(engine: &Engine<Self>) {
+        engine.save_report();
+    }
 }
 
 impl Device {
@@ -88,13 +94,21 @@ impl Device {
         Ok(device)
     }
 
+    /// Whether this process has the device open, and its verbs say that the port is down.
+    pub fn finds_port_down(name: &str) -> bool {
+        let open: Vec<_> = OPEN.get().lock().iter().filter_map(|entry| entry.1.upgrade()).collect();
+        let newest = open.iter().rfind(|device| device.adapter().info.name == name);
+        newest.is_some_and(|device| !device.port_is_active())
+    }
+
     fn start(number: usize) -> Result<Self> {
         let info = interfaces::devices().get(number);
         let (info, settings) =
             (info.ok_or_else(|| error!(ENODEV, "there is no device {number}"))?, settings::get());
-        let host = Host { earlier_losses: descriptors::losses() };
+        let earlier_losses = descriptors::losses();
         let (links, adapter) =
             (HostLinks::new(info, settings)?, Adapter::new(info.clone(), settings.limits));
+        let host = Host { earlier_losses, baseline: Baseline::new(adapter.counters) };
         let engine = Engine::new(host, links, adapter, settings);
         engine.refresh_port();
         Ok(Self { thread: ProgressThread::start(&engine)?, engine })

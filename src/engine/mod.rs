@@ -25,6 +25,7 @@ mod progress;
 mod qp;
 mod receive;
 mod reply;
+mod report;
 mod short;
 #[cfg(test)]
 mod sim;
@@ -32,6 +33,7 @@ mod table;
 mod wait;
 mod worker;
 
+pub use control::{CM_IDS, OBJECTS};
 pub use device::Device;
 pub use exit::at_exit;
 pub use port_state::Subscription;
@@ -77,6 +79,9 @@ pub trait Platform: Sized + Send + Sync + 'static {
 
     /// The platform's own work, which the progress thread does whenever it wakes.
     fn serve(engine: &Engine<Self>);
+
+    /// The device has sent its last packet.
+    fn after_shutdown(_: &Engine<Self>) {}
 }
 
 /// One device's state in this process, shared by the program's threads and the progress thread.

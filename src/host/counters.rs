@@ -1,6 +1,8 @@
 //! Counters. Their names are part of the interface.
 
+use super::fork::PerProcess;
 use std::io;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -11,7 +13,7 @@ struct Cell(AtomicU64);
 
 macro_rules! counters {
     ($($variant:ident $name:literal $meaning:literal,)+) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Counter {
             $(#[doc = $meaning] $variant,)+
         }
@@ -28,6 +30,8 @@ counters! {
     RawRxPackets "raw_rx_packets" "Packets received on raw sockets",
     UdpRxPackets "udp_rx_packets" "Packets received on UDP sockets",
     ShmRxPackets "shm_rx_packets" "Packets received through shared memory, counted likewise",
+    TxBytes "tx_bytes" "Bytes sent: packets without their IP and UDP headers, records in shared memory, and what was lent",
+    RxBytes "rx_bytes" "Bytes received, counted likewise",
     ShmRxDescriptors "shm_rx_descriptors" "Descriptors received through shared memory in place of packets",
     PulledBytes "pulled_bytes" "Bytes copied straight from the memory of another process",
     CopyThreadBytes "copy_thread_bytes" "The part of those that a second thread copied",
@@ -67,6 +71,9 @@ counters! {
     InjectedCallFailures "injected_call_failures" "Calls failed by `--fail-call`",
 }
 
+/// A value for each counter, in the order of [`ALL`].
+pub type Counts = [u64; ALL.len()];
+
 /// Enough for a process with a few dozen local peers. Further ones use the shared cells.
 const SHARDS: usize = 32;
 
@@ -98,6 +105,13 @@ impl OwnedShard {
         let part = &shard.parts[counter as usize];
         part.store(part.load(Relaxed) + count, Relaxed);
     }
+
+    /// From now on it adds to these.
+    pub fn move_to(&mut self, counters: &'static Counters) {
+        if !std::ptr::eq(self.counters, counters) {
+            *self = counters.own_shard();
+        }
+    }
 }
 
 impl Default for OwnedShard {
@@ -112,11 +126,42 @@ impl Drop for OwnedShard {
     }
 }
 
-/// Those of all the devices that this process opens.
+/// For what is counted where no device is known.
 pub static PROCESS: Counters = Counters::new();
 
+/// A list that only grows, so that an exiting process can read it from a signal handler.
+static DEVICES: PerProcess<Link> = PerProcess::new();
+
+type Link = OnceLock<&'static Device>;
+
+struct Device {
+    name: String,
+    counters: Counters,
+    next: Link,
+}
+
+/// They last as long as the process, however often it opens the device.
+pub fn of_device(name: &str) -> &'static Counters {
+    let new = || Device { name: name.into(), counters: Counters::new(), next: Link::new() };
+    let mut link = DEVICES.get();
+    loop {
+        let device = *link.get_or_init(|| Box::leak(Box::new(new())));
+        if device.name == name {
+            return &device.counters;
+        }
+        link = &device.next;
+    }
+}
+
+/// Of the whole process.
+pub fn total(counter: Counter) -> u64 {
+    let first = DEVICES.existing().and_then(Link::get);
+    let devices = std::iter::successors(first, |device| device.next.get());
+    devices.map(|device| device.counters.get(counter)).sum::<u64>() + PROCESS.get(counter)
+}
+
 impl Counters {
-    #[expect(clippy::new_without_default, reason = "it is only ever a static")]
+    #[expect(clippy::new_without_default, reason = "it is only ever static")]
     pub const fn new() -> Self {
         const fn shard() -> Shard {
             Shard {
@@ -128,7 +173,7 @@ impl Counters {
         Self { cells, shards: [const { shard() }; SHARDS] }
     }
 
-    fn own_shard(&'static self) -> OwnedShard {
+    pub fn own_shard(&'static self) -> OwnedShard {
         let shard = self.shards.iter().find(|shard| !shard.is_owned.swap(true, Acquire));
         OwnedShard { counters: self, shard }
     }
@@ -152,6 +197,10 @@ impl Counters {
         self.parts(counter).map(|part| part.load(Relaxed)).sum()
     }
 
+    pub fn counts(&self) -> Counts {
+        std::array::from_fn(|index| self.get(ALL[index].0))
+    }
+
     /// Async-signal-safe. It writes to no page that has only zeros, which a forked child would copy.
     pub fn reset(&self) {
         let parts = ALL.iter().flat_map(|&(counter, ..)| self.parts(counter));
@@ -170,8 +219,7 @@ pub const TOTALS: [(&str, &str, [Counter; 3]); 2] = {
 
 /// Every value by name, led by the totals.
 pub fn snapshot() -> impl Iterator<Item = (&'static str, u64)> {
-    let values: [_; ALL.len()] =
-        std::array::from_fn(|index| (ALL[index].1, PROCESS.get(ALL[index].0)));
+    let values: [_; ALL.len()] = std::array::from_fn(|index| (ALL[index].1, total(ALL[index].0)));
     let sum = |parts: [Counter; 3]| parts.iter().map(|&part| values[part as usize].1).sum();
     TOTALS.map(|(name, _, parts)| (name, sum(parts))).into_iter().chain(values)
 }

@@ -13,7 +13,7 @@ use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SocketFlags, SocketT
 use std::ffi::CStr;
 use std::io;
 use std::num::NonZero;
-use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 /// Makes a system call; evaluates to an `io::Result<usize>`. Needs an `unsafe` block.
@@ -112,6 +112,14 @@ impl Fd {
     pub fn into_inheritable(self) -> io::Result<RawFd> {
         rustix::io::fcntl_setfd(self.raw(), FdFlags::empty())?;
         Ok(self.into_raw())
+    }
+
+    /// Makes a descriptor of the program's a copy of this one. It keeps its close-on-exec flag.
+    pub fn replace(&self, target: BorrowedFd) -> io::Result<()> {
+        let closes = rustix::io::fcntl_getfd(target)?.contains(FdFlags::CLOEXEC);
+        let flags = if closes { libc::O_CLOEXEC } else { 0 };
+        // SAFETY: the call takes no pointer, and `target` stays open.
+        unsafe { syscall!(SYS_dup3, *self.raw(), target.as_raw_fd(), flags) }.map(drop)
     }
 
     pub fn set_option<T: Copy>(&self, level: i32, name: i32, value: T) -> io::Result<()> {

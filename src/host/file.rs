@@ -121,4 +121,8 @@ impl File {
     pub fn fd(&self) -> &Fd {
         &self.fd
     }
+
+    pub fn into_fd(self) -> Fd {
+        self.fd
+    }
 }

@@ -13,6 +13,7 @@ pub mod fd;
 pub mod file;
 pub mod fork;
 pub mod interfaces;
+pub mod ledger;
 pub mod local;
 pub mod log;
 pub mod mapping;
@@ -20,6 +21,7 @@ pub mod marks;
 pub mod netlink;
 #[cfg(test)]
 pub mod preemption;
+pub mod publish;
 pub mod quota;
 pub mod sanitizer;
 pub mod settings;

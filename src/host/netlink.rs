@@ -72,6 +72,19 @@ impl Builder {
         self.push(&[(size_of::<[u16; 2]>() + size_of_val(value)) as u16, kind]).push(value)
     }
 
+    pub fn string(&mut self, kind: u16, text: &str) -> &mut Self {
+        self.attribute(kind, &[text.as_bytes(), b"\0"].concat()[..])
+    }
+
+    /// An attribute that holds those which `fill` adds.
+    pub fn nested(&mut self, kind: u16, fill: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
+        let start = self.0.len();
+        fill(self.push(&[0, kind]));
+        let len = (self.0.len() - start) as u16;
+        self.0[start..][..size_of::<u16>()].copy_from_slice(len.as_bytes());
+        self
+    }
+
     pub fn finish(mut self) -> Vec<u8> {
         let len = self.0.len() as u32;
         self.0[..size_of::<u32>()].copy_from_slice(len.as_bytes());

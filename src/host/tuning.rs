@@ -176,3 +176,8 @@ pub const ROUTE_LIFETIME: Duration = seconds(1);
 pub const BURST_PAUSE: Duration = ms(200);
 /// How long `--reorder` keeps a packet for the next to overtake it: many round trips.
 pub const REORDER_WAIT: Duration = ms(1);
+
+/// How long a reader of sysfs or netlink waits for the processes that it asks. One may be stopped.
+pub const SURVEY_WAIT: Duration = seconds(1);
+/// How long the lock of the ports' counters is waited for, whose holder may be stopped.
+pub const LEDGER_WAIT: Duration = ms(500);

@@ -1,4 +1,5 @@
-//! How the `ferrule` command reaches a running process: through the sockets of its slot.
+//! How the `ferrule` command, or a reader of sysfs or netlink, reaches a running process: through the
+//! sockets of its slot.
 //!
 //! A request is one message. Its answer may be long, so it comes as a file in memory, and the
 //! process never waits for whoever asked.
@@ -71,16 +72,18 @@ impl HostLinks {
     }
 }
 
-/// The names of the slot sockets in this network namespace.
-pub fn sockets() -> io::Result<BTreeSet<String>> {
-    let table = std::fs::read("/proc/net/unix")?;
+pub const SOCKET_TABLE: &str = "/proc/thread-self/net/unix";
+
+/// The names of the slot sockets in this network namespace, on the addresses that are `wanted`.
+pub fn sockets(wanted: impl Fn(IpAddr) -> bool) -> io::Result<BTreeSet<String>> {
+    let table = std::fs::read(SOCKET_TABLE)?;
     let table = String::from_utf8_lossy(&table);
     let names = table.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);
     let is_slot = |name: &&str| {
-        let ["ferrule", _, "slot", slot] = name.split('/').collect::<Vec<_>>()[..] else {
+        let ["ferrule", address, "slot", slot] = name.split('/').collect::<Vec<_>>()[..] else {
             return false;
         };
-        slot.parse::<u8>().is_ok()
+        slot.parse::<u8>().is_ok() && address.parse().is_ok_and(&wanted)
     };
     Ok(names.filter(is_slot).map(Into::into).collect())
 }

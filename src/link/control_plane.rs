@@ -7,7 +7,7 @@ use super::message::{Message, Unreadable, VERSION};
 use super::slot::SlotClaim;
 use super::socket::{self, SocketReader, checksum};
 use super::{HostLinks, Port, Receiver, Scope, Sleep, ring};
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::Counter;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
@@ -308,7 +308,7 @@ impl Caller {
         let message = Message::parse(bytes, self.address);
         let source = message.as_ref().ok().and_then(Message::source);
         if let Some(src) = source.filter(|&src| !self.may_send_from(links, src)) {
-            PROCESS.increment(Counter::WrongSourcePackets);
+            links.counters().increment(Counter::WrongSourcePackets);
             warning!("ignoring a process of another user that claims to send from {src}");
             return false;
         }
@@ -328,7 +328,19 @@ impl Caller {
                 } else {
                     best_form
                 };
-                let ring = Ring { caller, id, reader, src, dst, best_form, lender, closed: false };
+                let (counters, counted, closed) = (links.counters(), 0, false);
+                let ring = Ring {
+                    caller,
+                    id,
+                    reader,
+                    src,
+                    dst,
+                    best_form,
+                    lender,
+                    closed,
+                    counters,
+                    counted,
+                };
                 receiver.inbox().add_ring(ring);
                 self.has_ring = true;
                 true
@@ -341,7 +353,7 @@ impl Caller {
                 match checksum::unsealed(&envelope, bytes) {
                     Some(bytes) => receiver
                         .receive(&Packet { was_relayed: true, ..Packet::new(envelope, bytes) }),
-                    None => PROCESS.increment(Counter::CrcErrors),
+                    None => links.counters().increment(Counter::CrcErrors),
                 }
                 true
             }

@@ -3,10 +3,10 @@
 use super::ring::{self, Corrupt};
 use super::socket::{Port, SocketReader};
 use super::{ShortReader, Sleep};
-use crate::host::counters::{Counter, OwnedShard, PROCESS};
+use crate::host::counters::{Counter, Counters, OwnedShard};
 use crate::host::log::warning;
 use crate::host::mapping::Mapping;
-use crate::memory::Lender;
+use crate::memory::{Lender, Loan};
 use crate::transport::{Form, Packet, RingId, Short};
 use crate::wire::ip::Envelope;
 use crate::wire::{self, local};
@@ -36,6 +36,9 @@ pub struct Ring {
     pub lender: Option<Arc<Lender>>,
     /// Its writer has gone, or it is corrupt. It is removed once it is empty.
     pub closed: bool,
+    pub counters: &'static Counters,
+    /// The reader's position when its bytes were last counted.
+    pub counted: u64,
 }
 
 /// Polls read only the sockets that are active, so that those which are not in use cost them no
@@ -158,7 +161,13 @@ impl Inbox {
     }
 
     pub fn add_ring(&mut self, ring: Ring) {
+        self.counters.move_to(ring.counters);
         self.rings.push(ring);
+    }
+
+    /// Counts what has been read from the rings since the last call.
+    pub fn count_ring_bytes(&mut self) {
+        self.rings.iter_mut().for_each(Ring::count_bytes);
     }
 
     pub fn close_ring(&mut self, caller: usize) {
@@ -260,14 +269,15 @@ impl Ring {
                     lender,
                 });
             } else {
-                PROCESS.increment(Counter::MalformedPackets);
+                self.counters.increment(Counter::MalformedPackets);
             }
-            self.reader.pop(len);
             let mut least = LEAST_BYTES;
             if form == Form::Loan {
                 least = LONE_TURN;
+                counters.add(Counter::RxBytes, Loan::len_in(bytes).into());
                 self.check_lender();
             }
+            self.reader.pop(len);
             (records, descriptors) = (records + 1, descriptors + u64::from(form != Form::Packet));
             taken += ring::record_size(len).max(if is_fair { least } else { 0 });
         }
@@ -278,10 +288,15 @@ impl Ring {
         records > 0
     }
 
+    fn count_bytes(&mut self) {
+        let counted = std::mem::replace(&mut self.counted, self.reader.position());
+        self.counters.add(Counter::RxBytes, self.counted - counted);
+    }
+
     #[cold]
     fn close_as_damaged(&mut self) {
         if !std::mem::replace(&mut self.closed, true) {
-            PROCESS.increment(Counter::MalformedPackets);
+            self.counters.increment(Counter::MalformedPackets);
             warning!("a process on {} has damaged its ring; ignoring it", self.src);
         }
     }
@@ -291,5 +306,11 @@ impl Ring {
         if self.lender.as_ref().is_some_and(|lender| lender.is_refused()) {
             self.reader.set_best_form(Form::Descriptor);
         }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        self.count_bytes();
     }
 }

@@ -4,7 +4,7 @@ use super::addressee::{Addressee, Answers, MAX_QUESTIONS, Presence};
 use super::message::Message;
 use super::ring::{self, Label, Writer};
 use crate::host::clock::{self, Time};
-use crate::host::counters::{Counter, OwnedShard};
+use crate::host::counters::{Counter, Counters, OwnedShard};
 use crate::host::fd::Fd;
 use crate::host::local::LocalSocket;
 use crate::host::log::warning;
@@ -90,6 +90,9 @@ pub struct LocalPeer {
     memory: Arc<Mapping>,
     /// The ring's when it was last unlocked.
     position: AtomicU64,
+    /// How much of that `counters` have.
+    counted: AtomicU64,
+    counters: &'static Counters,
     /// The message and the descriptor that hand the ring over, until the kernel has taken them.
     unpassed: Mutex<Option<(Message<'static>, Fd)>>,
     is_passed: AtomicBool,
@@ -115,7 +118,12 @@ fn is_passing_hopeless(now: Time) -> bool {
 }
 
 impl LocalPeer {
-    pub fn connect(src: IpAddr, dst: IpAddr, slot: Slot) -> io::Result<Self> {
+    pub fn connect(
+        src: IpAddr,
+        dst: IpAddr,
+        slot: Slot,
+        counters: &'static Counters,
+    ) -> io::Result<Self> {
         let socket = call(dst, slot)?;
         let (mapping, file) = Mapping::create(c"ferrule-ring", ring::BYTES)?;
         let (salt, sample) = (crate::host::random() | 1, Box::new(Guard::unique()));
@@ -123,7 +131,7 @@ impl LocalPeer {
             Mutex::new(Some((Message::Ring { src, salt, sample: sample.stamp() }, file)));
         let memory = Arc::new(mapping);
         let ring = Writer::new(memory.clone(), salt);
-        let outbox = Mutex::new(Outbox { ring, counters: OwnedShard::default() });
+        let outbox = Mutex::new(Outbox { ring, counters: counters.own_shard() });
         let (position, is_passed, full_since, gone) = Default::default();
         let answers = (!is_trusted(&socket)).then(Mutex::default);
         let peer = Self {
@@ -131,6 +139,8 @@ impl LocalPeer {
             outbox,
             memory,
             position,
+            counted: 0.into(),
+            counters,
             unpassed,
             is_passed,
             full_since,
@@ -140,6 +150,12 @@ impl LocalPeer {
         };
         peer.pass_ring();
         Ok(peer)
+    }
+
+    pub fn count_bytes(&self) {
+        let position = self.position.load(Relaxed);
+        let counted = self.counted.fetch_max(position, Relaxed);
+        self.counters.add(Counter::TxBytes, position.saturating_sub(counted));
     }
 
     /// Hands the ring over, unless it has been.

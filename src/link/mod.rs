@@ -16,6 +16,7 @@ pub mod selftest;
 mod slot;
 mod socket;
 mod steering;
+pub mod survey;
 mod tap;
 mod transmitter;
 
@@ -34,7 +35,7 @@ pub mod fuzz {
 }
 
 use crate::host::clock::Time;
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::{self, Counter, Counters};
 use crate::host::epoll::Epoll;
 use crate::host::fd::EventFd;
 use crate::host::interfaces::DeviceInfo;
@@ -253,6 +254,7 @@ impl HostLinks {
             tap: tap::Tap::new(settings),
             requests: SpinLock::default(),
             config: socket::Config {
+                counters: counters::of_device(&device.name),
                 slot,
                 link: settings.link,
                 has_raw_sockets: device.has_native_uet,
@@ -270,6 +272,10 @@ impl HostLinks {
             routes: route::Routes::default(),
             spare_batches: Default::default(),
         })
+    }
+
+    fn counters(&self) -> &'static Counters {
+        self.config.counters
     }
 
     /// Whether packets to `address` go through shared memory.
@@ -406,7 +412,7 @@ impl Links for HostLinks {
     fn relay(&self, slot: Slot, packet: &Packet<'_>) {
         let address = packet.envelope.dst;
         let relayed = self.local_peer(address, address, slot).is_ok_and(|peer| peer.relay(packet));
-        PROCESS.increment(if relayed {
+        self.counters().increment(if relayed {
             Counter::RelayedPackets
         } else {
             Counter::UnknownQpPackets

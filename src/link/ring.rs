@@ -347,6 +347,10 @@ impl<M: Memory> Reader<M> {
         })
     }
 
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
     pub fn set_best_form(&self, form: Form) {
         self.memory.ring()[BEST_FORM].store(form as u64, Ordering::Relaxed);
     }

@@ -158,7 +158,7 @@ impl HostLinks {
         {
             return Ok(known.clone());
         }
-        let connected = LocalPeer::connect(src, dst, slot).inspect_err(|error| {
+        let connected = LocalPeer::connect(src, dst, slot, self.counters()).inspect_err(|error| {
             if is_absent(error) {
                 debug!("no process has slot {slot} of {dst}");
             } else {
@@ -172,6 +172,11 @@ impl HostLinks {
         Ok(peer)
     }
 
+    /// Counts what has been written to the rings since the last call.
+    pub fn count_ring_bytes(&self) {
+        self.routes.local_peers.lock().all.iter().for_each(|(_, peer)| peer.count_bytes());
+    }
+
     /// A local peer has answered, or hung up. One that is gone is forgotten, with its ring.
     pub(super) fn read_local_peer(&self, number: usize) {
         let Some(peer) = self.routes.local_peers.lock().all.get(number).cloned() else { return };
@@ -179,7 +184,7 @@ impl HostLinks {
         if peer.is_gone() {
             self.epoll.remove(peer.socket.fd());
             let mut peers = self.routes.local_peers.lock();
-            peers.all.remove(number);
+            peers.all.remove(number).count_bytes();
             peers.by_slot.retain(|_, peer| !peer.is_gone());
             drop(peers);
             let is_gone = |route: &Route| matches!(&route.via, Via::Shm(peer) if peer.is_gone());

@@ -7,7 +7,7 @@ use super::route::{Route, Via};
 use super::socket::SendBatch;
 use super::{HostLinks, RouteCache};
 use crate::host::clock::Time;
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::Counter;
 use crate::host::sync::MutexGuard;
 use crate::memory::{Chunks, Dest};
 use crate::transport::{Form, NotSent, PacketSink, Path, ShortWriter};
@@ -52,7 +52,7 @@ impl OpenRing<'_> {
             None
         };
         if self.peer.is_stuck(pushed.is_some(), now) {
-            PROCESS.increment(Counter::TxErrors);
+            self.outbox.counters.add(Counter::TxErrors, 1);
             return Ok(());
         }
         pushed.ok_or(NotSent::Blocked)??;
@@ -257,7 +257,7 @@ impl Transmitter<'_> {
             None => {
                 // A local fault is still a local fault, even if the packet has nowhere to go.
                 fill(vec![0; payload_len + padding].as_mut_slice().into())?;
-                PROCESS.increment(Counter::TxErrors);
+                self.links.counters().increment(Counter::TxErrors);
             }
         }
 

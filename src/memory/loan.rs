@@ -68,6 +68,13 @@ impl Loan {
         Self { address: bytes.start as u64, len: bytes.len() as u64, stamps }
     }
 
+    /// What the loan at the end of a record lends, or 0 if there is none.
+    pub fn len_in(record: Source<'_>) -> u32 {
+        let (mut loan, end) = ([0; size_of::<Self>()], record.len());
+        let loan = record.slice(end.saturating_sub(loan.len())..end).read_start(&mut loan);
+        Self::read_from_bytes(loan).map_or(0, |loan| loan.len().min(Self::MAX_LEN))
+    }
+
     pub fn len(&self) -> u32 {
         self.len as u32
     }

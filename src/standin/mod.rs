@@ -1,10 +1,15 @@
-//! What the kernel would supply: RDMA's part of sysfs, and the uverbs and rdma_cm device files.
+//! What the kernel would supply: RDMA's part of sysfs, NETLINK_RDMA, and the uverbs and rdma_cm
+//! device files.
 //!
 //! The libc hooks in `hooks/` are C and exist in `libferrule.so` alone. They pass what concerns us
 //! to the functions of `edge`.
 
 mod edge;
-pub mod publish;
+mod live;
+mod netlink;
+mod paths;
+mod port;
+mod processes;
 mod rdma_cm;
 mod sysfs;
 pub mod tree;

@@ -1,37 +1,70 @@
 //! What the generated tree holds: the files that the kernel would show for each device.
 
+use super::port::{self, PortCounter};
 use crate::abi::identity;
-use crate::host::interfaces::DeviceInfo;
+use crate::host::interfaces::{self, DeviceInfo, GID_TABLE_LEN};
+use crate::host::{Result, error};
 use crate::wire::ip::gid_of;
 use std::collections::BTreeMap;
 
-pub const UVERBS_CLASS: &str = "sys/class/infiniband_verbs";
-const DEVICE_CLASS: &str = "sys/class/infiniband";
+pub const UVERBS_CLASS: &str = "/sys/class/infiniband_verbs";
+const DEVICE_CLASS: &str = "/sys/class/infiniband";
+const UVERBS_FOLDERS: &str = "/sys/devices/virtual/infiniband_verbs";
+const DEVICE_FOLDERS: &str = "/sys/devices/virtual/infiniband";
+const DEVICE_FILES: &str = "/dev/infiniband";
+
+/// The folders that the tree stands in for. The hooks rely on each having "infiniband" in its name.
+pub const TOPS: [&str; 5] =
+    [DEVICE_CLASS, UVERBS_CLASS, DEVICE_FOLDERS, UVERBS_FOLDERS, DEVICE_FILES];
+
+/// Libibverbs wants a character device with the numbers that it is told, and these are `/dev/null`'s.
+pub const UVERBS_NUMBERS: (u64, u64) = (1, 3);
 
 #[derive(Hash)]
 pub enum Node {
     Folder,
     /// One line, without its newline.
     File(String),
+    /// A file whose line is made when it is read.
+    Live(Live),
     Link(String),
 }
 
-/// By path from the tree's root.
+#[derive(Clone, Copy, Hash)]
+pub enum Live {
+    /// It never changes, but without it hosts that differ only in their addresses share a tree.
+    Guid,
+    Netdev,
+    State,
+    PhysState,
+    Gid(usize),
+    GidType(usize),
+    GidNetdev(usize),
+    Counter(&'static PortCounter),
+}
+
+/// By the path at which a program finds it.
 pub type Nodes = BTreeMap<String, Node>;
 
 pub fn describe(devices: &[DeviceInfo]) -> Nodes {
-    let mut nodes = Nodes::new();
-    nodes.insert(DEVICE_CLASS.into(), Node::Folder);
-    nodes.insert("dev/infiniband".into(), Node::Folder);
+    let mut nodes: Nodes = TOPS.map(|top| (top.into(), Node::Folder)).into();
     // For programs that look before they open; the open itself never gets here.
-    nodes.insert("dev/infiniband/rdma_cm".into(), Node::Link("/dev/null".into()));
+    nodes.insert(format!("{DEVICE_FILES}/rdma_cm"), Node::Link("/dev/null".into()));
     add_files(&mut nodes, UVERBS_CLASS, &[("abi_version", "6")]);
     for (number, device) in devices.iter().enumerate() {
-        add_uverbs(&mut nodes, number);
+        add_uverbs(&mut nodes, &format!("uverbs{number}"));
         add_device(&mut nodes, device);
-        add_port(&mut nodes, device);
     }
     nodes
+}
+
+/// The live file at `path`, if it is one.
+pub fn find_live(path: &str) -> Option<(&'static DeviceInfo, Live)> {
+    let (name, _) = path.strip_prefix(DEVICE_FOLDERS)?.strip_prefix('/')?.split_once('/')?;
+    let device = interfaces::devices().iter().find(|device| device.name == name)?;
+    let mut nodes = Nodes::new();
+    add_device(&mut nodes, device);
+    if let Node::Live(live) = nodes.get(path)? { Some((device, *live)) } else { None }
 }
 
 fn add_files(nodes: &mut Nodes, folder: &str, files: &[(&str, &str)]) {
@@ -40,36 +73,49 @@ fn add_files(nodes: &mut Nodes, folder: &str, files: &[(&str, &str)]) {
     }
 }
 
-/// Libibverbs wants a character device with the numbers that sysfs gives, and `/dev/null` is 1:3.
-/// The tree's writer fills in `ibdev`.
-fn add_uverbs(nodes: &mut Nodes, number: usize) {
-    let files = [("abi_version", "1"), ("dev", "1:3"), ("ibdev", "")];
-    add_files(nodes, &format!("{UVERBS_CLASS}/uverbs{number}"), &files);
-    nodes.insert(format!("dev/infiniband/uverbs{number}"), Node::Link("/dev/null".into()));
+/// Adds a link that stays inside the tree.
+fn add_link(nodes: &mut Nodes, path: String, target: &str) {
+    let up = "../".repeat(path.matches('/').count() - 2);
+    nodes.insert(path, Node::Link(target.replacen("/sys/", &up, 1)));
+}
+
+fn add_to_class(nodes: &mut Nodes, class: &str, name: &str, folder: &str) {
+    add_link(nodes, format!("{class}/{name}"), folder);
+    add_link(nodes, format!("{folder}/subsystem"), class);
+}
+
+/// The tree's writer adds `ibdev`.
+fn add_uverbs(nodes: &mut Nodes, name: &str) {
+    let (folder, (major, minor)) = (format!("{UVERBS_FOLDERS}/{name}"), UVERBS_NUMBERS);
+    add_to_class(nodes, UVERBS_CLASS, name, &folder);
+    add_files(nodes, &folder, &[("abi_version", "1"), ("dev", &format!("{major}:{minor}"))]);
+    nodes.insert(format!("{DEVICE_FILES}/{name}"), Node::Link("/dev/null".into()));
 }
 
 fn add_device(nodes: &mut Nodes, device: &DeviceInfo) {
-    let folder = format!("{DEVICE_CLASS}/{}", device.name);
-    let (guid, netdev) = (in_groups(&device.guid().to_be_bytes()), &device.interface.name);
+    let folder = format!("{DEVICE_FOLDERS}/{}", device.name);
+    add_to_class(nodes, DEVICE_CLASS, &device.name, &folder);
     let files = [
         ("node_type", "1: CA"),
         ("node_desc", "Ferrule"),
-        ("node_guid", &guid),
-        ("sys_image_guid", &guid),
         ("fw_ver", identity::FIRMWARE),
-        ("parent", netdev),
+        ("uevent", &format!("NAME={}", device.name)),
         ("device/numa_node", "-1"),
     ];
     add_files(nodes, &folder, &files);
+    for (name, live) in
+        [("node_guid", Live::Guid), ("sys_image_guid", Live::Guid), ("parent", Live::Netdev)]
+    {
+        nodes.insert(format!("{folder}/{name}"), Node::Live(live));
+    }
+    let netdev = device.last_seen().interface.name;
     let interface = Node::Link(format!("/sys/class/net/{netdev}"));
     nodes.insert(format!("{folder}/device/net/{netdev}"), interface);
+    add_port(nodes, &format!("{folder}/ports/1"));
 }
 
-fn add_port(nodes: &mut Nodes, device: &DeviceInfo) {
-    let folder = format!("{DEVICE_CLASS}/{}/ports/1", device.name);
+fn add_port(nodes: &mut Nodes, folder: &str) {
     let files = [
-        ("state", "4: ACTIVE"),
-        ("phys_state", "5: LinkUp"),
         ("link_layer", "Ethernet"),
         ("rate", identity::RATE),
         ("cap_mask", &format!("{:#010x}", identity::PORT_CAPABILITIES)),
@@ -79,21 +125,61 @@ fn add_port(nodes: &mut Nodes, device: &DeviceInfo) {
         ("sm_sl", "0"),
         ("pkeys/0", "0xffff"),
     ];
-    add_files(nodes, &folder, &files);
-    for (index, entry) in device.last_seen().gids.into_iter().enumerate() {
-        let gid = in_groups(&entry.map_or([0; 16], |entry| gid_of(entry.address)));
-        let name = index.to_string();
-        add_files(nodes, &format!("{folder}/gids"), &[(&name, &gid)]);
-        // A type that they do not know breaks libibverbs and UCX. The ioctls tell the truth.
-        add_files(nodes, &format!("{folder}/gid_attrs/types"), &[(&name, "RoCE v2")]);
-        if entry.is_some() {
-            add_files(
-                nodes,
-                &format!("{folder}/gid_attrs/ndevs"),
-                &[(&name, &device.interface.name)],
-            );
+    add_files(nodes, folder, &files);
+    let mut add = |name: &str, live| nodes.insert(format!("{folder}/{name}"), Node::Live(live));
+    add("state", Live::State);
+    add("phys_state", Live::PhysState);
+    for index in 0..GID_TABLE_LEN {
+        add(&format!("gids/{index}"), Live::Gid(index));
+        add(&format!("gid_attrs/types/{index}"), Live::GidType(index));
+        add(&format!("gid_attrs/ndevs/{index}"), Live::GidNetdev(index));
+    }
+    for (group, counters) in [("counters", port::COUNTERS), ("hw_counters", port::HW_COUNTERS)] {
+        for counter in counters {
+            add(&format!("{group}/{}", counter.name), Live::Counter(counter));
         }
     }
+}
+
+impl Live {
+    /// The file's line. As in Linux, the attributes of an empty GID entry give EINVAL.
+    pub fn read(self, device: &DeviceInfo) -> Result<String> {
+        let state = |which: usize| {
+            let (number, name) = port::states(device, &device.now().interface)[which];
+            format!("{number}: {name}")
+        };
+        let netdev_of = |index: usize| {
+            let now = device.now();
+            let empty = || error!(EINVAL, "GID {index} is empty").expected();
+            now.gids[index].map(|_| now.interface.name).ok_or_else(empty)
+        };
+        Ok(match self {
+            Self::Guid => in_groups(&device.guid().to_be_bytes()),
+            Self::Netdev => device.now().interface.name,
+            Self::State => state(0),
+            Self::PhysState => state(1),
+            Self::Gid(index) => {
+                in_groups(&device.now().gids[index].map_or([0; 16], |it| gid_of(it.address)))
+            }
+            // A type that they do not know breaks libibverbs and UCX.
+            Self::GidType(index) => netdev_of(index).map(|_| "RoCE v2".into())?,
+            Self::GidNetdev(index) => netdev_of(index)?,
+            Self::Counter(counter) => counter.value(&port::counts(device)?).to_string(),
+        })
+    }
+}
+
+/// Makes the live files ordinary ones, for programs without the hooks. Counters are left out.
+pub fn freeze(nodes: Nodes) -> Nodes {
+    let freeze = |(path, node): (String, Node)| match node {
+        Node::Live(Live::Counter(_)) => None,
+        Node::Live(live) => {
+            let line = live.read(find_live(&path)?.0).ok()?;
+            Some((path, Node::File(line)))
+        }
+        _ => Some((path, node)),
+    };
+    nodes.into_iter().filter_map(freeze).collect()
 }
 
 /// `0102:0304`, as sysfs writes GUIDs and GIDs.

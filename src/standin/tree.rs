@@ -1,19 +1,25 @@
 //! The folder that stands in for RDMA's part of `/sys` and `/dev`.
 //!
 //! Libibverbs takes a changed timestamp for a new device, so a tree is published once and shared.
+//! The file that programs know by the *public* path `/sys/x` lies at `sys/x` inside it.
 
-use super::publish::{self, Content};
 use super::sysfs::{self, Node, Nodes};
-use crate::host::Result;
 use crate::host::fork::PerProcess;
 use crate::host::interfaces::{self, DeviceInfo};
+use crate::host::publish::{self, Content};
 use crate::host::sync::Mutex;
+use crate::host::{Result, error};
+use std::fs::{self, OpenOptions};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::fs::symlink;
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-/// The tree of this process's devices. The real path `/sys/x` lies at `sys/x` inside it.
+/// The start of the name of a tree with live files. A hash follows.
+const NAME: &str = "ferrule-sysfs-";
+const HASH_DIGITS: usize = 16;
+
+/// The tree of this process's devices.
 pub fn root() -> Result<PathBuf> {
     static ROOT: PerProcess<Mutex<Option<PathBuf>>> = PerProcess::new();
     let mut root = ROOT.get().lock();
@@ -21,14 +27,54 @@ pub fn root() -> Result<PathBuf> {
     if let Some(root) = root.as_ref().filter(|root| root.is_dir()) {
         return Ok(root.clone());
     }
-    Ok(root.insert(publish(interfaces::devices(), &publish::places())?).clone())
+    Ok(root.insert(publish_live(interfaces::devices(), &publish::places())?).clone())
 }
 
-fn publish(devices: &[DeviceInfo], places: &[PathBuf]) -> Result<PathBuf> {
-    let nodes = sysfs::describe(devices);
-    let mut hasher = DefaultHasher::new();
-    nodes.hash(&mut hasher);
-    publish::publish(&format!("{:016x}", hasher.finish()), &Tree { nodes, devices }, places)
+/// The same tree, unless an interface has been renamed.
+pub fn with_present_names() -> Result<PathBuf> {
+    let (devices, all) = (interfaces::devices(), interfaces::scan()?);
+    devices.iter().for_each(|device| drop(device.follow(&all)));
+    publish_live(devices, &publish::places())
+}
+
+/// A tree for programs without the hooks, whose files say how things are now.
+pub fn frozen() -> Result<PathBuf> {
+    let devices = interfaces::devices();
+    Tree { nodes: sysfs::freeze(sysfs::describe(devices)), devices }.publish("", &publish::places())
+}
+
+/// The public path at the end of a real one, if that is in a top folder of any process's tree.
+pub fn public_part(real: &[u8]) -> Option<&[u8]> {
+    let start = real.windows(NAME.len()).position(|part| part == NAME.as_bytes())?;
+    let public = real.get(start + NAME.len() + HASH_DIGITS..)?;
+    let mut rests = sysfs::TOPS.iter().filter_map(|top| public.strip_prefix(top.as_bytes()));
+    rests.any(|rest| matches!(rest, [] | [b'/', ..])).then_some(public)
+}
+
+/// The name of a device's file in `/dev/infiniband`.
+pub fn uverbs_name(device: usize) -> Result<String> {
+    let found = uverbs_folders(&root()?)?.into_iter().nth(device);
+    let name = found.as_deref().and_then(Path::file_name);
+    Ok(name.ok_or_else(|| error!(ENODEV, "the device tree is damaged"))?.to_string_lossy().into())
+}
+
+/// Without netlink, libibverbs lists devices in the order of `readdir`, which is the file system's
+/// secret, and programs take the first. So the uverbs entries get their devices in that order.
+fn uverbs_folders(root: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut folders = Vec::new();
+    for entry in fs::read_dir(inside(root, sysfs::UVERBS_CLASS))? {
+        let entry = entry?;
+        folders.extend(entry.file_type()?.is_symlink().then(|| entry.path()));
+    }
+    Ok(folders)
+}
+
+fn inside(root: &Path, public: &str) -> PathBuf {
+    root.join(public.trim_start_matches('/'))
+}
+
+fn publish_live(devices: &[DeviceInfo], places: &[PathBuf]) -> Result<PathBuf> {
+    Tree { nodes: sysfs::describe(devices), devices }.publish(NAME, places)
 }
 
 struct Tree<'a> {
@@ -36,34 +82,36 @@ struct Tree<'a> {
     devices: &'a [DeviceInfo],
 }
 
-impl Content for Tree<'_> {
-    fn write(&self, root: &Path) -> io::Result<()> {
-        write(root, &self.nodes, self.devices)
-    }
-
-    fn is_whole(&self, root: &Path) -> bool {
-        self.nodes.keys().all(|path| root.join(path).symlink_metadata().is_ok())
+impl Tree<'_> {
+    fn publish(&self, prefix: &str, places: &[PathBuf]) -> Result<PathBuf> {
+        let mut hasher = DefaultHasher::new();
+        self.nodes.hash(&mut hasher);
+        publish::publish(&format!("{prefix}{:0HASH_DIGITS$x}", hasher.finish()), self, places)
     }
 }
 
-fn write(root: &Path, nodes: &Nodes, devices: &[DeviceInfo]) -> io::Result<()> {
-    for (path, node) in nodes {
-        let path = root.join(path);
-        fs::create_dir_all(path.parent().unwrap_or(root))?;
-        match node {
-            Node::Folder => fs::create_dir_all(path)?,
-            Node::File(line) => fs::write(path, format!("{line}\n"))?,
-            Node::Link(target) => symlink(target, path)?,
+impl Content for Tree<'_> {
+    fn write(&self, root: &Path) -> io::Result<()> {
+        let create = |path| OpenOptions::new().write(true).create_new(true).mode(0o444).open(path);
+        for (path, node) in &self.nodes {
+            let path = inside(root, path);
+            fs::create_dir_all(path.parent().unwrap_or(root))?;
+            match node {
+                Node::Folder => fs::create_dir_all(path)?,
+                Node::File(line) => writeln!(create(path)?, "{line}")?,
+                Node::Live(_) => drop(create(path)?),
+                Node::Link(target) => symlink(target, path)?,
+            }
         }
+        for (folder, device) in uverbs_folders(root)?.iter().zip(self.devices) {
+            writeln!(create(folder.join("ibdev"))?, "{}", device.name)?;
+        }
+        Ok(())
     }
-    // Libibverbs lists devices in the order of `readdir`, which is the file system's secret, and
-    // programs take the first. So the uverbs entries get their devices in that order.
-    let entries = fs::read_dir(root.join(sysfs::UVERBS_CLASS))?.collect::<io::Result<Vec<_>>>()?;
-    let folders = entries.iter().map(fs::DirEntry::path).filter(|path| path.is_dir());
-    for (folder, device) in folders.zip(devices) {
-        fs::write(folder.join("ibdev"), format!("{}\n", device.name))?;
+
+    fn is_whole(&self, root: &Path) -> bool {
+        self.nodes.keys().all(|path| rustix::fs::lstat(inside(root, path)).is_ok())
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -88,7 +136,7 @@ mod tests {
                 DeviceInfo::new(number.into(), interface, false)
             };
             let devices: Vec<_> = (0..count).map(device).collect();
-            publish(&devices, &[self.0.join("missing"), self.0.clone()]).unwrap()
+            publish_live(&devices, &[self.0.join("missing"), self.0.clone()]).unwrap()
         }
     }
 
@@ -105,10 +153,10 @@ mod tests {
         assert_eq!(scratch.publish(1), first);
         assert_ne!(scratch.publish(2), first);
 
-        let gid = "sys/class/infiniband/ferrule0/ports/1/gids/0";
-        fs::remove_file(first.join(gid)).unwrap();
-        let text = fs::read_to_string(scratch.publish(1).join(gid)).unwrap();
-        assert_eq!(text, "0000:0000:0000:0000:0000:ffff:7f00:0001\n");
+        let pkey = "sys/class/infiniband/ferrule0/ports/1/pkeys/0";
+        fs::remove_file(first.join(pkey)).unwrap();
+        let text = fs::read_to_string(scratch.publish(1).join(pkey)).unwrap();
+        assert_eq!(text, "0xffff\n");
     }
 
     #[test]
@@ -122,7 +170,7 @@ mod tests {
     #[test]
     fn devices_are_listed_in_order() {
         let scratch = Scratch::new();
-        let entries = fs::read_dir(scratch.publish(12).join(sysfs::UVERBS_CLASS)).unwrap();
+        let entries = fs::read_dir(inside(&scratch.publish(12), sysfs::UVERBS_CLASS)).unwrap();
         let names = entries.filter_map(|it| fs::read_to_string(it.ok()?.path().join("ibdev")).ok());
         assert!(names.eq((0..12).map(|number| format!("ferrule{number}\n"))));
     }

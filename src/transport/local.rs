@@ -5,6 +5,7 @@
 //! each error is found and reported by the code that handles the wire.
 
 use super::{Form, NotSent, Packet, PacketSink, Path};
+use crate::host::counters::Counter;
 use crate::memory::{Borrowed, CopyRun, Incoming, Loan, Source};
 use crate::verbs::{Payload, Qp};
 use crate::wire::local::MAX_SHORT_DATA;
@@ -44,12 +45,14 @@ pub fn send_loan<E>(
     sink: &mut impl PacketSink,
     path: &Path,
     descriptor: &[u8],
-    loan: &Loan,
+    (qp, loan): (&Qp, &Loan),
 ) -> Result<(), NotSent<E>> {
     sink.send_descriptor(path, Form::Loan, descriptor, size_of::<Loan>(), |dest| {
         dest.copy_from(loan.as_bytes().into());
         Ok(())
-    })
+    })?;
+    qp.pd.adapter().counters.add(Counter::TxBytes, loan.len().into());
+    Ok(())
 }
 
 /// The bytes of a record that share a cache line with its stamp.

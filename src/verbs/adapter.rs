@@ -47,9 +47,10 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// One with the kernel's claims and the process's counters.
+    /// One with the kernel's claims and the device's counters.
     pub fn new(info: DeviceInfo, limits: Limits) -> Arc<Self> {
-        Self::with(info, limits, Arc::new(Kernel), &counters::PROCESS)
+        let counters = counters::of_device(&info.name);
+        Self::with(info, limits, Arc::new(Kernel), counters)
     }
 
     pub fn with(

@@ -11,6 +11,7 @@ mod conda_forge;
 mod containers;
 mod debugging;
 mod devinfo;
+mod discovery;
 mod engine;
 mod files;
 mod given_up;

@@ -1,7 +1,7 @@
 //! `ferrule fault`: breaks something in a running process.
 
 use crate::Failure;
-use crate::processes::{self, Survey};
+use ferrule::link::survey::{self, Survey};
 use serde_json::json;
 use std::time::Duration;
 
@@ -58,7 +58,7 @@ impl Fault {
             }
         }
         if refusals.is_empty() {
-            return Err(processes::not_found(pid));
+            return Err(survey::not_found(pid).into());
         }
         Err(format!("process {pid}: {}", refusals.join("; ")).into())
     }

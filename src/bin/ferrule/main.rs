@@ -8,7 +8,6 @@ mod library;
 mod manual;
 mod options;
 mod perf;
-mod processes;
 mod provider;
 mod run;
 mod stats;
@@ -29,7 +28,7 @@ enum Command {
     Job(job::Job),
     /// Measure RU queue pairs: start a server, then a client with the same options and its address
     Perf(perf::Perf),
-    /// Show the live processes with their queue pairs and counters
+    /// Show the live processes with their queue pairs, CM ids and counters
     Stats(stats::Stats),
     /// Take a port down or fail a queue pair in a running process
     #[command(subcommand)]

@@ -45,7 +45,7 @@ impl Provider {
             return Err(format!("libibverbs would split the path {plugin}; move Ferrule").into());
         }
         (0..devices.len()).try_for_each(make_device_file)?;
-        let sysfs = tree::root()?.join("sys");
+        let sysfs = tree::frozen()?.join("sys");
 
         if self.system {
             write_driver_file(&plugin)?;

@@ -1,7 +1,7 @@
-//! `ferrule stats`: each live process with its devices, queue pairs and counters.
+//! `ferrule stats`: each live process with its devices, queue pairs, CM ids and counters.
 
 use crate::Failure;
-use crate::processes::{self, NoAnswer, Reply, Survey};
+use ferrule::link::survey::{self, NoAnswer, Reply, Survey};
 use serde_json::{Value, json};
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -50,7 +50,7 @@ impl Stats {
             if !self.watch {
                 let is_missing = |pid: &&u32| round.find(&(**pid).into()).is_none();
                 let missing = self.pids.iter().find(is_missing);
-                return missing.map_or(Ok(()), |&pid| Err(processes::not_found(pid)));
+                return missing.map_or(Ok(()), |&pid| Err(survey::not_found(pid).into()));
             }
             std::thread::sleep(self.interval.saturating_sub(round.time.elapsed()));
             previous = Some(round);
@@ -150,7 +150,7 @@ fn process_lines(process: &Value, before: Option<(&Value, Duration)>) -> Vec<Str
 }
 
 fn device_lines(device: &Value) -> Vec<String> {
-    const COLUMNS: [(&str, &str); 9] = [
+    const QPS: &[(&str, &str)] = &[
         ("QP", "number"),
         ("TYPE", "type"),
         ("STATE", "state"),
@@ -161,26 +161,38 @@ fn device_lines(device: &Value) -> Vec<String> {
         ("SENDS", "sends"),
         ("RECVS", "receives"),
     ];
+    const CM_IDS: &[(&str, &str)] = &[
+        ("CM ID", "handle"),
+        ("TYPE", "qp_type"),
+        ("STATE", "state"),
+        ("LOCAL", "local"),
+        ("REMOTE", "remote"),
+        ("QP", "qp"),
+    ];
     let [name, netdev, addresses, slot, port, local, remote] =
         ["name", "netdev", "addresses", "slot", "port", "local_link", "remote_link"]
             .map(|key| plain(&device[key]));
     let links = if local == remote { local } else { format!("{local} and {remote}") };
     let title = format!("  {name} on {netdev} ({addresses}): port {port}, slot {slot}, {links}");
+    [vec![title], table(&device["qps"], QPS), table(&device["cm_ids"], CM_IDS)].concat()
+}
 
-    let cell = |qp: &Value, key: &str| match qp[key].as_u64() {
-        Some(number) if matches!(key, "number" | "peer_qp") => format!("{number:#08x}"),
-        _ => plain(&qp[key]),
+/// A row for each object, under headings if there is any. A column is a heading and a key.
+fn table(objects: &Value, columns: &[(&str, &str)]) -> Vec<String> {
+    let cell = |object: &Value, key: &str| match object[key].as_u64() {
+        Some(number) if matches!(key, "number" | "peer_qp" | "qp") => format!("{number:#08x}"),
+        _ => plain(&object[key]),
     };
-    let mut rows: Vec<_> =
-        items(&device["qps"]).iter().map(|qp| COLUMNS.map(|(_, key)| cell(qp, key))).collect();
+    let row = |object| columns.iter().map(|(_, key)| cell(object, key)).collect();
+    let mut rows: Vec<Vec<String>> = items(objects).iter().map(row).collect();
     if !rows.is_empty() {
-        rows.insert(0, COLUMNS.map(|(heading, _)| heading.into()));
+        rows.insert(0, columns.iter().map(|&(heading, _)| heading.into()).collect());
     }
-    let widths: [usize; COLUMNS.len()] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; COLUMNS.len()]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:<width$}"));
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..columns.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:<width$}"));
         format!("  {}", cells.collect::<String>().trim_end())
     };
-    std::iter::once(title).chain(rows.iter().map(line)).collect()
+    rows.iter().map(line).collect()
 }

@@ -80,6 +80,11 @@ impl DeviceInfo {
         self.interface.addresses[0]
     }
 
+    /// Whether another process's device with this primary address is this device, or a part of it.
+    pub fn covers(&self, address: IpAddr) -> bool {
+        if self.is_narrowed { address == self.primary() } else { self.interface.has(address) }
+    }
+
     pub fn index(&self) -> &LiveIndex {
         &self.index
     }

@@ -20,6 +20,7 @@ pub use sys::is_local;
 use super::selftest::Abilities;
 use super::steering;
 use crate::host::clock::Time;
+use crate::host::counters::Counters;
 use crate::host::fd::Fd;
 use crate::host::interfaces::LiveIndex;
 use crate::host::log::debug;
@@ -41,6 +42,7 @@ pub enum Kind {
 
 #[derive(Debug)]
 pub struct Config {
+    pub counters: &'static Counters,
     pub slot: Slot,
     pub link: Link,
     /// When the devices were listed. The process may since have dropped its privileges.
@@ -93,6 +95,7 @@ pub struct Port {
     receives_on: Kind,
     /// The size that the kernel granted.
     pub receive_buffer: u32,
+    counters: &'static Counters,
     interface: LiveIndex,
     /// Receives this process's packets.
     socket: Fd,
@@ -190,6 +193,7 @@ impl Port {
         Ok(Self {
             protocol,
             address,
+            counters: config.counters,
             sends_on,
             receives_on,
             receive_buffer: socket.option(libc::SOL_SOCKET, libc::SO_RCVBUF)?,

@@ -4,7 +4,7 @@ use super::checksum::IpId;
 use super::splitter::{Datagram, GroSplitter};
 use super::sys::{self, Address, Control};
 use super::{Kind, Port};
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::Counter;
 use crate::host::fd::Fd;
 use crate::transport::Packet;
 use crate::wire::ip::{Envelope, IPV4_HEADER, Ipv4Header, UDP_HEADER};
@@ -90,7 +90,7 @@ impl SocketReader {
             Kind::Udp => IPV4_HEADER + UDP_HEADER,
             Kind::Raw => IPV4_HEADER,
         };
-        let (buffers, splitter) = (Buffers::new(headers), GroSplitter::default());
+        let (buffers, splitter) = (Buffers::new(headers), GroSplitter::new(port.counters));
         Self { port, is_common, buffers, splitter, wanted: 1 }
     }
 
@@ -118,13 +118,14 @@ impl SocketReader {
         // SAFETY: the messages point into `buffers`, of which nothing else is borrowed now.
         let count = unsafe { sys::receive_messages(socket, messages) }.unwrap_or(0);
 
-        let (mut packets, mut taken) = (0, 0);
+        let (mut packets, mut received, mut taken) = (0, 0, 0);
         for index in 0..count {
             match self.describe(index) {
                 Some((datagram, bytes)) => {
+                    received += bytes.len() as u64;
                     packets += self.splitter.split(datagram, &self.buffers.bytes[bytes], deliver)
                 }
-                None => PROCESS.increment(Counter::MalformedPackets),
+                None => self.port.counters.increment(Counter::MalformedPackets),
             }
             taken += self.buffers.messages[index].msg_len as usize + OVERHEAD;
             self.buffers.messages[index] = self.buffers.details[index].message();
@@ -133,7 +134,8 @@ impl SocketReader {
         // more. Long ones are best handled while they are still in the cache.
         self.wanted = if count == 0 { 1 } else { (DATAGRAM * count / taken).clamp(1, BATCH) };
         if packets > 0 {
-            PROCESS.add(
+            self.port.counters.add(Counter::RxBytes, received);
+            self.port.counters.add(
                 if self.kind() == Kind::Raw {
                     Counter::RawRxPackets
                 } else {

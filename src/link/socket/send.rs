@@ -4,7 +4,7 @@ use super::source::{Defaults, Source};
 use super::sys::{self, Address, Control};
 use super::{Egress, Kind, Port, checksum};
 use crate::host::clock::Time;
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::Counter;
 use crate::host::fd::Fd;
 use crate::host::log::{debug, warning};
 use crate::host::sync::SpinLock;
@@ -245,10 +245,12 @@ impl SendBatch {
             // SAFETY: the messages point to `address`, `datagrams` and `self.bytes`, all alive.
             let sent = unsafe { sys::send_messages(socket, rest) };
             let sent = sent.map_err(|error| (datagrams[done].packets.clone(), error))?;
-            PROCESS.add(
-                counter,
-                datagrams[done..done + sent].iter().map(|sent| sent.packets.len() as u64).sum(),
-            );
+            // They are runs that follow each other.
+            if let Some(last) = datagrams[done..done + sent].last() {
+                let (first, end) = (datagrams[done].packets.start, last.packets.end);
+                port.counters.add(counter, (end - first) as u64);
+                port.counters.add(Counter::TxBytes, (self.start(end) - self.start(first)) as u64);
+            }
             done += sent;
         }
         Ok(())
@@ -302,7 +304,7 @@ impl SendBatch {
 
 #[cold]
 fn report(way: &Way<'_>, packets: usize, len: usize, error: &io::Error) {
-    PROCESS.add(Counter::TxErrors, packets as u64);
+    way.port.counters.add(Counter::TxErrors, packets as u64);
     let Envelope { src, dst, .. } = way.envelope;
     match error.raw_os_error() {
         Some(libc::EMSGSIZE) if !way.port.has_met_mtu.swap(true, Relaxed) => warning!(

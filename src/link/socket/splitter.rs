@@ -4,7 +4,7 @@
 pub mod fuzz;
 
 use super::checksum::{self, IpId};
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::{Counter, Counters};
 use crate::transport::Packet;
 use crate::wire::TRAILER;
 use crate::wire::ip::Envelope;
@@ -18,13 +18,17 @@ pub struct Datagram {
     pub segment: Option<usize>,
 }
 
-#[derive(Default)]
 pub struct GroSplitter {
+    counters: &'static Counters,
     /// The packet length in the last burst that we had to split ourselves.
     last_segment: usize,
 }
 
 impl GroSplitter {
+    pub fn new(counters: &'static Counters) -> Self {
+        Self { counters, last_segment: 0 }
+    }
+
     /// Returns how many packets it has delivered.
     pub fn split(
         &mut self,
@@ -40,7 +44,7 @@ impl GroSplitter {
                 (datagram.id.value, delivered) = (id, delivered + 1);
             } else {
                 let is_runt = len < checksum::MIN_PACKET;
-                PROCESS.increment(if is_runt {
+                self.counters.increment(if is_runt {
                     Counter::MalformedPackets
                 } else {
                     Counter::CrcErrors

@@ -2,7 +2,7 @@
 
 use super::faults::{DelayedPacket, FaultInjector};
 use crate::host::clock::{self, Time};
-use crate::host::counters::{Counter, PROCESS};
+use crate::host::counters::Counter;
 use crate::host::tuning;
 use crate::link::addressee::Presence;
 use crate::link::message::Message;
@@ -105,7 +105,11 @@ impl Transmitter<'_> {
                 finish(&path.envelope, 0, &mut sealed);
                 let message = Message::Sealed { envelope: path.envelope, bytes: &sealed };
                 let is_sent = message.send(&peer.socket, &[]).is_ok();
-                PROCESS.increment(if is_sent { Counter::ShmTxPackets } else { Counter::TxErrors });
+                self.links.counters().increment(if is_sent {
+                    Counter::ShmTxPackets
+                } else {
+                    Counter::TxErrors
+                });
             }
             // With no process at the other end it is captured all the same, as on a wire.
             Some(Via::Shm(_)) | None => {

@@ -4,15 +4,16 @@
 
 mod descriptors;
 mod memory;
+mod netlink;
+mod paths;
 
-use super::{rdma_cm, tree, uverbs};
+use super::{rdma_cm, uverbs};
 use crate::abi::{self, entry};
 use crate::host::fd::Fd;
 use crate::host::fork::Generation;
 use crate::host::sanitizer::{self, Order};
 use crate::host::{self, ensure};
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{c_int, c_void};
 
 /// The descriptor is not one of Ferrule's, so the call is the kernel's.
 pub const STANDIN_NOT_OURS: c_int = -1;
@@ -41,30 +42,6 @@ extern "C" fn standin_watch_threads(
 #[unsafe(no_mangle)]
 extern "C" fn standin_register() -> bool {
     entry::fast("registering the provider", abi::register).is_ok()
-}
-
-/// Writes into `buffer` where `path` lies in the generated tree. Returns whether it did.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn standin_redirect(
-    path: *const c_char,
-    buffer: *mut c_char,
-    size: usize,
-) -> bool {
-    // SAFETY: the hook has found the path to be a C string, and the buffer is its own.
-    let (path, buffer) = unsafe { (CStr::from_ptr(path), buffer.cast::<u8>()) };
-    // Libibverbs starts its discovery here, and may have been opened since our constructor ran.
-    if path == c"/sys/class/infiniband_verbs" {
-        abi::note_hooks();
-        standin_register();
-    }
-    let Ok(root) = entry::fast("making the device tree", tree::root) else { return false };
-    let moved = [root.as_os_str().as_bytes(), path.to_bytes_with_nul()].concat();
-    let fits = moved.len() <= size;
-    if fits {
-        // SAFETY: the buffer holds `size` bytes.
-        unsafe { buffer.copy_from_nonoverlapping(moved.as_ptr(), moved.len()) };
-    }
-    fits
 }
 
 /// Answers `RDMA_VERBS_IOCTL` with 0, an errno or `STANDIN_NOT_OURS`.

@@ -1,20 +1,8 @@
-/* What libibverbs asks of the kernel other than through a path. */
-#include <linux/netlink.h>
+/* The uverbs device's ioctl. */
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
-#include <sys/socket.h>
 
 #include "hook.h"
-
-/* Discovery reads sysfs only when it cannot have this socket. */
-HOOK(int, socket, int domain, int type, int protocol)
-{
-	if (domain == AF_NETLINK && protocol == NETLINK_RDMA) {
-		errno = EPROTONOSUPPORT;
-		return -1;
-	}
-	return CALL_NEXT(socket, -1, domain, type, protocol);
-}
 
 HOOK(int, ioctl, int fd, unsigned long request, ...)
 {

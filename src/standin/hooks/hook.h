@@ -12,6 +12,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stddef.h>
+#include <unistd.h>
 
 /* The Rust side, as cbindgen declares it. Hidden here, it stays out of the library's exports. */
 #include <stdbool.h>
@@ -91,7 +92,17 @@ int open_rdma_cm(int flags);
 uint32_t begin_closing_channel(int fd);
 void end_closing_channel(int fd, uint32_t channel);
 
-/* Leaves errno alone. */
+/* The calls that read and write hand a NETLINK_RDMA socket to netlink.c. */
+bool is_netlink(int fd);
+ssize_t send_netlink(int fd, const void *bytes, size_t size);
+ssize_t receive_netlink(int fd, void *bytes, size_t size, int flags, void *from,
+			socklen_t *from_size);
+
+/* For tables by descriptor: Linux's usual ceiling. Only the pages that are written cost memory. */
+#define MAX_DESCRIPTORS (1 << 20)
+
+/* These leave errno alone. The second gives 0 for what is no socket. */
 bool is_open(int fd);
+uint32_t socket_inode(int fd);
 
 #endif

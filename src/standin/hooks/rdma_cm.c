@@ -12,13 +12,10 @@
 
 #include "hook.h"
 
-/* Linux's usual ceiling. Only the pages that are written to cost memory. */
-#define MAX_DESCRIPTORS (1 << 20)
-
 /* The inode that each descriptor had when it was opened as a channel, or 0. */
 static _Atomic uint32_t inodes[MAX_DESCRIPTORS];
 
-static uint32_t socket_inode(int fd)
+uint32_t socket_inode(int fd)
 {
 	int saved_errno = errno;
 	struct stat status;
@@ -100,6 +97,8 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t size)
 	uint32_t channel = channel_of(fd);
 	int error;
 
+	if (is_netlink(fd))
+		return send_netlink(fd, bytes, size);
 	if (!channel)
 		return CALL_NEXT(write, -1, fd, bytes, size);
 

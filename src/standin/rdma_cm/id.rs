@@ -57,6 +57,8 @@ pub struct Id {
     pub device_addr: Option<DeviceAddr>,
     /// From when the address is resolved.
     pub route: Option<CmRoute>,
+    /// The one that it has offered to its peer.
+    pub qp_number: Option<u32>,
     /// An unanswered request shares its listener's, so that copies of it still come here.
     binding: Option<Arc<Binding>>,
 }
@@ -75,6 +77,7 @@ impl Id {
             remote: None,
             device_addr: None,
             route: None,
+            qp_number: None,
             binding: None,
         }
     }
@@ -118,6 +121,13 @@ impl Id {
 
     pub fn device_addr(&self) -> Result<DeviceAddr> {
         self.device_addr.ok_or_else(|| error!(EINVAL, "the id is not bound to a device"))
+    }
+
+    /// The device that it is bound to, or all those that it listens on.
+    pub fn devices(&self) -> impl Iterator<Item = DeviceAddr> {
+        let binding = self.binding.iter().filter(|_| self.stage == Stage::Listening);
+        let listening = binding.flat_map(|it| it.services()).map(|(addr, _)| addr.device_addr);
+        self.device_addr.into_iter().chain(listening)
     }
 
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
@@ -298,14 +308,14 @@ impl Id {
         device.prepare_cm(route.src, Some(route.dst))?;
         let id =
             device.manage(|manager, now| manager.connect(route, service, offer, owner, now))?;
-        self.stage = Stage::Connecting(id);
+        (self.stage, self.qp_number) = (Stage::Connecting(id), Some(offer.qpn.get()));
         Ok(())
     }
 
     pub fn accept(&mut self, uid: u64, offer: &Offer) -> Result<()> {
         let owner = self.owner();
         self.with_connection(|manager, id, now| manager.accept(id, offer, owner, now))?;
-        (self.uid, self.binding) = (uid, None);
+        (self.uid, self.binding, self.qp_number) = (uid, None, Some(offer.qpn.get()));
         Ok(())
     }
 

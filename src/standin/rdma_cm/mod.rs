@@ -10,6 +10,7 @@ mod channel;
 mod commands;
 mod event;
 mod id;
+mod list;
 mod ports;
 mod request;
 
@@ -56,6 +57,7 @@ pub enum Outcome {
 
 /// Makes a channel of a socket pair, given our end.
 pub fn open(inode: Inode, our_end: Fd) {
+    crate::engine::CM_IDS.get_or_init(|| list::describe);
     let mut table = TABLE.get().lock();
     table.process = std::process::id();
     table.sweep();

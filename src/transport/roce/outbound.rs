@@ -118,7 +118,7 @@ impl Segment {
             cx,
             path,
             describe(&self.headers, run).as_bytes(),
-            &loan.shortened(self.len),
+            (qp, &loan.shortened(self.len)),
         )?;
         qp.count_run(Counter::ShmTxPackets, self.packets(run.mtu));
         Ok(())

@@ -199,7 +199,7 @@ impl Receiver {
                 *cx,
                 &channel.path,
                 answer.as_bytes(),
-                &exec::lend(&ru.qp, job, range)?,
+                (&ru.qp, &exec::lend(&ru.qp, job, range)?),
             ),
         }
         .ok()?;

@@ -14,7 +14,7 @@ fn tool(host: &Host, user: User, line: &str) -> Run {
 }
 
 /// C cases that run `ferrule` and `ip` themselves.
-fn cases(host: &Host, names: &str) -> Run {
+pub fn cases(host: &Host, names: &str) -> Run {
     let path = format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin", prefix().display());
     crate::c_tests::verbs_tests(host, names).env("PATH", path)
 }

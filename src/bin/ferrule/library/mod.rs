@@ -5,8 +5,8 @@
 
 use crate::Failure;
 use ferrule::abi::PRIVATE_ABIS;
+use ferrule::host::publish::{self, Content};
 use ferrule::host::{thread, trust};
-use ferrule::standin::publish::{self, Content};
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};

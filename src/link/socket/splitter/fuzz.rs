@@ -6,7 +6,8 @@ use crate::transport::fuzz::Script;
 use crate::wire::ip::{DEFAULT_HOP_LIMIT, Protocol};
 
 pub fn run(input: &[u8]) {
-    let (script, mut splitter) = (&mut Script(input), GroSplitter::default());
+    let (script, mut splitter) =
+        (&mut Script(input), GroSplitter::new(&crate::host::counters::PROCESS));
     while !script.is_over() {
         let address = if script.flag() { [10; 4].into() } else { [10; 16].into() };
         let envelope = Envelope {

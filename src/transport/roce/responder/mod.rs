@@ -444,7 +444,7 @@ impl Queued {
                         cx.send(&to.path, headers.emit(len, &mut buffer), len, fill)
                     }
                     (_, Some(loan)) => {
-                        local::send_loan(cx, &to.path, descriptor().as_bytes(), &loan)
+                        local::send_loan(cx, &to.path, descriptor().as_bytes(), (qp, &loan))
                     }
                     _ => cx.send_descriptor(
                         &to.path,

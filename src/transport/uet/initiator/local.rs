@@ -329,7 +329,7 @@ impl Sender {
             if carried == 0 { Ok(()) } else { payload.read(&qp.pd, offset, dest).map_err(drop) }
         };
         match loan {
-            Some(loan) => local::send_loan(*cx, &channel.path, part.as_bytes(), &loan),
+            Some(loan) => local::send_loan(*cx, &channel.path, part.as_bytes(), (qp, &loan)),
             None => {
                 cx.send_descriptor(&channel.path, Form::Descriptor, part.as_bytes(), carried, fill)
             }

@@ -3,8 +3,8 @@
 //! Other processes may be reading. So a folder is named by its content, published by a rename and
 //! never rewritten.
 
-use crate::host::thread::effective_uid;
-use crate::host::{self, Result, bail, trust};
+use super::thread::{effective_uid, without_write_signals};
+use super::{Result, bail, random, trust};
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -51,8 +51,9 @@ fn publish_in(place: &Path, name: &str, content: &impl Content) -> io::Result<Pa
         }
         let root = folder.join(name);
         if !root.exists() {
-            let draft = folder.join(format!("draft-{:016x}", host::random()));
-            let written = content.write(&draft).and_then(|()| fs::rename(&draft, &root));
+            let draft = folder.join(format!("draft-{:016x}", random()));
+            let written = without_write_signals(|| content.write(&draft))
+                .and_then(|()| fs::rename(&draft, &root));
             if written.is_err() {
                 let _ = fs::remove_dir_all(&draft);
                 // Losing the race to another process is as good as winning it.

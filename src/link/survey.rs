@@ -1,11 +1,12 @@
 //! Finding the processes that have a device open in this network namespace, and asking them.
 
-use crate::Failure;
-use ferrule::link::control::{self, Call, Status};
+use super::control::{self, Call, Status};
+use crate::host::clock;
 use serde_json::Value;
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::time::{Duration, Instant};
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::time::Duration;
 
 /// What one of a process's devices made of a request.
 pub struct Reply {
@@ -44,9 +45,19 @@ impl Survey {
     }
 
     /// Asks them all at once, so that those that are stopped cost `timeout` only once.
-    pub fn run(&mut self, timeout: Duration) -> Result<Vec<Reply>, Failure> {
-        let sockets =
-            control::sockets().map_err(|error| format!("cannot read /proc/net/unix: {error}"))?;
+    pub fn run(&mut self, timeout: Duration) -> io::Result<Vec<Reply>> {
+        self.run_on(|_| true, timeout)
+    }
+
+    /// The same for the devices whose primary address is `wanted`.
+    pub fn run_on(
+        &mut self,
+        wanted: impl Fn(IpAddr) -> bool,
+        timeout: Duration,
+    ) -> io::Result<Vec<Reply>> {
+        let sockets = control::sockets(wanted).map_err(|cause| {
+            io::Error::other(format!("cannot read {}: {cause}", control::SOCKET_TABLE))
+        })?;
         let mut earlier = std::mem::take(&mut self.unanswered);
         let mut calls = Vec::new();
         for name in sockets {
@@ -55,10 +66,10 @@ impl Survey {
                 None => calls.extend(self.call(&name)?.map(|call| (name, call))),
             }
         }
-        let (deadline, mut replies) = (Instant::now() + timeout, Vec::new());
+        let (deadline, mut replies) = (clock::now() + timeout, Vec::new());
         for (name, call) in calls {
             let Call { pid, uid, .. } = call;
-            let answer = match call.answer(deadline.saturating_duration_since(Instant::now())) {
+            let answer = match call.answer(deadline - clock::now().min(deadline)) {
                 Ok((Status::Done, text)) => Ok(serde_json::from_str(&text)?),
                 Ok((Status::Forbidden, _)) => Err(NoAnswer::Forbidden),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -74,11 +85,13 @@ impl Survey {
         Ok(replies)
     }
 
-    fn call(&self, name: &str) -> Result<Option<Call>, Failure> {
+    fn call(&self, name: &str) -> io::Result<Option<Call>> {
         let call = match Call::connect(name) {
             Ok(call) => call,
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-                return Err("there are too many processes to ask; raise `ulimit -n`".into());
+                return Err(io::Error::other(
+                    "there are too many processes to ask; raise `ulimit -n`",
+                ));
             }
             Err(_) => return Ok(None),
         };
@@ -87,6 +100,6 @@ impl Survey {
     }
 }
 
-pub fn not_found(pid: u32) -> Failure {
-    format!("process {pid} has no Ferrule device open in this network namespace").into()
+pub fn not_found(pid: u32) -> String {
+    format!("process {pid} has no Ferrule device open in this network namespace")
 }
