@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # What some tests need beyond Debian's packages. Each thing is made once, and kept between runs.
 
+export FERRULE_TEST_TOOLS=${TMPDIR:-/tmp}/ferrule-tools-$EUID
+
 # The arguments that leave out the tests which cannot run here, and the reasons.
 skip_arguments=()
 skip_reasons=()
@@ -37,11 +39,49 @@ prepare_conda_forge() {
 		skip conda_forge:: "micromamba is not installed"
 		return
 	fi
-	export FERRULE_TEST_TOOLS=${TMPDIR:-/tmp}/ferrule-tools-$EUID
 	own_folder "$FERRULE_TEST_TOOLS"
 	for package in rdma-core={56,57,59,63,64,65} actionlint; do
 		install_from_conda_forge "$package"
 	done
+}
+
+# Unpacks the package $2 of the Debian release $1, with all that it needs, into the folder $3.
+unpack_from_debian() {
+	local release=$1 package=$2 folder=$3 file
+	local apt=(apt-get -qq -o "Dir::State=$folder/apt" -o "Dir::State::status=$folder/apt/status"
+		-o "Dir::Cache=$folder/apt" -o "Dir::Etc::sourcelist=$folder/apt/sources.list"
+		-o Dir::Etc::sourceparts=- -o Debug::NoLocking=true)
+	rm -rf "$folder"
+	mkdir -p "$folder"/apt/{lists,archives}/partial
+	touch "$folder/apt/status"
+	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]" \
+		"http://deb.debian.org/debian $release main" >"$folder/apt/sources.list"
+	"${apt[@]}" update --error-on=any &&
+		"${apt[@]}" install --download-only --no-install-recommends "$package" || return
+	for file in "$folder"/apt/archives/*.deb; do
+		dpkg-deb --extract "$file" "$folder" || return
+	done
+	rm -rf "$folder/apt"
+}
+
+# For tests/integration/pyverbs.rs: a newer suite than this system's, with its own Python and
+# rdma-core. Only Debian unstable has release 65, and keeps no old ones. Debian 13 has 56.
+prepare_newest_pyverbs() {
+	local folder=$FERRULE_TEST_TOOLS/pyverbs
+	if ! command -v apt-get >/dev/null; then
+		skip pyverbs::newest "its packages are fetched with apt"
+		return
+	fi
+	own_folder "$FERRULE_TEST_TOOLS"
+	[[ -e $folder/complete ]] && return
+	install_packages debian-archive-keyring
+	step "Fetching rdma-core's test suite from Debian"
+	(
+		umask 022
+		unpack_from_debian unstable 'python3-pyverbs=65.*' "$folder" ||
+			unpack_from_debian trixie python3-pyverbs "$folder"
+	) || die "cannot fetch python3-pyverbs"
+	touch "$folder/complete"
 }
 
 # For tests/integration/containers.rs. The base image is this system's own release, so that it runs

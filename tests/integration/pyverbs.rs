@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
-use crate::harness::{Family, Link, Network, User, checkout, on_each_link};
+use crate::harness::{Family, Link, Network, Run, User, checkout, on_each_link};
 
 /// Words of each reason for a skip, and the absent feature that `docs/verbs.md` must list for it.
-const ABSENT: [(&str, &str); 9] = [
+const ABSENT: [(&str, &str); 13] = [
     ("XRCD", "XRC"),
     ("ODP", "On-demand paging"),
     ("huge pages", "On-demand paging"),
     ("QP type 8", "Raw packet QPs"),
     ("Raw Packet QP", "Raw packet QPs"),
     ("dmabuf", "dma-buf"),
+    ("/dev/dri", "dma-buf"),
+    ("CC_DMA_BOUNCE", "bounce buffers"),
+    ("DMA Handle", "DMA handles"),
+    ("No PHC", "PTP clock"),
     ("Extended CQ", "Tag matching"),
     ("Importing a device", "Importing"),
     ("object imports", "Importing"),
@@ -30,10 +35,29 @@ fn results(table: &str) -> BTreeMap<&str, (&str, &str)> {
 }
 
 fn suite(link: Link) {
+    check_suite(link, |run| run);
+}
+
+/// The one that `scripts/test` has unpacked, with its own Python and libraries. `rdma` and `ip` are
+/// the system's.
+fn newest(link: Link) {
+    let tools = std::env::var_os("FERRULE_TEST_TOOLS").expect("run the tests with scripts/test");
+    let usr = Path::new(&tools).join("pyverbs/usr");
+    let libraries = usr.join(format!("lib/{}-linux-gnu", std::env::consts::ARCH));
+    let mut files = fs::read_dir(&libraries).unwrap().map(|entry| entry.unwrap());
+    let loader = files.find(|file| file.file_name().to_string_lossy().starts_with("ld-linux"));
+    check_suite(link, |run| {
+        let run = run.arg(loader.unwrap().path()).arg("--library-path").arg(libraries);
+        run.arg(usr.join("bin/python3"))
+    });
+}
+
+fn check_suite(link: Link, add_python: impl FnOnce(Run) -> Run) {
     // The rdma_cm tests want an interface other than loopback. All traffic stays on the server.
     let network = Network::veth(link, Family::V4);
     let tools = checkout().join("tests/tools");
-    let run = network.server.as_user(User::Root).ferrule("").arg(tools.join("pyverbs-suite"));
+    let python = add_python(network.server.as_user(User::Root).ferrule(""));
+    let run = python.arg(tools.join("pyverbs-suite"));
     let finished = run.time_limit(Duration::from_secs(300)).run();
     if link == Link::Auto {
         // Multicast always takes a socket, and the suite sends 20 such datagrams.
@@ -51,11 +75,12 @@ fn suite(link: Link) {
             .count()
     };
     assert!(passes("tests.") >= 110, "{finished}");
-    assert_eq!(passes("tests.test_rdmacm."), 10, "{finished}");
+    assert!(passes("tests.test_rdmacm.") >= 10, "{finished}");
 
     let soft_roce = fs::read_to_string(tools.join("rxe-pyverbs-results.tsv")).unwrap();
     for (name, _) in results(&soft_roce).iter().filter(|(_, (result, _))| *result == "pass") {
-        assert_eq!(ours.get(name), Some(&("pass", "")), "Soft-RoCE passes {name}");
+        // Later releases have renamed some.
+        assert!(ours.get(name).is_none_or(|it| it.0 == "pass"), "Soft-RoCE passes {name}");
     }
 
     let docs = fs::read_to_string(checkout().join("docs/verbs.md")).unwrap();
@@ -65,4 +90,4 @@ fn suite(link: Link) {
         assert!(feature.is_some_and(|(_, feature)| absent.contains(feature)), "{name}: {reason}");
     }
 }
-on_each_link!(suite);
+on_each_link!(suite, newest);
