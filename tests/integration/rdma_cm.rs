@@ -53,8 +53,7 @@ fn networks(link: Link) {
     assert!(finished.counters["cm_rx_packets"] > 0, "{finished}");
 }
 
-on_each_link!(calls, peers);
-variants!(networks { auto: Link::Auto });
+on_each_link!(calls, peers, networks);
 
 #[test]
 fn every_topic_is_run() {
