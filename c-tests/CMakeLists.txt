@@ -57,11 +57,13 @@ target_link_libraries(cm-tests PkgConfig::RDMACM Threads::Threads)
 # The topics about the life of a process. The tests build those in sanitized/ themselves.
 add_library(early-handlers SHARED guest/libraries/early_handlers.c)
 target_compile_definitions(early-handlers PRIVATE _GNU_SOURCE)
-set_property(TARGET early-handlers PROPERTY LINK_LIBRARIES "")
+add_library(plugin MODULE guest/libraries/plugin.c)
+set_property(TARGET early-handlers plugin PROPERTY LINK_LIBRARIES "")
 file(GLOB sources CONFIGURE_DEPENDS guest/*.c support/*.c)
 add_executable(guest-tests ${sources} cm/ids.c)
 target_compile_definitions(guest-tests PRIVATE _GNU_SOURCE)
-target_link_libraries(guest-tests early-handlers PkgConfig::RDMACM Threads::Threads)
+target_link_libraries(guest-tests early-handlers PkgConfig::RDMACM Threads::Threads ${CMAKE_DL_LIBS})
+set_property(TARGET guest-tests PROPERTY ENABLE_EXPORTS ON)
 
 # Only the test of Open MPI needs this one.
 pkg_check_modules(MPI IMPORTED_TARGET ompi-c)

@@ -1,4 +1,5 @@
 /* Verbs in exit handlers and destructors. Whoever runs a case counts its messages. */
+#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "../cm/ids.h"
@@ -67,4 +68,21 @@ TEST(a_handler_of_quick_exit)
 	CHECK_OK(at_quick_exit(use_all));
 	open_all();
 	quick_exit(EXIT_SUCCESS);
+}
+
+void plugin_loads(void)
+{
+	/* This ends the device's first thread. */
+	CHECK_OK(ibv_close_device(device_open(0)));
+	open_and_use_all();
+}
+
+void plugin_unloads(void)
+{
+	use_all();
+}
+
+TEST(under_dlopen_and_dlclose)
+{
+	CHECK_OK(dlclose(MUST(dlopen("libplugin.so", RTLD_NOW))));
 }

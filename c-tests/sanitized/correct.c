@@ -209,3 +209,21 @@ TEST(a_thread_waits_for_connections)
 	destroy_id(server, false);
 	destroy_id(listener, true);
 }
+
+static void open_and_transfer(int channel, int unused)
+{
+	(void)channel, (void)unused;
+	struct pair pair = pair_of(IBV_QPT_RC);
+	transfer(pair, IBV_WR_SEND, 100);
+	pair_close(pair);
+}
+
+/* The program has one thread, so it is up to the device that no lock is held at the fork. */
+TEST(a_fork_while_the_devices_thread_starts)
+{
+	for (int round = 0; round < 10; round++) {
+		struct ibv_context *context = device_open(0);
+		child_join(child_start(open_and_transfer, 0));
+		CHECK_OK(ibv_close_device(context));
+	}
+}

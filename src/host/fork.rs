@@ -15,10 +15,10 @@ pub fn is_known_process() -> bool {
 }
 
 /// Whether this is a child of `fork` in which our handler has yet to run. It makes a system call
-/// only while a [`NoFork`] would wait.
+/// only during a `fork`, or while a standard stream is being replaced.
 #[inline]
 pub fn is_early_in_child() -> bool {
-    FORKS.load(Ordering::Relaxed) != 0 && !is_known_process()
+    DESCRIPTORS.pauses.load(Ordering::Relaxed) != 0 && !is_known_process()
 }
 
 /// Tells whether something was made in this process or in an ancestor.
@@ -31,13 +31,7 @@ impl Generation {
         WATCHING.call_once(|| {
             PROCESS.store(std::process::id(), Ordering::Relaxed);
             // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
-            unsafe {
-                libc::pthread_atfork(
-                    Some(hold_off_new_descriptors),
-                    Some(allow_new_descriptors),
-                    Some(in_child),
-                )
-            };
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         });
         Self(GENERATION.load(Ordering::Relaxed))
     }
@@ -53,37 +47,57 @@ impl Generation {
     }
 }
 
-/// How many threads are forking or replacing a standard stream, and how many hold a [`NoFork`]. Each
-/// side counts itself before it looks at the other.
-static FORKS: AtomicU32 = AtomicU32::new(0);
-static GUARDS: AtomicU32 = AtomicU32::new(0);
+/// A kind of short step of ours that can be paused. Each side counts itself before it looks at the
+/// other, and neither waits for ever.
+pub struct Steps {
+    in_progress: AtomicU32,
+    pauses: AtomicU32,
+}
 
-/// Holds off `fork` while a descriptor is open but not listed as ours. A child would keep that
-/// one, and with it a claim or a port. See also [`hold_off_new_descriptors`].
-pub struct NoFork(Generation);
+/// Making or closing a descriptor, which is open meanwhile but not listed as ours. A forked child
+/// would keep that one, and with it a claim or a port. And if a standard stream is closed, it has
+/// that number until we have moved it, so `dup2` and `dup3` pause these steps too.
+pub static DESCRIPTORS: Steps = Steps::new();
 
-impl NoFork {
-    pub fn begin() -> Self {
-        let generation = Generation::current();
+/// A call of a sanitizer's allocator. Unlike others, it leaves a forked child its locks as they are.
+pub static ALLOCATIONS: Steps = Steps::new();
+
+impl Steps {
+    const fn new() -> Self {
+        Self { in_progress: AtomicU32::new(0), pauses: AtomicU32::new(0) }
+    }
+
+    pub fn begin(&self) {
         loop {
-            GUARDS.fetch_add(1, Ordering::SeqCst);
-            if FORKS.load(Ordering::SeqCst) == 0 {
-                return Self(generation);
+            self.in_progress.fetch_add(1, Ordering::SeqCst);
+            if self.pauses.load(Ordering::SeqCst) == 0 {
+                return;
             }
-            GUARDS.fetch_sub(1, Ordering::SeqCst);
-            if !await_zero(&FORKS) {
-                GUARDS.fetch_add(1, Ordering::SeqCst);
-                return Self(generation);
+            self.end();
+            if !await_zero(&self.pauses) {
+                self.in_progress.fetch_add(1, Ordering::SeqCst);
+                return;
             }
         }
     }
-}
 
-impl Drop for NoFork {
-    fn drop(&mut self) {
-        if !self.0.is_inherited() {
-            GUARDS.fetch_sub(1, Ordering::SeqCst);
-        }
+    pub fn end(&self) {
+        count_down(&self.in_progress);
+    }
+
+    /// Until [`Self::resume`], none is in progress.
+    pub fn pause(&self) {
+        self.pauses.fetch_add(1, Ordering::SeqCst);
+        await_zero(&self.in_progress);
+    }
+
+    pub fn resume(&self) {
+        count_down(&self.pauses);
+    }
+
+    fn reset(&self) {
+        self.in_progress.store(0, Ordering::Relaxed);
+        self.pauses.store(0, Ordering::Relaxed);
     }
 }
 
@@ -91,23 +105,47 @@ fn await_zero(count: &AtomicU32) -> bool {
     thread::wait_until(FORK_WAIT, || count.load(Ordering::SeqCst) == 0)
 }
 
-/// Until [`allow_new_descriptors`], every descriptor of ours is listed and none is made.
-pub extern "C" fn hold_off_new_descriptors() {
-    FORKS.fetch_add(1, Ordering::SeqCst);
-    await_zero(&GUARDS);
+/// The count is zero if a signal handler has forked since it was raised, and this is the child.
+fn count_down(count: &AtomicU32) {
+    let _ = count.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
 }
 
-pub extern "C" fn allow_new_descriptors() {
-    // The count is zero if a signal handler has forked in between, and this is the child.
-    let _ = FORKS.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
+/// One of the steps of [`DESCRIPTORS`].
+pub struct NoFork(Generation);
+
+impl NoFork {
+    pub fn begin() -> Self {
+        let generation = Generation::current();
+        DESCRIPTORS.begin();
+        Self(generation)
+    }
+}
+
+impl Drop for NoFork {
+    fn drop(&mut self) {
+        if !self.0.is_inherited() {
+            DESCRIPTORS.end();
+        }
+    }
+}
+
+extern "C" fn before_fork() {
+    // In this order, since a step of the first kind may allocate.
+    DESCRIPTORS.pause();
+    ALLOCATIONS.pause();
+}
+
+extern "C" fn in_parent() {
+    ALLOCATIONS.resume();
+    DESCRIPTORS.resume();
 }
 
 /// Touches static memory only: after `ibv_fork_init` the child's heap has holes.
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
     PROCESS.store(std::process::id(), Ordering::Relaxed);
-    FORKS.store(0, Ordering::Relaxed);
-    GUARDS.store(0, Ordering::Relaxed);
+    DESCRIPTORS.reset();
+    ALLOCATIONS.reset();
     super::descriptors::close_private();
     super::counters::PROCESS.reset();
     super::log::reset();

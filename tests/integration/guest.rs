@@ -46,6 +46,7 @@ fn exits(link: Link) {
         ("exits.six_kinds_of_handler", 6),
         ("exits.the_first_verb_is_in_a_handler", 1),
         ("exits.a_handler_of_quick_exit", 1),
+        ("exits.under_dlopen_and_dlclose", 2),
     ] {
         let finished = run(link, case);
         let counted = (finished.counters.processes, finished.counters["no_receive_drops"]);
@@ -69,6 +70,23 @@ fn write_signals() {
     let command = guest_tests(&Host::new(Link::Udp), "write_signals").options(&capture);
     let finished = command.run();
     assert!(finished.stderr.contains("so the capture ends: File too large"), "{finished}");
+}
+
+#[test]
+fn a_limit_on_files_from_the_start() {
+    // Through a pipe, so that the program's own output is not limited.
+    const SCRIPT: &str = r#"(ulimit -f "$0" && exec "$@") 2>&1 | cat"#;
+    let dir = scratch_dir();
+    let limited = |kib: &str| {
+        let shell = Host::new(Link::Auto).at("127.0.0.99").ferrule("bash -o pipefail -c");
+        let command = shell.arg(SCRIPT).arg(kib).arg(c_program("verbs-tests"));
+        command.arg("bytes.inline_data").env("XDG_RUNTIME_DIR", dir.path())
+    };
+    // No other test has this address, so its tree has yet to be written.
+    let refused = limited("0").run_to_failure();
+    assert!(refused.stdout.contains("File too large"), "{refused}");
+    assert!(!refused.stdout.contains("File size limit exceeded"), "{refused}");
+    limited("100").run().counters.assert_only(Link::Udp);
 }
 
 /// Those of POSIX and of glibc that Rust or C could plausibly call, without `64` or a fortified

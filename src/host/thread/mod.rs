@@ -8,13 +8,14 @@ pub use signals::{NoSignals, without_write_signals};
 
 use super::fd::{self, syscall};
 use super::fork::Generation;
-use super::tuning::{FORCED_YIELD, TIME_SLICE, TIMER_SLACK};
+use super::tuning::{FORCED_YIELD, FORK_WAIT, TIME_SLICE, TIMER_SLACK};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::cell::Cell;
 use std::io;
 use std::num::NonZero;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -49,13 +50,18 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     let _guard = NoSignals::begin();
     // The caller may be a thread that is not counted.
     count::add();
+    let has_started = Arc::new(AtomicBool::new(false));
+    let flag = has_started.clone();
     let spawned =
-        std::thread::Builder::new().name(name.into()).stack_size(stack_size()).spawn(|| {
+        std::thread::Builder::new().name(name.into()).stack_size(stack_size()).spawn(move || {
             let _count = count::AddAtEnd;
+            flag.store(true, Relaxed);
             work();
         });
     if spawned.is_ok() {
         count::remove();
+        // The program may fork next, and a sanitizer holds locks of its own while a thread starts.
+        wait_until(FORK_WAIT, || has_started.load(Relaxed));
     }
     count::remove();
     spawned

@@ -15,14 +15,14 @@ extern "C" fn standin_give_up_descriptors(first: c_uint, last: c_uint) {
 extern "C" fn standin_begin_replacing_stream() -> bool {
     let has_our_threads = fork::is_known_process();
     if has_our_threads {
-        fork::hold_off_new_descriptors();
+        fork::DESCRIPTORS.pause();
     }
     has_our_threads
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn standin_end_replacing_stream() {
-    fork::allow_new_descriptors();
+    fork::DESCRIPTORS.resume();
 }
 
 /// The program has chosen a file for its stderr.

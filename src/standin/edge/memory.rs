@@ -119,3 +119,14 @@ unsafe extern "C" fn standin_malloc_trim(
     heap::trim(|| has_released = unsafe { malloc_trim(padding) });
     has_released
 }
+
+/// We are about to call a sanitizer's allocator.
+#[unsafe(no_mangle)]
+extern "C" fn standin_begin_allocating() {
+    fork::ALLOCATIONS.begin();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standin_end_allocating() {
+    fork::ALLOCATIONS.end();
+}

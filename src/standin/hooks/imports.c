@@ -1,7 +1,9 @@
 /*
- * The cancellation points of libc that Rust's standard library, our dependencies or we call. A
- * thread that was cancelled under a Rust frame would abort the process. So the linker sends every
- * call of these names here, where none acts on a cancellation.
+ * The functions of libc that Rust's standard library, our dependencies and we must not reach as they
+ * are. The linker sends every call of these names here.
+ *
+ * All but the last are cancellation points. A thread that was cancelled under a Rust frame would
+ * abort the process.
  */
 #include <fcntl.h>
 #include <poll.h>
@@ -87,3 +89,9 @@ WRAP_UNCANCELLED(int, pthread_join, (pthread_t thread, void **value), (thread, v
 WRAP_UNCANCELLED(int, pthread_cond_wait, (void *cond, void *mutex), (cond, mutex))
 WRAP_UNCANCELLED(int, pthread_cond_timedwait, (void *cond, void *mutex, const void *end),
 		 (cond, mutex, end))
+
+/*
+ * Left undefined, so that Rust ends its thread-local values with a key's destructor instead. This
+ * takes the loader's lock, which a constructor that opens a device holds while it waits for our thread.
+ */
+WRAP(int, __cxa_thread_atexit_impl, (void (*end)(void *), void *value, void *library));

@@ -44,13 +44,25 @@ static void end_hiding(__attribute__((unused)) char *scope)
 	}
 }
 
+static void begin_allocating(void)
+{
+	standin_begin_allocating();
+	begin_hiding();
+}
+
+static void end_allocating(char *scope)
+{
+	end_hiding(scope);
+	standin_end_allocating();
+}
+
 /* The loader makes the choice, so without a sanitizer a call goes straight to the real function. */
-#define WRAP_HIDDEN(type, name, parameters, arguments)                                             \
+#define WRAP_IN(step, type, name, parameters, arguments)                                           \
 	WRAP(type, name, parameters) __attribute__((ifunc("choose_" #name)));                      \
 	static type hidden_##name parameters                                                       \
 	{                                                                                          \
-		__attribute__((cleanup(end_hiding), unused)) char scope;                           \
-		begin_hiding();                                                                    \
+		__attribute__((cleanup(end_##step), unused)) char scope;                           \
+		begin_##step();                                                                    \
 		return __real_##name arguments;                                                    \
 	}                                                                                          \
 	__attribute__((used)) static __typeof__(&hidden_##name) choose_##name(void)                \
@@ -58,12 +70,14 @@ static void end_hiding(__attribute__((unused)) char *scope)
 		return AnnotateIgnoreReadsBegin || __lsan_disable ? hidden_##name : __real_##name; \
 	}
 
-WRAP_HIDDEN(void *, malloc, (size_t size), (size))
-WRAP_HIDDEN(void *, calloc, (size_t count, size_t size), (count, size))
-WRAP_HIDDEN(void *, realloc, (void *block, size_t size), (block, size))
-WRAP_HIDDEN(int, posix_memalign, (void **out, size_t align, size_t size), (out, align, size))
-WRAP_HIDDEN(void, free, (void *block), (block))
-WRAP_HIDDEN(int, __cxa_thread_atexit_impl, (void *end, void *value, void *dso), (end, value, dso))
+#define WRAP_HIDDEN(...) WRAP_IN(hiding, __VA_ARGS__)
+#define WRAP_HEAP(...) WRAP_IN(allocating, __VA_ARGS__)
+
+WRAP_HEAP(void *, malloc, (size_t size), (size))
+WRAP_HEAP(void *, calloc, (size_t count, size_t size), (count, size))
+WRAP_HEAP(void *, realloc, (void *block, size_t size), (block, size))
+WRAP_HEAP(int, posix_memalign, (void **out, size_t align, size_t size), (out, align, size))
+WRAP_HEAP(void, free, (void *block), (block))
 
 WRAP_HIDDEN(void *, memcpy, (void *to, const void *from, size_t size), (to, from, size))
 WRAP_HIDDEN(void *, memmove, (void *to, const void *from, size_t size), (to, from, size))
