@@ -45,6 +45,16 @@ prepare_conda_forge() {
 	done
 }
 
+# Prints where this system gets its own release from, if that is Debian.
+debian_archive() {
+	local release
+	grep -qx ID=debian /etc/os-release || return
+	release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+	# shellcheck disable=SC2016 # apt expands it
+	apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $release" |
+		sed -n 1p | grep .
+}
+
 # Unpacks the package $2 of the Debian release $1, with all that it needs, into the folder $3.
 unpack_from_debian() {
 	local release=$1 package=$2 folder=$3 file
@@ -55,7 +65,7 @@ unpack_from_debian() {
 	mkdir -p "$folder"/apt/{lists,archives}/partial
 	touch "$folder/apt/status"
 	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]" \
-		"http://deb.debian.org/debian $release main" >"$folder/apt/sources.list"
+		"$(debian_archive) $release main" >"$folder/apt/sources.list"
 	"${apt[@]}" update --error-on=any &&
 		"${apt[@]}" install --download-only --no-install-recommends "$package" || return
 	for file in "$folder"/apt/archives/*.deb; do
@@ -68,13 +78,12 @@ unpack_from_debian() {
 # rdma-core. Only Debian unstable has release 65, and keeps no old ones. Debian 13 has 56.
 prepare_newest_pyverbs() {
 	local folder=$FERRULE_TEST_TOOLS/pyverbs
-	if ! command -v apt-get >/dev/null; then
-		skip pyverbs::newest "its packages are fetched with apt"
+	if ! debian_archive >/dev/null; then
+		skip pyverbs::newest "its packages come from Debian's archive, which this system does not use"
 		return
 	fi
 	own_folder "$FERRULE_TEST_TOOLS"
 	[[ -e $folder/complete ]] && return
-	install_packages debian-archive-keyring
 	step "Fetching rdma-core's test suite from Debian"
 	(
 		umask 022

@@ -29,7 +29,8 @@ impl Engine<Host> {
         for request in self.links.take_requests() {
             let asked = serde_json::from_str(&request.text).unwrap_or_default();
             let answer = self.obey(&asked, request.pid);
-            let answer = answer.unwrap_or_else(|error| json!({ "error": error.to_string() }));
+            let mut answer = answer.unwrap_or_else(|error| json!({ "error": error.to_string() }));
+            answer["pid"] = std::process::id().into();
             if let Err(error) = request.answer(&answer.to_string()) {
                 debug!("cannot answer a request: {error}");
             }

@@ -79,6 +79,9 @@ impl Survey {
                 // It answers on another address, or it has just closed the device.
                 Ok((Status::Elsewhere, _)) | Err(_) => continue,
             };
+            // GVisor gives a socket's own process as its peer.
+            let stated = answer.as_ref().ok().and_then(|answer: &Value| answer["pid"].as_u64());
+            let pid = stated.filter(|_| pid == std::process::id()).map_or(pid, |pid| pid as u32);
             replies.push(Reply { pid, uid, answer });
         }
         replies.sort_by_key(|reply| (reply.pid, reply.answer.is_err()));

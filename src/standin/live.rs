@@ -1,9 +1,9 @@
 //! The descriptors of live files.
 //!
-//! In the tree such a file is empty. A program gets a file in memory with the present line instead,
+//! In the tree such a file is blank. A program gets a file in memory with the present line instead,
 //! which is named after its path and replaced whenever it is read from its start.
 
-use super::sysfs;
+use super::{sysfs, tree};
 use crate::host::fd::Fd;
 use crate::host::file::File;
 use crate::host::{Result, log};
@@ -48,6 +48,12 @@ pub fn path_of<'a>(fd: BorrowedFd, name: &'a mut Name) -> Option<&'a str> {
     let len = fs::readlinkat_raw(fs::CWD, &link[..], &mut name[..]).ok()?;
     let name = str::from_utf8(&name[..len]).ok()?;
     name.strip_prefix("/memfd:")?.strip_prefix(PREFIX)?.strip_suffix(" (deleted)")
+}
+
+/// The device and inode numbers of the blank file in the tree.
+pub fn identity(path: &str) -> Result<[u64; 2]> {
+    let status = fs::stat(tree::inside(&tree::root()?, path)).map_err(io::Error::from)?;
+    Ok([status.st_dev, status.st_ino])
 }
 
 /// Puts a file with the present line in the place of `fd`.

@@ -18,6 +18,8 @@ use std::path::{Path, PathBuf};
 /// The start of the name of a tree with live files. A hash follows.
 const NAME: &str = "ferrule-sysfs-";
 const HASH_DIGITS: usize = 16;
+/// As in sysfs, for programs that size a buffer by it.
+const LIVE_SIZE: u64 = 4096;
 
 /// The tree of this process's devices.
 pub fn root() -> Result<PathBuf> {
@@ -69,7 +71,7 @@ fn uverbs_folders(root: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(folders)
 }
 
-fn inside(root: &Path, public: &str) -> PathBuf {
+pub fn inside(root: &Path, public: &str) -> PathBuf {
     root.join(public.trim_start_matches('/'))
 }
 
@@ -85,7 +87,7 @@ struct Tree<'a> {
 impl Tree<'_> {
     fn publish(&self, prefix: &str, places: &[PathBuf]) -> Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
-        self.nodes.hash(&mut hasher);
+        (&self.nodes, LIVE_SIZE).hash(&mut hasher);
         publish::publish(&format!("{prefix}{:0HASH_DIGITS$x}", hasher.finish()), self, places)
     }
 }
@@ -99,7 +101,7 @@ impl Content for Tree<'_> {
             match node {
                 Node::Folder => fs::create_dir_all(path)?,
                 Node::File(line) => writeln!(create(path)?, "{line}")?,
-                Node::Live(_) => drop(create(path)?),
+                Node::Live(_) => create(path)?.set_len(LIVE_SIZE)?,
                 Node::Link(target) => symlink(target, path)?,
             }
         }

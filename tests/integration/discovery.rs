@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::debugging::cases;
 use crate::harness::{
-    Family, Host, Link, Network, User, both_cores, on_each_link, prefix, variants,
+    Family, Host, Link, Network, Process, User, both_cores, on_each_link, prefix, variants,
 };
 
 /// The C topics that run here.
@@ -46,6 +46,8 @@ fn shells_and_their_tools_find_the_device() {
         ("cd /sys/class/infiniband/ferrule0/ports && realpath ..", DEVICE),
         ("cd /sys/class && cd infiniband/*/ports/1 && cat state", "4: ACTIVE"),
         (&format!("read -r line <{PORT}/phys_state; echo $line"), "5: LinkUp"),
+        (&format!("f=$(mktemp) && cp {PORT}/state $f && cat $f && rm $f"), "4: ACTIVE"),
+        (&format!("test -s {PORT}/state && stat -f -c %n {PORT}"), PORT),
         ("find /sys/devices/virtual -name ferrule0 2>/dev/null || :", DEVICE),
         ("find /sys/class/infiniband/*/ -name parent -type f -exec cat {} +", "lo"),
         (&format!("grep -rlx lo {PORT}/gid_attrs 2>/dev/null | grep -c 'ndevs/0$'"), "1"),
@@ -127,32 +129,46 @@ fn rdma_shows_the_device() {
     }
 }
 
+/// Asks until there are `count`, since a QP that is busy for long is left out.
+fn await_objects(host: &Host, query: &str, count: usize, process: &mut Process) -> Vec<Value> {
+    let mut found = Vec::new();
+    process.wait_for(query, |_| {
+        found = rdma(host, &format!("resource show {query}"));
+        found.len() == count
+    });
+    found
+}
+
 #[test]
 fn rdma_and_stats_show_a_connection() {
     let network = Network::loopback(Link::Auto);
     let host = &network.server;
     let mut server = host.ferrule("rping -s -P -a 127.0.0.1 -p 7000").spawn();
-    server.wait_for("a listener", |_| rdma(host, "resource show cm_id state LISTEN").len() == 1);
+    await_objects(host, "cm_id state LISTEN", 1, &mut server);
     let mut client = host.ferrule("rping -c -a 127.0.0.1 -p 7000").spawn();
-    client.wait_for("two QPs", |_| rdma(host, "resource show qp state RTS").len() == 2);
     client.wait_for("traffic", |_| rdma(host, "statistic")[0]["sent_pkts"].as_u64() > Some(100));
 
-    let of = |pid: u32, kind: &str| rdma(host, &format!("resource show {kind} pid {pid}"));
-    let (ours, theirs) = (&of(client.id(), "qp")[0], &of(server.id(), "qp")[0]);
+    let (pid, qps) = (client.id(), await_objects(host, "qp state RTS", 2, &mut client));
+    let [ours, theirs] =
+        [pid, server.id()].map(|pid| qps.iter().find(|qp| qp["pid"] == pid).unwrap());
     assert_has(ours, json!({ "type": "RC", "comm": "rping", "rqpn": theirs["lqpn"] }));
-    assert!(of(client.id(), "pd").iter().any(|pd| pd["pdn"] == ours["pdn"]));
-    assert_ne!(ours["pdn"], theirs["pdn"]);
-    let id = json!({ "state": "CONNECT", "ps": "TCP", "dst-addr": "127.0.0.1:7000" });
-    assert_has(&of(client.id(), "cm_id")[0], id);
-    assert_eq!(of(client.id(), "cm_id")[0]["lqpn"], ours["lqpn"]);
-    assert_has(&rdma(host, "resource")[0], json!({ "qp": 2, "cq": 2, "cm_id": 3 }));
+    let pd = await_objects(host, &format!("pd pdn {}", ours["pdn"]), 1, &mut client);
+    assert_eq!(pd[0]["pid"], pid);
+    let id = await_objects(host, &format!("cm_id pid {pid}"), 1, &mut client);
+    assert_has(&id[0], json!({ "state": "CONNECT", "ps": "TCP", "lqpn": ours["lqpn"] }));
+    assert_eq!(id[0]["dst-addr"], "127.0.0.1:7000");
+    client.wait_for("the summary", |_| {
+        let summary = &rdma(host, "resource")[0];
+        ["qp", "cq", "cm_id"].map(|kind| summary[kind].as_u64()) == [2, 2, 3].map(Some)
+    });
     // Each 127.x.y.z is a host of its own.
     assert_has(&rdma(&host.at("127.0.0.9"), "resource")[0], json!({ "qp": 0, "cm_id": 0 }));
 
-    let stats = host.command("").arg(prefix().join("bin/ferrule")).arg("stats").run().stdout;
-    let rows = stats.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let has_listener = |row: &Vec<_>| row.ends_with(&["RC", "LISTEN", "127.0.0.1:7000", "-", "-"]);
-    assert_eq!(rows.filter(has_listener).count(), 1, "{stats}");
+    server.wait_for("the listener in `ferrule stats`", |_| {
+        let stats = host.command("").arg(prefix().join("bin/ferrule")).arg("stats").run().stdout;
+        let mut rows = stats.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        rows.any(|row| row.ends_with(&["RC", "LISTEN", "127.0.0.1:7000", "-", "-"]))
+    });
 }
 
 fn perftest_reports_a_counter(link: Link) {

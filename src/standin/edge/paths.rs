@@ -93,3 +93,15 @@ unsafe extern "C" fn standin_refresh_live(fd: c_int) -> c_int {
     let Some(path) = live::path_of(fd, &mut name) else { return super::STANDIN_NOT_OURS };
     entry::status(path, || live::refresh(fd, path))
 }
+
+/// Gives a live file the numbers that its path has.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn standin_identify_live(fd: c_int, device: &mut u64, inode: &mut u64) {
+    // SAFETY: the hook has just found the descriptor open.
+    let (fd, mut name) = (unsafe { BorrowedFd::borrow_raw(fd) }, live::Name::new());
+    if let Some(path) = live::path_of(fd, &mut name)
+        && let Ok(identity) = entry::slow(path, || live::identity(path))
+    {
+        [*device, *inode] = identity;
+    }
+}

@@ -98,6 +98,9 @@ ssize_t send_netlink(int fd, const void *bytes, size_t size);
 ssize_t receive_netlink(int fd, void *bytes, size_t size, int flags, void *from,
 			socklen_t *from_size);
 
+/* After fstat. Programs such as cp check that what they have opened is what they had found. */
+void identify_live(int fd, uint64_t *device, uint64_t *inode);
+
 /* For tables by descriptor: Linux's usual ceiling. Only the pages that are written cost memory. */
 #define MAX_DESCRIPTORS (1 << 20)
 

@@ -286,6 +286,11 @@ AT_HOOK(int, -1, __fxstatat, (int version, int at, const char *path, void *out, 
 AT_HOOK(int, -1, __fxstatat64, (int version, int at, const char *path, void *out, int flags),
 	(version, at, path, out, flags))
 
+PATH_HOOK(int, -1, statfs, (const char *path, void *out), (path, out))
+PATH_HOOK(int, -1, statfs64, (const char *path, void *out), (path, out))
+PATH_HOOK(int, -1, statvfs, (const char *path, void *out), (path, out))
+PATH_HOOK(int, -1, statvfs64, (const char *path, void *out), (path, out))
+
 PATH_HOOK(int, -1, access, (const char *path, int mode), (path, mode))
 PATH_HOOK(int, -1, eaccess, (const char *path, int mode), (path, mode))
 PATH_HOOK(int, -1, euidaccess, (const char *path, int mode), (path, mode))

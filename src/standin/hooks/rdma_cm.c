@@ -139,6 +139,8 @@ void end_closing_channel(int fd, uint32_t channel)
 #define DISGUISE(fd, out, call)                                                                    \
 	({                                                                                         \
 		int result = (call);                                                               \
+		if (result == 0)                                                                   \
+			identify_live(fd, &(out)->st_dev, &(out)->st_ino);                         \
 		if (result == 0 && channel_of(fd)) {                                               \
 			(out)->st_mode = S_IFCHR | 0666;                                           \
 			(out)->st_rdev = makedev(10, 58);                                          \

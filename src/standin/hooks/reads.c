@@ -21,6 +21,12 @@ static bool is_marked(int fd)
 	       atomic_load_explicit(&may_be_live[fd], memory_order_relaxed);
 }
 
+void identify_live(int fd, uint64_t *device, uint64_t *inode)
+{
+	if (is_marked(fd))
+		DO_IN_RUST(standin_identify_live(fd, device, inode));
+}
+
 /* The descriptor's own position, in the place of an offset. */
 enum { CURRENT = -1 };
 

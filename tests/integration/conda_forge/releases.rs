@@ -32,6 +32,9 @@ fn its_own_tools(release: u32) {
         assert!(report.stdout.contains(text), "{text} in {report}");
     }
 
+    let cases = "netlink.devices_have_indices netlink.fork_needs_no_preparation";
+    under(release, verbs_tests(&c_program("verbs-tests"), cases)).run();
+
     let pingpong = |host: &Host| tool(host, "", "ibv_rc_pingpong").line("-g 0 -e -c -n 100");
     for side in network.run_pair_with(TCP_PORT, pingpong) {
         assert!(side.stdout.contains("100 iters in"), "{side}");
