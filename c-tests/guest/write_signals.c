@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "../cm/ids.h"
 #include "../support/stress.h"
 
 static void limit_files(rlim_t bytes)
@@ -40,6 +41,28 @@ TEST(a_limit_that_is_set_while_the_device_is_open)
 		round_trip(self, 60 * KIB, 2);
 		tell_done(child.channel);
 		child_join(child);
+	}
+}
+
+static void call_and_wait(int channel, int port)
+{
+	connect_to(our_address(), port);
+	hear_done(channel);
+}
+
+/* Whichever process reads a message of rdma_cm relays it to its owner, which takes no ring. */
+TEST(connections_under_a_limit)
+{
+	struct rdma_cm_id *listener = listener_new(RDMA_PS_TCP, our_address(), 0);
+	limit_files(100 * KIB);
+	struct child clients[4];
+	FOR_EACH(client, clients) {
+		*client = child_start(call_and_wait, port_of(listener));
+		accept_next(listener);
+	}
+	FOR_EACH(client, clients) {
+		tell_done(client->channel);
+		child_join(*client);
 	}
 }
 

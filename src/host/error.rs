@@ -23,7 +23,9 @@ impl Error {
 
     /// A failed system call, with what it was for.
     pub fn system(error: &std::io::Error, doing: fmt::Arguments<'_>) -> Self {
-        Self::new(error.raw_os_error().unwrap_or(libc::EIO), format_args!("{doing}: {error}"))
+        let errno = error.raw_os_error().unwrap_or(libc::EIO);
+        let cure = if errno == libc::EFBIG { "; raise `ulimit -f`" } else { "" };
+        Self::new(errno, format_args!("{doing}: {error}{cure}"))
     }
 
     /// Marks a refusal that correct programs provoke, such as a probe for a limit or a feature.

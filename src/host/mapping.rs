@@ -5,13 +5,15 @@ use super::fork::{Generation, NoFork};
 use super::thread;
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use std::ffi::CStr;
+use rustix::process::{Resource, getrlimit};
+use std::ffi::{CStr, c_void};
 use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 /// A file that cannot shrink cannot make its readers fault.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A shared mapping, zeroed at first. A forked child does not inherit it.
 #[derive(Debug)]
@@ -27,6 +29,19 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    /// Whether `ulimit -f` lets `create` make one of this length.
+    pub fn fits_limit(len: usize) -> bool {
+        getrlimit(Resource::Fsize).current.is_none_or(|limit| len as u64 <= limit)
+    }
+
+    /// One that no other process can open, and that no limit on files applies to.
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: the new mapping replaces none.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, PROTECTION, MapFlags::PRIVATE) };
+        Self::at(base?, len)
+    }
+
     /// Returns the mapping and the descriptor from which another process can `open` it.
     pub fn create(name: &CStr, len: usize) -> io::Result<(Self, Fd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -43,14 +58,17 @@ impl Mapping {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
         let len = fs::seek(file.raw(), SeekFrom::End(0))? as usize;
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the new mapping replaces none, and the advice changes none of its bytes.
         let base = unsafe {
             // Not libc's `mmap`: UCX hooks it and takes locks of its own there.
-            let base = mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file.raw(), 0)?;
+            let base = mm::mmap(ptr::null_mut(), len, PROTECTION, MapFlags::SHARED, file.raw(), 0)?;
             let _ = mm::madvise(base, len, Advice::LinuxDontFork);
             base
         };
+        Self::at(base, len)
+    }
+
+    fn at(base: *mut c_void, len: usize) -> io::Result<Self> {
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         Ok(Self { base, len, generation: Generation::current() })
     }

@@ -35,6 +35,8 @@ pub fn publish(name: &str, content: &impl Content, places: &[PathBuf]) -> Result
     for place in places {
         match publish_in(place, name, content) {
             Ok(root) => return Ok(root),
+            // No other place would do better.
+            Err(cause) if cause.kind() == ErrorKind::FileTooLarge => return Err(cause.into()),
             Err(cause) => causes.push(format!("{}: {cause}", place.display())),
         }
     }

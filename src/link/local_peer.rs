@@ -85,6 +85,8 @@ impl ShortSink for RefCell<&mut Outbox> {
 /// answer before sending.
 pub struct LocalPeer {
     pub socket: LocalSocket,
+    /// `ulimit -f` has left no room for a ring that the peer could read.
+    pub only_relays: bool,
     outbox: Mutex<Outbox>,
     /// The ring's.
     memory: Arc<Mapping>,
@@ -125,10 +127,17 @@ impl LocalPeer {
         counters: &'static Counters,
     ) -> io::Result<Self> {
         let socket = call(dst, slot)?;
-        let (mapping, file) = Mapping::create(c"ferrule-ring", ring::BYTES)?;
+        let has_room = Mapping::fits_limit(ring::BYTES);
+        let (mapping, file) = if has_room {
+            Mapping::create(c"ferrule-ring", ring::BYTES)
+                .map(|(mapping, file)| (mapping, Some(file)))?
+        } else {
+            (Mapping::private(ring::BYTES)?, None)
+        };
         let (salt, sample) = (crate::host::random() | 1, Box::new(Guard::unique()));
-        let unpassed =
-            Mutex::new(Some((Message::Ring { src, salt, sample: sample.stamp() }, file)));
+        let unpassed = Mutex::new(
+            file.map(|file| (Message::Ring { src, salt, sample: sample.stamp() }, file)),
+        );
         let memory = Arc::new(mapping);
         let ring = Writer::new(memory.clone(), salt);
         let outbox = Mutex::new(Outbox { ring, counters: counters.own_shard() });
@@ -136,6 +145,7 @@ impl LocalPeer {
         let answers = (!is_trusted(&socket)).then(Mutex::default);
         let peer = Self {
             socket,
+            only_relays: !has_room,
             outbox,
             memory,
             position,

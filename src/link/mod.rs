@@ -40,6 +40,7 @@ use crate::host::epoll::Epoll;
 use crate::host::fd::EventFd;
 use crate::host::interfaces::DeviceInfo;
 use crate::host::log::debug;
+use crate::host::mapping::Mapping;
 use crate::host::settings::{Link, Settings};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
 use crate::host::timer::TimerFd;
@@ -262,7 +263,7 @@ impl HostLinks {
                 offload: !settings.no_offload,
                 receive_buffer: settings.socket_buffer,
             },
-            use_shm: settings.link == Link::Auto,
+            use_shm: settings.link == Link::Auto && Mapping::fits_limit(ring::BYTES),
             single_copy: !settings.no_single_copy,
             copier: Arc::default(),
             addresses: claims,

@@ -105,7 +105,7 @@ impl Routes {
 
 impl HostLinks {
     /// `None` if the packet can only be dropped. A peer that exists but cannot be given a
-    /// ring, for want of descriptors or memory, is reached by socket.
+    /// ring, for want of descriptors or memory or under `ulimit -f`, is reached by socket.
     fn route(&self, path: &Path) -> Option<Arc<Route>> {
         let key @ Key { protocol, src, dst, slot } = Key::of(path);
         if let Some(route) = self.routes.table.read().get(&key).filter(|route| route.serves(path)) {
@@ -114,7 +114,8 @@ impl HostLinks {
         // A packet that names no slot comes to us, and we relay it like one from a socket.
         let peer = self
             .is_shared_memory(dst)
-            .then(|| self.local_peer(src, dst, slot.unwrap_or(self.slot)));
+            .then(|| self.local_peer(src, dst, slot.unwrap_or(self.slot)))
+            .filter(|peer| !peer.as_ref().is_ok_and(|peer| peer.only_relays));
         let via = if let Some(Ok(peer)) = peer {
             Via::Shm(peer)
         } else if matches!(peer, Some(Err(error)) if is_absent(&error)) {

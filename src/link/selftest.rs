@@ -67,7 +67,10 @@ pub fn try_link(link: Link, address: IpAddr, offload: bool) -> Result<Abilities>
     let interface = Interface { addresses: vec![address], ..Interface::default() };
     let settings = Settings { link, no_offload: !offload, ..Settings::default() };
     let links = HostLinks::new(&DeviceInfo::new(0, interface, false), &settings)?;
-    if link != Link::Auto {
+    if link == Link::Auto {
+        let kib = super::ring::BYTES.div_ceil(1024);
+        ensure!(links.use_shm, EFBIG, "`ulimit -f` is below the {kib} KiB of a ring");
+    } else {
         links.listen(Protocol::Roce, address, None)?;
     }
     let checker = Checker { inbox: RefCell::default(), missing: send(&links, address)?.into() };

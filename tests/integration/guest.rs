@@ -1,6 +1,7 @@
 //! Living in someone else's process: the topics of `c-tests/guest`, and what the library calls.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use crate::harness::{
     Finished, Host, Link, Run, both_cores, c_program, on_each_link, prefix, scratch_dir,
@@ -64,7 +65,7 @@ fn write_signals() {
     // A limited process has no ring to send on, and at 0 it leaves no counters.
     let counters = &finished.counters;
     assert!(counters["udp_tx_packets"] > 0 && counters["shm_tx_packets"] > 0, "{finished}");
-    assert_eq!(counters.processes, 3, "{finished}");
+    assert_eq!(counters.processes, 8, "{finished}");
 
     let capture = format!("--pcap {}", dir.path().join("all.pcap").display());
     let command = guest_tests(&Host::new(Link::Udp), "write_signals").options(&capture);
@@ -77,16 +78,30 @@ fn a_limit_on_files_from_the_start() {
     // Through a pipe, so that the program's own output is not limited.
     const SCRIPT: &str = r#"(ulimit -f "$0" && exec "$@") 2>&1 | cat"#;
     let dir = scratch_dir();
-    let limited = |kib: &str| {
-        let shell = Host::new(Link::Auto).at("127.0.0.99").ferrule("bash -o pipefail -c");
-        let command = shell.arg(SCRIPT).arg(kib).arg(c_program("verbs-tests"));
-        command.arg("bytes.inline_data").env("XDG_RUNTIME_DIR", dir.path())
+    let host = Host::new(Link::Auto).at("127.0.0.99");
+    let limited = |kib: &str, program: &Path, arguments: &str| {
+        let command = host.ferrule("bash -o pipefail -c").arg(SCRIPT).arg(kib).arg(program);
+        command.line(arguments).env("XDG_RUNTIME_DIR", dir.path())
     };
-    // No other test has this address, so its tree has yet to be written.
-    let refused = limited("0").run_to_failure();
-    assert!(refused.stdout.contains("File too large"), "{refused}");
-    assert!(!refused.stdout.contains("File size limit exceeded"), "{refused}");
-    limited("100").run().counters.assert_only(Link::Udp);
+    let assert_refused = |command: Run| {
+        let finished = command.run_to_failure();
+        assert!(finished.stdout.contains("raise `ulimit -f`"), "{finished}");
+        assert_eq!(finished.status.code(), Some(1), "{finished}");
+    };
+    let program = c_program("guest-tests");
+    // The tree has yet to be written.
+    assert_refused(limited("0", &program, "children.after_the_parent_has_listed_the_devices"));
+
+    let _cores = both_cores();
+    let finished = limited("100", &program, "cancellation children").run();
+    finished.counters.assert_only(Link::Udp);
+    assert!(!finished.stdout.contains("File too large"), "{finished}");
+    limited("0", &program, "children").run();
+
+    // The command alone has to unpack its library.
+    let alone = dir.path().join("ferrule");
+    host.command("cp").arg(prefix().join("bin/ferrule")).arg(&alone).run();
+    assert_refused(limited("100", &alone, "run true"));
 }
 
 /// Those of POSIX and of glibc that Rust or C could plausibly call, without `64` or a fortified

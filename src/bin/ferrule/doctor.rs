@@ -111,6 +111,7 @@ fn links(address: IpAddr) -> Vec<Link> {
             libc::EOPNOTSUPP if link == Link::Raw => {
                 ailment("socket filters are ignored", "do without: udp needs none")
             }
+            libc::EFBIG => ailment(error, "raise it, or do without: packets then take a socket"),
             libc::EADDRINUSE => ailment(
                 "UDP port 4791 is taken on every address",
                 "remove the kernel's Soft-RoCE devices (rdma link delete, modprobe -r rdma_rxe), \

@@ -26,7 +26,11 @@ pub fn find() -> Result<PathBuf, Failure> {
         return Ok(library);
     }
     Ok(in_memory().map_err(|cause| {
-        format!("cannot unpack {NAME}: {cause}; set TMPDIR to a folder that may hold programs")
+        let cure = match cause.kind() {
+            io::ErrorKind::FileTooLarge => "raise `ulimit -f`",
+            _ => "set TMPDIR to a folder that may hold programs",
+        };
+        format!("cannot unpack {NAME}: {cause}; {cure}")
     })?)
 }
 
