@@ -65,6 +65,16 @@ TEST(only_the_first_error_completion)
 	EXPECT_NO_MESSAGE();
 }
 
+TEST(filling_a_receive_queue_is_no_mistake)
+{
+	struct endpoint *endpoint = pair_of(IBV_QPT_RC).a;
+	record_messages();
+	for (uint32_t i = 0; i < endpoint->options.cap.max_recv_wr; i++)
+		post_recv(endpoint);
+	CHECK_EQ(try_post_recv(endpoint, RECV_ID, NULL, 0), ENOMEM);
+	EXPECT_NO_MESSAGE();
+}
+
 TEST(both_path_mtus)
 {
 	record_messages();

@@ -65,8 +65,10 @@ impl RecvQueue {
     fn post_list(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let (count, max_sge, max_wr) = (sges.len(), self.max_sge, self.max_wr);
         ensure!(count <= max_sge as usize, EINVAL, "num_sge is {count}; the queue takes {max_sge}");
-        let has_room = self.len() < max_wr as usize;
-        ensure!(has_room, ENOMEM, "the receive queue is full (max_wr is {max_wr})");
+        if self.len() >= max_wr as usize {
+            // Libfabric's rxm posts its spare buffers until it is refused.
+            return Err(error!(ENOMEM, "the receive queue is full (max_wr is {max_wr})").expected());
+        }
         self.lists.extend(sges);
         self.requests.push(RecvWqe { wr_id, sge: Sge::default(), list_len: count as u32 });
         Ok(())

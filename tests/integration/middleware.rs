@@ -1,6 +1,6 @@
 //! libfabric, UCX and Open MPI. Each can fall back to TCP, so the counters are the proof.
 
-use crate::harness::{Link, Network, User, c_program, variants};
+use crate::harness::{Family, Finished, Link, Network, User, c_program, variants};
 
 const ITERATIONS: u64 = 100;
 
@@ -8,11 +8,12 @@ fn libfabric(network: &Network) {
     // A datagram must fit the path MTU, and the larger size makes `rdm` use RDMA reads.
     let cases = [("msg", 64), ("msg", 100_000), ("rdm", 64), ("rdm", 300_000), ("dgram", 512)];
     for (endpoint, size) in cases {
-        let line = format!("fi_pingpong -p verbs -c -e {endpoint} -S {size} -I 20");
+        let provider = if endpoint == "rdm" { "verbs;ofi_rxm" } else { "verbs" };
+        let line = format!("fi_pingpong -p {provider} -c -e {endpoint} -S {size} -I 20");
         let [server, client] = network.run_pair_with(47592, |host| host.ferrule(&line));
         assert!(client.stdout.contains("=20"), "{client}");
         assert!(server.counters["rx_packets"] >= 20 * (1 + size / 1024), "{server}");
-        assert!(!client.stderr.contains("ferrule["), "{client}");
+        [server, client].iter().for_each(Finished::assert_quiet);
     }
 }
 // It ignores loopback interfaces.
@@ -22,6 +23,23 @@ variants!(libfabric {
     raw_veth: &Network::veth(Link::Raw, Family::V4),
     udp_veth: &Network::veth(Link::Udp, Family::V4),
 });
+
+/// Unlike a pingpong, this gives rxm messages that it does not expect.
+#[test]
+fn open_mpi_over_libfabric() {
+    let network = Network::veth(Link::Auto, Family::V4);
+    let mpirun = network
+        .server
+        .as_user(User::Root)
+        .ferrule("mpirun --allow-run-as-root --oversubscribe --bind-to none -np 3")
+        .line("--mca pml cm --mca mtl ofi --mca btl self --mca mpi_yield_when_idle 1")
+        .env("FI_PROVIDER", "verbs;ofi_rxm")
+        .arg(c_program("mpi-allreduce"))
+        .run();
+    assert_eq!(mpirun.stdout.matches("of 3 has the right sums").count(), 3, "{mpirun}");
+    assert!(mpirun.counters["shm_tx_packets"] >= 4096, "{mpirun}");
+    mpirun.assert_quiet();
+}
 
 fn ucx(network: &Network) {
     // UCX sets RC up over UD.
@@ -41,6 +59,7 @@ fn ucx(network: &Network) {
             network.run_pair_with(13337, |host| host.ferrule(&line).env("UCX_TLS", transports));
         assert!(client.stdout.contains("Final:"), "{client}");
         assert!(server.counters["rx_packets"] >= ITERATIONS, "{server}");
+        [server, client].iter().for_each(Finished::assert_quiet);
     }
 }
 variants!(ucx {
@@ -68,7 +87,7 @@ fn open_mpi(network: &Network) {
         .run();
 
     assert_eq!(mpirun.stdout.matches("of 4 has the right sums").count(), 4, "{mpirun}");
-    assert!(!mpirun.stderr.contains("given up"), "{mpirun}");
+    mpirun.assert_quiet();
     // The largest allreduce alone moves 2 MiB each way, in packets of 1 KiB.
     let links =
         if network.link == Link::Auto { &[Link::Auto, Link::Udp][..] } else { &[network.link] };

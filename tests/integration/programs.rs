@@ -26,6 +26,14 @@ fn listening(network: &Network, line: &str, port: u16) -> Process {
     server
 }
 
+/// Fio and qperf destroy objects that are in use, which a NIC refuses too.
+#[track_caller]
+fn assert_quiet(finished: &Finished) {
+    let is_ours = |line: &&str| line.contains("ferrule[");
+    let is_for_that = |line: &str| line.contains("still use the") || line.contains("were withheld");
+    assert!(finished.stderr.lines().filter(is_ours).all(is_for_that), "{finished}");
+}
+
 /// Runs `client`, in which `SERVER` stands for the address, and then awaits the server. The
 /// client must have connected, and at least `packets` must have crossed this network's link.
 #[track_caller]
@@ -36,6 +44,8 @@ fn run(network: &Network, server: Process, client: &str, packets: u64) -> Finish
     server.counters.assert_only(network.link);
     assert!(client.counters["cm_rx_packets"] > 0, "{client}");
     assert!(client.counters["tx_packets"] + client.counters["rx_packets"] >= packets, "{client}");
+    assert_quiet(&server);
+    assert_quiet(&client);
     client
 }
 
@@ -75,6 +85,7 @@ fn mckey(network: &Network) {
     receivers.iter_mut().for_each(|receiver| receiver.wait_for_output("joined dgid"));
     let sender = network.client.ferrule(line).arg(&network.client.address).arg("-s").run();
     assert_eq!(sender.counters["tx_packets"], 10, "{sender}");
+    sender.assert_quiet();
     for receiver in receivers.map(Process::finish) {
         assert_eq!(receiver.counters["rx_packets"], 10, "{receiver}");
     }
@@ -109,6 +120,7 @@ fn qperf(network: &Network) {
     assert_eq!(client.stdout.matches(" = ").count(), 12, "{client}");
     assert!(client.counters["cm_tx_packets"] >= 12 * 3, "{client}");
     client.counters.assert_only(network.link);
+    assert_quiet(&client);
 }
 crate::harness::variants!(qperf {
     auto_loopback: &Network::loopback(Link::Auto),

@@ -253,6 +253,14 @@ pub struct Finished {
     line: String,
 }
 
+impl Finished {
+    /// Asserts that Ferrule has printed nothing, as for any program that works.
+    #[track_caller]
+    pub fn assert_quiet(&self) {
+        assert!(!self.stderr.contains("ferrule["), "{self}");
+    }
+}
+
 impl fmt::Display for Finished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { status, stdout, stderr, counters, line } = self;
