@@ -151,7 +151,8 @@ impl Fd {
     pub fn discard_queued(&self) {
         // More than a full buffer holds, yet an end if someone keeps sending.
         for _ in 0..1 << 15 {
-            if net::recv(self.raw(), &mut [0u8; 0], RecvFlags::DONTWAIT).is_err() {
+            // gVisor takes no message for a read of no bytes.
+            if net::recv(self.raw(), &mut [0u8; 1], RecvFlags::DONTWAIT).is_err() {
                 break;
             }
         }

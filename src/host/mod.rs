@@ -21,6 +21,7 @@ pub mod marks;
 pub mod netlink;
 #[cfg(test)]
 pub mod preemption;
+pub mod probes;
 pub mod publish;
 pub mod quota;
 pub mod sanitizer;

@@ -159,6 +159,8 @@ impl Envelope {
 pub struct Ipv4Header {
     pub src: IpAddr,
     pub dst: IpAddr,
+    /// Zero if the packet may be fragmented. Both protocols forbid that, so its sender's kernel has
+    /// written another header than it was asked for, as gVisor does.
     pub id: u16,
     pub traffic_class: u8,
     pub hop_limit: u8,
@@ -169,10 +171,11 @@ impl Ipv4Header {
     pub fn parse(packet: &[u8]) -> Option<Self> {
         let header: &[u8; IPV4_HEADER] = packet.first_chunk()?;
         let address = |at: usize| IpAddr::from([0, 1, 2, 3].map(|i| header[at + i]));
+        let word = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
         (header[0] == 0x45).then(|| Self {
             src: address(12),
             dst: address(16),
-            id: u16::from_be_bytes([header[4], header[5]]),
+            id: if word(6) & DONT_FRAGMENT != 0 { word(4) } else { 0 },
             traffic_class: header[1],
             hop_limit: header[8],
         })

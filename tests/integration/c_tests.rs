@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
-use crate::{engine, given_up, local, networks, survival};
+use crate::{discovery, engine, given_up, local, networks, sockets, survival};
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
 pub fn verbs_tests(host: &Host, cases: &str) -> Run {
@@ -72,10 +72,12 @@ fn every_topic_is_run() {
         ON_EACH_LINK,
         SET_APART,
         DEBUGGING,
+        discovery::TOPICS,
         engine::TOPICS,
         given_up::TOPICS,
         local::TOPICS,
         networks::TOPICS,
+        sockets::TOPICS,
         survival::TOPICS,
     ];
     assert_eq!(found, run.concat().into_iter().collect());

@@ -3,7 +3,6 @@
 mod device;
 mod gids;
 mod kernel;
-pub mod probes;
 
 pub use device::{DeviceInfo, LiveIndex, Snapshot};
 pub use gids::{GID_TABLE_LEN, GidEntry, MAX_ADDRESSES};
@@ -11,7 +10,7 @@ pub use kernel::{Changes, find_route, is_ethernet, route_interface, scan};
 
 use super::fd::Fd;
 use super::settings::{self, Netdev};
-use super::{Result, bail, error, log};
+use super::{Result, bail, error, log, probes};
 use std::net::IpAddr;
 
 /// A network interface as the kernel describes it now.

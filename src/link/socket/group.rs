@@ -11,7 +11,7 @@ use crate::host::claim;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
 use crate::host::tuning::{SETUP_RETRY, SETUP_SILENCE, SETUP_TIMEOUT};
-use crate::host::{Error, Result, bail, clock, interfaces::probes, thread};
+use crate::host::{Error, Result, bail, clock, probes, thread};
 use crate::link::local_peer;
 use crate::link::message::Message;
 use crate::link::steering;

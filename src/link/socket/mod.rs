@@ -26,7 +26,7 @@ use crate::host::interfaces::LiveIndex;
 use crate::host::log::debug;
 use crate::host::settings::Link;
 use crate::host::tuning::BURST_PAUSE;
-use crate::host::{Error, Result, ensure, interfaces::probes};
+use crate::host::{Error, Result, ensure, probes};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use group::Membership;

@@ -115,8 +115,11 @@ impl Port {
         let sharing = (src_port != 0).then_some(libc::SO_REUSEADDR);
         let socket = sys::udp_socket(address, src_port, interface, sharing)?;
         let src_port = sys::local_port(&socket)?;
-        // Connected to itself, it takes no datagram from a program that shares the port.
-        sys::connect(&socket, address, src_port, interface)?;
+        // Connected to itself, it takes no datagram from a program that shares the port. That is not
+        // for RoCE, since the kernel then chooses IPv4 ids.
+        if sharing.is_some() {
+            sys::connect(&socket, address, src_port, interface)?;
+        }
         if bound_to != 0 {
             sys::bind_to_interface(&socket, bound_to)?;
         }

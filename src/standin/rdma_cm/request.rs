@@ -104,8 +104,10 @@ impl Output<'_> {
 
 /// Takes one message, unread, off the program's end of a channel.
 pub fn discard_message(fd: RawFd) -> bool {
-    // SAFETY: the call is given no buffer.
-    unsafe { syscall!(SYS_recvfrom, fd, 0, 0, libc::MSG_DONTWAIT, 0, 0) }.is_ok()
+    // gVisor takes no message for a read of no bytes.
+    let mut byte = 0u8;
+    // SAFETY: the kernel writes at most that byte.
+    unsafe { syscall!(SYS_recvfrom, fd, &raw mut byte, 1, libc::MSG_DONTWAIT, 0, 0) }.is_ok()
 }
 
 /// The field that holds an address of either family. `None` if it has neither.

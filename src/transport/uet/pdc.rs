@@ -197,9 +197,9 @@ impl Pdc {
         if let Role::Target(Target { receiver, .. }) = &mut self.role
             && let Some(answer) = receiver.owed_answer(channel, io.qps)
         {
-            // Where no descriptor can pass, it is as good as lost.
-            if io.cx.best_form(&channel.path) != Form::Packet
-                && !channel.send_descriptor(&answer, io.cx)
+            // A peer takes it even if it asks for packets. Where none can pass, it is as good as lost.
+            if !channel.send_descriptor(&answer, io.cx)
+                && io.cx.best_form(&channel.path) != Form::Packet
             {
                 return Err(Blocked);
             }

@@ -1,8 +1,8 @@
 //! What the kernel's sockets really do. gVisor accepts options that it ignores, and qemu-user lacks
 //! some, so each is judged by its effect. None of this sends a packet.
 
-use crate::host::fd::Fd;
-use crate::host::local::LocalSocket;
+use super::fd::Fd;
+use super::local::LocalSocket;
 use std::io;
 
 /// Attaches a classic BPF program of one instruction, whose constant is zero.

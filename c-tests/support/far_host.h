@@ -1,0 +1,12 @@
+/* A second host for a case: a child in a namespace of its own. These need root. */
+#pragma once
+
+#include "child.h"
+#include "network.h"
+
+/* Enters a new namespace, and joins it to the child's by the veth pair `wire` and `wire-far`. The
+ * child runs `body` once far_host_go() is called. Neither has an address on the wire yet. */
+struct child far_host_start(void (*body)(int channel, int argument), int argument);
+
+/* Gives each end of the wire its ADDRESS/PREFIX, and lets the child go on. */
+void far_host_go(struct child far, const char *near_address, const char *far_address);
