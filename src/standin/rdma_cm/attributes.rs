@@ -35,6 +35,7 @@ pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
     };
     let Some(device_addr) = id.device_addr else { return out };
     (out.node_guid, out.port_num) = (device_addr.info().guid().to_be(), PORT);
+    out.ibdev_index = device_addr.device as u32;
     let path = &mut out.ib_route[0];
     (path.sgid, path.pkey) = (gid_of(device_addr.address), DEFAULT_PKEY.to_be());
     let Some(route) = id.route else { return out };
