@@ -41,7 +41,7 @@ static void try_size(int channel, int number)
 	record_messages();
 	exchange_at(far.channel, size, 0);
 	EXPECT_NO_MESSAGE();
-	child_join(far);
+	far_host_join(far);
 }
 
 TEST(the_headers_have_96_bytes)
@@ -65,7 +65,6 @@ static void be_a_target(int channel, int unused)
 	struct options options = above_the_active_mtu();
 	connect_over(channel, endpoint_open(&options));
 	tell_done(channel);
-	hear_done(channel);
 }
 
 TEST(a_higher_path_mtu_works_until_a_packet_meets_the_wire)
@@ -84,6 +83,5 @@ TEST(a_higher_path_mtu_works_until_a_packet_meets_the_wire)
 	EXPECT_MESSAGE("from 192.0.2.1 to 192.0.2.2 is too long for the MTU*active_mtu");
 	EXPECT_MESSAGE("RETRY_EXC_ERR");
 	EXPECT_NO_MESSAGE();
-	tell_done(far.channel);
-	child_join(far);
+	far_host_join(far);
 }

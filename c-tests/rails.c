@@ -51,7 +51,7 @@ static void use_layout(int channel, int number)
 	shell("%s", layout->routes);
 	use_setting("NETDEV", "wire");
 	exchange_all(far.channel, 0);
-	child_join(far);
+	far_host_join(far);
 }
 
 TEST(packets_leave_by_the_interface_of_their_device)
@@ -121,7 +121,7 @@ static void be_two_members(int channel, int layout)
 	struct endpoint *on_decoy = join_group(0, layout);
 	talk_in_group(far.channel, join_group(1, layout));
 	EXPECT_NOTHING(on_decoy->recv_cq);
-	child_join(far);
+	far_host_join(far);
 }
 
 TEST(multicast_keeps_to_its_interface)
@@ -154,5 +154,5 @@ TEST(two_interfaces_share_a_link_local_address)
 	exchange_all(far.channel, 0);
 	tell_done(neighbour.channel);
 	child_join(neighbour);
-	child_join(far);
+	far_host_join(far);
 }

@@ -116,6 +116,7 @@ static void connect_from_afar(int channel, int unused)
 	CHECK_OK(rdma_connect(id, NULL));
 	tell_done(channel);
 	AWAIT(id, ESTABLISHED);
+	tell_done(channel);
 }
 
 static void listen_and_drop(int channel, int unused)
@@ -152,9 +153,10 @@ TEST(one_who_has_dropped_root_relays_to_root)
 	hear_done(client.channel);
 	sleep_ms(QUIET_MS);
 	child_continue(server);
-	child_join(client);
+	hear_done(client.channel);
 	tell_done(server.channel);
 	child_join(server);
 	tell_done(neighbour.channel);
 	child_join(neighbour);
+	far_host_join(client);
 }

@@ -17,6 +17,7 @@ static void be_far(int channel, int argument)
 	await_running("wire-far");
 	tell_done(channel);
 	next_body(channel, argument);
+	hear_done(channel);
 }
 
 struct child far_host_start(void (*body)(int channel, int argument), int argument)
@@ -37,4 +38,10 @@ void far_host_go(struct child far, const char *near_address, const char *far_add
 	TELL(far.channel, address);
 	hear_done(far.channel);
 	await_running("wire");
+}
+
+void far_host_join(struct child far)
+{
+	tell_done(far.channel);
+	child_join(far);
 }
