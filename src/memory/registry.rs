@@ -196,12 +196,14 @@ pub struct Registration {
 
 impl Registration {
     pub fn new(range: Range<usize>) -> Result<Self> {
-        static WATCHING: std::sync::Once = std::sync::Once::new();
+        // Not a `Once`, which a fork could leave running. The handler may as well run twice.
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
         let generation = Generation::current();
-        WATCHING.call_once(|| {
+        if !IS_WATCHING.load(Acquire) {
             // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
             unsafe { libc::pthread_atfork(None, None, Some(forget_all)) };
-        });
+            IS_WATCHING.store(true, Release);
+        }
         let pages = Pages::new(&range).map(Box::new);
         let pages =
             pages.ok_or_else(|| error!(ENOMEM, "no memory to register {} bytes", range.len()))?;

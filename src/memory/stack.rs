@@ -2,7 +2,7 @@
 
 use super::pages::Call;
 use super::registry::{self, Class, Registry};
-use once_cell::sync::Lazy;
+use once_cell::race::OnceBox;
 use std::ffi::c_void;
 use std::ops::Range;
 
@@ -10,11 +10,17 @@ use std::ops::Range;
 /// can still use its regions, but before the last round, in which a sanitizer forgets the thread.
 const ROUNDS: usize = 3;
 
-static KEY: Lazy<Option<libc::pthread_key_t>> = Lazy::new(|| {
-    let mut key = 0;
-    // SAFETY: `key` is a valid place for the result, and the library is never unloaded.
-    (unsafe { libc::pthread_key_create(&mut key, Some(thread_ends)) } == 0).then_some(key)
-});
+fn key() -> Option<libc::pthread_key_t> {
+    // No thread waits for another to make it, so neither does a forked child.
+    static KEY: OnceBox<Option<libc::pthread_key_t>> = OnceBox::new();
+    *KEY.get_or_init(|| {
+        let mut key = 0;
+        // SAFETY: `key` is a valid place for the result, and the library is never unloaded.
+        Box::new(
+            (unsafe { libc::pthread_key_create(&mut key, Some(thread_ends)) } == 0).then_some(key),
+        )
+    })
+}
 
 /// The calling thread has registered memory, which may be on its stack.
 pub fn watch_this_thread() {
@@ -23,7 +29,7 @@ pub fn watch_this_thread() {
 
 fn await_round(round: usize) {
     // SAFETY: the key exists, and its value is only a number.
-    KEY.map(|key| unsafe { libc::pthread_setspecific(key, round as *const c_void) });
+    key().map(|key| unsafe { libc::pthread_setspecific(key, round as *const c_void) });
 }
 
 extern "C" fn thread_ends(round: *mut c_void) {

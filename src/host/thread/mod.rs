@@ -48,6 +48,8 @@ impl Drop for NoCancel {
 /// alive.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let _guard = NoSignals::begin();
+    // Not on the new thread: if the program forked meanwhile, its child would wait for it for ever.
+    set_panic_hook();
     // The caller may be a thread that is not counted.
     count::add();
     let has_started = Arc::new(AtomicBool::new(false));
@@ -74,9 +76,9 @@ fn stack_size() -> usize {
     (1 << 20) + Generation::current().depth() as usize % 16 * (64 << 10)
 }
 
-/// Gives a panic's message and place as one line, which nothing has printed.
-pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    thread_local!(static CAUGHT: Cell<Option<String>> = const { Cell::new(None) });
+thread_local!(static CAUGHT: Cell<Option<String>> = const { Cell::new(None) });
+
+fn set_panic_hook() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let usual = panic::take_hook();
@@ -85,6 +87,11 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
             _ => usual(info),
         }));
     });
+}
+
+/// Gives a panic's message and place as one line, which nothing has printed.
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    set_panic_hook();
     let outer = CAUGHT.replace(Some(String::new()));
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     let message = CAUGHT.replace(outer);
