@@ -5,7 +5,7 @@
 //! takes its unread records back, and waits for the program to acknowledge those that it has read.
 
 use crate::host::fd::{self, Fd, Lent};
-use crate::host::fork::NoFork;
+use crate::host::fork::DescriptorChange;
 use crate::host::sanitizer::Order;
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, log, tuning};
@@ -51,7 +51,7 @@ impl Stream {
     }
 
     fn new(record_len: usize) -> Result<Self> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         let (reader, writer) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .map_err(|cause| {

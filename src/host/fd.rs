@@ -4,7 +4,7 @@
 //! use `rustix`, or `syscall!` where that lacks the call.
 
 use super::descriptors::{self, Entry, FdGuard, Role};
-use super::fork::NoFork;
+use super::fork::DescriptorChange;
 use super::thread;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{self, Mode, OFlags};
@@ -36,7 +36,7 @@ pub(super) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFl
 pub struct Fd(Entry);
 
 impl Fd {
-    /// Hold a [`NoFork`] from before the descriptor is made.
+    /// Hold a [`DescriptorChange`] from before the descriptor is made.
     ///
     /// # Safety
     /// `number` is an open descriptor that is the caller's to close.
@@ -61,7 +61,7 @@ impl Fd {
         Self(Entry::new(number as RawFd, role))
     }
 
-    /// Hold a [`NoFork`] from before the descriptor is made.
+    /// Hold a [`DescriptorChange`] from before the descriptor is made.
     pub fn from_owned(fd: OwnedFd) -> Self {
         // SAFETY: an `OwnedFd` is open, and gives up its number here.
         unsafe { Self::adopt(fd.into_raw_fd() as usize) }
@@ -69,13 +69,13 @@ impl Fd {
 
     /// Adopts the descriptor that `make` returns, with no `fork` in between.
     pub fn create(make: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         Ok(Self::from_owned(make()?))
     }
 
     /// Our own copy of any descriptor, such as one that the application passed in.
     pub fn duplicate(number: RawFd) -> io::Result<Self> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         // SAFETY: the call takes no pointer and returns a new descriptor.
         unsafe { Ok(Self::adopt(syscall!(SYS_fcntl, number, libc::F_DUPFD_CLOEXEC, FIRST_OWN)?)) }
     }
@@ -165,7 +165,7 @@ impl Fd {
 
 impl Drop for Fd {
     fn drop(&mut self) {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         // SAFETY: the descriptor is ours, or -1.
         let _ = unsafe { syscall!(SYS_close, *self.0.remove()) };
     }
@@ -239,7 +239,7 @@ pub struct EventFd(Fd);
 
 impl EventFd {
     pub fn new() -> io::Result<Self> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         let number = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into_raw_fd();
         // SAFETY: the descriptor is new.
         Ok(Self(unsafe { Fd::adopt_as(number as usize, Role::WakeUp) }))

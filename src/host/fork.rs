@@ -110,10 +110,10 @@ fn count_down(count: &AtomicU32) {
     let _ = count.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
 }
 
-/// One of the steps of [`DESCRIPTORS`].
-pub struct NoFork(Generation);
+/// One of the steps of [`DESCRIPTORS`], which `fork`, `dup2` and `dup3` wait for.
+pub struct DescriptorChange(Generation);
 
-impl NoFork {
+impl DescriptorChange {
     pub fn begin() -> Self {
         let generation = Generation::current();
         DESCRIPTORS.begin();
@@ -121,7 +121,7 @@ impl NoFork {
     }
 }
 
-impl Drop for NoFork {
+impl Drop for DescriptorChange {
     fn drop(&mut self) {
         if !self.0.is_inherited() {
             DESCRIPTORS.end();

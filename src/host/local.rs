@@ -1,7 +1,7 @@
 //! Unix sockets with abstract names, and messages that carry descriptors.
 
 use super::fd::{Fd, SOCKET_FLAGS};
-use super::fork::NoFork;
+use super::fork::DescriptorChange;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::net::{
@@ -51,7 +51,7 @@ impl LocalSocket {
     }
 
     pub fn pair_of(kind: i32) -> io::Result<(Self, Self)> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         let kind = SocketType::from_raw(kind as _);
         let (one, other) = net::socketpair(AddressFamily::UNIX, kind, SOCKET_FLAGS, None)?;
         Ok((Self(Fd::from_owned(one)), Self(Fd::from_owned(other))))
@@ -135,7 +135,7 @@ impl LocalSocket {
         let mut rights = Rights::new();
         let mut control = RecvAncillaryBuffer::new(&mut rights.0);
         let flags = flags | RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         let message =
             net::recvmsg(self.0.raw(), &mut [IoSliceMut::new(buffer)], &mut control, flags)?;
         let fds = match control.drain().next() {

@@ -1,7 +1,7 @@
 //! Memory shared between processes through a sealed memfd.
 
 use super::fd::Fd;
-use super::fork::{Generation, NoFork};
+use super::fork::{DescriptorChange, Generation};
 use super::thread;
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -53,7 +53,7 @@ impl Mapping {
 
     /// Maps all of a file made by `create`; anything else gives EINVAL.
     pub fn open(file: &Fd) -> io::Result<Self> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         if !fs::fcntl_get_seals(file.raw())?.contains(SEALS) {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }

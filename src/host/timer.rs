@@ -1,7 +1,7 @@
 //! A timer that one thread waits for, and that others can move without waking it.
 
 use super::fd::{Fd, syscall, timespec};
-use super::fork::NoFork;
+use super::fork::DescriptorChange;
 use std::io;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ pub struct TimerFd(Fd);
 
 impl TimerFd {
     pub fn new() -> io::Result<Self> {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         // SAFETY: the call takes no pointer, and the descriptor is new.
         unsafe {
             let number = syscall!(SYS_timerfd_create, libc::CLOCK_MONOTONIC, libc::TFD_CLOEXEC)?;

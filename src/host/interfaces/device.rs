@@ -2,7 +2,7 @@
 
 use super::gids::{GID_TABLE_LEN, GidEntry, GidLayout, MAX_ADDRESSES};
 use super::{Interface, is_scoped, scan};
-use crate::host::fork::NoFork;
+use crate::host::fork::DescriptorChange;
 use crate::host::settings;
 use crate::host::sync::Mutex;
 use crate::wire::ip;
@@ -160,7 +160,7 @@ impl DeviceInfo {
 
     /// A forked child goes on using the devices, so it must not find the lock held.
     fn with_seen<T>(&self, action: impl FnOnce(&mut Seen) -> T) -> T {
-        let _guard = NoFork::begin();
+        let _guard = DescriptorChange::begin();
         action(&mut self.seen.lock())
     }
 }
