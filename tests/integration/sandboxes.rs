@@ -19,6 +19,7 @@ const CASES: [(&str, &str); 2] = [
     (
         "cm-tests",
         "channels.readable_exactly_while_events_wait connections.parameters_and_private_data_arrive \
+         channels.closing_it_ends_its_ids_and_frees_its_number \
          datagrams.each_process_in_a_group_gets_one_copy",
     ),
 ];

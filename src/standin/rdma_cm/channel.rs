@@ -37,6 +37,12 @@ impl Channel {
         self.our_end.fd()
     }
 
+    /// Given what a poll has said of our end. gVisor shows a hang-up only as the end of the file.
+    pub fn is_closed(&self, polled: &libc::pollfd) -> bool {
+        polled.revents & libc::POLLHUP != 0
+            || polled.revents != 0 && matches!(self.our_end.peek(&mut [0]), Ok((0, _)))
+    }
+
     fn push(&self, handle: u32, event: Pending) {
         let mut queue = self.queue.lock();
         queue.events.push_back((handle, event));

@@ -106,9 +106,8 @@ impl Table {
     fn sweep(&mut self) {
         let mut ends: Vec<_> = self.channels.values().map(|it| it.our_end().readable()).collect();
         fd::poll(&mut ends, Some(Duration::ZERO));
-        let has_hung_up = |end: &libc::pollfd| end.revents & libc::POLLHUP != 0;
-        let closed = self.channels.keys().zip(&ends).filter(|(_, end)| has_hung_up(end));
-        for inode in closed.map(|(&inode, _)| inode).collect::<Vec<_>>() {
+        let closed = self.channels.iter().zip(&ends).filter(|((_, it), end)| it.is_closed(end));
+        for inode in closed.map(|((&inode, _), _)| inode).collect::<Vec<_>>() {
             if let Some(channel) = self.channels.remove(&inode) {
                 self.groups.retain(|_, group| !group.mailbox.is_in(&channel));
                 self.ids.retain(|_, id| !id.mailbox.is_in(&channel));
