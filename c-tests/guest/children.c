@@ -60,6 +60,7 @@ TEST(while_the_parent_listens_and_has_traffic)
 		CHECK_OK(strcmp(text, "from the child"));
 		child_join(child);
 		AWAIT(id, DISCONNECTED);
+		rdma_destroy_ep(id);
 		check_message(connection.client, connection.server);
 	}
 	stop_repeating(traffic);
