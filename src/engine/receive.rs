@@ -10,7 +10,7 @@ use crate::host::counters::Counter;
 use crate::host::sync::{Mutex, MutexGuard};
 use crate::host::tuning;
 use crate::link::{self, Links};
-use crate::transport::{self, Form, Handled, Packet, PacketSink, uet};
+use crate::transport::{self, Form, Handled, Packet, PacketSink, RingId, uet};
 use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local;
@@ -78,7 +78,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     #[inline]
     pub fn deliver(&mut self, packet: &Packet<'_>) {
         if !self.engine.links.admit(packet, || self.is_for_us(packet)) {
-            return;
+            return self.pass_on(packet);
         }
         if packet.form == Form::Packet {
             return self.deliver_packet(packet);
@@ -107,6 +107,26 @@ impl<'a, P: Platform> RxBatch<'a, P> {
                 }
                 self.offer(id, packet);
             }
+        }
+    }
+
+    /// Our port is down, but the packet may have come on a socket that we share with its owner.
+    #[cold]
+    fn pass_on(&self, packet: &Packet<'_>) {
+        let (links, Envelope { protocol, dst, .. }) = (&self.engine.links, packet.envelope);
+        if packet.ring != RingId::NONE
+            || packet.was_relayed
+            || dst.is_multicast()
+            || links.reaches_all(packet)
+        {
+            return;
+        }
+        let owner = link::slot_of(protocol, packet.head).or_else(|| match protocol {
+            Protocol::Roce => super::cm::owner_of(&self.engine.adapter, packet),
+            Protocol::UetUdp | Protocol::UetIp => self.holder_of_pid(packet),
+        });
+        if let Some(owner) = owner.filter(|&owner| owner != links.slot()) {
+            links.relay(owner, packet);
         }
     }
 

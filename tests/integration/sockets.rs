@@ -1,8 +1,8 @@
 //! The socket links on hosts with two rails or tight MTUs, and in servers that drop root.
 
 use crate::c_tests::verbs_tests;
-use crate::harness::{Host, Link, Network, User, c_program, has_other_users};
-use crate::harness::{on_each_link, variants};
+use crate::harness::{Family, Host, Link, Network, TCP_PORT, User, c_program, has_other_users};
+use crate::harness::{on_each_link, prefix, variants};
 use crate::rdma_cm::wait_for_listener;
 
 pub const TOPICS: &[&str] = &["mtus", "multicast", "privileges", "rails"];
@@ -76,3 +76,27 @@ variants!(rping_on_the_second_rail {
     udp: &Network::veth(Link::Udp, Family::V4),
     raw_ipv6: &Network::veth(Link::Raw, Family::V6),
 });
+
+/// The server is stopped, so its neighbour reads the request from their common socket.
+#[test]
+fn a_port_that_is_down_relays_the_packets_of_its_neighbours() {
+    let network = Network::veth(Link::Udp, Family::V4);
+    let host = &network.server;
+    let tool = |line: &str| host.command("").arg(prefix().join("bin/ferrule")).line(line).run();
+    let mut neighbour = host.ferrule("ibv_ud_pingpong -g 0 -s 8").spawn();
+    neighbour.wait_until_listening(TCP_PORT);
+    tool(&format!("fault port-down {}", neighbour.id()));
+    let mut server = host.ferrule("rping -s -C 3 -V").spawn();
+    wait_for_listener(&mut server, 7174);
+    server.signal(libc::SIGSTOP);
+
+    let client = network.client.ferrule("rping -c -C 3 -V -a 192.0.2.1").spawn();
+    let stats = format!("stats --json {}", neighbour.id());
+    neighbour.wait_for("a relayed packet", |_| {
+        let found: serde_json::Value = serde_json::from_str(&tool(&stats).stdout).unwrap();
+        found[0]["counters"]["relayed_packets"].as_u64() > Some(0)
+    });
+    server.signal(libc::SIGCONT);
+    client.finish();
+    server.finish();
+}

@@ -75,6 +75,15 @@ fn listener_of(adapter: &Adapter, service: &Service, peer: IpAddr) -> Option<Slo
         .or_else(|| holder(Some(adapter.info.index().get())))
 }
 
+/// The slot of the listener or the connection that a packet for QP 1 is for.
+pub fn owner_of(adapter: &Adapter, packet: &Packet<'_>) -> Option<Slot> {
+    let (mad, envelope) = (roce::with_arrival(packet, parse)?.ok()?, packet.envelope);
+    match Service::of(&mad, envelope.dst) {
+        Some(service) => listener_of(adapter, &service, envelope.src),
+        None => mad.ids().1.slot(),
+    }
+}
+
 /// Without a descriptor to ask with, a process is taken to be there.
 fn is_here(adapter: &Adapter, address: IpAddr, slot: Slot) -> bool {
     adapter.claims.prober().map_or(true, |is_held| is_held(&presence_claim(address, slot)))
