@@ -67,9 +67,14 @@ fn shares_sockets(adapter: &Adapter, service: &Service) -> bool {
 
 /// The slot that listens for a request from `peer`: on shared sockets, that of the device which leads
 /// back to it. A listener's claim has the scope that the address needed when it bound.
-fn listener_of(adapter: &Adapter, service: &Service, peer: IpAddr) -> Option<Slot> {
+fn listener_of(
+    adapter: &Adapter,
+    service: &Service,
+    peer: IpAddr,
+    is_shared: bool,
+) -> Option<Slot> {
     let holder = |scope| adapter.claims.holder(&port_claim(service, scope), 0);
-    let routed = shares_sockets(adapter, service).then(|| interfaces::route_interface(peer));
+    let routed = is_shared.then(|| interfaces::route_interface(peer));
     (routed.flatten().and_then(|index| holder(Some(index))))
         .or_else(|| holder(None))
         .or_else(|| holder(Some(adapter.info.index().get())))
@@ -79,7 +84,10 @@ fn listener_of(adapter: &Adapter, service: &Service, peer: IpAddr) -> Option<Slo
 pub fn owner_of(adapter: &Adapter, packet: &Packet<'_>) -> Option<Slot> {
     let (mad, envelope) = (roce::with_arrival(packet, parse)?.ok()?, packet.envelope);
     match Service::of(&mad, envelope.dst) {
-        Some(service) => listener_of(adapter, &service, envelope.src),
+        // Our interface may be gone, and with it our knowledge of who shares the address.
+        Some(service) => {
+            listener_of(adapter, &service, envelope.src, !interfaces::is_scoped(service.address))
+        }
         None => mad.ids().1.slot(),
     }
 }
@@ -154,7 +162,12 @@ impl CmState {
         let unserved = service.filter(|_| !self.manager.expects(envelope, mad));
         let owner = match unserved.or(service.filter(|it| shares_sockets(&self.adapter, it))) {
             _ if pending.was_relayed => None,
-            Some(service) => listener_of(&self.adapter, &service, envelope.src),
+            Some(service) => listener_of(
+                &self.adapter,
+                &service,
+                envelope.src,
+                shares_sockets(&self.adapter, &service),
+            ),
             None => (mad.ids().1.slot())
                 .filter(|&slot| slot == self.slot || is_here(&self.adapter, envelope.dst, slot)),
         };
