@@ -115,19 +115,44 @@ TEST(one_of_two_that_bind_at_once_gets_the_port)
 		CHECK(has_won[0][race] != has_won[1][race]);
 }
 
+static struct rdma_cm_id *resolved_new(struct rdma_event_channel *events,
+				       enum rdma_port_space space, bool binds)
+{
+	struct rdma_cm_id *id;
+	union ip to = ip_of(our_address(), SHARED_PORT);
+	CHECK_OK(rdma_create_id(events, &id, NULL, space));
+	if (binds)
+		CHECK_OK(try_bind(id, our_address(), 0));
+	CHECK_OK(rdma_resolve_addr(id, NULL, &to.any, PATIENCE_MS));
+	AWAIT(id, ADDR_RESOLVED);
+	return id;
+}
+
 /* What could make an id dearer than the last is what the kernel has to search: its descriptors,
  * and the locks that mark its ports. */
+static void check_little_to_search(int most_locks)
+{
+	shell("cd /proc/%d/fdinfo && test $(ls | wc -l) -lt 64 && locks=$(cat * | grep -c ^lock:) &&"
+	      "test $locks -le %d",
+	      getpid(), most_locks);
+}
+
 TEST(twenty_thousand_ids_leave_the_kernel_little_to_search)
 {
 	struct rdma_event_channel *events = MUST(rdma_create_event_channel());
-	union ip to = ip_of(our_address(), SHARED_PORT);
-	for (int i = 0; i < 20000; i++) {
-		struct rdma_cm_id *id;
-		CHECK_OK(rdma_create_id(events, &id, NULL, RDMA_PS_TCP));
-		CHECK_OK(rdma_resolve_addr(id, NULL, &to.any, PATIENCE_MS));
-		AWAIT(id, ADDR_RESOLVED);
+	for (int i = 0; i < 20000; i++)
+		resolved_new(events, i % 2 ? RDMA_PS_TCP : RDMA_PS_UDP, i % 3 == 0);
+	check_little_to_search(8);
+}
+
+TEST(freed_ports_are_used_again_but_not_at_once)
+{
+	struct rdma_event_channel *events = MUST(rdma_create_event_channel());
+	for (int i = 0; i < 2000; i++) {
+		struct rdma_cm_id *brief = resolved_new(events, RDMA_PS_TCP, false);
+		int port = port_of(brief);
+		CHECK_OK(rdma_destroy_id(brief));
+		CHECK(port_of(resolved_new(events, RDMA_PS_TCP, false)) != port);
 	}
-	shell("cd /proc/%d/fdinfo && test $(ls | wc -l) -lt 64 && locks=$(cat * | grep -c ^lock:) &&"
-	      "test $locks -lt 8",
-	      getpid());
+	check_little_to_search(300);
 }

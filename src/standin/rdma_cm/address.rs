@@ -68,6 +68,16 @@ impl DeviceAddr {
         }
     }
 
+    /// Whether a [`Self::refresh`], which reads every interface, would change nothing about it. An
+    /// open device follows its interface, but a moment late.
+    pub fn is_current(&self) -> bool {
+        let is_open = OPEN.get().lock().contains_key(&self.device);
+        is_open
+            && interfaces::find_route(self.address, None, None).is_some_and(|route| {
+                !route.leaves_host && route.interface == Some(self.info().index().get())
+            })
+    }
+
     /// The first device that has the address, on its interface if it names one.
     pub fn exactly(address: SocketAddr) -> Option<Self> {
         Self::on(address.ip().to_canonical(), scope_of(address))
@@ -102,6 +112,9 @@ impl DeviceAddr {
     /// is no route, and the inner one that it is over no device.
     pub fn toward(peer: SocketAddr) -> Result<Result<Self>> {
         let address = peer.ip().to_canonical();
+        if Self::exactly(peer).is_some_and(|it| !it.is_current()) {
+            Self::refresh();
+        }
         if let Some(device_addr) = Self::exactly(peer) {
             return Ok(Ok(device_addr));
         }

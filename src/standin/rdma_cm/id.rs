@@ -130,15 +130,16 @@ impl Id {
         self.device_addr.into_iter().chain(listening)
     }
 
-    pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
+    pub fn bind(&mut self, mut address: SocketAddr) -> Result<()> {
         self.expect(Stage::Idle)?;
-        let sharing =
-            if self.options.reuse_address { Sharing::Reusable } else { Sharing::Exclusive };
-        self.bind_as(address, sharing)
-    }
-
-    fn bind_as(&mut self, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
-        DeviceAddr::refresh();
+        let sharing = match address.port() {
+            _ if self.options.reuse_address => Sharing::Reusable,
+            0 => Sharing::Ephemeral,
+            _ => Sharing::Exclusive,
+        };
+        if !DeviceAddr::exactly(address).is_some_and(|it| it.is_current()) {
+            DeviceAddr::refresh();
+        }
         let addrs = BindAddr::all(address, self.options.is_for_one_family())?;
         let (is_wildcard, port) = (is_wildcard(address), (self.port_space, address.port()));
         let binding = Binding::new(&addrs, is_wildcard, port, sharing)?;
@@ -207,10 +208,8 @@ impl Id {
     /// The id stays as it is bound.
     pub fn resolve_address(&mut self, src: Option<SocketAddr>, dst: SocketAddr) -> Result<()> {
         if self.stage == Stage::Idle {
-            match src.filter(|src| src.port() != 0 || !src.ip().is_unspecified()) {
-                Some(src) if src.port() != 0 => self.bind(src)?,
-                Some(src) => self.bind_as(src, Sharing::Source)?,
-                None => {}
+            if let Some(src) = src.filter(|src| src.port() != 0 || !src.ip().is_unspecified()) {
+                self.bind(src)?;
             }
         } else {
             self.expect(Stage::Bound)?;
@@ -268,7 +267,7 @@ impl Id {
         }
         if self.binding.is_none() {
             let addr = BindAddr::new(device_addr, local.ip().to_canonical());
-            let binding = Binding::new(&[addr], false, (self.port_space, 0), Sharing::Source)?;
+            let binding = Binding::new(&[addr], false, (self.port_space, 0), Sharing::Ephemeral)?;
             local.set_port(binding.port());
             self.binding = Some(Arc::new(binding));
         }

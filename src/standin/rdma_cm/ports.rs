@@ -1,7 +1,7 @@
 //! The port spaces, which every process on an address shares.
 //!
 //! A port is held across processes by a claim, which costs three descriptors on each address. So
-//! only an id that may come to listen has one. The others set a mark.
+//! only an id that listens or has named its port has one. The others set a mark.
 
 use super::address::DeviceAddr;
 use super::bind_addr::BindAddr;
@@ -13,6 +13,7 @@ use crate::host::{self, Error, Result, bail, error};
 use crate::transport::cm::Service;
 use crate::wire::cm::{CommId, ServiceId};
 use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
 use std::net::IpAddr;
 
 /// Linux's usual `ip_local_port_range`.
@@ -20,6 +21,8 @@ const FIRST_EPHEMERAL: usize = 32768;
 const EPHEMERAL_COUNT: usize = 28232;
 /// After so many random ports that were taken, all are tried in turn.
 const RANDOM_TRIES: usize = 64;
+/// An ephemeral port is used again once so many others have been freed after it.
+const REUSE_DELAY: usize = 256;
 
 static PORTS: PerProcess<Mutex<Ports>> = PerProcess::new();
 
@@ -32,8 +35,29 @@ struct Ports {
     uses: FxHashMap<Key, Use>,
     /// Open while there are any.
     marks: Option<Marks>,
-    /// Counts from `FIRST_EPHEMERAL`. The kernel merges the marks of consecutive ports.
-    last_ephemeral: Option<usize>,
+    /// For each address and port space, by the key of its port 0.
+    ephemeral: FxHashMap<Key, Ephemeral>,
+}
+
+/// Chooses ports so as to leave few gaps. The kernel merges the marks of consecutive ports, and
+/// searches the rest one by one.
+#[derive(Default)]
+struct Ephemeral {
+    /// Counts from `FIRST_EPHEMERAL`.
+    last: Option<usize>,
+    freed: VecDeque<u16>,
+}
+
+impl Ephemeral {
+    fn next(&mut self, is_random: bool) -> u16 {
+        if self.freed.len() > REUSE_DELAY
+            && let Some(port) = self.freed.pop_front()
+        {
+            return port;
+        }
+        let next = self.last.filter(|_| !is_random).map_or(host::random() as usize, |it| it + 1);
+        (FIRST_EPHEMERAL + *self.last.insert(next % EPHEMERAL_COUNT)) as u16
+    }
 }
 
 struct Use {
@@ -47,8 +71,8 @@ pub enum Sharing {
     Exclusive,
     /// RDMA_OPTION_ID_REUSEADDR: shared with its like until one of them listens.
     Reusable,
-    /// The source port of a connection.
-    Source,
+    /// Exclusive, on a port of our choice. Most such ids never listen.
+    Ephemeral,
 }
 
 /// What a mark says of the ids that use a service.
@@ -74,14 +98,6 @@ impl Mark {
 }
 
 impl Ports {
-    fn next_ephemeral(&mut self, is_random: bool) -> u16 {
-        let next = self
-            .last_ephemeral
-            .filter(|_| !is_random)
-            .map_or(host::random() as usize, |last| last + 1);
-        (FIRST_EPHEMERAL + *self.last_ephemeral.insert(next % EPHEMERAL_COUNT)) as u16
-    }
-
     /// Returns whether it has set a mark. An exclusive use shows by its claim, which has one
     /// winner.
     fn add(&mut self, key: Key, sharing: Sharing) -> bool {
@@ -135,6 +151,8 @@ pub struct Binding {
     is_wildcard: bool,
     /// A wildcard gains more as the devices do.
     holds: Mutex<Vec<Hold>>,
+    /// Which of [`Ports::ephemeral`] gets the port back.
+    chosen_by: Option<Key>,
 }
 
 /// A binding's use of its port on one address.
@@ -145,7 +163,7 @@ struct Hold {
 }
 
 impl Binding {
-    /// Port 0 asks for any that is free.
+    /// Port 0 asks for any that is free. There is at least one address.
     pub fn new(
         addrs: &[BindAddr],
         is_wildcard: bool,
@@ -154,17 +172,21 @@ impl Binding {
     ) -> Result<Self> {
         let on = |port| {
             let id = ServiceId::new(port_space, port);
-            Self { id, sharing, is_wildcard, holds: Mutex::default() }
+            Self { id, sharing, is_wildcard, holds: Mutex::default(), chosen_by: None }
         };
         if port != 0 {
             let binding = on(port);
             let is_taken = binding.take(addrs, sharing == Sharing::Reusable)?;
             return if is_taken { Ok(binding) } else { Err(binding.in_use(addrs)) };
         }
-        for attempt in 0..RANDOM_TRIES + EPHEMERAL_COUNT {
-            let port = PORTS.get().lock().next_ephemeral((1..RANDOM_TRIES).contains(&attempt));
-            let binding = on(port);
+        let space = key(&addrs[0], ServiceId::new(port_space, 0));
+        // The ports that were freed come first, and may all have been taken since.
+        for attempt in 0..RANDOM_TRIES + 2 * EPHEMERAL_COUNT {
+            let is_random = (1..RANDOM_TRIES).contains(&attempt);
+            let port = PORTS.get().lock().ephemeral.entry(space).or_default().next(is_random);
+            let mut binding = on(port);
             if binding.take(addrs, false)? {
+                binding.chosen_by = Some(space);
                 return Ok(binding);
             }
         }
@@ -226,6 +248,14 @@ impl Binding {
     }
 }
 
+impl Drop for Binding {
+    fn drop(&mut self) {
+        if let Some(space) = self.chosen_by {
+            PORTS.get().lock().ephemeral.entry(space).or_default().freed.push_back(self.port());
+        }
+    }
+}
+
 fn key(addr: &BindAddr, id: ServiceId) -> Key {
     let (address, is_ipv6) = (addr.device_addr.address, addr.is_ipv6);
     (Service { address, id, is_ipv6 }, addr.device_addr.scope())
@@ -254,14 +284,18 @@ impl Hold {
 
     /// `None` if another id uses the port too. Otherwise gives a claim, unless it has one already.
     fn claim_alone(&self) -> Result<Option<Option<SignedClaim>>> {
-        if PORTS.get().lock().uses[&self.key].count > 1 {
+        let Use { count, sharing, .. } = PORTS.get().lock().uses[&self.key];
+        if count > 1 {
             return Ok(None);
         }
         if self.claim.is_some() {
             return Ok(Some(None));
         }
         let claim = self.addr.device_addr.open()?.claim_service(&self.key.0, self.key.1)?;
-        Ok(claim.filter(|_| !PORTS.get().lock().is_used_elsewhere(&self.key, false)).map(Some))
+        // Any other id has had the port alone, so a mark on it is of a process that is only trying it.
+        let is_shared =
+            sharing == Sharing::Reusable && PORTS.get().lock().is_used_elsewhere(&self.key, false);
+        Ok(claim.filter(|_| !is_shared).map(Some))
     }
 }
 
