@@ -1,7 +1,8 @@
 //! A device's identity, and following its interface as that changes.
 
 use super::gids::{GID_TABLE_LEN, GidEntry, GidLayout, MAX_ADDRESSES};
-use super::{Interface, is_scoped, scan};
+use super::{Interface, Scan, is_scoped, scan};
+use crate::host::clock::Time;
 use crate::host::fork::DescriptorChange;
 use crate::host::settings;
 use crate::host::sync::Mutex;
@@ -40,6 +41,8 @@ impl LiveIndex {
 
 #[derive(Debug)]
 struct Seen {
+    /// When the scan that says so began. Several threads scan, and one may overtake another.
+    at: Time,
     interface: Interface,
     /// Those of its addresses that another interface has too.
     shared: Vec<IpAddr>,
@@ -68,6 +71,7 @@ impl DeviceInfo {
             index: LiveIndex(Arc::new(interface.index.into())),
             mtu: Arc::new(interface.mtu.into()),
             seen: Arc::new(Mutex::new(Seen {
+                at: Time(0),
                 interface: interface.clone(),
                 shared: Vec::new(),
                 layout,
@@ -138,8 +142,12 @@ impl DeviceInfo {
 
     /// Finds its interface among `all`: by index, since it may have been renamed, or else by name,
     /// since reconnecting a container replaces it.
-    pub fn follow(&self, all: &[Interface]) -> Snapshot {
+    pub fn follow(&self, all: &Scan) -> Snapshot {
         self.with_seen(|seen| {
+            if all.begun < seen.at {
+                return seen.snapshot();
+            }
+            seen.at = all.begun;
             let before = &mut seen.interface;
             let same = all.iter().find(|it| it.index == before.index);
             match same.or_else(|| all.iter().find(|it| it.name == before.name)) {

@@ -2,10 +2,10 @@
 //!
 //! `getifaddrs` will not do: it names an address by its label, which need not be an interface.
 
-use super::Interface;
+use super::{Interface, Scan};
 use crate::host::fd::Fd;
 use crate::host::netlink::{self, Builder, Header};
-use crate::host::{Error, Result};
+use crate::host::{Error, Result, clock};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::collections::BTreeMap;
@@ -109,8 +109,8 @@ fn dump<H: FromBytes + IntoBytes + Immutable, T>(
     }
 }
 
-/// Every interface of the network namespace, by index.
-pub fn scan() -> Result<Vec<Interface>> {
+pub fn scan() -> Result<Scan> {
+    let begun = clock::now();
     let failed = |cause| Error::system(&cause, format_args!("cannot list the interfaces"));
     let links = dump(libc::RTM_GETLINK, &LinkHeader::default(), parse_link).map_err(failed)?;
     let mut addresses =
@@ -126,7 +126,7 @@ pub fn scan() -> Result<Vec<Interface>> {
             interface.addresses.push(address);
         }
     }
-    Ok(interfaces.into_values().collect())
+    Ok(Scan { begun, interfaces: interfaces.into_values().collect() })
 }
 
 fn parse_link(LinkHeader { index, flags, .. }: LinkHeader, attributes: &[u8]) -> Option<Interface> {

@@ -8,10 +8,12 @@ pub use device::{DeviceInfo, LiveIndex, Snapshot};
 pub use gids::{GID_TABLE_LEN, GidEntry, MAX_ADDRESSES};
 pub use kernel::{Changes, find_route, is_ethernet, route_interface, scan};
 
+use super::clock::Time;
 use super::fd::Fd;
 use super::settings::{self, Netdev};
 use super::{Result, bail, error, log, probes};
 use std::net::IpAddr;
+use std::ops::Deref;
 
 /// A network interface as the kernel describes it now.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,6 +36,20 @@ impl Interface {
 
     pub fn is_routable(&self) -> bool {
         !self.addresses.iter().copied().all(is_link_local)
+    }
+}
+
+/// Every interface of the network namespace, by index.
+pub struct Scan {
+    begun: Time,
+    interfaces: Vec<Interface>,
+}
+
+impl Deref for Scan {
+    type Target = [Interface];
+
+    fn deref(&self) -> &[Interface] {
+        &self.interfaces
     }
 }
 
@@ -159,6 +175,15 @@ mod tests {
     fn routable_interfaces_lead_and_loopback_is_the_last_resort() {
         assert_eq!(names(select(&[], &machine(), Some(4))), ["b", "a", "near"]);
         assert_eq!(names(select(&[], &machine()[..1], None)), ["lo"]);
+    }
+
+    #[test]
+    fn a_scan_that_was_overtaken_changes_nothing() {
+        let [before, after] = ["10.0.0.1", "10.0.0.2"].map(|it| interface(2, "a", &[it]));
+        let device = DeviceInfo::new(0, before.clone(), false);
+        let newest = device.follow(&Scan { begun: Time(2), interfaces: vec![after.clone()] });
+        assert_eq!(newest.interface, after);
+        assert_eq!(device.follow(&Scan { begun: Time(1), interfaces: vec![before] }), newest);
     }
 
     #[test]
