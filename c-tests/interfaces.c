@@ -109,12 +109,8 @@ TEST(a_replaced_interface_brings_its_address_to_the_old_index)
 	shell("ip link del veth0");
 	add_interface("veth0", "198.51.100.1/24");
 	while (!has_at(context, 0, "::ffff:198.51.100.1") ||
-	       port_attr(context).state != IBV_PORT_ACTIVE) {
-		struct ibv_async_event event;
-		CHECK(is_readable(context->async_fd, PATIENCE_MS));
-		CHECK_OK(ibv_get_async_event(context, &event));
-		ibv_ack_async_event(&event);
-	}
+	       port_attr(context).state != IBV_PORT_ACTIVE)
+		skip_event(context);
 	CHECK_EQ(count_entries(context), entries);
 	CHECK_EQ(entry_at(context, 3).ndev_ifindex, if_nametoindex("veth0"));
 	transfer(pair_of(IBV_QPT_RC), IBV_WR_SEND, 100);

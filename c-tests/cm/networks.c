@@ -2,11 +2,12 @@
 #include <fcntl.h>
 #include <net/if.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "../support/network.h"
+#include "../support/far_host.h"
 #include "ids.h"
 
 enum { A_PORT = 7471 };
@@ -22,18 +23,8 @@ static void be_client(int channel, int unused)
 {
 	(void)unused;
 	const struct client *self = next_client;
-	char name[IF_NAMESIZE];
-	snprintf(name, sizeof(name), "%s-far", self->interface);
-	network_enter();
-	tell_done(channel);
-	hear_done(channel);
-	shell("ip link set %s addrgenmode none up", name);
-	address_add(name, self->address);
-	await_running(name);
 	if (!strchr(self->address, ':'))
-		shell("ip route add default dev %s", name);
-	tell_done(channel);
-
+		shell("ip route add default dev %s-far", self->interface);
 	hear_done(channel);
 	struct rdma_cm_id *id = connect_to(self->server, A_PORT);
 	CHECK_OK(rdma_disconnect(id));
@@ -43,12 +34,8 @@ static void be_client(int channel, int unused)
 static struct child client_start(const struct client *client)
 {
 	next_client = client;
-	struct child child = child_start(be_client, 0);
-	hear_done(child.channel);
-	veth_add(client->interface, child.pid);
-	tell_done(child.channel);
-	hear_done(child.channel);
-	await_running(client->interface);
+	struct child child = far_host_add(client->interface, be_client, 0);
+	far_host_release(child, client->interface, client->address);
 	return child;
 }
 
@@ -61,7 +48,7 @@ static void serve(struct rdma_cm_id *listener, struct child child, const char *i
 	CHECK_OK(ibv_query_gid_ex(id->verbs, PORT, 0, &entry, 0));
 	CHECK_EQ(entry.ndev_ifindex, if_nametoindex(interface));
 	AWAIT(id, DISCONNECTED);
-	child_join(child);
+	far_host_join(child);
 	rdma_destroy_qp(id);
 	CHECK_OK(rdma_destroy_id(id));
 }
@@ -107,6 +94,15 @@ TEST(a_tentative_address_is_heard_once_it_is_ready)
 	serve(listener, client, "eth_a");
 }
 
+/* A thread of the device's adds the address to the listeners. Once it has begun, any call waits for it. */
+static void await_heard(const char *address)
+{
+	char command[64];
+	snprintf(command, sizeof(command), "grep -q /%s/cm/ /proc/net/unix", address);
+	shell_until(command);
+	id_new(RDMA_PS_TCP);
+}
+
 /* The second interface has no IPv4 address at first, as before DHCP has answered. */
 TEST(a_wildcard_hears_at_addresses_that_come_later)
 {
@@ -119,17 +115,96 @@ TEST(a_wildcard_hears_at_addresses_that_come_later)
 
 	address_add("eth_a", "10.0.1.9/24");
 	address_add("eth_b", "10.0.2.1/24");
-	shell_until("grep -q 10.0.2.1/cm/ /proc/net/unix");
+	await_heard("10.0.2.1");
 	serve(listener, first, "eth_a");
 	serve(listener, second, "eth_b");
 }
 
-TEST(a_new_address_can_be_bound_at_once)
+static void enter_with_eth_a(void)
 {
 	network_enter();
 	veth_add("eth_a", 0);
 	address_add("eth_a", "10.0.0.1/24");
 	await_running("eth_a");
+}
+
+TEST(so_do_a_reusable_one_and_one_for_datagrams)
+{
+	enter_with_eth_a();
+	struct rdma_cm_id *reusable = id_new(RDMA_PS_TCP);
+	CHECK_OK(rdma_set_option(reusable, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &(int){ 1 },
+				 sizeof(int)));
+	CHECK_OK(try_bind(reusable, "0.0.0.0", A_PORT));
+	CHECK_OK(rdma_listen(reusable, 1));
+	struct rdma_cm_id *datagrams = listener_new(RDMA_PS_UDP, "0.0.0.0", 0);
+
+	address_add("eth_a", "10.0.0.2/24");
+	await_heard("10.0.0.2");
+	connection_to(reusable, "10.0.0.2");
+	CHECK_OK(rdma_connect(client_new(RDMA_PS_UDP, "10.0.0.2", port_of(datagrams)), NULL));
+	AWAIT(datagrams, CONNECT_REQUEST);
+}
+
+static void take_over_address(int channel, int unused)
+{
+	(void)unused;
+	hear_done(channel);
+	address_add("wire-far", "10.0.0.7/24");
+	struct rdma_cm_id *listener = listener_new(RDMA_PS_TCP, "10.0.0.7", A_PORT);
+	tell_done(channel);
+	accept_next(listener);
+	tell_done(channel);
+}
+
+TEST(an_address_moves_to_another_host)
+{
+	struct child far = far_host_start(take_over_address, 0);
+	far_host_go(far, "10.0.0.1/24", "10.0.0.2/24");
+	address_add("wire", "10.0.0.7/24");
+	struct rdma_cm_id *listener = listener_new(RDMA_PS_TCP, "10.0.0.7", A_PORT);
+	struct connection old = connection_to(listener, "10.0.0.7");
+	CHECK_OK(rdma_destroy_id(listener));
+
+	shell("ip address del 10.0.0.7/24 dev wire");
+	EXPECT_EVENT(old.client->verbs, IBV_EVENT_GID_CHANGE);
+	/* Shared memory needs no address. */
+	if (strcmp(MUST(getenv("FERRULE_LINK")), "auto") == 0) {
+		CHECK_OK(rdma_disconnect(old.client));
+		AWAIT(old.server, DISCONNECTED);
+	}
+	tell_done(far.channel);
+	hear_done(far.channel);
+	connect_to("10.0.0.7", A_PORT);
+	hear_done(far.channel);
+	far_host_join(far);
+}
+
+/* The sockets of a link-local address belong to one interface. */
+TEST(a_replaced_interface_has_the_same_link_local_address)
+{
+	next_client = &(struct client){ "wire", "fe80::2/64", "fe80::1%wire-far" };
+	struct child client = far_host_start(be_client, 0);
+	shell("ip link del wire");
+	veth_add("wire", 0);
+	address_add("wire", "fe80::1/64");
+	await_running("wire");
+	struct rdma_cm_id *listener = listener_new(RDMA_PS_TCP, "::", A_PORT);
+	struct ibv_context *context = device_open(0);
+
+	shell("ip link del wire");
+	veth_add("wire", client.pid);
+	far_host_go(client, "fe80::1/64", next_client->address);
+	struct ibv_gid_entry entry;
+	while (ibv_query_gid_ex(context, PORT, 0, &entry, 0) ||
+	       entry.ndev_ifindex != if_nametoindex("wire") ||
+	       port_attr(context).state != IBV_PORT_ACTIVE)
+		skip_event(context);
+	serve(listener, client, "wire");
+}
+
+TEST(a_new_address_can_be_bound_at_once)
+{
+	enter_with_eth_a();
 	connection_to(listener_new(RDMA_PS_TCP, "10.0.0.1", 0), "10.0.0.1");
 
 	address_add("eth_a", "10.0.0.2/24");

@@ -83,6 +83,14 @@ void expect_nothing(const char *file, int line, struct ibv_cq *cq)
 		     ibv_wc_status_str(wc.status));
 }
 
+void skip_event(struct ibv_context *context)
+{
+	struct ibv_async_event event;
+	CHECK(is_readable(context->async_fd, PATIENCE_MS));
+	CHECK_OK(ibv_get_async_event(context, &event));
+	ibv_ack_async_event(&event);
+}
+
 struct ibv_async_event expect_event(const char *file, int line, struct ibv_context *context,
 				    enum ibv_event_type type)
 {

@@ -78,6 +78,8 @@ struct ibv_cq_ex *start_poll(struct ibv_cq *cq);
 /* Awaits the next asynchronous event, checks its type, acknowledges it and gives it. */
 #define EXPECT_EVENT(context, type) expect_event(__FILE__, __LINE__, context, type)
 #define EXPECT_NO_EVENT(context) CHECK(!is_readable((context)->async_fd, QUIET_MS))
+/* Awaits one of any type. */
+void skip_event(struct ibv_context *context);
 
 /* Moves `length` bytes between the two buffers, and checks them and every completion. */
 void transfer(struct pair pair, enum ibv_wr_opcode opcode, size_t length);

@@ -2,6 +2,7 @@
 
 use super::host::Host;
 use super::{Device, Engine, Platform};
+use crate::host::interfaces::{Interface, is_scoped};
 use crate::host::log::{debug, warning};
 use crate::host::sync::Mutex;
 use crate::host::{Result, thread};
@@ -42,14 +43,20 @@ impl Device {
 }
 
 impl Engine<Host> {
-    /// Given the interface's addresses, returns those that cannot be used yet.
+    /// Returns those of the interface's addresses that cannot be used yet. One that has been `adopted`
+    /// can.
     ///
     /// Adopting one can wait for other processes, which the progress thread must not. So that gets
     /// a thread of its own.
-    pub(super) fn begin_to_adopt(&self, addresses: &[IpAddr]) -> Vec<IpAddr> {
-        let known = self.adapter.snapshot().interface.addresses.clone();
-        let is_new = |it: &&IpAddr| !known.contains(it) || !self.links.has_address(**it);
-        let new: Vec<_> = addresses.iter().filter(is_new).copied().collect();
+    pub(super) fn begin_to_adopt(&self, now: &Interface, adopted: Option<IpAddr>) -> Vec<IpAddr> {
+        let known = self.adapter.snapshot().interface.clone();
+        let is_new = |&address: &IpAddr| {
+            !known.addresses.contains(&address)
+                || !self.links.has_address(address)
+                || is_scoped(address) && known.index != now.index
+        };
+        let others = now.addresses.iter().copied().filter(|&address| Some(address) != adopted);
+        let new: Vec<_> = others.filter(is_new).collect();
         let before = std::mem::replace(&mut *self.addresses.waiting.lock(), new.clone());
         if new.iter().any(|address| !before.contains(address))
             && let Some(engine) = self.this.upgrade()

@@ -99,11 +99,11 @@ impl Engine<Host> {
             debug!("{}: {event:?}", info.name);
             port.raise(event);
         };
-        let mut others = now.interface.addresses.clone();
-        others.retain(|&address| Some(address) != adopted);
-        let waiting = self.begin_to_adopt(&others);
+        let waiting = self.begin_to_adopt(&now.interface, adopted);
+        let now = now.only(|address| !waiting.contains(&address));
+        self.links.set_addresses(&now.interface.addresses);
         let (running, netdev) = (now.interface.running, now.interface.name.clone());
-        let gids_changed = self.adapter.set_snapshot(now.only(|it| !waiting.contains(&it)));
+        let gids_changed = self.adapter.set_snapshot(now);
         let is_up = running && !port.is_held_down.load(Relaxed) && !self.has_failed();
         if self.set_port_down(!is_up) {
             if !running {

@@ -44,7 +44,7 @@ use crate::host::mapping::Mapping;
 use crate::host::settings::{Link, Settings};
 use crate::host::sync::{Mutex, RwLock, SpinLock};
 use crate::host::timer::TimerFd;
-use crate::host::{Result, interfaces};
+use crate::host::{Result, ensure, interfaces};
 use crate::memory::Copier;
 use crate::transport::{Packet, PacketSink, Path, Short};
 use crate::wire::Slot;
@@ -281,9 +281,10 @@ impl HostLinks {
 
     /// Whether packets to `address` go through shared memory.
     pub fn is_shared_memory(&self, address: IpAddr) -> bool {
-        self.use_shm && self.has_address(address)
+        self.use_shm && self.addresses.is_ours(address)
     }
 
+    /// Whether we have our slot on it, as we still do on one that the device has lost.
     pub fn has_address(&self, address: IpAddr) -> bool {
         self.addresses.contains(&address)
     }
@@ -293,7 +294,16 @@ impl HostLinks {
     pub fn add_address(&self, address: IpAddr) -> Result<()> {
         self.addresses.add(address, self.slot)?;
         self.wake_up.signal();
-        Ok(())
+        let is_stale = |port: &&Arc<Port>| port.address == address && port.is_stale();
+        let stale: Vec<_> = self.ports.read().iter().filter(is_stale).cloned().collect();
+        stale.iter().try_for_each(|port| self.open_port(port.protocol, address, None))
+    }
+
+    /// Says which of its addresses the device has now.
+    pub fn set_addresses(&self, addresses: &[IpAddr]) {
+        if self.addresses.set_ours(addresses) {
+            self.routes.forget();
+        }
     }
 
     /// The link to `peer` or, given `None`, to other devices.
@@ -313,6 +323,8 @@ impl HostLinks {
     /// Where shared memory may be all that is needed, a failure to get the sockets is put off until a
     /// packet needs them.
     fn open_port(&self, protocol: Protocol, address: IpAddr, peer: Option<IpAddr>) -> Result<()> {
+        // Our slot's socket there would be another device's.
+        ensure!(self.has_address(address), EBUSY, "the device could not take on {address}");
         let optional = peer.map_or(self.use_shm, |peer| self.is_shared_memory(peer));
         let mut failed = self.opening.lock();
         if self.port(protocol, address).is_some()
@@ -349,7 +361,8 @@ impl HostLinks {
 
     fn port(&self, protocol: Protocol, address: IpAddr) -> Option<Arc<Port>> {
         let ports = self.ports.read();
-        ports.iter().find(|port| (port.protocol, port.address) == (protocol, address)).cloned()
+        let is_it = |port: &Port| (port.protocol, port.address) == (protocol, address);
+        ports.iter().find(|port| is_it(port) && !port.is_stale()).cloned()
     }
 }
 

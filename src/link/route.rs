@@ -97,6 +97,11 @@ impl Routes {
         });
     }
 
+    /// A sender keeps the one that it has used last.
+    pub fn forget(&self) {
+        self.table.write().clear();
+    }
+
     pub fn lack_a_ring(&self) -> bool {
         let now = clock::now();
         self.local_peers.lock().all.iter().any(|(_, peer)| peer.lacks_ring(now))
@@ -111,9 +116,10 @@ impl HostLinks {
         if let Some(route) = self.routes.table.read().get(&key).filter(|route| route.serves(path)) {
             return Some(route.clone());
         }
+        // No socket sends from a lost address, but the connections within the device can still end.
+        let is_within = self.use_shm && self.has_address(dst) && !self.addresses.is_ours(src);
         // A packet that names no slot comes to us, and we relay it like one from a socket.
-        let peer = self
-            .is_shared_memory(dst)
+        let peer = (self.is_shared_memory(dst) || is_within)
             .then(|| self.local_peer(src, dst, slot.unwrap_or(self.slot)))
             .filter(|peer| !peer.as_ref().is_ok_and(|peer| peer.only_relays));
         let via = if let Some(Ok(peer)) = peer {
@@ -121,7 +127,7 @@ impl HostLinks {
         } else if matches!(peer, Some(Err(error)) if is_absent(&error)) {
             return None;
         } else if let Some(port) = self.port(protocol, src) {
-            let is_local = dst.is_loopback() || self.addresses.contains(&dst);
+            let is_local = dst.is_loopback() || self.addresses.is_ours(dst);
             Via::Socket { port, egress: Egress::new(is_local) }
         } else if protocol == Protocol::UetIp {
             warning!(

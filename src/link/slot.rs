@@ -11,6 +11,7 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::Index;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The most addresses that a device has in its life, those that it has lost included.
 const MAX_CLAIMS: usize = 32;
@@ -20,6 +21,8 @@ pub struct SlotClaim {
     pub address: IpAddr,
     /// Where local peers connect.
     pub listener: LocalSocket,
+    /// The device no longer has the address, which may now be another host's.
+    is_lost: AtomicBool,
     /// Says which version the listener speaks. It is taken first and ends last.
     _version: Claim,
 }
@@ -35,6 +38,19 @@ impl SlotClaims {
 
     pub fn contains(&self, address: &IpAddr) -> bool {
         self.iter().any(|claim| claim.address == *address)
+    }
+
+    /// Whether the address is among them, and the device still has it.
+    pub fn is_ours(&self, address: IpAddr) -> bool {
+        self.iter().any(|claim| claim.address == address && !claim.is_lost.load(Relaxed))
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_ours(&self, addresses: &[IpAddr]) -> bool {
+        self.iter().fold(false, |has_changed, claim| {
+            let is_lost = !addresses.contains(&claim.address);
+            has_changed | (claim.is_lost.swap(is_lost, Relaxed) != is_lost)
+        })
     }
 
     /// One thread at a time may call this.
@@ -66,7 +82,7 @@ impl SlotClaim {
     fn take(address: IpAddr, slot: Slot) -> io::Result<Option<Self>> {
         let Some(_version) = Claim::take(&version_name(address, slot))? else { return Ok(None) };
         let listener = claim::listen(&name(address, slot))?;
-        Ok(listener.map(|listener| Self { address, listener, _version }))
+        Ok(listener.map(|listener| Self { address, listener, is_lost: false.into(), _version }))
     }
 }
 

@@ -97,6 +97,8 @@ pub struct Port {
     pub receive_buffer: u32,
     counters: &'static Counters,
     interface: LiveIndex,
+    /// The interface that its sockets are bound to, if the address is link-local.
+    scope: u32,
     /// Receives this process's packets.
     socket: Fd,
     /// Sends, if `socket` is not of the kind for that.
@@ -200,6 +202,7 @@ impl Port {
             receives_bursts: receives_on == Kind::Raw
                 || socket.option(libc::SOL_UDP, libc::UDP_GRO).is_ok_and(|on: libc::c_int| on != 0),
             interface: config.interface.clone(),
+            scope: sys::scope(address, config.interface.get()),
             socket,
             sender,
             sources: Default::default(),
@@ -236,10 +239,14 @@ impl Port {
         run > LIGHT && self.bursts.load(Relaxed)
     }
 
+    /// Whether its sockets are bound to an interface that has since been replaced.
+    pub(super) fn is_stale(&self) -> bool {
+        self.scope != sys::scope(self.address, self.interface.get())
+    }
+
     /// Its group, if that is also the one for this address on `interface`.
     pub(super) fn group_for(&self, interface: u32) -> Option<&Membership> {
-        let scope = |interface| sys::scope(self.address, interface);
-        self.membership.as_ref().filter(|_| scope(interface) == scope(self.interface.get()))
+        self.membership.as_ref().filter(|_| sys::scope(self.address, interface) == self.scope)
     }
 }
 
