@@ -4,11 +4,12 @@ use serde_json::{Value, json};
 
 use crate::debugging::cases;
 use crate::harness::{
-    Family, Host, Link, Network, Process, User, both_cores, on_each_link, prefix, variants,
+    Family, Host, Link, Network, Process, User, both_cores, c_program, on_each_link, prefix,
+    variants,
 };
 
 /// The C topics that run here.
-pub const TOPICS: &[&str] = &["live_files", "netlink", "port_counters", "spellings"];
+pub const TOPICS: &[&str] = &["bystanders", "live_files", "netlink", "port_counters", "spellings"];
 
 const PORT: &str = "/sys/class/infiniband/ferrule0/ports/1";
 
@@ -22,6 +23,15 @@ fn spellings_and_netlink(user: User) {
     run_topics(&Host::new(Link::Auto).as_user(user), "spellings netlink");
 }
 variants!(spellings_and_netlink { as_root: User::Root, as_nobody: User::Nobody });
+
+#[test]
+fn other_files_are_left_alone() {
+    let (host, tests) = (Host::new(Link::Auto), c_program("verbs-tests"));
+    host.command("").arg(&tests).arg("bystanders").run();
+    run_topics(&host, "bystanders");
+    let preloading = host.ferrule("sh -c").arg(r#"LD_PRELOAD="$LD_PRELOAD $0" "$1" bystanders"#);
+    preloading.arg(c_program("libold-dlsym.so")).arg(&tests).run();
+}
 
 #[test]
 fn live_files() {

@@ -341,8 +341,7 @@ static char *resolve(const char *path, char *out)
 	char buffer[STANDIN_PATH_SIZE];
 	bool is_public;
 	const char *real = find(AT_FDCWD, path, buffer, &is_public);
-	/* Before glibc 2.36, dlsym finds the oldest realpath, which cannot allocate its result. */
-	char *resolved = out ? NEXT(realpath)(real, out) : NEXT(canonicalize_file_name)(real);
+	char *resolved = NEXT(realpath)(real, out);
 
 	return real == buffer && is_public ? make_public(resolved) : resolved;
 }

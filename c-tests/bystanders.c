@@ -1,0 +1,51 @@
+/* The hooks of paths change nothing for other files. These cases pass without Ferrule too. */
+#include <fcntl.h>
+#include <ftw.h>
+#include <glob.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "support/outside.h"
+#include "support/sysfs.h"
+
+static char scratch[] = "/tmp/infiniband-XXXXXX";
+
+static void remove_scratch(void)
+{
+	shell("rm -r %s", scratch);
+}
+
+static void enter_scratch(void)
+{
+	CHECK_OK(chdir(MUST(mkdtemp(scratch))));
+	CHECK_OK(atexit(remove_scratch));
+	CHECK_OK(mkdir("infiniband", 0700));
+	CHECK_OK(close(creat("infiniband/verbs.h", 0600)));
+	CHECK_OK(symlink("absent", "dangling"));
+}
+
+static int skip_all(const char *path, const struct stat *status, int type, struct FTW *place)
+{
+	(void)path, (void)status;
+	CHECK(type == FTW_D && place->level == 0);
+	return FTW_SKIP_SUBTREE;
+}
+
+TEST(a_walk_can_skip_a_folder)
+{
+	CHECK_OK(nftw("/usr", skip_all, 8, FTW_ACTIONRETVAL));
+	CHECK_OK(nftw64("/dev", (void *)skip_all, 8, FTW_ACTIONRETVAL));
+}
+
+TEST(a_pattern_matches_a_dangling_link)
+{
+	enter_scratch();
+	CHECK_OK(glob("dangling", 0, NULL, &(glob_t){ 0 }));
+	CHECK_OK(glob64("dangling", 0, NULL, &(glob64_t){ 0 }));
+}
+
+TEST(realpath_allocates)
+{
+	CHECK_TEXT(MUST(realpath("/usr/include/infiniband/..", NULL)), "/usr/include");
+}
