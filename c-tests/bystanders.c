@@ -45,6 +45,24 @@ TEST(a_pattern_matches_a_dangling_link)
 	CHECK_OK(glob64("dangling", 0, NULL, &(glob64_t){ 0 }));
 }
 
+static int find_nothing(const char *path, struct stat *status)
+{
+	(void)path, (void)status;
+	return errno = ENOENT, -1;
+}
+
+TEST(a_program_may_bring_its_own_file_system)
+{
+	glob_t found = { .gl_stat = find_nothing, .gl_lstat = find_nothing };
+
+	enter_scratch();
+	CHECK_OK(glob("infiniband/verbs.h", 0, NULL, &found));
+	CHECK_EQ(glob("infiniband/verbs.h", GLOB_ALTDIRFUNC, NULL, &found), GLOB_NOMATCH);
+	/* As make does. */
+	found.gl_stat = stat, found.gl_lstat = lstat;
+	CHECK_OK(glob("dangling", GLOB_ALTDIRFUNC, NULL, &found));
+}
+
 TEST(realpath_allocates)
 {
 	CHECK_TEXT(MUST(realpath("/usr/include/infiniband/..", NULL)), "/usr/include");

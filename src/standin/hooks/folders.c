@@ -217,13 +217,16 @@ static _Thread_local int (*programs_stat)(const char *, struct stat *);
 
 /*
  * A program that brings its own functions has no gl_lstat if it was built before glibc 2.27, and a
- * hook cannot tell. Glob asks this only whether the name exists.
+ * hook cannot tell. Glob asks this only whether the name exists. Its gl_stat knows, but for a link
+ * that dangles.
  */
 static int glob_lstat(const char *path, struct stat *out)
 {
-	if (programs_stat && programs_stat(path, out) == 0)
+	if (!programs_stat)
+		return status_of(path, out, AT_SYMLINK_NOFOLLOW);
+	if (programs_stat(path, out) == 0)
 		return 0;
-	return status_of(path, out, AT_SYMLINK_NOFOLLOW);
+	return glob_stat(path, out) == 0 ? -1 : status_of(path, out, AT_SYMLINK_NOFOLLOW);
 }
 
 typedef int glob_function(const char *, int, void *, glob_t *);
@@ -235,7 +238,7 @@ static int match(glob_function *next, const char *pattern, int flags, void *on_e
 
 	bool has_functions = flags & GLOB_ALTDIRFUNC;
 	__auto_type outer_stat = programs_stat;
-	__auto_type its_lstat = found->gl_lstat;
+	const glob_t given = *found;
 
 	if (!has_functions) {
 		found->gl_opendir = glob_opendir;
@@ -249,7 +252,11 @@ static int match(glob_function *next, const char *pattern, int flags, void *on_e
 	int result = next(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
 
 	programs_stat = outer_stat;
-	found->gl_lstat = its_lstat;
+	found->gl_opendir = given.gl_opendir;
+	found->gl_readdir = given.gl_readdir;
+	found->gl_closedir = given.gl_closedir;
+	found->gl_stat = given.gl_stat;
+	found->gl_lstat = given.gl_lstat;
 	if (!has_functions)
 		found->gl_flags &= ~GLOB_ALTDIRFUNC;
 	return result;
