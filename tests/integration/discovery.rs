@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::debugging::cases;
 use crate::harness::{
     Family, Host, Link, Network, Process, User, both_cores, c_program, on_each_link, prefix,
-    variants,
+    scratch_dir, variants,
 };
 
 /// The C topics that run here.
@@ -93,6 +93,19 @@ fn the_tree_can_be_removed() {
     );
     let finished = Host::new(Link::Auto).ferrule("sh -ec").arg(script).run();
     assert_eq!(finished.stdout, "4: ACTIVE\n1\n");
+}
+
+#[test]
+fn the_temporary_folder_can_be_archived_and_copied() {
+    let script = format!(
+        "export TMPDIR=$PWD/tmp XDG_RUNTIME_DIR=; mkdir tmp copy; cat {PORT}/state
+         tar -cf archive tmp; tar -xf archive -C copy; cp -r tmp other
+         diff -r --no-dereference tmp copy/tmp; find other -name phys_state | wc -l"
+    );
+    let dir = scratch_dir();
+    let command = Host::new(Link::Auto).ferrule("sh -ec").arg(format!("cd $0; {script}"));
+    let finished = command.arg(dir.path()).run();
+    assert_eq!((&*finished.stdout, &*finished.stderr), ("4: ACTIVE\n1\n", ""));
 }
 
 fn rdma(host: &Host, line: &str) -> Vec<Value> {

@@ -18,6 +18,12 @@
 enum entry { UNKNOWN, NEVER, BY_PUBLIC_PATH, BY_REAL_PATH };
 static _Atomic enum entry last_entry;
 
+/*
+ * Whether the process has come to the tree by a public path, or was started there. To any other, such
+ * as one that archives the temporary folder, its files are ordinary ones.
+ */
+static atomic_bool knows_public_path;
+
 /* The public path of the working folder, if that is in the tree. */
 static const char *public_cwd(char buffer[static STANDIN_PATH_SIZE])
 {
@@ -50,7 +56,11 @@ static const char *find(int at, const char *path, char buffer[static STANDIN_PAT
 	if (entry == NEVER && !strstr(path, "infiniband"))
 		return path;
 	*is_public = entry == BY_PUBLIC_PATH;
-	return IN_RUST(standin_locate(at, path, is_public, buffer)) ? buffer : path;
+	if (!IN_RUST(standin_locate(at, path, is_public, buffer)))
+		return path;
+	if (*is_public)
+		knows_public_path = true;
+	return buffer;
 }
 
 const char *locate(int at, const char *path, char buffer[static STANDIN_PATH_SIZE])
@@ -95,7 +105,7 @@ enum { ORDINARY = -2 };
 static int open_special(const char *real, int flags)
 {
 	static const char uverbs[] = "/dev/infiniband/uverbs";
-	const char *path = standin_public_path(real);
+	const char *path = knows_public_path ? standin_public_path(real) : NULL;
 	int fd, error = EACCES;
 
 	if (!path || (flags & (O_PATH | O_DIRECTORY)) || !strncmp(path, uverbs, strlen(uverbs)))
