@@ -3,6 +3,9 @@
 //! A user has one file for each network namespace, with a record for each address and slot. A process
 //! enters its counts when it closes a device, and a reader enters those of the processes that answer it.
 //! Entering the same or older counts again changes nothing, so the sums never go back.
+//!
+//! The file is named after the namespace's inode. Linux soon gives that to another, but never while the
+//! first is alive. The new one takes the file over, so files do not pile up as namespaces come and go.
 
 use super::counters::{self, Counts};
 use super::fd::Fd;
@@ -17,7 +20,7 @@ use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -54,6 +57,8 @@ impl Report {
 #[derive(Clone, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Record {
+    /// Of the namespace.
+    cookie: u64,
     gid: [u8; 16],
     slot: u64,
     /// Of the slot's latest holder.
@@ -85,6 +90,7 @@ fn add(one: Counts, other: Counts) -> Counts {
 /// The file, locked.
 pub struct Ledger {
     file: Fd,
+    cookie: u64,
     records: Vec<Record>,
 }
 
@@ -104,8 +110,11 @@ impl Content for EmptyFolder {
 impl Ledger {
     pub fn open() -> io::Result<Self> {
         let folder = publish::publish("counters", &EmptyFolder, &publish::places());
-        let path = folder.map_err(io::Error::other)?.join(format!("{:016x}", identity()?));
-        let path = CString::new(path.into_os_string().into_vec())?;
+        Self::open_at(&folder.map_err(io::Error::other)?.join(file_name()), namespace_cookie()?)
+    }
+
+    fn open_at(path: &Path, cookie: u64) -> io::Result<Self> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
         let file = Fd::open(&path, libc::O_RDWR | libc::O_CREAT | libc::O_NOFOLLOW, 0o600)?;
         let lock = || fs::flock(file.verified(), FlockOperation::NonBlockingLockExclusive);
         if !thread::wait_until(LEDGER_WAIT, || lock() != Err(Errno::WOULDBLOCK)) {
@@ -114,14 +123,18 @@ impl Ledger {
         let count = file.status()?.st_size as usize / size_of::<Record>();
         let mut records = vec![Record::new_zeroed(); count];
         pread(file.verified(), records.as_mut_bytes(), 0)?;
-        Ok(Self { file, records })
+        if records.iter().any(|record| record.cookie != cookie) {
+            fs::ftruncate(file.verified(), 0)?;
+            records.clear();
+        }
+        Ok(Self { file, cookie, records })
     }
 
     pub fn enter(&mut self, report: &Report) -> io::Result<()> {
         let (gid, slot) = (gid_of(report.address), report.slot.into());
         let known = self.records.iter().position(|it| (it.gid, it.slot) == (gid, slot));
         let index = known.unwrap_or_else(|| {
-            self.records.push(Record { gid, slot, ..Record::new_zeroed() });
+            self.records.push(Record { cookie: self.cookie, gid, slot, ..Record::new_zeroed() });
             self.records.len() - 1
         });
         let record = &mut self.records[index];
@@ -140,16 +153,20 @@ impl Ledger {
     }
 }
 
-/// Differs between boots, network namespaces and layouts of a record.
-fn identity() -> io::Result<u64> {
+/// Differs between boots, layouts of a record and the network namespaces that are alive.
+fn file_name() -> String {
     let mut hasher = DefaultHasher::new();
+    size_of::<Record>().hash(&mut hasher);
     counters::ALL.iter().for_each(|(_, name, _)| name.hash(&mut hasher));
     std::fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut hasher);
-    // A namespace's inode is soon reused. Its cookie is not, but needs Linux 5.14.
     Path::new("/proc/thread-self/ns/net").metadata().ok().map(|it| it.ino()).hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+/// It is never reused. Before Linux 5.14 there is none, and a namespace goes on from another's sums.
+fn namespace_cookie() -> io::Result<u64> {
     let socket = Fd::socket(libc::AF_UNIX, libc::SOCK_DGRAM, 0)?;
-    socket.option::<u64>(libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).ok().hash(&mut hasher);
-    Ok(hasher.finish())
+    Ok(socket.option(libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).unwrap_or(0))
 }
 
 #[cfg(test)]
@@ -165,5 +182,17 @@ mod tests {
             record.enter(&Report::from_json(&report.to_json()).unwrap());
             assert_eq!(record.sum(), [sum; _]);
         }
+    }
+
+    #[test]
+    fn a_new_namespace_takes_the_file_over() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let sum_after = |cookie, slot| {
+            let address = [127, 0, 0, 1].into();
+            let report = Report { address, slot, opened_at: 1, counts: [1; _] };
+            Ledger::open_at(file.path(), cookie).unwrap().enter(&report).unwrap();
+            Ledger::open_at(file.path(), cookie).unwrap().sum(|_| true)[0]
+        };
+        assert_eq!([sum_after(7, 0), sum_after(7, 1), sum_after(8, 2)], [1, 2, 1]);
     }
 }
