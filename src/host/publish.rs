@@ -5,10 +5,12 @@
 
 use super::thread::{effective_uid, without_write_signals};
 use super::{Result, bail, random, trust};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat};
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// How many names to try in one place, when someone else has the first or a cleaner has thinned it.
 const ATTEMPTS: usize = 8;
@@ -18,6 +20,8 @@ pub trait Content {
     fn write(&self, folder: &Path) -> io::Result<()>;
     /// Whether a published folder still has all of it.
     fn is_whole(&self, folder: &Path) -> bool;
+    /// This process has added the folder to its place.
+    fn published(&self, _folder: &Path) {}
 }
 
 /// Where a folder may go. A container with a read-only root still has `/dev/shm`.
@@ -53,9 +57,10 @@ fn publish_in(place: &Path, name: &str, content: &impl Content) -> io::Result<Pa
         }
         let root = folder.join(name);
         if !root.exists() {
-            let draft = folder.join(format!("draft-{:016x}", random()));
+            let draft = draft_in(&folder);
             let written = without_write_signals(|| content.write(&draft))
-                .and_then(|()| fs::rename(&draft, &root));
+                .and_then(|()| fs::rename(&draft, &root))
+                .inspect(|()| content.published(&root));
             if written.is_err() {
                 let _ = fs::remove_dir_all(&draft);
                 // Losing the race to another process is as good as winning it.
@@ -67,6 +72,30 @@ fn publish_in(place: &Path, name: &str, content: &impl Content) -> io::Result<Pa
         }
     }
     Err(io::Error::other("every name is taken"))
+}
+
+fn draft_in(folder: &Path) -> PathBuf {
+    folder.join(format!("draft-{:016x}", random()))
+}
+
+/// Puts off [`remove_unused`], and returns whether the folder is still there.
+pub fn mark_used(root: &Path) -> bool {
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
+    utimensat(CWD, root, &times, AtFlags::empty()).is_ok() || root.is_dir()
+}
+
+/// Removes the folders beside `root` whose names have the prefix, if they have not been used for long.
+pub fn remove_unused(root: &Path, prefix: &str, limit: Duration) {
+    let Some(folder) = root.parent() else { return };
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry.file_name().to_string_lossy().starts_with(prefix) && age() > Some(limit) {
+            // Nobody may find half of it under its name.
+            let draft = draft_in(folder);
+            let _ = fs::rename(entry.path(), &draft).and_then(|()| fs::remove_dir_all(&draft));
+        }
+    }
 }
 
 /// Makes the folder, or tells whether the one that is there is ours alone.

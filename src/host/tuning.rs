@@ -181,3 +181,5 @@ pub const REORDER_WAIT: Duration = ms(1);
 pub const SURVEY_WAIT: Duration = seconds(1);
 /// How long the lock of the ports' counters is waited for, whose holder may be stopped.
 pub const LEDGER_WAIT: Duration = ms(500);
+/// How long a generated sysfs tree is kept after its last use. A process that misses it makes it again.
+pub const TREE_LIFETIME: Duration = seconds(6 * 3600);

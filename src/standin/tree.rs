@@ -8,6 +8,7 @@ use crate::host::fork::PerProcess;
 use crate::host::interfaces::{self, DeviceInfo};
 use crate::host::publish::{self, Content};
 use crate::host::sync::Mutex;
+use crate::host::tuning::TREE_LIFETIME;
 use crate::host::{Result, error};
 use std::fs::{self, OpenOptions};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -25,8 +26,8 @@ const LIVE_SIZE: u64 = 4096;
 pub fn root() -> Result<PathBuf> {
     static ROOT: PerProcess<Mutex<Option<PathBuf>>> = PerProcess::new();
     let mut root = ROOT.get().lock();
-    // The process may have changed its user or its mounts.
-    if let Some(root) = root.as_ref().filter(|root| root.is_dir()) {
+    // The process may have changed its user or its mounts, or left the tree unused for long.
+    if let Some(root) = root.as_ref().filter(|root| publish::mark_used(root)) {
         return Ok(root.clone());
     }
     Ok(root.insert(publish_live(interfaces::devices(), &publish::places())?).clone())
@@ -76,7 +77,9 @@ pub fn inside(root: &Path, public: &str) -> PathBuf {
 }
 
 fn publish_live(devices: &[DeviceInfo], places: &[PathBuf]) -> Result<PathBuf> {
-    Tree { nodes: sysfs::describe(devices), devices }.publish(NAME, places)
+    let root = Tree { nodes: sysfs::describe(devices), devices }.publish(NAME, places)?;
+    publish::mark_used(&root);
+    Ok(root)
 }
 
 struct Tree<'a> {
@@ -114,12 +117,19 @@ impl Content for Tree<'_> {
     fn is_whole(&self, root: &Path) -> bool {
         self.nodes.keys().all(|path| rustix::fs::lstat(inside(root, path)).is_ok())
     }
+
+    /// Each list of interfaces has a tree, and on a host of containers that list keeps changing.
+    /// Frozen trees stay, since their programs could not make them again.
+    fn published(&self, root: &Path) {
+        publish::remove_unused(root, NAME, TREE_LIFETIME);
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::host::{self, interfaces::Interface};
+    use std::collections::BTreeSet;
     use std::os::unix::fs::PermissionsExt;
 
     struct Scratch(PathBuf);
@@ -159,6 +169,23 @@ mod tests {
         fs::remove_file(first.join(pkey)).unwrap();
         let text = fs::read_to_string(scratch.publish(1).join(pkey)).unwrap();
         assert_eq!(text, "0xffff\n");
+    }
+
+    #[test]
+    fn a_new_tree_removes_those_that_are_long_unused() {
+        let scratch = Scratch::new();
+        let [unused, used, recent] = [1, 2, 3].map(|count| scratch.publish(count));
+        let other = unused.with_file_name("counters");
+        fs::create_dir(&other).unwrap();
+        for folder in [&unused, &used, &other] {
+            let long_ago = std::time::SystemTime::now() - 2 * TREE_LIFETIME;
+            fs::File::open(folder).unwrap().set_modified(long_ago).unwrap();
+        }
+        scratch.publish(2);
+        let new = scratch.publish(4);
+
+        let left = fs::read_dir(new.parent().unwrap()).unwrap().map(|it| it.unwrap().path());
+        assert_eq!(left.collect::<BTreeSet<_>>(), [used, recent, other, new].into());
     }
 
     #[test]
