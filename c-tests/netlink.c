@@ -1,4 +1,5 @@
 /* NETLINK_RDMA, through libibverbs, iproute2 and a bare socket. These cases need one device. */
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/netlink.h>
 #include <linux/seccomp.h>
@@ -139,6 +140,24 @@ TEST(the_socket_behaves_as_the_kernels)
 	CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
 	CHECK_EQ(send(fd, "x", 1, 0), 1);
 	CHECK_EQ(recv(ends[1], &answer, sizeof(answer), MSG_DONTWAIT), 1);
+}
+
+TEST(a_copy_is_the_same_socket)
+{
+	int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK, NETLINK_RDMA);
+	int copies[] = { dup(fd), dup2(fd, 100), dup3(fd, 101, O_CLOEXEC), fcntl(fd, F_DUPFD, 0),
+			 fcntl64(fd, F_DUPFD_CLOEXEC, 0) };
+	struct nlmsghdr ask = request(RDMA_NLDEV_CMD_SYS_GET, 0);
+	union answer answer;
+
+	FOR_EACH(copy, copies) {
+		CHECK_EQ(send(fd, &ask, sizeof(ask), 0), sizeof(ask));
+		CHECK_OK(close(fd));
+		CHECK_OK(close(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)));
+		fd = *copy;
+		CHECK(recv(fd, &answer, sizeof(answer), 0) > 0);
+		CHECK_EQ(answer.header.nlmsg_type, ask.nlmsg_type);
+	}
 }
 
 TEST(bad_requests_get_errors)

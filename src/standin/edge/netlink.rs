@@ -17,11 +17,11 @@ unsafe fn buffers<'a>(parts: *const c_void, count: usize) -> impl Iterator<Item 
     parts.filter(|part| part.iov_len > 0)
 }
 
-/// Returns 0 or an errno.
+/// The program has a new socket. Returns 0 or an errno.
 #[unsafe(no_mangle)]
-extern "C" fn standin_netlink_open(fd: c_int) -> c_int {
+extern "C" fn standin_netlink_open() -> c_int {
     entry::status(CALL, || {
-        netlink::open(fd);
+        netlink::forget_closed();
         Ok(())
     })
 }

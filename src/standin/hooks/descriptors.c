@@ -71,12 +71,12 @@ HOOK(int, dup2, int from, int to)
 {
 	bool holds_off = begin_replacing(from, to);
 
-	return end_replacing(holds_off, CALL_NEXT(dup2, -1, from, to));
+	return end_replacing(holds_off, note_copy(from, CALL_NEXT(dup2, -1, from, to)));
 }
 
 HOOK(int, dup3, int from, int to, int flags)
 {
 	bool holds_off = !(flags & ~O_CLOEXEC) && begin_replacing(from, to);
 
-	return end_replacing(holds_off, CALL_NEXT(dup3, -1, from, to, flags));
+	return end_replacing(holds_off, note_copy(from, CALL_NEXT(dup3, -1, from, to, flags)));
 }

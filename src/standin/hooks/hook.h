@@ -10,6 +10,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <unistd.h>
@@ -67,6 +68,16 @@ static inline void *next_function(struct next *next)
 	type __real_##name parameters;                                                             \
 	type __wrap_##name parameters
 
+/* The last argument, which a call may lack. Then the kernel ignores it. */
+#define OPTIONAL_AFTER(last)                                                                       \
+	({                                                                                         \
+		va_list rest;                                                                      \
+		va_start(rest, last);                                                              \
+		long argument = va_arg(rest, long);                                                \
+		va_end(rest);                                                                      \
+		argument;                                                                          \
+	})
+
 /* Evaluates a call into Rust, which may call libibverbs and must never be unwound. */
 #define IN_RUST(call)                                                                              \
 	({                                                                                         \
@@ -97,6 +108,9 @@ bool is_netlink(int fd);
 ssize_t send_netlink(int fd, const void *bytes, size_t size);
 ssize_t receive_netlink(int fd, void *bytes, size_t size, int flags, void *from,
 			socklen_t *from_size);
+
+/* After a call that copies a descriptor. Gives its result. */
+int note_copy(int from, int copy);
 
 /* After fstat. Programs such as cp check that what they have opened is what they had found. */
 void identify_live(int fd, uint64_t *device, uint64_t *inode);

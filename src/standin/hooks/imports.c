@@ -7,7 +7,6 @@
  */
 #include <fcntl.h>
 #include <poll.h>
-#include <stdarg.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -40,16 +39,6 @@ WRAP(ssize_t, getrandom, (void *bytes, size_t size, unsigned flags))
 {
 	return syscall(SYS_getrandom, bytes, size, flags);
 }
-
-/* The last argument, which a call may lack. Then the kernel ignores it. */
-#define OPTIONAL_AFTER(last)                                                                       \
-	({                                                                                         \
-		va_list rest;                                                                      \
-		va_start(rest, last);                                                              \
-		long argument = va_arg(rest, long);                                                \
-		va_end(rest);                                                                      \
-		argument;                                                                          \
-	})
 
 WRAP(int, open, (const char *path, int flags, ...))
 {

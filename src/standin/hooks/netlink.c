@@ -1,4 +1,5 @@
-/* The calls that make a NETLINK_RDMA socket, send on it and receive from it. */
+/* The calls that make a NETLINK_RDMA socket, copy it, send on it and receive from it. */
+#include <fcntl.h>
 #include <linux/netlink.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -6,7 +7,7 @@
 
 #include "hook.h"
 
-/* The inode that each descriptor had when it was made as such a socket, or 0. */
+/* The inode that each descriptor had when it was made as such a socket or its copy, or 0. */
 static _Atomic uint32_t inodes[MAX_DESCRIPTORS];
 
 /* The number may have been closed and reused behind our back. */
@@ -23,6 +24,29 @@ bool is_netlink(int fd)
 	return false;
 }
 
+int note_copy(int from, int copy)
+{
+	if (copy >= 0 && copy < MAX_DESCRIPTORS && is_netlink(from))
+		atomic_store(&inodes[copy], socket_inode(copy));
+	return copy;
+}
+
+HOOK(int, dup, int fd)
+{
+	return note_copy(fd, CALL_NEXT(dup, -1, fd));
+}
+
+#define FCNTL_HOOK(name)                                                                           \
+	HOOK(int, name, int fd, int command, ...)                                                  \
+	{                                                                                          \
+		int result = CALL_NEXT(name, -1, fd, command, OPTIONAL_AFTER(command));            \
+		bool copies = command == F_DUPFD || command == F_DUPFD_CLOEXEC;                    \
+		return copies ? note_copy(fd, result) : result;                                    \
+	}
+
+FCNTL_HOOK(fcntl)
+FCNTL_HOOK(fcntl64)
+
 HOOK(int, socket, int domain, int type, int protocol)
 {
 	if (domain != AF_NETLINK || protocol != NETLINK_RDMA)
@@ -33,7 +57,7 @@ HOOK(int, socket, int domain, int type, int protocol)
 	if (fd < 0)
 		return -1;
 
-	int error = fd < MAX_DESCRIPTORS ? IN_RUST(standin_netlink_open(fd)) : EMFILE;
+	int error = fd < MAX_DESCRIPTORS ? IN_RUST(standin_netlink_open()) : EMFILE;
 
 	if (error) {
 		syscall(SYS_close, fd);

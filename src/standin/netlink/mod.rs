@@ -20,29 +20,43 @@ use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, SendFlags};
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 
 /// A socket takes no request while this many answers are unread.
 const MAX_UNREAD: usize = 4096;
 
-/// Each socket's unread answers, a datagram each.
-static UNREAD: PerProcess<Mutex<FxHashMap<RawFd, VecDeque<Vec<u8>>>>> = PerProcess::new();
+/// Each socket's unread answers, a datagram each. Its inode is the same under all its descriptors.
+static UNREAD: PerProcess<Mutex<FxHashMap<Inode, VecDeque<Vec<u8>>>>> = PerProcess::new();
 
-/// The program has a new socket. An earlier one may have had its number.
-pub fn open(socket: RawFd) {
-    UNREAD.get().lock().remove(&socket);
+type Inode = u64;
+
+fn inode_of(socket: BorrowedFd) -> io::Result<Inode> {
+    Ok(rustix::fs::fstat(socket)?.st_ino)
+}
+
+/// Drops the answers of the sockets that have been closed, which may have passed no hook.
+pub fn forget_closed() {
+    let mut all = UNREAD.get().lock();
+    all.retain(|_, queue| !queue.is_empty());
+    if !all.is_empty()
+        && let Ok(entries) = std::fs::read_dir("/proc/thread-self/fd")
+    {
+        let open: Vec<_> = entries.filter_map(|it| it.ok()?.path().read_link().ok()).collect();
+        all.retain(|inode, _| open.contains(&format!("socket:[{inode}]").into()));
+    }
 }
 
 /// Answers each request in a datagram.
 pub fn send(socket: BorrowedFd, datagram: &[u8]) -> Result<()> {
-    let unread = UNREAD.get().lock().get(&socket.as_raw_fd()).map_or(0, VecDeque::len);
+    let inode = inode_of(socket)?;
+    let unread = UNREAD.get().lock().get(&inode).map_or(0, VecDeque::len);
     ensure!(unread < MAX_UNREAD, ENOBUFS, "{unread} answers have not been read");
     let (port, mut answers) = (port_of(socket)?, Vec::new());
     for (header, attributes) in netlink::messages(datagram) {
         answers.extend(Request { header, attributes, port, answers: Vec::new() }.execute());
     }
     let mut all = UNREAD.get().lock();
-    let queue = all.entry(socket.as_raw_fd()).or_default();
+    let queue = all.entry(inode).or_default();
     if queue.is_empty() && !answers.is_empty() {
         ask_for_token(socket)?;
     }
@@ -53,7 +67,7 @@ pub fn send(socket: BorrowedFd, datagram: &[u8]) -> Result<()> {
 /// The next answer, for a caller that has taken a token, or only peeked at one.
 pub fn receive(socket: BorrowedFd, peeks: bool) -> Result<Option<Vec<u8>>> {
     let mut all = UNREAD.get().lock();
-    let Some(queue) = all.get_mut(&socket.as_raw_fd()) else { return Ok(None) };
+    let Some(queue) = all.get_mut(&inode_of(socket)?) else { return Ok(None) };
     if peeks {
         return Ok(queue.front().cloned());
     }
