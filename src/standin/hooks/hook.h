@@ -29,6 +29,7 @@ struct next {
 };
 
 void *find_next(struct next *next);
+void find_each_next(void);
 
 static inline void *next_function(struct next *next)
 {

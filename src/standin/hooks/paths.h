@@ -1,6 +1,8 @@
-/* What the hooks of paths, folders and reads share. */
+/* What the hooks of paths, folders, walks and reads share. */
 #ifndef FERRULE_PATHS_H
 #define FERRULE_PATHS_H
+
+#include <dirent.h>
 
 #include "hook.h"
 
@@ -9,6 +11,12 @@ const char *locate(int at, const char *path, char buffer[static STANDIN_PATH_SIZ
 
 /* The same for a call after which relative paths may start there. */
 const char *enter(int at, const char *path, char buffer[static STANDIN_PATH_SIZE]);
+
+/* Describes the next top folder that the real folder `fd` lacks. Leaves errno alone. */
+bool next_top(int fd, size_t *index, struct dirent *entry);
+
+/* Gives a descriptor for next_top, or -1. Leaves errno alone. */
+int open_folder(int at, const char *path);
 
 /* The descriptor is a live file. */
 void mark_live(int fd);
