@@ -2,7 +2,9 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <glob.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -66,4 +68,40 @@ TEST(a_program_may_bring_its_own_file_system)
 TEST(realpath_allocates)
 {
 	CHECK_TEXT(MUST(realpath("/usr/include/infiniband/..", NULL)), "/usr/include");
+}
+
+static const char *path_to_open;
+
+static void open_the_path(int signal)
+{
+	(void)signal;
+	close(open(path_to_open, O_RDONLY));
+}
+
+static size_t stack_to_open(const char *path)
+{
+	static char stack[128 * 1024];
+	struct sigaction action = { .sa_handler = open_the_path, .sa_flags = SA_ONSTACK };
+
+	path_to_open = path;
+	memset(stack, 'u', sizeof(stack));
+	CHECK_OK(sigaltstack(&(stack_t){ .ss_sp = stack, .ss_size = sizeof(stack) }, NULL));
+	CHECK_OK(sigaction(SIGUSR1, &action, NULL));
+	CHECK_OK(raise(SIGUSR1));
+	return sizeof(stack) - strspn(stack, "u");
+}
+
+/* A crash handler may have 8 KiB, of which the kernel takes up to half. */
+TEST(a_signal_stack_is_enough)
+{
+	static const char *const paths[] = { "/usr/include/infiniband/verbs.h",
+					     "infiniband/verbs.h", "infiniband/loop/file" };
+	enter_scratch();
+	CHECK_OK(symlink("loop", "infiniband/loop"));
+	/* The first calls pass through the loader. */
+	stack_to_open("/");
+	FOR_EACH(path, paths) {
+		note("%s takes %zu bytes", *path, stack_to_open(*path));
+		CHECK(stack_to_open(*path) <= stack_to_open("/") + 2560);
+	}
 }

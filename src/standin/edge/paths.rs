@@ -47,8 +47,10 @@ unsafe extern "C" fn standin_locate(
         let root = if names_netdev { tree::with_present_names } else { tree::root };
         entry::fast("making the device tree", root).ok()
     };
+    let mut real = paths::Path::new();
+    let is_ours = paths::locate((at, path), is_public, &root, &mut real).is_some();
     // SAFETY: the buffer is the hook's own.
-    paths::locate((at, path), is_public, &root).is_some_and(|real| unsafe { store(&real, buffer) })
+    is_ours && unsafe { store(&real, buffer) }
 }
 
 /// The end of a real path in the tree, which is how programs know it. Null for any other.
@@ -63,7 +65,8 @@ unsafe extern "C" fn standin_public_path(path: *const c_char) -> *const c_char {
 /// Returns whether there is one.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn standin_top_in(fd: c_int, index: usize, buffer: *mut c_char) -> bool {
-    let top = paths::folder_of(fd).and_then(|folder| paths::tops_in(&folder).nth(index));
+    let mut folder = paths::Path::new();
+    let top = paths::folder_of(fd, &mut folder).and_then(|()| paths::tops_in(&folder).nth(index));
     // SAFETY: the buffer is the hook's own.
     top.is_some_and(|top| unsafe { store(top.as_bytes(), buffer) })
 }
