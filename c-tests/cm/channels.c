@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "ids.h"
@@ -190,4 +191,20 @@ TEST(a_forked_child_leaves_it_alone)
 	AWAIT_NOTHING(ends.client);
 	check_message(ends.client, ends.server);
 	connection_to(inherited, our_address());
+}
+
+/* More of them than one look at the kernel finds. */
+TEST(many_that_are_closed_unseen_end_when_the_next_is_made)
+{
+	struct rdma_cm_id *ids[150];
+	FOR_EACH(id, ids)
+		*id = listener_new(RDMA_PS_TCP, our_address(), 0);
+	FOR_EACH(id, ids)
+		CHECK_OK(syscall(SYS_close, (*id)->channel->fd));
+	struct rdma_event_channel *events = MUST(rdma_create_event_channel());
+	FOR_EACH(id, ids) {
+		struct rdma_cm_id *next;
+		CHECK_OK(rdma_create_id(events, &next, NULL, RDMA_PS_TCP));
+		CHECK_OK(try_bind(next, our_address(), port_of(*id)));
+	}
 }

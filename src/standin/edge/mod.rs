@@ -61,10 +61,7 @@ unsafe extern "C" fn standin_ioctl(fd: c_int, request: *mut c_void) -> c_int {
 unsafe extern "C" fn standin_cm_open(inode: u32, our_end: c_int) -> c_int {
     // SAFETY: the hook has just made the descriptor, and gives it up.
     let our_end = unsafe { Fd::adopt(our_end as usize) };
-    entry::status("rdma_create_event_channel", || {
-        rdma_cm::open(inode, our_end);
-        Ok(())
-    })
+    entry::status("rdma_create_event_channel", || rdma_cm::open(inode, our_end))
 }
 
 /// Carries out a command that was written to a channel. Returns 0, an errno or `STANDIN_WAIT`.

@@ -5,7 +5,7 @@
 
 use super::event::Pending;
 use super::request::discard_message;
-use crate::host::fd::Fd;
+use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
 use crate::host::sync::Mutex;
 use crate::host::thread;
@@ -13,6 +13,7 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 pub struct Channel {
     our_end: LocalSocket,
@@ -37,10 +38,13 @@ impl Channel {
         self.our_end.fd()
     }
 
-    /// Given what a poll has said of our end. gVisor shows a hang-up only as the end of the file.
-    pub fn is_closed(&self, polled: &libc::pollfd) -> bool {
-        polled.revents & libc::POLLHUP != 0
-            || polled.revents != 0 && matches!(self.our_end.peek(&mut [0]), Ok((0, _)))
+    /// Whether the program has closed every descriptor of it.
+    pub fn is_closed(&self) -> bool {
+        let mut end = [self.our_end().readable()];
+        // gVisor shows a hang-up only as the end of the file.
+        fd::poll(&mut end, Some(Duration::ZERO)) > 0
+            && (end[0].revents & libc::POLLHUP != 0
+                || matches!(self.our_end.peek(&mut [0]), Ok((0, _))))
     }
 
     fn push(&self, handle: u32, event: Pending) {

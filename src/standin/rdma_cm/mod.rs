@@ -16,6 +16,7 @@ mod request;
 
 pub use request::Request;
 
+use crate::host::epoll::Epoll;
 use crate::host::fd::{self, Fd};
 use crate::host::fork::PerProcess;
 use crate::host::sync::Mutex;
@@ -27,7 +28,6 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
 
@@ -39,6 +39,8 @@ struct Table {
     /// A child of `vfork` shares this memory and must leave it alone.
     process: u32,
     channels: FxHashMap<Inode, Arc<Channel>>,
+    /// Our ends of them, while there are any. Each synchronous id has a channel, so they can be many.
+    ends: Option<Epoll>,
     /// By handle. Handles are reused, since librdmacm keeps an array of them.
     ids: Slab<Id>,
     groups: Slab<commands::Membership>,
@@ -56,12 +58,16 @@ pub enum Outcome {
 }
 
 /// Makes a channel of a socket pair, given our end.
-pub fn open(inode: Inode, our_end: Fd) {
+pub fn open(inode: Inode, our_end: Fd) -> Result<()> {
     crate::engine::CM_IDS.get_or_init(|| list::describe);
     let mut table = TABLE.get().lock();
     table.process = std::process::id();
     table.sweep();
+    // The program may have closed the set's descriptor.
+    let ends = table.ends.take().filter(|ends| *ends.fd().verified() >= 0);
+    table.ends.insert(ends.map_or_else(Epoll::new, Ok)?).add(&our_end, inode.into())?;
     table.channels.insert(inode, Arc::new(Channel::new(our_end)));
+    Ok(())
 }
 
 pub fn execute(inode: Inode, request: &Request) -> Result<Outcome> {
@@ -104,14 +110,22 @@ fn cover_new_addresses() {
 impl Table {
     /// Destroys the channels whose every descriptor is closed, with their ids.
     fn sweep(&mut self) {
-        let mut ends: Vec<_> = self.channels.values().map(|it| it.our_end().readable()).collect();
-        fd::poll(&mut ends, Some(Duration::ZERO));
-        let closed = self.channels.iter().zip(&ends).filter(|((_, it), end)| it.is_closed(end));
-        for inode in closed.map(|((&inode, _), _)| inode).collect::<Vec<_>>() {
-            if let Some(channel) = self.channels.remove(&inode) {
-                self.groups.retain(|_, group| !group.mailbox.is_in(&channel));
-                self.ids.retain(|_, id| !id.mailbox.is_in(&channel));
+        while let Some(ends) = &self.ends {
+            let mut closed = ends.ready();
+            closed.retain(|it| self.channels.get(&(*it as Inode)).is_some_and(|it| it.is_closed()));
+            if closed.is_empty() {
+                break;
             }
+            for channel in closed.into_iter().filter_map(|it| self.channels.remove(&(it as Inode)))
+            {
+                ends.remove(channel.our_end());
+                // Each of its ids has a reference.
+                if Arc::strong_count(&channel) > 1 {
+                    self.groups.retain(|_, group| !group.mailbox.is_in(&channel));
+                    self.ids.retain(|_, id| !id.mailbox.is_in(&channel));
+                }
+            }
+            self.ends.take_if(|_| self.channels.is_empty());
         }
     }
 }
