@@ -9,7 +9,6 @@ use crate::host::{Result, bail, ensure, error, fd};
 use crate::wire::Slot;
 use std::io;
 use std::net::IpAddr;
-use std::ops::Index;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -67,14 +66,6 @@ impl SlotClaims {
 
     fn push(&self, claim: SlotClaim) {
         self.0[self.iter().count()].get_or_init(|| claim);
-    }
-}
-
-impl Index<usize> for SlotClaims {
-    type Output = IpAddr;
-
-    fn index(&self, number: usize) -> &IpAddr {
-        &self.0[number].get().expect("there are that many addresses").address
     }
 }
 
