@@ -29,7 +29,7 @@ impl BindAddr {
     }
 
     /// What a program binds to when it names an address.
-    pub fn all(named: SocketAddr, one_family_only: bool) -> Result<Vec<Self>> {
+    pub fn all(named: SocketAddr, is_for_one_family: impl Fn() -> bool) -> Result<Vec<Self>> {
         let address = named.ip().to_canonical();
         if !address.is_unspecified() {
             let lacks_scope = interfaces::is_scoped(address) && scope_of(named).is_none();
@@ -44,7 +44,7 @@ impl BindAddr {
                 DeviceAddr::behind_loopback(loopback).filter(|it| !it.is_like(loopback));
             addrs.extend(device_addr.map(|device_addr| Self::new(device_addr, loopback)));
         }
-        let takes_both = address.is_ipv6() && !one_family_only;
+        let takes_both = address.is_ipv6() && !is_for_one_family();
         addrs.retain(|addr| takes_both || addr.is_ipv6 == address.is_ipv6());
         ensure!(!addrs.is_empty(), ENODEV, "no device has an address of that family");
         keep_affordable(&mut addrs);

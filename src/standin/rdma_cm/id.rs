@@ -140,7 +140,7 @@ impl Id {
         if !DeviceAddr::exactly(address).is_some_and(|it| it.is_current()) {
             DeviceAddr::refresh();
         }
-        let addrs = BindAddr::all(address, self.options.is_for_one_family())?;
+        let addrs = BindAddr::all(address, || self.options.is_for_one_family())?;
         let (is_wildcard, port) = (is_wildcard(address), (self.port_space, address.port()));
         let binding = Binding::new(&addrs, is_wildcard, port, sharing)?;
         address.set_port(binding.port());
@@ -164,8 +164,10 @@ impl Id {
         // One address is enough: another program may have the sockets on the others.
         outcomes.reduce(Result::or).transpose()?;
         self.stage = Stage::Listening;
-        DeviceAddr::refresh();
-        self.cover_new_addresses();
+        if self.local.is_some_and(is_wildcard) {
+            DeviceAddr::refresh();
+            self.cover_new_addresses();
+        }
         Ok(())
     }
 
@@ -189,7 +191,7 @@ impl Id {
             return;
         };
         let (before, wanted) =
-            (binding.services(), BindAddr::all(local, self.options.is_for_one_family()));
+            (binding.services(), BindAddr::all(local, || self.options.is_for_one_family()));
         let is_new = |addr: &BindAddr| before.iter().all(|(known, _)| known != addr);
         for addr in wanted.into_iter().flatten().filter(is_new) {
             let cover = || -> Result<()> {
