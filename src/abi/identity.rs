@@ -52,6 +52,10 @@ pub const CAPABILITIES: &[(&str, u64)] = named![
     IBV_DEVICE_MR_QP_JOB_RESTRICTED,
 ];
 
+pub fn capability_flags() -> u64 {
+    CAPABILITIES.iter().fold(0, |all, (_, bit)| all | bit)
+}
+
 pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
     /// Timestamps count nanoseconds.
     const CLOCK_KHZ: u64 = 1_000_000;
@@ -59,7 +63,7 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
     const ACK_DELAY: u8 = 12;
 
     let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
-    let capabilities = CAPABILITIES.iter().fold(0, |all, (_, bit)| all | bit);
+    let capabilities = capability_flags();
     let rd_atomic = u32::from(limits.max_rd_atomic);
     let mut orig_attr = ibv_device_attr {
         node_guid: info.guid().to_be(),

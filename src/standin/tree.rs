@@ -35,9 +35,8 @@ pub fn root() -> Result<PathBuf> {
 
 /// The same tree, unless an interface has been renamed.
 pub fn with_present_names() -> Result<PathBuf> {
-    let (devices, all) = (interfaces::devices(), interfaces::scan()?);
-    devices.iter().for_each(|device| drop(device.follow(&all)));
-    publish_live(devices, &publish::places())
+    interfaces::refresh()?;
+    publish_live(interfaces::devices(), &publish::places())
 }
 
 /// A tree for programs without the hooks, whose files say how things are now.

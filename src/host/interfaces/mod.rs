@@ -5,7 +5,7 @@ mod gids;
 mod kernel;
 
 pub use device::{DeviceInfo, LiveIndex, Snapshot};
-pub use gids::{GID_TABLE_LEN, GidEntry, MAX_ADDRESSES};
+pub use gids::{GID_TABLE_LEN, GidEntry};
 pub use kernel::{Changes, find_route, is_ethernet, route_interface, scan};
 
 use super::clock::Time;
@@ -74,6 +74,13 @@ pub fn devices() -> &'static [DeviceInfo] {
         discover(settings::get()).inspect_err(|error| log::warning!("{error}")).unwrap_or_default()
     });
     &DEVICES
+}
+
+/// Has each of [`devices`] follow its interface, from one scan.
+pub fn refresh() -> Result<Scan> {
+    let (devices, all) = (devices(), scan()?);
+    devices.iter().for_each(|device| drop(device.follow(&all)));
+    Ok(all)
 }
 
 /// The devices that these settings select.

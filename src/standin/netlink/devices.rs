@@ -14,12 +14,12 @@ pub fn describe(request: &mut Request) -> Result<()> {
     const KERNEL_CAPABILITIES: u64 = (1 << 41) - 1;
     // Libibverbs starts its discovery here.
     abi::note_discovery();
-    let capabilities = identity::CAPABILITIES.iter().fold(0, |all, (_, bit)| all | bit);
+    let capabilities = identity::capability_flags() & KERNEL_CAPABILITIES;
     for device @ Device(_, info) in request.devices()? {
         request.answer_about(device, |it| {
             // Here it is the number of ports.
             it.attribute(PORT_INDEX, &PORT)
-                .attribute(CAP_FLAGS, &(capabilities & KERNEL_CAPABILITIES))
+                .attribute(CAP_FLAGS, &capabilities)
                 .string(FW_VERSION, identity::FIRMWARE)
                 .attribute(NODE_GUID, &info.guid())
                 .attribute(SYS_IMAGE_GUID, &info.guid())

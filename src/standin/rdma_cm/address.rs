@@ -63,9 +63,7 @@ impl DeviceAddr {
 
     /// Has `all` give the addresses that the kernel has now.
     pub fn refresh() {
-        if let Ok(all) = interfaces::scan() {
-            interfaces::devices().iter().for_each(|info| drop(info.follow(&all)));
-        }
+        let _ = interfaces::refresh();
     }
 
     /// Whether a [`Self::refresh`], which reads every interface, would change nothing about it. An
@@ -136,8 +134,7 @@ impl DeviceAddr {
         if let Some(device_addr) = Self::exactly(source).filter(|it| it.scope().is_none()) {
             return Some(device_addr);
         }
-        let all = interfaces::scan().ok()?;
-        interfaces::devices().iter().for_each(|info| drop(info.follow(&all)));
+        let all = interfaces::refresh().ok()?;
         let holders = all.iter().filter(|it| it.has(source.ip())).map(|it| it.index);
         let routed = scope_of(source).or_else(|| interfaces::route_interface(peer));
         let interface = holders.min_by_key(|&index| Some(index) != routed)?;
