@@ -1,0 +1,219 @@
+"""A cluster and its hosts."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import Any, Callable, Iterable, Iterator, Sequence, TypeVar, Union, final
+
+from ._command import CommandFailed, UsageError, call, fail, find_command, options
+from ._faults import Process, Target
+
+T = TypeVar("T")
+Command = Union[str, Sequence[object]]
+Hosts = Union["Host", int, str, Iterable[Union["Host", int, str]]]
+
+# The cluster lasts until its head's input ends, as it does however this process ends.
+HEAD = 'printf "%s\\n" "$FERRULE_HOSTS" "$FERRULE_CLUSTER"; exec cat'
+TCP_LISTEN = "0A"
+
+
+class Host(Target):
+    """One host. Its faults also hold for the processes that start on it later."""
+
+    def __init__(self, cluster: Cluster, rank: int, address: str) -> None:
+        super().__init__(f"host{rank}", cluster.folder)
+        self.cluster = cluster
+        self.rank = rank
+        self.address = address
+
+    def start(
+        self, command: Command, *, settings: dict[str, object] | None = None, **popen: Any
+    ) -> subprocess.Popen[Any]:
+        """Starts a command, which ends with the cluster at the latest.
+
+        A string is split as a shell would, but no shell runs it. `settings` are those of
+        `ferrule run`, and other arguments go to `subprocess.Popen`.
+        """
+        words = shlex.split(command) if isinstance(command, str) else map(str, command)
+        given = options({"cluster": self.cluster.folder, **(settings or {})})
+        defaults: dict[str, Any] = {"stdin": subprocess.DEVNULL, "text": True}
+        process = subprocess.Popen(
+            [find_command(), "exec", *given, self.name, "--", *words], **{**defaults, **popen}
+        )
+        self.cluster._started.append(process)
+        return process
+
+    def run(
+        self,
+        command: Command,
+        *,
+        check: bool = True,
+        timeout: float | None = None,
+        input: str | bytes | None = None,
+        **start: Any,
+    ) -> subprocess.CompletedProcess[Any]:
+        """Runs a command to its end, with its output captured. If it fails, `check` raises."""
+        pipes = ["stdout", "stderr"] + ([] if input is None else ["stdin"])
+        defaults: dict[str, Any] = dict.fromkeys(pipes, subprocess.PIPE)
+        with self.start(command, **{**defaults, **start}) as process:
+            try:
+                stdout, stderr = process.communicate(input, timeout)
+            finally:
+                process.kill()
+        if check and process.returncode != 0:
+            raise CommandFailed(process.returncode, process.args, stdout, stderr)
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def kill(self) -> None:
+        """Kills all its processes. New ones can be started."""
+        self._fault("kill")
+
+    def stats(self) -> list[dict[str, Any]]:
+        """Its processes that have a device open, as `ferrule stats --json` gives them."""
+        given = options({"cluster": self.cluster.folder, "host": self.name})
+        processes: list[dict[str, Any]] = json.loads(call("stats", "--json", *given))
+        return processes
+
+    def counter(self, name: str) -> int:
+        """The sum of a counter over its live processes."""
+        return sum(process["counters"][name] for process in self.stats() if "counters" in process)
+
+    def wait_until_listening(self, port: int, timeout: float = 30) -> None:
+        """Waits for a listener on a TCP or rdma_cm port, without connecting to it."""
+
+        def has_listener() -> bool:
+            tables = self.run("cat /proc/net/tcp /proc/net/tcp6", check=False).stdout
+            sockets = (line.split() for line in tables.splitlines())
+            return any(
+                row[1].endswith(f":{port:04X}") and row[3] == TCP_LISTEN for row in sockets
+            ) or any(
+                cm_id["state"] == "LISTEN" and cm_id["local"].endswith(f":{port}")
+                for _, cm_id in self._objects("cm_ids")
+            )
+
+        wait_for(has_listener, f"a listener on port {port} of {self.name}", timeout)
+
+    def wait_for_qp(self, timeout: float = 30) -> tuple[Process, int]:
+        """Waits for a QP in RTS, and returns its process and its number."""
+
+        def find() -> tuple[int, int] | None:
+            ready = (
+                (pid, qp["number"]) for pid, qp in self._objects("qps") if qp["state"] == "RTS"
+            )
+            return next(ready, None)
+
+        pid, number = wait_for(find, f"a QP in RTS on {self.name}", timeout)
+        return Process(pid, cluster=self.cluster.folder), number
+
+    def _objects(self, kind: str) -> Iterator[tuple[int, dict[str, Any]]]:
+        for process in self.stats():
+            for device in process.get("devices", []):
+                yield from ((process["pid"], item) for item in device[kind])
+
+
+@final
+class Cluster(Target):
+    """Hosts that last until `close`, or until this process ends. It is a sequence of them.
+
+    Other keywords are options of `ferrule cluster`, such as `nics=2` or `peer_timeout=1`.
+    """
+
+    def __init__(self, size: int = 2, *, loopback: bool = False, **settings: object) -> None:
+        words = [f"-n{size}", "--head", *options(settings), *(["--loopback"] if loopback else [])]
+        with ExitStack() as stack:
+            log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
+            launcher = stack.enter_context(
+                subprocess.Popen(
+                    [find_command(), "cluster", *words, "--", "sh", "-c", HEAD],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                )
+            )
+            assert launcher.stdout is not None
+            addresses, folder = (os.fsdecode(launcher.stdout.readline())[:-1] for _ in range(2))
+            status = None if folder else launcher.wait()
+            log.seek(0)
+            if status is not None:
+                fail(status, log.read())
+            sys.stderr.write(log.read())
+            stack.callback(launcher.terminate)
+            self._attach(folder, addresses, stack.pop_all())
+
+    @classmethod
+    def current(cls) -> Cluster | None:
+        """The cluster that this process runs in. Closing it ends what it was used for, not it."""
+        folder = os.environ.get("FERRULE_CLUSTER")
+        if not folder:
+            return None
+        cluster, stack = cls.__new__(cls), ExitStack()
+        stack.callback(cluster.clear_faults)
+        stack.callback(cluster.heal)
+        cluster._attach(folder, os.environ["FERRULE_HOSTS"], stack)
+        return cluster
+
+    def _attach(self, folder: str, addresses: str, cleanup: ExitStack) -> None:
+        super().__init__("all", folder)
+        self.folder = folder
+        self.hosts = [Host(self, *host) for host in enumerate(addresses.split(","))]
+        self._started: list[subprocess.Popen[Any]] = []
+        self._cleanup = cleanup
+
+    def __len__(self) -> int:
+        return len(self.hosts)
+
+    def __getitem__(self, rank: int) -> Host:
+        return self.hosts[rank]
+
+    def __iter__(self) -> Iterator[Host]:
+        return iter(self.hosts)
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the commands that were started, and then the cluster."""
+        with self._cleanup:
+            while self._started:
+                with self._started.pop() as process:
+                    process.kill()
+
+    def partition(self, a: Hosts, b: Hosts, *, rdma_only: bool = False) -> None:
+        """Loses all packets between two hosts, or between two groups of them."""
+        self._between("partition", ["--rdma-only"] if rdma_only else [], a, b)
+
+    def heal(self, a: Hosts | None = None, b: Hosts | None = None) -> None:
+        """Undoes a partition or, with no argument, all of them."""
+        self._between("heal", [], *(side for side in (a, b) if side is not None))
+
+    def _between(self, fault: str, flags: list[str], *sides: Hosts) -> None:
+        def name(hosts: Hosts) -> str:
+            if isinstance(hosts, Host):
+                if hosts.cluster.folder != self.folder:
+                    raise UsageError(f"{hosts.name} is of another cluster")
+                return hosts.name
+            return str(hosts) if isinstance(hosts, (int, str)) else ",".join(map(name, hosts))
+
+        call("fault", fault, f"--cluster={self.folder}", *flags, "--", *map(name, sides))
+
+
+def wait_for(look: Callable[[], T | None], what: str, timeout: float = 30) -> T:
+    """Calls `look` until it returns something true, and returns that."""
+    deadline = time.monotonic() + timeout
+    while True:
+        found = look()
+        if found:
+            return found
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s in vain for {what}")
+        time.sleep(0.01)
