@@ -62,13 +62,15 @@ counters! {
     CmBacklogDrops "cm_backlog_drops" "Connection requests dropped because a listener had too many",
     CmLostPeers "cm_lost_peers" "Connections ended because the peer's process was gone",
     PortDownDrops "port_down_drops" "Packets lost, either way, because the port was down",
-    InjectedDrops "injected_drops" "Packets dropped by `--drop`",
+    PartitionDrops "partition_drops" "Packets lost, either way, to a partition",
+    InjectedDrops "injected_drops" "Packets dropped by `--drop` or `--lose`",
     InjectedDuplicates "injected_duplicates" "Packets sent twice by `--duplicate`",
     InjectedReorders "injected_reorders" "Packets that `--reorder` let another overtake",
     InjectedCorruptions "injected_corruptions" "Packets damaged by `--corrupt`",
     InjectedEcnMarks "injected_ecn_marks" "Packets marked by `--ecn`",
     InjectedDelays "injected_delays" "Packets held back by `--delay`",
     InjectedCallFailures "injected_call_failures" "Calls failed by `--fail-call`",
+    InjectedRequestFailures "injected_request_failures" "Work requests failed by `ferrule fault qp --request`",
 }
 
 /// A value for each counter, in the order of [`ALL`].

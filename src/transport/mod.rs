@@ -122,6 +122,16 @@ pub trait Context: PacketSink {
     /// if it has answered every earlier call; `None` if there is no such process.
     fn stalled_since(&self, address: IpAddr, process: Process) -> Option<Time>;
 
+    /// Whether faults strike some of the packets that we send. They know no descriptors.
+    fn has_packet_faults(&self) -> bool {
+        false
+    }
+
+    /// Whether a partition lies between us and `address`. Then nothing else may tell us of it either.
+    fn is_cut_off(&self, _address: IpAddr) -> bool {
+        false
+    }
+
     /// How long a stalled process is waited for; zero is for ever.
     fn peer_timeout(&self) -> Duration;
 
@@ -242,6 +252,9 @@ pub trait PacketSink {
     ) -> Result<(), NotSent<E>> {
         Err(NotSent::Blocked)
     }
+
+    /// Says which QP the next packets are from, for the faults that aim at one.
+    fn set_sender(&mut self, _qp: Option<u32>) {}
 
     /// Makes the packets leave that were gathered to share a system call.
     fn flush(&mut self) {}

@@ -19,6 +19,7 @@ mod mw;
 mod qp;
 mod qp_attr;
 mod recv;
+mod request_faults;
 mod ru;
 mod send;
 mod send_queue;
@@ -37,6 +38,7 @@ pub use mw::{Bind, Mw, MwKind};
 pub use qp::{Origin, Qp, QpCaps, QpInit};
 pub use qp_attr::{AttrMask, QpAttr};
 pub use recv::{Srq, SrqAttr};
+pub use request_faults::RequestFault;
 pub use ru::{
     Destination, Order, RuAddress, RuInit, RuNumber, RuQp, Semantics, SemanticsMask, Usage,
 };

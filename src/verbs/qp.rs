@@ -6,6 +6,7 @@ use super::cq::{Completion, CompletionOpcode, Cq, Status};
 use super::last_key::LastKeys;
 use super::qp_attr::{self, AttrMask, QpAttr};
 use super::recv::{RecvQueue, RecvWqe, Srq};
+use super::request_faults::RequestFaults;
 use super::send::{Operation, Remote, SendFlags, SendWqe, SendWr};
 use super::types::{Access, Event, Notify, QpState, QpType, Sge};
 use super::{keys, ru};
@@ -99,6 +100,7 @@ pub struct Qp {
     pub attr: QpAttr,
     /// The peer of a connected QP, from RTR on.
     pub peer: Option<AddressVector>,
+    pub faults: RequestFaults,
     receives: RecvQueue,
     /// Storage for the entries of receives that have several.
     pub(super) spare_lists: Vec<Vec<Sge>>,
@@ -144,6 +146,7 @@ impl Qp {
             receives: RecvQueue::new(caps.max_recv_wr, caps.max_recv_sge)?,
             _ticket: adapter.take(Resource::Qp, 1)?,
             peer: None,
+            faults: RequestFaults::default(),
             flushing: false,
             holding_for: None,
             held: Vec::new(),

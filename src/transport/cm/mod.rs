@@ -84,6 +84,11 @@ pub trait Surroundings {
     /// Whether a process in our own network namespace manages connections in that slot.
     fn is_here(&self, address: IpAddr, slot: Slot) -> bool;
 
+    /// See [`Context::is_cut_off`].
+    fn is_cut_off(&self, _address: IpAddr) -> bool {
+        false
+    }
+
     /// Starts to find out, and answers a later call.
     fn why_silent(&mut self, route: &CmRoute) -> Option<Absence>;
 }

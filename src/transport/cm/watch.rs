@@ -64,7 +64,8 @@ impl Manager {
             let peer = self.watch.peers.entry(process).or_default();
             let is_here = surroundings.is_here(address, slot);
             peer.was_here |= is_here || address.is_loopback() || address == route.src;
-            let is_dead = match (peer.was_here, peer.unanswered) {
+            let has_claim = peer.was_here && !surroundings.is_cut_off(address);
+            let is_dead = match (has_claim, peer.unanswered) {
                 (true, _) => !is_here,
                 (false, 0) => false,
                 (false, count) => {
@@ -78,7 +79,7 @@ impl Manager {
                 connections.into_iter().for_each(|(_, id)| self.bury(id, now));
                 continue;
             }
-            let is_doubtful = peer.unanswered > 0 && !peer.was_here && !timeout.is_zero();
+            let is_doubtful = peer.unanswered > 0 && !has_claim && !timeout.is_zero();
             let wanted = if is_doubtful { CM_PROBE_AGAIN } else { CM_PROBE };
             interval = Some(wanted.min(interval.unwrap_or(CM_PROBE)));
             peer.unanswered = peer.unanswered.saturating_add(1);

@@ -24,7 +24,8 @@ use crate::host::log::{debug, warning};
 use crate::host::tuning::DESCHEDULED;
 use crate::memory::Incoming;
 use crate::verbs::{
-    AddressVector, AttrMask, Data, Event, Qp, QpAttr, QpState, QpType, SendQueue, SendWr, Sge,
+    AddressVector, AttrMask, Data, Event, Qp, QpAttr, QpState, QpType, RequestFault, SendQueue,
+    SendWr, Sge,
 };
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local::RoceDescriptor;
@@ -175,6 +176,7 @@ impl RoceQp {
         let Qp { number, attr, peer, .. } = self.qp;
         self.connection = peer.map(|vector| Connection::new(&vector, number, attr.dest_qp_num));
         if attr.state == QpState::Reset {
+            self.qp.faults.renumber(self.sq.tail());
             self.sq.clear();
             (self.inbound, self.requester, self.responder, self.sender, self.established) =
                 Default::default();
@@ -189,6 +191,12 @@ impl RoceQp {
             self.sender = Sender::starting_at(Psn::new(attr.sq_psn));
         }
         self.apply_state();
+    }
+
+    /// Has the `nth` request from now meet a fault.
+    pub fn add_fault(&mut self, nth: u64, fault: RequestFault) {
+        self.qp.faults.insert(self.sq.tail(), nth, fault);
+        self.requester.on_modify(false);
     }
 
     /// Brings the PSNs in the attributes up to date, for a query.

@@ -63,11 +63,11 @@ impl Sender {
                 Ok(false) => continue,
                 Ok(true) => Status::Success,
                 Err(NotSent::Blocked) => return Transmit::Blocked,
-                Err(NotSent::Failed(WrError { status, reason })) => {
-                    qp.explain(sq.wqe(sq.head()).wr.wr_id, status, format_args!("{reason}"));
+                Err(NotSent::Failed(error)) => {
                     // Only the send queue stops (IBTA 10.3.1.6).
                     qp.attr.state = QpState::Sqe;
-                    status
+                    qp.announce_error(sq.wqe(sq.head()).wr.wr_id, &error);
+                    error.status
                 }
             };
             self.sent = 0;
@@ -79,14 +79,16 @@ impl Sender {
     /// Sends a packet; returns whether that ends the request.
     fn step(
         &mut self,
-        qp: &Qp,
+        qp: &mut Qp,
         sq: &SendQueue,
         to: Option<&Connection>,
         now: Time,
         cx: &mut impl Context,
     ) -> Result<bool, NotSent<WrError>> {
         let (wqe, payload, mtu) = (sq.wqe(sq.head()), sq.payload(sq.head()), qp.attr.mtu());
+        let mut is_lost = false;
         if self.sent == 0 {
+            is_lost = qp.meet_fault(sq.head()).map_err(NotSent::Failed)?;
             exec::begin_request(qp, wqe, payload, mtu).map_err(NotSent::Failed)?;
         }
         let total = psn_count(wqe, mtu);
@@ -126,6 +128,12 @@ impl Sender {
                 )));
             }
         };
+        if is_lost {
+            // Without its first packet the others would come to nothing.
+            qp.count(Counter::InjectedDrops);
+            self.psn = self.psn + total;
+            return Ok(true);
+        }
         let peer =
             self.peer.take().filter(|peer| peer.is_at(&path)).unwrap_or_else(|| cx.peer(&path));
         let count = segment.packets(mtu);

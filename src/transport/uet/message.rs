@@ -93,6 +93,8 @@ pub struct Message {
     pub put_off_at: Option<Time>,
     /// It has been tried as descriptors, and has not got through.
     pub needs_packets: bool,
+    /// A fault takes its next packet.
+    pub is_lost: bool,
     pub attempt: Attempt,
 }
 
@@ -151,6 +153,7 @@ impl Message {
                 || ru.semantics.order.follows_reads(&wqe.wr.operation),
             put_off_at: None,
             needs_packets: false,
+            is_lost: false,
             attempt: Attempt::default(),
         }
     }
@@ -172,6 +175,7 @@ impl Message {
             follows_reads: false,
             put_off_at: None,
             needs_packets: true,
+            is_lost: false,
             attempt: Attempt::default(),
             ..*self
         }

@@ -119,6 +119,7 @@ impl Receiver {
         let is_executed = match kind & Descriptor::KIND {
             // Only the ACK of a packet can ask the initiator to close.
             _ if sequence != self.next || channel.wants_close => None,
+            _ if io.cx.has_packet_faults() => None,
             Descriptor::SEND | Descriptor::WRITE => self.place(pdc, part, data, io.qps),
             Descriptor::READ if self.open.is_none() => self.read(channel, part, io),
             _ => None,

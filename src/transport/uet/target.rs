@@ -235,11 +235,13 @@ impl Target {
         let (path, pds) = channel.request(&self.outbound, psn, asks);
         let (header, len) = (uet::headers(&pds, &chunk.header(ReturnCode::OK)), chunk.len.into());
 
+        io.cx.set_sender(Some(chunk.number.get()));
         // The keys are locked inside the link's lock, as by every sender. The other order would
         // deadlock as soon as a registration waited for them.
         let sent = io
             .cx
             .send(&path, &header, len, |dest| chunk.with_data(io.qps, |data| dest.copy_from(data)));
+        io.cx.set_sender(None);
         match sent {
             Ok(()) => Ok(nominal_size(&path.envelope, header.len() + len)),
             Err(NotSent::Blocked) => Err(Blocked),

@@ -11,7 +11,7 @@ pub use send_pool::SendPool;
 
 use super::exec::{self, WrError};
 use super::{AttrMask, Data, JobKey, Mr, Operation, Qp, QpAttr, QpInit, QpState, RuPeer};
-use super::{SendWqe, SendWr, Sge, Status, Target};
+use super::{RequestFault, SendWqe, SendWr, Sge, Status, Target};
 use crate::host::shared_job::Watch;
 use crate::host::{Result, bail, ensure};
 use crate::wire::Slot;
@@ -43,6 +43,8 @@ pub enum RuAddress {
 pub struct Destination {
     pub peer: RuPeer,
     pub job_id: u32,
+    /// See [`RequestFault::Lose`].
+    pub is_lost: bool,
 }
 
 /// How the last request that could leave has named its peer.
@@ -142,6 +144,12 @@ impl RuQp {
             && self.sends.try_post(&self.qp, wr, sge)
     }
 
+    /// Has the `nth` request from now meet a fault.
+    pub fn add_fault(&mut self, nth: u64, fault: RequestFault) {
+        self.qp.faults.insert(self.sends.posted(), nth, fault);
+        self.last_route = None;
+    }
+
     /// Whether a staged request goes where the last did for which `route` has given a destination.
     #[inline(always)]
     pub fn has_same_route(&self, wqe: &SendWqe) -> bool {
@@ -174,11 +182,13 @@ impl RuQp {
             Status::Flushed
         } else {
             match self.check_request(entry, &mut job_id) {
-                Ok(peer) => return Some(Destination { peer, job_id }),
-                Err(WrError { status, reason }) => {
-                    let wr_id = self.sends.wqe(entry).wr.wr_id;
-                    self.qp.explain(wr_id, status, format_args!("{reason}"));
-                    status
+                Ok(destination) => return Some(destination),
+                Err(error) => {
+                    self.qp.announce_error(self.sends.wqe(entry).wr.wr_id, &error);
+                    if self.qp.has_failed() {
+                        return None; // the flush ends it after the earlier requests
+                    }
+                    error.status
                 }
             }
         };
@@ -186,7 +196,7 @@ impl RuQp {
         None
     }
 
-    fn check_request(&mut self, entry: u32, job_id: &mut u32) -> Result<RuPeer, WrError> {
+    fn check_request(&mut self, entry: u32, job_id: &mut u32) -> Result<Destination, WrError> {
         let route_changes = self.qp.pd.adapter().route_changes();
         let (wqe, keys) = (self.sends.wqe(entry), self.qp.pd.keys());
         let Target::Job { address, jkey } = wqe.wr.target else {
@@ -206,9 +216,11 @@ impl RuQp {
         drop(keys);
         let (peer, watch) =
             found.map_err(|reason| WrError::new(Status::LocalQpOperation, reason))?;
+        let is_lost = self.qp.meet_fault(self.sends.number(entry))?;
         exec::begin_request(&self.qp, wqe, self.sends.payload(entry), self.mtu())?;
-        self.last_route = Some(LastRoute { address, jkey, route_changes, entry: watch });
-        Ok(peer)
+        let route = LastRoute { address, jkey, route_changes, entry: watch };
+        self.last_route = self.qp.faults.is_empty().then_some(route);
+        Ok(Destination { peer, job_id: *job_id, is_lost })
     }
 
     /// Ends or forgets its requests after a move to Error or Reset, once the transport has let go

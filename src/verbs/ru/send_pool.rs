@@ -64,6 +64,16 @@ impl SendPool {
         self.staged.push(entry);
     }
 
+    /// How many requests it has ever had.
+    pub(super) fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    /// How many of them came before that of an entry, which has not ended.
+    pub(super) fn number(&self, entry: u32) -> u64 {
+        self.pending[entry as usize].unwrap_or_default()
+    }
+
     /// How many posted requests have not ended.
     pub fn outstanding(&self) -> usize {
         self.pending.iter().flatten().count()
@@ -91,6 +101,7 @@ impl SendPool {
     pub fn withdraw(&mut self) {
         while let Some(entry) = self.staged.pop() {
             self.pending[entry as usize] = None;
+            self.posted -= 1;
             self.free.push(entry);
         }
     }

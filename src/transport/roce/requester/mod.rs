@@ -333,7 +333,9 @@ impl Requester {
     ) -> Result<(), NotSent<WrError>> {
         let (wqe, payload, mtu) = (sq.wqe(self.cursor), sq.payload(self.cursor), qp.attr.mtu());
         let form = self.form_of(wqe);
+        let mut is_lost = false;
         if self.cursor == self.begun {
+            is_lost = qp.meet_fault(self.cursor).map_err(NotSent::Failed)?;
             exec::begin_request(qp, wqe, payload, mtu).map_err(NotSent::Failed)?;
             if psn_count(wqe, mtu) > 1
                 && let count @ 2.. = self.span(self.cursor, wqe, form, mtu, 0)
@@ -369,6 +371,7 @@ impl Requester {
             Segment::new(Service::Rc, to, wqe, self.next, index * mtu, count * mtu).in_form(form);
         segment.headers.ack_request = asks;
         match loan {
+            _ if is_lost => qp.count(Counter::InjectedDrops),
             Some(loan) => segment.lend(qp, &to.path, loan, cx)?,
             None => segment.send(qp, &to.path, payload, cx)?,
         }

@@ -263,8 +263,7 @@ impl Requester {
 /// Ends the oldest request with an error, which takes the QP to the error state.
 #[cold]
 fn fail(qp: &mut Qp, sq: &mut SendQueue, failure: &WrError) {
-    let WrError { status, reason } = failure;
-    qp.explain(sq.wqe(sq.head()).wr.wr_id, *status, format_args!("{reason}"));
+    qp.announce_error(sq.wqe(sq.head()).wr.wr_id, failure);
     qp.enter_error();
-    sq.complete(qp, *status);
+    sq.complete(qp, failure.status);
 }

@@ -64,6 +64,7 @@ impl Requester {
                 == (self.begun, self.next_new, self.next_new)
             && (self.rnr_naks, self.gap_handled) == (0, false)
             && self.doomed.is_none()
+            && qp.faults.is_empty()
             && self.timed.is_none()
             && self.probes.is_empty()
             && self.window.as_ref().is_none_or(|window| window.is_idle())

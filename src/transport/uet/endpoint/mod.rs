@@ -205,12 +205,13 @@ impl Endpoint {
     fn post(&mut self, qp: QpKey, entry: u32, now: Time) {
         let last =
             self.last_route.filter(|last| last.qp == qp && self.qps[qp].may_follow_last(entry));
-        let Some(LastRoute { pdc: key, to, job_id, .. }) =
-            last.or_else(|| self.route(qp, entry, now))
+        let Some((LastRoute { pdc: key, to, job_id, .. }, is_lost)) =
+            last.map(|last| (last, false)).or_else(|| self.route(qp, entry, now))
         else {
             return self.qps.completed(qp);
         };
-        if is_short(self.qps[qp].sends.wqe(entry))
+        if !is_lost
+            && is_short(self.qps[qp].sends.wqe(entry))
             && self.add_short(key, ShortMessage { qp, entry, to, job_id })
         {
             return;
@@ -222,6 +223,7 @@ impl Endpoint {
             }
             initiator.lengthen(&self.qps);
             let mut message = Message::new(qp, &self.qps[qp], entry, (to, job_id));
+            (message.is_lost, message.needs_packets) = (is_lost, is_lost);
             // The active MTU leaves room for RoCE's headers, and over IPv6 a request's are longer.
             let Envelope { src, dst, .. } = pdc.channel.path.envelope;
             if dst.is_ipv6() && src != dst && !message.is_read() {
@@ -233,12 +235,12 @@ impl Endpoint {
         enlist(&mut self.ready, key, pdc);
     }
 
-    /// `None` if the request has failed.
-    fn route(&mut self, qp: QpKey, entry: u32, now: Time) -> Option<LastRoute> {
+    /// Also says whether a fault takes the request's first packet. `None` if it has failed.
+    fn route(&mut self, qp: QpKey, entry: u32, now: Time) -> Option<(LastRoute, bool)> {
         let route = self.qps[qp].route(entry)?;
         let pdc = self.initiator_for(&route, qp, now);
         self.last_route = Some(LastRoute { qp, pdc, to: route.peer.qpn, job_id: route.job_id });
-        self.last_route
+        self.last_route.zip(Some(route.is_lost))
     }
 
     #[inline]

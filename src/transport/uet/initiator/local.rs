@@ -123,6 +123,10 @@ impl Initiator {
             return Ok(Some(false));
         }
         let is_partial = begun > 0 && !self.waiting[begun - 1].attempt.all_sent;
+        if is_partial && form == Form::Packet {
+            self.local.query = Query::Owed;
+            return Ok(Some(true));
+        }
         let index = begun - usize::from(is_partial);
         let next = self.waiting.get(index).filter(|_| form != Form::Packet);
         let Some(message) = next.filter(|next| is_partial || self.may_describe(next)) else {
@@ -160,10 +164,10 @@ impl Initiator {
         let Sender { form, epoch, next, query, .. } = self.local;
         let descriptor =
             channel.descriptor(Descriptor::QUERY, (epoch, next), (io.qps.pid_on_fep, to));
-        // Where no descriptor can pass, it is as good as lost.
+        // A peer takes it even if it asks for packets. Where none can pass, it is as good as lost.
         if query == Query::Owed
-            && form != Form::Packet
             && !channel.send_descriptor(&descriptor, io.cx)
+            && form != Form::Packet
         {
             return Err(Blocked);
         }

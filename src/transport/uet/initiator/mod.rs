@@ -258,6 +258,11 @@ impl Initiator {
             path.slot = self.opening_slot;
         }
         let header = uet::headers(&pds, &Ses::Request(request));
+        let size = nominal_size(&path.envelope, header.len() + len as usize);
+        if std::mem::take(&mut message.is_lost) {
+            io.cx.count(Counter::InjectedDrops);
+            return Ok(Some((size, asks)));
+        }
         let fill = |dest: Dest<'_>| match message.owner {
             Some((key, place)) if len > 0 && !request.initiator_error => {
                 let ru = &io.qps[key];
@@ -268,8 +273,11 @@ impl Initiator {
                 Ok(())
             }
         };
-        match io.cx.send(&path, &header, len as usize, fill) {
-            Ok(()) => Ok(Some((nominal_size(&path.envelope, header.len() + len as usize), asks))),
+        io.cx.set_sender(message.owner.map(|(key, _)| io.qps[key].qp.number));
+        let sent = io.cx.send(&path, &header, len as usize, fill);
+        io.cx.set_sender(None);
+        match sent {
+            Ok(()) => Ok(Some((size, asks))),
             Err(NotSent::Blocked) => Err(Blocked),
             Err(NotSent::Failed(error)) => {
                 message.fail(Failure::Denied(error));
