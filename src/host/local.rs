@@ -1,4 +1,4 @@
-//! Unix sockets with abstract names, and messages that carry descriptors.
+//! Unix sockets, mostly with abstract names, and messages that carry descriptors.
 
 use super::fd::{Fd, SOCKET_FLAGS};
 use super::fork::DescriptorChange;
@@ -13,10 +13,10 @@ use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-/// The most descriptors in one message.
-pub const MAX_FDS: usize = 2;
+/// The most descriptors in one message: a request and a command's three streams.
+pub const MAX_FDS: usize = 4;
 
 const RIGHTS_LEN: usize = size_of::<libc::cmsghdr>() + size_of::<[libc::c_int; MAX_FDS]>();
 
@@ -83,6 +83,14 @@ impl LocalSocket {
 
     pub fn connect(&self, name: &str) -> io::Result<()> {
         Ok(net::connect(self.0.raw(), &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?)
+    }
+
+    pub fn bind_path(&self, path: &Path) -> io::Result<()> {
+        Ok(net::bind(self.0.raw(), &SocketAddrUnix::new(path)?)?)
+    }
+
+    pub fn connect_path(&self, path: &Path) -> io::Result<()> {
+        Ok(net::connect(self.0.raw(), &SocketAddrUnix::new(path)?)?)
     }
 
     pub fn listen(&self) -> io::Result<()> {

@@ -183,3 +183,5 @@ pub const SURVEY_WAIT: Duration = seconds(1);
 pub const LEDGER_WAIT: Duration = ms(500);
 /// How long a generated sysfs tree is kept after its last use. A process that misses it makes it again.
 pub const TREE_LIFETIME: Duration = seconds(6 * 3600);
+/// For the agent of a cluster's host, which may have to kill its processes on a crowded machine.
+pub const AGENT_WAIT: Duration = seconds(30);

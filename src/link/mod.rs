@@ -4,6 +4,7 @@
 //! Links move bytes: they change no header, and know nothing of a QP's state.
 
 mod addressee;
+pub mod cluster;
 pub mod control;
 mod control_plane;
 mod inbox;

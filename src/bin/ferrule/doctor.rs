@@ -215,7 +215,7 @@ fn libibverbs(address: IpAddr) -> Result<String, Ailment> {
     let reinstall = |failure: Failure| ailment(failure.message, "install Ferrule again");
     let mut command =
         Command::new(std::env::current_exe().map_err(|error| reinstall(error.into()))?);
-    crate::library::find().and_then(|path| run::preload(&mut command, &path)).map_err(reinstall)?;
+    command.envs(crate::library::find().and_then(|path| run::preload(&path)).map_err(reinstall)?);
     for setting in settings::ALL {
         command.env_remove(setting.variable());
     }

@@ -10,6 +10,8 @@ mod options;
 mod perf;
 mod provider;
 mod run;
+#[allow(dead_code)]
+mod signals;
 mod stats;
 
 use std::process::ExitCode;

@@ -2,8 +2,8 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -35,6 +35,9 @@ impl Run {
     }
 }
 
+/// Variables and their values.
+pub type Variables = Vec<(OsString, OsString)>;
+
 /// Becomes the command, with Ferrule preloaded and `variables` set.
 pub fn exec(
     words: &[OsString],
@@ -43,35 +46,45 @@ pub fn exec(
 ) -> Result<(), Failure> {
     let (program, arguments) = words.split_first().ok_or("no command was given")?;
     let mut command = Command::new(program);
-    if let Some(absolute) = settings.stats_dir {
+    command.envs(environment(&settings, &library::find()?)?).envs(variables.iter().cloned());
+    Err(cannot_run(program, &command.args(arguments).exec()))
+}
+
+/// With the status that a shell gives.
+pub fn cannot_run(program: &OsStr, error: &io::Error) -> Failure {
+    let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+    Failure { message: format!("cannot run {}: {error}", program.display()), status }
+}
+
+/// What a command needs beyond our own environment, in order to have Ferrule.
+pub fn environment(settings: &Settings, library: &Path) -> Result<Variables, Failure> {
+    let mut variables = preload(library)?;
+    let mut set = |name: &str, value: &OsStr| variables.push((name.into(), value.into()));
+    if let Some(absolute) = &settings.stats_dir {
         // The command may change its folder before it starts others.
-        command.env("FERRULE_STATS_DIR", absolute);
+        set("FERRULE_STATS_DIR", absolute.as_ref());
     }
-    if let Some(absolute) = settings.pcap {
-        command.env("FERRULE_PCAP", absolute);
+    if let Some(absolute) = &settings.pcap {
+        set("FERRULE_PCAP", absolute.as_ref());
     }
     if settings.faults.any() {
         // One seed then repeats the faults of all the command's processes.
         let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
-        command.env("FERRULE_SEED", seed.to_string());
+        set("FERRULE_SEED", seed.to_string().as_ref());
     }
     for (variable, ours) in SANITIZER_OPTIONS {
         // The last value of an option counts, so the user's come last.
         let theirs = env::var_os(variable).unwrap_or_default();
         if !theirs.as_bytes().starts_with(ours.as_bytes()) {
-            command.env(variable, [ours.as_ref(), &*theirs].join(OsStr::new(":")));
+            set(variable, &[ours.as_ref(), &*theirs].join(OsStr::new(":")));
         }
     }
-    command.envs(variables.iter().cloned());
-    preload(&mut command, &library::find()?)?;
-    let error = command.args(arguments).exec();
-    // The statuses that a shell gives.
-    let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-    Err(Failure { message: format!("cannot run {}: {error}", program.display()), status })
+    Ok(variables)
 }
 
 /// Adds the library to `LD_PRELOAD`, behind those that the user has put there.
-pub fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
+pub fn preload(library: &Path) -> Result<Variables, Failure> {
+    let mut variables = Variables::new();
     let is_separator = |byte: &u8| b" :".contains(byte);
     let path = library.as_os_str().as_bytes();
     let mut name = path;
@@ -84,7 +97,7 @@ pub fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
         if let Some(rest) = env::var_os("LD_LIBRARY_PATH").filter(|rest| !rest.is_empty()) {
             search_path.extend([":".into(), rest]);
         }
-        command.env("LD_LIBRARY_PATH", search_path);
+        variables.push(("LD_LIBRARY_PATH".into(), search_path));
         name = library::NAME.as_bytes();
     }
 
@@ -95,6 +108,6 @@ pub fn preload(command: &mut Command, library: &Path) -> Result<(), Failure> {
         !entry.is_empty() && !library::is_library(OsStr::from_bytes(entry).as_ref())
     });
     entries.push(name);
-    command.env("LD_PRELOAD", OsStr::from_bytes(&entries.join(&b':')));
-    Ok(())
+    variables.push(("LD_PRELOAD".into(), OsString::from_vec(entries.join(&b':'))));
+    Ok(variables)
 }

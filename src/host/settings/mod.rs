@@ -16,6 +16,9 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 const PREFIX: &str = "FERRULE_";
+/// What `ferrule cluster` tells its programs.
+const NOT_SETTINGS: [&str; 4] =
+    ["FERRULE_RANK", "FERRULE_SIZE", "FERRULE_HOSTS", "FERRULE_CLUSTER"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Link {
@@ -92,7 +95,7 @@ pub struct Parsed {
 pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
     let mut parsed = Parsed::default();
     for (name, value) in variables {
-        if !name.to_uppercase().starts_with(PREFIX) {
+        if !name.to_uppercase().starts_with(PREFIX) || NOT_SETTINGS.contains(&&*name) {
             continue;
         }
         let Some(setting) = ALL.iter().find(|setting| setting.variable() == name) else {

@@ -206,7 +206,7 @@ impl Group {
                      another address, such as --netdev 127.0.0.2"
                 );
             }
-            if let Ok(parking) = parking.into_inner() {
+            if let Ok(parking) = <[Fd; 2]>::try_from(Vec::from_iter(parking)) {
                 return Ok(Some(parking.map(LocalSocket::from)));
             }
         }

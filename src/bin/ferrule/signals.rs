@@ -1,0 +1,110 @@
+//! Signals, for the subcommands that stay as the parent of a command.
+
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, sigset_t};
+use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+use std::io;
+use std::mem::zeroed;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+
+/// Those that ask a program to end.
+pub const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+
+/// Keeps SIGCHLD, and the signals that are meant for the command, from acting on this process.
+pub struct Signals {
+    fd: OwnedFd,
+    original_mask: sigset_t,
+}
+
+#[derive(Clone, Copy)]
+pub struct Caught {
+    pub signal: c_int,
+    /// A terminal signals its whole foreground process group.
+    pub is_from_terminal: bool,
+}
+
+impl Signals {
+    /// Call it before any thread starts. One that is ignored, as under `nohup`, stays so.
+    pub fn catch() -> io::Result<Self> {
+        // SAFETY: the sets and the action are plain C structures, and the descriptor is new.
+        unsafe {
+            libc::signal(SIGCHLD, libc::SIG_DFL);
+            let (mut set, mut original_mask) = (zeroed(), zeroed());
+            for signal in [SIGCHLD, SIGUSR1, SIGUSR2].into_iter().chain(ENDING) {
+                let mut action: libc::sigaction = zeroed();
+                libc::sigaction(signal, std::ptr::null(), &mut action);
+                if action.sa_sigaction != libc::SIG_IGN {
+                    libc::sigaddset(&mut set, signal);
+                }
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &set, &mut original_mask);
+            match libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+                ..0 => Err(io::Error::last_os_error()),
+                fd => Ok(Self { fd: OwnedFd::from_raw_fd(fd), original_mask }),
+            }
+        }
+    }
+
+    pub fn readable(&self) -> libc::pollfd {
+        libc::pollfd { fd: self.fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }
+    }
+
+    /// The next one that has arrived. A forked child gets its own here.
+    pub fn take(&self) -> Option<Caught> {
+        // SAFETY: the structure is plain C, and the kernel writes no more than its size.
+        unsafe {
+            let mut info: libc::signalfd_siginfo = zeroed();
+            let len = libc::read(self.fd.as_raw_fd(), (&raw mut info).cast(), size_of_val(&info));
+            (len > 0).then_some(Caught {
+                signal: info.ssi_signo as c_int,
+                // A hang-up goes to the session's leader alone.
+                is_from_terminal: info.ssi_code == libc::SI_KERNEL
+                    && info.ssi_signo != SIGHUP as u32,
+            })
+        }
+    }
+
+    /// Has `command` start with the signal mask that we had, and die with the calling thread.
+    pub fn prepare(&self, command: &mut Command) {
+        let (mask, parent) = (self.original_mask, rustix::process::getpid());
+        let in_child = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() != Some(parent) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+            // SAFETY: the call reads a set that it has filled in itself.
+            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut()) };
+            Ok(())
+        };
+        // SAFETY: the closure makes only system calls.
+        unsafe { command.pre_exec(in_child) };
+    }
+}
+
+/// A negative `pid` names a process group.
+pub fn send(pid: i32, signal: c_int) {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::kill(pid, signal) };
+}
+
+/// Ends this process as the signal would have, so that a shell's loop ends too. A core would only
+/// replace the command's.
+pub fn die_of(signal: c_int) -> ! {
+    let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
+    // SAFETY: the set is a plain C structure.
+    unsafe {
+        let mut set = zeroed();
+        libc::sigaddset(&mut set, signal);
+        libc::signal(signal, libc::SIG_DFL);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
+        libc::raise(signal);
+    }
+    // The first process of a container is immune.
+    std::process::exit(128 + signal)
+}
+
+/// What a shell makes of it.
+pub fn shell_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
