@@ -49,13 +49,16 @@ fn write_header(stock_dir: Option<&Path>, include: &Path) -> Result {
     fs::create_dir_all(include.join("infiniband"))?;
     fs::create_dir_all(include.join("ferrule"))?;
     fs::write(include.join("infiniband/verbs.h"), ours)?;
-    fs::copy("include/ferrule/ultra_ethernet.h", include.join("ferrule/ultra_ethernet.h"))?;
+    for name in ["ferrule/faults.h", "ferrule/ultra_ethernet.h"] {
+        fs::copy(Path::new("include").join(name), include.join(name))?;
+    }
     Ok(())
 }
 
 /// Runs bindgen on the generated header, so that Rust sees the very layout that C does.
 fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
-    const HEADERS: &str = "#include <infiniband/verbs.h>
+    const HEADERS: &str = "#include <ferrule/faults.h>
+                           #include <infiniband/verbs.h>
                            #include <rdma/ib_user_ioctl_cmds.h>
                            #include <rdma/ib_user_verbs.h>
                            #include <rdma/rdma_user_cm.h>
@@ -74,7 +77,7 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
         .allowlist_type("rdma_ucm_.*|ib_uverbs_qp_attr")
         .allowlist_var("RDMA_(USER_CM_CMD|OPTION)_.*")
         .blocklist_type("rdma_ucm_write_cm_event")
-        .allowlist_file(".*/ferrule/ultra_ethernet.h")
+        .allowlist_file(".*/ferrule/(faults|ultra_ethernet).h")
         .blocklist_type("pthread_(mutex|cond)_t|timespec")
         .prepend_enum_name(false)
         .generate_comments(false)

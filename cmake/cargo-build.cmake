@@ -40,7 +40,7 @@ find_product(generated "\"out_dir\":\"([^\"]*/ferrule-[0-9a-f]+/out)\"")
 
 stage("${command}" bin/ferrule)
 stage("${library}" lib/libferrule.so)
-foreach(header infiniband/verbs.h ferrule/ultra_ethernet.h)
+foreach(header infiniband/verbs.h ferrule/faults.h ferrule/ultra_ethernet.h)
   configure_file("${generated}/include/${header}" "${STAGE}/include/ferrule/${header}" COPYONLY)
 endforeach()
 

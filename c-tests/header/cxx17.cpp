@@ -1,6 +1,7 @@
 // The header in C++17, where the new calls need C linkage.
 #include "layout.h"
 
+#include <ferrule/faults.h>
 #include <memory>
 
 int main()
@@ -8,7 +9,7 @@ int main()
 	std::unique_ptr<ibv_device *, decltype(&ibv_free_device_list)> devices(
 		ibv_get_device_list(nullptr), ibv_free_device_list);
 	ibv_context *context = devices && *devices ? ibv_open_device(*devices) : nullptr;
-	if (!context)
+	if (!context || ferrule_fault_clear(nullptr, nullptr))
 		return 1;
 
 	ibv_job_attr attr{};

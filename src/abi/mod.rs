@@ -1,4 +1,4 @@
-//! The C boundary: the provider's functions and the Ultra Ethernet entry points.
+//! The C boundary: the provider's functions, the Ultra Ethernet entry points and those for faults.
 //!
 //! An entry point converts its arguments, calls safe code and converts the result. The rules of
 //! the verbs live in `verbs`.
@@ -16,6 +16,7 @@ mod cq_ex;
 mod dm;
 pub(crate) mod entry;
 mod events;
+mod faults;
 pub(crate) mod gids;
 mod handle;
 pub mod identity;
@@ -42,7 +43,7 @@ pub(crate) use context::Context;
 pub use library::PRIVATE_ABIS;
 pub(crate) use provider::{note_discovery, register};
 
-/// Each exported function has the type that `ferrule/ultra_ethernet.h` declares.
+/// Each exported function has the type that its header in `include/ferrule` declares.
 const _: () = {
     macro_rules! declared {
         ($($module:ident: $($function:ident)+;)+) => {
@@ -53,6 +54,9 @@ const _: () = {
         ah: ibv_create_ah_ex ibv_ah_to_ah_ex;
         builder: ferrule_wr_atomic_write ferrule_wr_flush;
         cq: ferrule_create_cq_ex;
+        faults: ferrule_fault_port_down ferrule_fault_port_up ferrule_fault_packets ferrule_fault_qp;
+        faults: ferrule_fault_request ferrule_fault_clear ferrule_fault_partition ferrule_fault_heal;
+        faults: ferrule_fault_kill ferrule_qp_fault ferrule_qp_fault_packets ferrule_qp_fault_request;
         job: ibv_alloc_job ibv_dealloc_job ibv_query_job ibv_export_job ibv_import_job;
         job: ibv_insert_addr ibv_remove_addr ibv_query_addr ibv_create_jkey ibv_destroy_jkey;
         mr: ferrule_reg_mr_ex;

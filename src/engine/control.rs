@@ -5,12 +5,13 @@
 use super::Engine;
 use super::endpoint::{Endpoint, EndpointId};
 use super::host::Host;
-use crate::host::log::{debug, warning};
-use crate::host::{Result, bail, counters, ensure, error};
+use crate::host::log::debug;
+use crate::host::{Result, counters};
 use crate::link::Links;
+use crate::link::fault::{self, Injection};
 use crate::transport::roce::RoceQp;
 use crate::transport::uet;
-use crate::verbs::{AttrMask, Event, Qp, QpAttr, QpState, RuNumber, RuQp};
+use crate::verbs::{Qp, QpState, RuQp};
 use serde_json::{Map, Value, json};
 use std::sync::OnceLock;
 
@@ -21,15 +22,27 @@ pub type Describer = OnceLock<fn(&str, &mut Value)>;
 pub static OBJECTS: Describer = OnceLock::new();
 pub static CM_IDS: Describer = OnceLock::new();
 
-type Roce = Endpoint<RoceQp, Host>;
-type Ru = Endpoint<uet::Endpoint, Host>;
+pub(super) type Roce = Endpoint<RoceQp, Host>;
+pub(super) type Ru = Endpoint<uet::Endpoint, Host>;
 
 impl Engine<Host> {
     pub(super) fn answer_requests(&self) {
         for request in self.links.take_requests() {
-            let asked = serde_json::from_str(&request.text).unwrap_or_default();
-            let answer = self.obey(&asked, request.pid);
-            let mut answer = answer.unwrap_or_else(|error| json!({ "error": error.to_string() }));
+            // Even if its sender has given up, as on a process that was stopped.
+            let followed = self.follow_host_faults();
+            if request.is_abandoned {
+                continue;
+            }
+            let asked: Value = serde_json::from_str(&request.text).unwrap_or_default();
+            let answer = match asked["command"].as_str() {
+                Some(fault::FOLLOW_HOST) => {
+                    followed.map(|()| json!({ "device": self.adapter.info.name }))
+                }
+                _ => self.obey(&asked, request.pid),
+            };
+            let mut answer = answer.unwrap_or_else(
+                |error| json!({ "error": error.to_string(), "errno": error.errno() }),
+            );
             answer["pid"] = std::process::id().into();
             if let Err(error) = request.answer(&answer.to_string()) {
                 debug!("cannot answer a request: {error}");
@@ -39,60 +52,24 @@ impl Engine<Host> {
 
     fn obey(&self, request: &Value, caller: u32) -> Result<Value> {
         let name = &self.adapter.info.name;
-        let wanted = request["device"].as_str().unwrap_or(name);
-        ensure!(wanted == name, ENODEV, "it has {name} open, not {wanted}");
         match request["command"].as_str().unwrap_or_default() {
             "stats" => {
                 let device = self.describe();
                 self.count_ring_bytes();
                 let counters = counters::snapshot().map(|(name, n)| (name.into(), n.into()));
-                return Ok(
-                    json!({ "counters": counters.collect::<Map<_, _>>(), "device": device }),
-                );
+                Ok(json!({ "counters": counters.collect::<Map<_, _>>(), "device": device }))
             }
             "resources" => {
                 let mut device = self.describe();
                 OBJECTS.get().inspect(|describe| describe(name, &mut device));
-                return Ok(device);
+                Ok(device)
             }
-            "counters" => return Ok(self.report().to_json()),
-            "port-down" => {
-                warning!("{name}: the port goes down, as process {caller} asks");
-                self.hold_port_down(true);
+            "counters" => Ok(self.report().to_json()),
+            _ => {
+                let why = format!("as process {caller} asks");
+                self.inject(&Injection::from_json(request)?, &why).map(|()| json!({}))
             }
-            "port-up" => {
-                warning!("{name}: the port may come up, as process {caller} asks");
-                self.hold_port_down(false);
-            }
-            "fail-qp" => {
-                let number = request["qp"].as_u64().and_then(|number| number.try_into().ok());
-                self.fail_qp(number.ok_or_else(|| error!(EINVAL, "no QP was named"))?, caller)?;
-            }
-            other => bail!(EOPNOTSUPP, "its release of Ferrule has no command '{other}'"),
         }
-        Ok(json!({}))
-    }
-
-    /// Fails a QP as a NIC does after an internal error.
-    fn fail_qp(&self, number: u32, caller: u32) -> Result<()> {
-        let absent = || error!(ENOENT, "{} has no QP {number:#x}", self.adapter.info.name);
-        let fail_roce = |roce: &mut RoceQp, _| {
-            let attr = announce_failure(&mut roce.qp, caller)?;
-            roce.modify((attr, roce.qp.peer), AttrMask::STATE);
-            Ok(())
-        };
-        let fail_ru = |ru: &mut uet::Endpoint, _| {
-            let (key, _) =
-                ru.qps().find(|(_, found)| found.qp.number == number).ok_or_else(absent)?;
-            let attr = announce_failure(&mut ru.qp(key).qp, caller)?;
-            ru.modify_qp(key, &attr, AttrMask::STATE)
-        };
-        let id = EndpointId::Qp(number);
-        if let Some(outcome) = self.with_endpoint(id, |it: &mut Roce| it.change(self, fail_roce))? {
-            return outcome;
-        }
-        let id = EndpointId::Ru(RuNumber::new(number).map_err(|_| absent())?.pid_on_fep());
-        self.with_endpoint(id, |it: &mut Ru| it.change(self, fail_ru))?.ok_or_else(absent)?
     }
 
     fn describe_roce(&self, roce: &mut RoceQp) -> Value {
@@ -107,10 +84,13 @@ impl Engine<Host> {
         qp
     }
 
+    pub(super) fn endpoint_ids(&self) -> Vec<EndpointId> {
+        self.worker.lock().endpoints.iter().map(|(id, _)| id).collect()
+    }
+
     fn describe(&self) -> Value {
-        let ids: Vec<_> = self.worker.lock().endpoints.iter().map(|(id, _)| id).collect();
         let mut qps = Vec::new();
-        for id in ids {
+        for id in self.endpoint_ids() {
             // A QP with a stalled thread inside is left out.
             let _ = match id {
                 EndpointId::Qp(_) => self.with_endpoint(id, |it: &mut Roce| {
@@ -141,16 +121,6 @@ impl Engine<Host> {
     }
 }
 
-/// Tells the user and the program that `qp` fails, and returns its attributes from then on.
-fn announce_failure(qp: &mut Qp, caller: u32) -> Result<QpAttr> {
-    let (number, state) = (qp.number, qp.state());
-    let can_fail = !matches!(state, QpState::Reset | QpState::Error);
-    ensure!(can_fail, EINVAL, "QP {number:#x} is in {}", state_name(state));
-    warning!("QP {number:#x} fails, as process {caller} asks");
-    qp.raise(Event::QpFatal);
-    Ok(QpAttr { state: QpState::Error, ..qp.attr })
-}
-
 fn describe_ru(ru: &RuQp) -> Value {
     let mut qp = describe_qp(&ru.qp, ru.sends.outstanding() as u64);
     (qp["job_id"], qp["path_mtu"]) = (ru.job_id.into(), ru.mtu().into());
@@ -168,6 +138,6 @@ fn describe_qp(qp: &Qp, sends: u64) -> Value {
 }
 
 /// As in `IBV_QPS_*`.
-fn state_name(state: QpState) -> String {
+pub(super) fn state_name(state: QpState) -> String {
     if state == QpState::Error { "ERR".into() } else { format!("{state:?}").to_uppercase() }
 }

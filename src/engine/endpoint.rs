@@ -123,7 +123,10 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
         now: Time,
         may_wait: bool,
     ) -> (&'a mut T, EndpointContext<'a, P, impl PacketSink + use<'a, T, P>>) {
-        let sink = engine.links.transmitter(&mut self.routes, now, may_wait);
+        let mut sink = engine.links.transmitter(&mut self.routes, now, may_wait);
+        if let EndpointId::Qp(number) = self.id {
+            sink.set_sender(Some(number));
+        }
         (
             &mut self.transport,
             EndpointContext { engine, sink, waker: &self.waker, now, has_sent: false },
@@ -399,6 +402,11 @@ impl<P: Platform, S: PacketSink> PacketSink for EndpointContext<'_, P, S> {
             .inspect(|()| self.has_sent = true)
     }
 
+    #[inline]
+    fn set_sender(&mut self, qp: Option<u32>) {
+        self.sink.set_sender(qp);
+    }
+
     #[inline(always)]
     fn flush(&mut self) {
         self.sink.flush();
@@ -435,6 +443,14 @@ impl<P: Platform, S: PacketSink> Context for EndpointContext<'_, P, S> {
             Process::WithPid(pid_on_fep) => self.engine.holder_of(address, pid_on_fep)?,
         };
         self.engine.links.stalled_since(address, slot, self.now)
+    }
+
+    fn has_packet_faults(&self) -> bool {
+        self.engine.links.has_packet_faults()
+    }
+
+    fn is_cut_off(&self, address: IpAddr) -> bool {
+        self.engine.links.is_cut_off(address)
     }
 
     fn peer_timeout(&self) -> Duration {

@@ -1,8 +1,9 @@
 //! An engine on this machine: opening a device, and its progress thread.
 
 use super::backoff::PollBackoff;
+use super::faults::Standing;
 use super::report::Baseline;
-use super::{Device, Engine, Platform, exit};
+use super::{Device, Engine, Platform, QueuePair, exit};
 use crate::host::clock::{self, Time};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::sync::Mutex;
@@ -24,6 +25,7 @@ pub struct Host {
     /// The descriptors that the program had taken before the device was opened.
     earlier_losses: u64,
     pub(super) baseline: Baseline,
+    pub(super) faults: Mutex<Standing>,
 }
 
 impl Platform for Host {
@@ -72,6 +74,14 @@ impl Platform for Host {
         }
     }
 
+    fn after_creating(qp: &QueuePair) {
+        qp.take_standing_faults();
+    }
+
+    fn after_destroying(engine: &Engine<Self>, qp: u32) {
+        engine.links.forget_packet_faults(qp);
+    }
+
     fn after_shutdown(engine: &Engine<Self>) {
         engine.save_report();
     }
@@ -94,9 +104,13 @@ impl Device {
         Ok(device)
     }
 
+    pub(super) fn all_open() -> Vec<Arc<Self>> {
+        OPEN.get().lock().iter().filter_map(|entry| entry.1.upgrade()).collect()
+    }
+
     /// Whether this process has the device open, and its verbs say that the port is down.
     pub fn finds_port_down(name: &str) -> bool {
-        let open: Vec<_> = OPEN.get().lock().iter().filter_map(|entry| entry.1.upgrade()).collect();
+        let open = Self::all_open();
         let newest = open.iter().rfind(|device| device.adapter().info.name == name);
         newest.is_some_and(|device| !device.port_is_active())
     }
@@ -108,9 +122,15 @@ impl Device {
         let earlier_losses = descriptors::losses();
         let (links, adapter) =
             (HostLinks::new(info, settings)?, Adapter::new(info.clone(), settings.limits));
-        let host = Host { earlier_losses, baseline: Baseline::new(adapter.counters) };
+        let host = Host {
+            earlier_losses,
+            baseline: Baseline::new(adapter.counters),
+            faults: Mutex::default(),
+        };
         let engine = Engine::new(host, links, adapter, settings);
         engine.refresh_port();
+        // After the slot is claimed: whoever adds a fault from now on finds us there, and tells us.
+        let _ = engine.follow_host_faults();
         Ok(Self { thread: ProgressThread::start(&engine)?, engine })
     }
 

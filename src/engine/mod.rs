@@ -17,6 +17,7 @@ mod device;
 mod endpoint;
 mod exit;
 mod fatal;
+mod faults;
 mod host;
 mod multicast;
 mod pending;
@@ -36,6 +37,7 @@ mod worker;
 pub use control::{CM_IDS, OBJECTS};
 pub use device::Device;
 pub use exit::at_exit;
+pub use faults::inject_here;
 pub use port_state::Subscription;
 pub use qp::{QueuePair, SendBatch};
 
@@ -80,6 +82,12 @@ pub trait Platform: Sized + Send + Sync + 'static {
     /// The platform's own work, which the progress thread does whenever it wakes.
     fn serve(engine: &Engine<Self>);
 
+    /// The program is about to get this QP.
+    fn after_creating(_: &QueuePair<Self>) {}
+
+    /// The QP with this number has sent its last packet.
+    fn after_destroying(_: &Engine<Self>, _qp: u32) {}
+
     /// The device has sent its last packet.
     fn after_shutdown(_: &Engine<Self>) {}
 }
@@ -115,8 +123,7 @@ impl<P: Platform> Engine<P> {
             .peer_timeout
             .map_or(tuning::PEER_TIMEOUT, |seconds| Duration::from_secs(seconds.into()));
         let pdcs = Arc::new(Directory::new(links.slot(), platform.random() as u8));
-        let cm =
-            cm::CmState::new(&adapter, links.slot(), peer_timeout, settings, platform.random());
+        let cm = cm::CmState::new(&adapter, links.slot(), peer_timeout, platform.random());
         Arc::new_cyclic(|this| {
             let cm = Arc::new(Mutex::new(Endpoint::new(cm, EndpointId::Cm, this)));
             Self {

@@ -78,8 +78,12 @@ impl<P: Platform> Engine<P> {
 }
 
 impl Engine<Host> {
-    pub(super) fn hold_port_down(&self, is_held: bool) {
-        self.port.is_held_down.store(is_held, Relaxed);
+    /// `why` says who asks, if that is a change.
+    pub(super) fn hold_port_down(&self, is_held: bool, why: &str) {
+        if self.port.is_held_down.swap(is_held, Relaxed) != is_held {
+            let change = if is_held { "goes down" } else { "may come up" };
+            warning!("{}: the port {change}, {why}", self.adapter.info.name);
+        }
         self.look_at_interface(None);
     }
 

@@ -12,7 +12,8 @@ use crate::transport::roce::RoceQp;
 use crate::transport::uet::{self, QpKey};
 use crate::transport::{Path, packet_cost};
 use crate::verbs::{
-    AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RuInit, RuNumber, RuQp, SendWr, Sge,
+    AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RequestFault, RuInit, RuNumber, RuQp,
+    SendWr, Sge,
 };
 use crate::wire::ip::{self, Envelope, Protocol};
 use crate::wire::roce::Qpn;
@@ -125,6 +126,7 @@ impl<P: Platform> Device<P> {
             let mut endpoint = shared.lock();
             if !endpoint.is_retired {
                 let driver = Driver::Ru(shared.clone(), endpoint.transport.add_qp(qp));
+                drop(endpoint);
                 return Ok(QueuePair::new(self, driver, number));
             }
         }
@@ -169,7 +171,9 @@ impl<P: Platform> Engine<P> {
 
 impl<P: Platform> QueuePair<P> {
     fn new(device: &Arc<Device<P>>, driver: Driver<P>, number: u32) -> Self {
-        Self { device: device.clone(), driver, number, has_received: false.into() }
+        let qp = Self { device: device.clone(), driver, number, has_received: false.into() };
+        P::after_creating(&qp);
+        qp
     }
 
     pub fn number(&self) -> u32 {
@@ -177,7 +181,7 @@ impl<P: Platform> QueuePair<P> {
     }
 
     #[inline]
-    fn engine(&self) -> &Engine<P> {
+    pub(super) fn engine(&self) -> &Engine<P> {
         &self.device.engine
     }
 
@@ -204,6 +208,14 @@ impl<P: Platform> QueuePair<P> {
         endpoint
             .lock()
             .change(engine, |roce, _| roce.qp.plan(attr, mask).map(|plan| roce.modify(plan, mask)))
+    }
+
+    /// Has the `nth` request from now meet a fault.
+    pub(super) fn add_fault(&self, nth: u64, fault: RequestFault) {
+        match &self.driver {
+            Driver::Roce(endpoint) => endpoint.lock().transport.add_fault(nth, fault),
+            Driver::Ru(endpoint, key) => endpoint.lock().transport.qp(*key).add_fault(nth, fault),
+        }
     }
 
     pub fn inspect<T>(&self, look: impl FnOnce(&Qp) -> T) -> T {
@@ -316,5 +328,6 @@ impl<P: Platform> Drop for QueuePair<P> {
                 engine.schedule(EndpointId::Ru(qp.number().pid_on_fep()), now + PDC_TRIM);
             }
         }
+        P::after_destroying(engine, self.number);
     }
 }

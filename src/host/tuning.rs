@@ -176,6 +176,10 @@ pub const ROUTE_LIFETIME: Duration = seconds(1);
 pub const BURST_PAUSE: Duration = ms(200);
 /// How long `--reorder` keeps a packet for the next to overtake it: many round trips.
 pub const REORDER_WAIT: Duration = ms(1);
+/// How long `ferrule fault` waits for a process, which may be stopped.
+pub const FAULT_WAIT: Duration = seconds(3);
+/// How long a fault waits for a thread to leave its QP. Whoever asked must still be waiting then.
+pub const FAULT_LOCK_WAIT: Duration = seconds(1);
 
 /// How long a reader of sysfs or netlink waits for the processes that it asks. One may be stopped.
 pub const SURVEY_WAIT: Duration = seconds(1);

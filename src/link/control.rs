@@ -20,6 +20,8 @@ pub struct Request {
     pub text: String,
     /// Of the process that asks.
     pub pid: u32,
+    /// It has given up while we were stopped, and has told the user that nothing was done.
+    pub is_abandoned: bool,
     socket: LocalSocket,
 }
 
@@ -53,14 +55,12 @@ impl HostLinks {
         } else if !local_peer::is_trusted(socket) {
             Status::Forbidden
         } else {
-            // One who gave up while we were stopped has told the user that nothing was done.
             let mut state = [socket.fd().readable()];
             fd::poll(&mut state, Some(Duration::ZERO));
-            if state[0].revents & libc::POLLHUP == 0
-                && let Ok(copy) = Fd::duplicate(*socket.fd().raw())
-            {
+            let is_abandoned = state[0].revents & libc::POLLHUP != 0;
+            if let Ok(copy) = Fd::duplicate(*socket.fd().raw()) {
                 let text = String::from_utf8_lossy(text).into_owned();
-                self.requests.lock().push(Request { text, pid, socket: copy.into() });
+                self.requests.lock().push(Request { text, pid, is_abandoned, socket: copy.into() });
             }
             return;
         };

@@ -111,6 +111,7 @@ impl ControlPlane {
         if sleep != Sleep::Awake {
             let inbox = &mut *receiver.inbox();
             links.update_ports(inbox);
+            inbox.ask_for_packets(links.tap.has_faults());
             if !inbox.announce_sleep(sleep, &mut self.ports) {
                 timeout = Some(Duration::ZERO);
             }
@@ -229,7 +230,7 @@ impl ControlPlane {
 }
 
 fn takes_descriptors(links: &HostLinks) -> bool {
-    links.use_shm && !links.tap.needs_packets()
+    links.use_shm && !links.tap.has_capture()
 }
 
 impl Caller {
@@ -320,14 +321,11 @@ impl Caller {
                     warning!("cannot map the ring of a process on {src}; raise `ulimit -n`?");
                     return false;
                 };
-                let (best_form, lender) = self.best_form(links, sample);
+                let (offered, lender) = self.best_form(links, sample);
                 let (caller, id, dst) = (self.id, Ring::next_id(), self.address);
-                reader.set_best_form(best_form);
-                let best_form = if takes_descriptors(links) {
-                    best_form.max(Form::Descriptor)
-                } else {
-                    best_form
-                };
+                let best_form =
+                    if takes_descriptors(links) { offered.max(Form::Descriptor) } else { offered };
+                let asks_for_packets = links.tap.has_faults();
                 let (counters, counted, closed) = (links.counters(), 0, false);
                 let ring = Ring {
                     caller,
@@ -336,11 +334,14 @@ impl Caller {
                     src,
                     dst,
                     best_form,
+                    offered,
+                    asks_for_packets,
                     lender,
                     closed,
                     counters,
                     counted,
                 };
+                ring.tell_writer();
                 receiver.inbox().add_ring(ring);
                 self.has_ring = true;
                 true

@@ -33,6 +33,9 @@ pub struct Ring {
     pub dst: IpAddr,
     /// The best that we take from it.
     pub best_form: Form,
+    /// The best that we ask its writer for, unless we ask for packets just now.
+    pub offered: Form,
+    pub asks_for_packets: bool,
     pub lender: Option<Arc<Lender>>,
     /// Its writer has gone, or it is corrupt. It is removed once it is empty.
     pub closed: bool,
@@ -160,6 +163,14 @@ impl Inbox {
         sleep != Sleep::Watch || !self.rings.iter().any(|ring| ring.reader.has_packet())
     }
 
+    /// Faults strike only packets, and so miss the answers to descriptors.
+    pub fn ask_for_packets(&mut self, asks: bool) {
+        for ring in self.rings.iter_mut().filter(|ring| ring.asks_for_packets != asks) {
+            ring.asks_for_packets = asks;
+            ring.tell_writer();
+        }
+    }
+
     pub fn add_ring(&mut self, ring: Ring) {
         self.counters.move_to(ring.counters);
         self.rings.push(ring);
@@ -232,6 +243,10 @@ impl Ring {
         RingId(LAST.fetch_add(1, Relaxed) + 1)
     }
 
+    pub fn tell_writer(&self) {
+        self.reader.set_best_form(if self.asks_for_packets { Form::Packet } else { self.offered });
+    }
+
     /// Reads about `turn` bytes. If that `is_fair`, a record counts for the time that it takes.
     #[inline(never)]
     fn drain(
@@ -302,9 +317,10 @@ impl Ring {
     }
 
     #[inline(never)]
-    fn check_lender(&self) {
+    fn check_lender(&mut self) {
         if self.lender.as_ref().is_some_and(|lender| lender.is_refused()) {
-            self.reader.set_best_form(Form::Descriptor);
+            self.offered = Form::Descriptor;
+            self.tell_writer();
         }
     }
 }

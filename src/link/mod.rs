@@ -7,6 +7,7 @@ mod addressee;
 pub mod cluster;
 pub mod control;
 mod control_plane;
+pub mod fault;
 mod inbox;
 mod local_peer;
 mod message;
@@ -123,6 +124,16 @@ pub trait Links: Send + Sync + 'static {
 
     /// Stops all packets in both directions, or lets them pass again.
     fn set_down(&self, is_down: bool);
+
+    /// See [`crate::transport::Context::has_packet_faults`].
+    fn has_packet_faults(&self) -> bool {
+        false
+    }
+
+    /// See [`crate::transport::Context::is_cut_off`].
+    fn is_cut_off(&self, _address: IpAddr) -> bool {
+        false
+    }
 
     /// See [`crate::transport::Context::stalled_since`].
     fn stalled_since(&self, address: IpAddr, slot: Slot, now: Time) -> Option<Time>;
@@ -464,7 +475,16 @@ impl Links for HostLinks {
     }
 
     fn set_down(&self, is_down: bool) {
-        self.tap.cut(is_down);
+        self.tap.set_down(is_down);
+    }
+
+    #[inline]
+    fn has_packet_faults(&self) -> bool {
+        self.tap.has_faults()
+    }
+
+    fn is_cut_off(&self, address: IpAddr) -> bool {
+        self.tap.is_cut_off(address)
     }
 
     fn has_rings_to(&self, address: IpAddr) -> bool {
@@ -472,6 +492,9 @@ impl Links for HostLinks {
     }
 
     fn stalled_since(&self, address: IpAddr, slot: Slot, now: Time) -> Option<Time> {
+        if self.is_cut_off(address) {
+            return None;
+        }
         self.probes.stalled_since(&self.epoll, address, slot, now)
     }
 

@@ -26,6 +26,8 @@ pub struct Transmitter<'a> {
     /// Or else the packets that await its socket.
     pub(super) batch: Option<Box<SendBatch>>,
     may_wait: bool,
+    /// The QP whose packets these are, if they are one's.
+    pub(super) sender: Option<u32>,
 }
 
 struct OpenRing<'a> {
@@ -68,7 +70,7 @@ impl OpenRing<'_> {
 impl<'a> Transmitter<'a> {
     #[inline]
     pub fn new(links: &'a HostLinks, cache: &'a mut RouteCache, now: Time) -> Self {
-        Self { links, cache, now, ring: None, batch: None, may_wait: true }
+        Self { links, cache, now, ring: None, batch: None, may_wait: true, sender: None }
     }
 
     /// Unless it may wait, it takes a ring that another thread keeps for a full one.
@@ -103,6 +105,12 @@ impl<'a> Transmitter<'a> {
         self.ring.as_mut()
     }
 
+    pub(super) fn release_ring(&mut self) {
+        if self.ring.is_some() {
+            self.flush();
+        }
+    }
+
     #[inline(never)]
     fn send_batch(&mut self) {
         if let Some(Route { via: Via::Socket { port, egress }, .. }) = self.cache.last.as_deref()
@@ -116,7 +124,7 @@ impl<'a> Transmitter<'a> {
     /// Finds the route, and says whether both ends let descriptors use it.
     #[inline(always)]
     fn takes(&mut self, path: &Path, form: Form) -> bool {
-        !self.links.tap.is_on() && (form < Form::Loan || self.links.single_copy) && {
+        !self.links.tap.needs_packets() && (form < Form::Loan || self.links.single_copy) && {
             self.find_route(path);
             self.cache.local_peer().is_some_and(|peer| peer.takes(form))
         }
@@ -185,11 +193,17 @@ impl PacketSink for Transmitter<'_> {
         let now = self.now;
         // An answer need not wait until its new ring has a reader, who has shown that it takes them.
         self.find_route(path);
-        let is_taken = !self.links.tap.is_on() && (form < Form::Loan || self.takes(path, form));
+        // And what began as descriptors before a fault was injected has to end as such.
+        let is_taken = !self.links.tap.is_down() && (form < Form::Loan || self.takes(path, form));
         let ring = is_taken.then(|| self.open_ring()).flatten().ok_or(NotSent::Blocked)?;
         ring.push((&path.envelope, form, now), descriptor, len, |dest| {
             fill(dest).map_err(NotSent::Failed)
         })
+    }
+
+    #[inline]
+    fn set_sender(&mut self, qp: Option<u32>) {
+        self.sender = qp;
     }
 
     #[inline(always)]

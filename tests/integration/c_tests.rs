@@ -58,7 +58,7 @@ topics!(
 );
 
 /// The topics that `debugging` runs.
-const DEBUGGING: &[&str] = &["explanations", "faults", "imitation", "outages"];
+const DEBUGGING: &[&str] = &["explanations", "faults", "imitation", "injection", "outages"];
 
 /// The topics that the tests below run in some other way.
 const SET_APART: &[&str] =

@@ -54,8 +54,8 @@ fn symbols(which: &str, library: impl AsRef<std::ffi::OsStr>) -> BTreeSet<String
 #[test]
 fn the_library_exports_only_the_hooks_and_the_declared_calls() {
     let read = |path| fs::read_to_string(checkout().join(path)).unwrap();
-    let (map, header) =
-        (read("src/standin/hooks/exports.map"), read("include/ferrule/ultra_ethernet.h"));
+    let map = read("src/standin/hooks/exports.map");
+    let header = read("include/ferrule/ultra_ethernet.h") + &read("include/ferrule/faults.h");
     let hooks = map.split_whitespace().filter_map(|word| word.strip_suffix(';'));
     let declarations = header.lines().filter(|line| line.starts_with(char::is_lowercase));
     let calls = declarations

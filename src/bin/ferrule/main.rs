@@ -32,8 +32,7 @@ enum Command {
     Perf(perf::Perf),
     /// Show the live processes with their queue pairs, CM ids and counters
     Stats(stats::Stats),
-    /// Take a port down or fail a queue pair in a running process
-    #[command(subcommand)]
+    /// While programs run: lose packets, fail ports, queue pairs and requests, part or kill hosts
     Fault(fault::Fault),
     /// Try libibverbs, the links and the offloads on loopback, and say how to cure what fails
     Doctor(doctor::Doctor),

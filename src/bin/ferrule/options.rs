@@ -35,15 +35,17 @@ pub fn find_device(devices: &[DeviceInfo], name: Option<&str>) -> Result<usize, 
     Ok(found.ok_or_else(|| format!("there is no device {name}; see `ferrule info`"))?)
 }
 
+/// The option of a setting. The last that is given counts.
+pub fn argument(&Setting { option, value_name, help, .. }: &Setting) -> Arg {
+    Arg::new(option).long(option).value_name(value_name).help(help).overrides_with(option)
+}
+
 impl clap::Args for Options {
     fn augment_args(command: Command) -> Command {
         let option = |setting: &Setting| {
-            Arg::new(setting.option)
-                .long(setting.option)
-                .value_name(setting.value_name)
+            argument(setting)
                 .help(format!("{} [env: {}]", setting.help, setting.variable()))
                 .help_heading("Settings")
-                .overrides_with(setting.option)
         };
         command.args(settings::ALL.iter().map(option))
     }

@@ -9,7 +9,6 @@ use super::Device;
 use crate::host::claim::{self, AnyClaim, SignedClaim};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::host::settings::Settings;
 use crate::host::tuning::{self, CM_LISTEN_GRACE};
 use crate::host::{Result, error, interfaces};
 use crate::link::Links;
@@ -31,7 +30,6 @@ pub struct CmState {
     pub manager: Manager,
     adapter: Arc<Adapter>,
     slot: Slot,
-    has_faults: bool,
     /// The addresses on which we have shown that this process may have connections.
     presence: Vec<(IpAddr, AnyClaim)>,
     /// Requests that wait for a listener, and when to look for one again.
@@ -135,19 +133,12 @@ impl Device {
 }
 
 impl CmState {
-    pub fn new(
-        adapter: &Arc<Adapter>,
-        slot: Slot,
-        peer_timeout: Duration,
-        settings: &Settings,
-        seed: u64,
-    ) -> Self {
+    pub fn new(adapter: &Arc<Adapter>, slot: Slot, peer_timeout: Duration, seed: u64) -> Self {
         let (guid, counters) = (adapter.info.guid(), adapter.counters);
         Self {
             manager: Manager::new(Config { slot, guid, peer_timeout, seed, counters }),
             adapter: adapter.clone(),
             slot,
-            has_faults: settings.faults.any(),
             presence: Vec::new(),
             early: Vec::new(),
             look_again: Time::NEVER,
@@ -221,9 +212,9 @@ impl Transport for CmState {
         for pending in std::mem::take(&mut self.early) {
             self.route(pending, now, cx);
         }
-        let Self { manager, inquiries, adapter, has_faults, .. } = self;
+        let Self { manager, inquiries, adapter, .. } = self;
         inquiries.expire(now);
-        manager.expire(now, &mut PeerProber { inquiries, adapter, has_faults: *has_faults, now });
+        manager.expire(now, &mut PeerProber { inquiries, adapter, cx, now });
     }
 
     fn poll_transmit(&mut self, _: Time, cx: &mut impl Context) -> Transmit {

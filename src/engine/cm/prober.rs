@@ -4,6 +4,7 @@ use super::is_here;
 use crate::host::clock::Time;
 use crate::host::tuning::{CM_ICMP_KEPT, CM_ICMP_SHARED};
 use crate::link::IcmpSocket;
+use crate::transport::Context;
 use crate::transport::cm::{Absence, CmRoute, Surroundings};
 use crate::verbs::Adapter;
 use crate::wire::Slot;
@@ -48,22 +49,27 @@ impl Inquiries {
     }
 }
 
-pub struct PeerProber<'a> {
+pub struct PeerProber<'a, C> {
     pub inquiries: &'a mut Inquiries,
     pub adapter: &'a Adapter,
-    pub has_faults: bool,
+    pub cx: &'a C,
     pub now: Time,
 }
 
-impl Surroundings for PeerProber<'_> {
+impl<C: Context> Surroundings for PeerProber<'_, C> {
     fn is_here(&self, address: IpAddr, slot: Slot) -> bool {
         is_here(self.adapter, address, slot)
+    }
+
+    fn is_cut_off(&self, address: IpAddr) -> bool {
+        self.cx.is_cut_off(address)
     }
 
     fn why_silent(&mut self, route: &CmRoute) -> Option<Absence> {
         // A loopback address is a host only while a process has it. And this packet would go around
         // the faults that the user has asked for.
-        if route.dst.is_loopback() || route.dst == route.src || self.has_faults {
+        let has_faults = self.cx.has_packet_faults() || self.is_cut_off(route.dst);
+        if route.dst.is_loopback() || route.dst == route.src || has_faults {
             return None;
         }
         let inquiry = self.inquiries.about(route, self.adapter.info.index().get())?;

@@ -5,16 +5,13 @@
 
 use crate::host::clock::Time;
 use crate::host::counters::{Counter, PROCESS};
-use crate::host::fork::PerProcess;
-use crate::host::log::warning;
-use crate::host::settings::{Faults, Settings};
+use crate::host::settings::Faults;
 use crate::host::tuning::REORDER_WAIT;
 use crate::link::socket::checksum::{self, IpId, Leeway};
 use crate::transport::Path;
 use crate::wire::ip::{ECN_CE, Envelope, Protocol};
 use crate::wire::roce;
 use std::collections::VecDeque;
-use std::sync::OnceLock;
 
 /// With this many packets on their way, senders wait.
 const MAX_QUEUED: usize = 1 << 14;
@@ -63,18 +60,7 @@ pub struct FaultInjector {
 }
 
 impl FaultInjector {
-    /// Tells the user the process's seed, the first time.
-    pub fn announced(settings: &Settings) -> Self {
-        static SEED: PerProcess<OnceLock<u64>> = PerProcess::new();
-        let seed = SEED.get().get_or_init(|| {
-            let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
-            warning!("injecting faults with --seed {seed}");
-            seed
-        });
-        Self::new(settings.faults.clone(), *seed)
-    }
-
-    fn new(faults: Faults, seed: u64) -> Self {
+    pub fn new(faults: Faults, seed: u64) -> Self {
         let [random, random_for_notifications] = [seed, !seed].map(fastrand::Rng::with_seed);
         Self {
             faults,
@@ -83,6 +69,17 @@ impl FaultInjector {
             queue: VecDeque::new(),
             last_is_late: false,
         }
+    }
+
+    /// Goes on as a new one would. What is queued waits no longer than the new delay.
+    pub fn replace(&mut self, faults: Faults, seed: u64, now: Time) {
+        let latest = faults.delay.as_ref().map_or(now, |delay| now + *delay.end());
+        let queue = self.queue.drain(..).map(|(due, packet)| (due.min(latest), packet)).collect();
+        *self = Self { queue, ..Self::new(faults, seed) };
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.faults.any() && self.queue.is_empty()
     }
 
     pub fn has_room(&self) -> bool {

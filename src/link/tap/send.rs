@@ -1,6 +1,7 @@
 //! Sending while the tap is on.
 
-use super::faults::{DelayedPacket, FaultInjector};
+use super::faults::DelayedPacket;
+use super::injectors::Injectors;
 use crate::host::clock::{self, Time};
 use crate::host::counters::Counter;
 use crate::host::tuning;
@@ -33,27 +34,28 @@ impl Transmitter<'_> {
     }
 
     fn send_copy(&mut self, packet: DelayedPacket) -> Result<(), NotSent> {
-        let Some(injector) = &self.links.tap.injector else { return self.emit(&packet) };
-        let mut injector = injector.lock();
+        // A ring's lock is taken under the tap's, and we may have it from a descriptor.
+        self.release_ring();
+        let Some(mut injectors) = self.links.tap.injectors() else { return self.emit(&packet) };
+        let before = injectors.deadline();
+        let injector = injectors.of(self.sender);
         if !injector.has_room() {
             return Err(NotSent::Blocked);
         }
-
-        let before = injector.deadline();
         injector.accept(packet, self.now);
 
-        self.release(&mut injector, self.now, before.is_some());
-        if injector.deadline().is_some_and(|due| before.is_none_or(|before| due < before)) {
+        self.release(&mut injectors, self.now, before.is_some());
+        if injectors.deadline().is_some_and(|due| before.is_none_or(|before| due < before)) {
             self.links.wake_up.signal();
         }
         Ok(())
     }
 
-    fn release(&mut self, injector: &mut FaultInjector, time: Time, had_queue: bool) {
-        injector.release(time, |packet| self.emit(packet).is_ok());
+    fn release(&mut self, injectors: &mut Injectors, time: Time, had_queue: bool) {
+        injectors.release(time, |packet| self.emit(packet).is_ok());
         // Any thread may send what is queued, and must not overtake a batch of another's. A packet
         // that leaves at once is its sender's own, and can still join a burst.
-        if had_queue || injector.deadline().is_some() {
+        if had_queue || injectors.deadline().is_some() {
             self.flush();
         }
     }
@@ -61,7 +63,7 @@ impl Transmitter<'_> {
     /// Puts a packet on its link now, and in the capture as it left.
     fn emit(&mut self, packet: &DelayedPacket) -> Result<(), NotSent> {
         let (tap, path) = (&self.links.tap, &packet.path);
-        if tap.swallows() {
+        if tap.swallows(path.envelope.dst) {
             return Ok(());
         }
         let (header, payload) = packet.bytes.split_at(packet.header_len);
@@ -71,9 +73,7 @@ impl Transmitter<'_> {
                 Ok(())
             });
             // A ring's lock is taken under the tap's, so it must not be kept.
-            if this.cache.local_peer().is_some() {
-                this.flush();
-            }
+            this.release_ring();
             outcome
         };
         if tap.capture.is_none() && packet.damage.is_none() {
@@ -134,20 +134,23 @@ impl DelayedPacket {
 impl HostLinks {
     /// Sends the delayed packets that are due, and shortens `timeout` to the time of the next.
     pub(in crate::link) fn release_delayed(&self, timeout: Option<Duration>) -> Option<Duration> {
-        let Some(injector) = &self.tap.injector else { return timeout };
-        let (mut injector, now) = (injector.lock(), clock::now());
-        Transmitter::new(self, &mut RouteCache::default(), now).release(&mut injector, now, true);
-        let wait = injector
+        let Some(mut injectors) = self.tap.injectors() else { return timeout };
+        let now = clock::now();
+        Transmitter::new(self, &mut RouteCache::default(), now).release(&mut injectors, now, true);
+        self.tap.follow(&mut injectors);
+        let wait = injectors
             .deadline()
             .map(|due| if due > now { due - now } else { tuning::retry_delay(now - due) });
         timeout.into_iter().chain(wait).min()
     }
 
     pub(in crate::link) fn try_release_all_delayed(&self) -> Option<()> {
-        let Some(injector) = &self.tap.injector else { return Some(()) };
-        let mut injector = injector.try_lock()?;
+        if !self.tap.has_faults() {
+            return Some(());
+        }
+        let mut injectors = self.tap.injectors.try_lock()?;
         Transmitter::new(self, &mut RouteCache::default(), clock::now()).release(
-            &mut injector,
+            &mut injectors,
             Time::NEVER,
             true,
         );

@@ -2,6 +2,7 @@
 
 mod commands;
 mod faults;
+mod injection;
 mod messages;
 pub mod pcap;
 mod reference;
@@ -13,8 +14,11 @@ fn tool(host: &Host, user: User, line: &str) -> Run {
     host.command_as(user, "").arg(prefix().join("bin/ferrule")).line(line)
 }
 
+fn with_ferrule_on_path(command: Run) -> Run {
+    command.env("PATH", format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin", prefix().display()))
+}
+
 /// C cases that run `ferrule` and `ip` themselves.
 pub fn cases(host: &Host, names: &str) -> Run {
-    let path = format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin", prefix().display());
-    crate::c_tests::verbs_tests(host, names).env("PATH", path)
+    with_ferrule_on_path(crate::c_tests::verbs_tests(host, names))
 }

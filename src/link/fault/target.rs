@@ -1,0 +1,132 @@
+//! Bringing a fault to a process, to a host or to a whole cluster.
+
+use super::journal::Lock;
+use super::{FOLLOW_HOST, Injection, combine};
+use crate::host::log::warning;
+use crate::host::tuning::FAULT_WAIT;
+use crate::host::{Error, Result, ensure, error};
+use crate::link::cluster::Cluster;
+use crate::link::survey::{self, NoAnswer, Reply, Survey};
+use serde_json::{Value, json};
+use std::ops::Range;
+use std::path::Path;
+
+pub enum Target {
+    /// With the cluster in which to look for it, if it is not in our network namespace.
+    Process(u32, Option<Cluster>),
+    Hosts(Cluster, Range<usize>),
+}
+
+impl Target {
+    /// `name` is a process id, a host's name or address, or `all`.
+    pub fn find(name: &str, folder: Option<&Path>) -> Result<Self> {
+        let (name, cluster) = (name.trim(), Cluster::find(folder));
+        if let Ok(pid) = name.parse() {
+            ensure!(
+                pid != 0,
+                EINVAL,
+                "0 is no process: name a host as in host0, or run this in the process's PID namespace"
+            );
+            return Ok(Self::Process(
+                pid,
+                if folder.is_some() { Some(cluster?) } else { cluster.ok() },
+            ));
+        }
+        let cluster = cluster.map_err(|error| {
+            error.about(format_args!("'{}' is no process id", name.escape_debug()))
+        })?;
+        let ranks = match name.eq_ignore_ascii_case("all") {
+            true => 0..cluster.size(),
+            false => cluster.rank(name).map(|rank| rank..rank + 1)?,
+        };
+        Ok(Self::Hosts(cluster, ranks))
+    }
+
+    /// When this returns, the fault is in force in every process that runs.
+    pub fn inject(&self, injection: &Injection) -> Result<()> {
+        let request = injection.to_json();
+        match self {
+            Self::Process(pid, cluster) => {
+                let mut replies = Survey::new(&request, &[*pid]).run(FAULT_WAIT)?;
+                if let Some(cluster) = cluster.as_ref().filter(|_| replies.is_empty()) {
+                    // A cluster that has ended has no such process either.
+                    replies =
+                        ask(cluster, 0..cluster.size(), &request, &[*pid]).unwrap_or_default();
+                }
+                combine(replies.iter().map(outcome)).unwrap_or_else(|| {
+                    let is_rank = cluster.as_ref().is_some_and(|it| (*pid as usize) < it.size());
+                    let hint =
+                        if is_rank { format!("; the host is host{pid}") } else { String::new() };
+                    Err(error!(ESRCH, "{}{hint}", survey::not_found(*pid)))
+                })
+            }
+            Self::Hosts(cluster, ranks) if injection.fault.names_qps() => {
+                let replies = ask(cluster, ranks.clone(), &request, &[])?;
+                combine(replies.iter().map(outcome))
+                    .unwrap_or_else(|| Err(error!(ENOENT, "no process there has a device open")))
+            }
+            Self::Hosts(cluster, ranks) => {
+                let lock = Lock::take(cluster.folder())?;
+                for rank in ranks.clone() {
+                    lock.change(rank, |journal| {
+                        journal.add(injection.clone());
+                        Ok(())
+                    })?;
+                }
+                drop(lock);
+                tell_hosts(cluster, ranks.clone(), injection.device.as_deref())
+            }
+        }
+    }
+}
+
+fn ask(
+    cluster: &Cluster,
+    ranks: impl IntoIterator<Item = usize>,
+    request: &Value,
+    pids: &[u32],
+) -> Result<Vec<Reply>> {
+    let mut replies = Vec::new();
+    for rank in ranks {
+        replies.extend(cluster.survey(rank, request, pids, FAULT_WAIT)?);
+    }
+    Ok(replies)
+}
+
+/// Has the hosts' devices take what is new in their journals. That may have named a `device`.
+pub(super) fn tell_hosts(
+    cluster: &Cluster,
+    ranks: impl IntoIterator<Item = usize>,
+    device: Option<&str>,
+) -> Result<()> {
+    let replies = ask(cluster, ranks, &json!({ "command": FOLLOW_HOST }), &[])?;
+    let has_device = |name| replies.iter().flat_map(|it| &it.answer).any(|it| it["device"] == name);
+    if let Some(name) = device.filter(|&name| !has_device(name)) {
+        warning!("no process there has a device '{}' open yet", name.escape_debug());
+    }
+    replies.iter().try_for_each(|reply| match reply.answer {
+        Err(why @ NoAnswer::Silent) => {
+            warning!(
+                "process {} {}, and takes the change when it goes on",
+                reply.pid,
+                why.explanation()
+            );
+            Ok(())
+        }
+        _ => outcome(reply),
+    })
+}
+
+fn outcome(Reply { pid, answer, .. }: &Reply) -> Result<()> {
+    let answer = answer.as_ref().map_err(|why| {
+        let errno = if *why == NoAnswer::Forbidden { libc::EPERM } else { libc::ETIMEDOUT };
+        Error::new(errno, format_args!("process {pid} {}", why.explanation()))
+    })?;
+    let Some(refusal) = answer["error"].as_str() else { return Ok(()) };
+    let errno = answer["errno"].as_i64().filter(|errno| (1..4096).contains(errno));
+    let refusal = refusal.replace(char::is_control, "?");
+    Err(Error::new(
+        errno.map_or(libc::EIO, |it| it as i32),
+        format_args!("process {pid}: {refusal}"),
+    ))
+}
