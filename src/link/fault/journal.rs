@@ -29,7 +29,7 @@ pub struct Journal {
     pub cut: BTreeSet<usize>,
 }
 
-/// Lets one process at a time change a cluster's journals. It is on the folder, which only its owner can open.
+/// Lets one process at a time change a cluster's journals.
 pub struct Lock<'a> {
     folder: &'a Path,
     _fd: Fd,
@@ -46,7 +46,11 @@ fn c_path(path: &Path) -> io::Result<CString> {
 impl<'a> Lock<'a> {
     pub fn take(folder: &'a Path) -> Result<Self> {
         let take = || {
-            let fd = Fd::open(&c_path(folder)?, libc::O_DIRECTORY, 0)?;
+            let fd = Fd::open(
+                &c_path(&folder.join("faults.lock"))?,
+                libc::O_CREAT | libc::O_NOFOLLOW,
+                0o600,
+            )?;
             rustix::io::retry_on_intr(|| flock(fd.verified(), FlockOperation::LockExclusive))?;
             Ok(Self { folder, _fd: fd })
         };
