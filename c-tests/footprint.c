@@ -150,6 +150,19 @@ TEST(an_idle_queue_pair_is_small)
 	}
 }
 
+/* Also run with a trace, which then gets 3 MB. */
+TEST(requests_leave_nothing)
+{
+	struct pair pair = pair_of(IBV_QPT_RC);
+	int64_t before = 0;
+	for (int round = 0; round < 5000; round++) {
+		if (round == 100)
+			before = heap_bytes();
+		transfer(pair, IBV_WR_SEND, 8);
+	}
+	CHECK(heap_bytes() - before < 64 * KIB);
+}
+
 /* Run under valgrind, whose trace of allocations lands between the lines that this prints. */
 TEST(steady_traffic)
 {

@@ -127,7 +127,9 @@ fn describe_ru(ru: &RuQp) -> Value {
     qp
 }
 
+/// It also brings the QP's part of the counters up to date.
 fn describe_qp(qp: &Qp, sends: u64) -> Value {
+    qp.publish_messages();
     json!({
         "number": qp.number,
         "type": format!("{:?}", qp.kind).to_uppercase(),

@@ -2,17 +2,10 @@
 
 use super::host::OPEN;
 use super::{Engine, Platform};
-use crate::host::file::{self, File};
-use crate::host::log::{self, warning};
 use crate::host::sync::atomic::AtomicBool;
-use crate::host::thread;
 use crate::host::tuning::{EXIT_WAIT, LOCK_WAIT};
-use crate::host::{counters, settings};
+use crate::host::{log, stats_dir, thread};
 use crate::link::{Links, Scope};
-use arrayvec::ArrayVec;
-use std::ffi::CStr;
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU32, Ordering::*};
 
 /// The process that has opened a device and has not yet been through `at_exit`. A child made by
@@ -42,7 +35,7 @@ pub fn at_exit() {
                 std::mem::forget(device);
             }
         }
-        write_counters();
+        stats_dir::finish();
         if !is_stuck {
             log::confess();
         }
@@ -97,32 +90,5 @@ impl<P: Platform> Engine<P> {
         // Packets for a local peer that name no slot are waiting in our own ring to be relayed.
         self.briefly(|| self.try_step(self.platform.now(), Scope::All));
         P::after_shutdown(self);
-    }
-}
-
-/// Allocates nothing for a path of ordinary length: a signal may have interrupted `malloc`.
-fn write_counters() {
-    let Some(folder) = &settings::get().stats_dir else { return };
-    let write = || -> io::Result<()> {
-        std::fs::create_dir_all(folder)?;
-        let mut buffer = ArrayVec::<u8, { libc::PATH_MAX as usize }>::new();
-        let mut json = buffer.clone();
-        counters::write_json(&mut json)?;
-        for tag in file::tags() {
-            buffer.clear();
-            buffer.write_all(folder.as_os_str().as_bytes())?;
-            write!(buffer, "/{tag}.json\0")?;
-            let path =
-                CStr::from_bytes_with_nul(&buffer).map_err(|_| io::ErrorKind::InvalidInput)?;
-            if let Some(mut file) = File::create_new(path, 0o666)? {
-                // An empty file is not JSON.
-                return file.append(&json).inspect_err(|_| _ = rustix::fs::unlink(path));
-            }
-        }
-        Err(io::ErrorKind::AlreadyExists.into())
-    };
-    if let Err(error) = write() {
-        let (folder, pid) = (folder.display(), std::process::id());
-        warning!("FERRULE_STATS_DIR (--stats-dir): cannot write {folder}/{pid}.json: {error}");
     }
 }

@@ -122,6 +122,7 @@ impl Device {
         let earlier_losses = descriptors::losses();
         let (links, adapter) =
             (HostLinks::new(info, settings)?, Adapter::new(info.clone(), settings.limits));
+        host::stats_dir::begin();
         let host = Host {
             earlier_losses,
             baseline: Baseline::new(adapter.counters),

@@ -69,7 +69,7 @@ impl SendBatch<'_> {
     pub fn abort(&mut self) {
         match &mut self.0 {
             Batch::Roce { roce, start } => roce.take_back(*start),
-            Batch::Ru(ru) => ru.sends.withdraw(),
+            Batch::Ru(ru) => ru.sends.withdraw(&ru.qp),
         }
     }
 

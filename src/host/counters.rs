@@ -1,7 +1,7 @@
 //! Counters. Their names are part of the interface.
 
 use super::fork::PerProcess;
-use std::io;
+use super::stats_dir;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -32,6 +32,10 @@ counters! {
     ShmRxPackets "shm_rx_packets" "Packets received through shared memory, counted likewise",
     TxBytes "tx_bytes" "Bytes sent: packets without their IP and UDP headers, records in shared memory, and what was lent",
     RxBytes "rx_bytes" "Bytes received, counted likewise",
+    TxMessages "tx_messages" "Sends, writes, reads, atomics and flushes that the process posted and that succeeded, signaled or not",
+    TxMessageBytes "tx_message_bytes" "Their payload, whichever way it went",
+    RxMessages "rx_messages" "Such requests of peers that it executed. A long RC read counts once for each piece that is asked for.",
+    RxMessageBytes "rx_message_bytes" "Their payload, likewise",
     ShmRxDescriptors "shm_rx_descriptors" "Descriptors received through shared memory in place of packets",
     PulledBytes "pulled_bytes" "Bytes copied straight from the memory of another process",
     CopyThreadBytes "copy_thread_bytes" "The part of those that a second thread copied",
@@ -108,6 +112,13 @@ impl OwnedShard {
         part.store(part.load(Relaxed) + count, Relaxed);
     }
 
+    /// Whether it has no shard, as none has while counts go straight to a file. Its owner then counts
+    /// at once what it would otherwise leave until someone asks.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.shard.is_none()
+    }
+
     /// From now on it adds to these.
     pub fn move_to(&mut self, counters: &'static Counters) {
         if !std::ptr::eq(self.counters, counters) {
@@ -176,7 +187,8 @@ impl Counters {
     }
 
     pub fn own_shard(&'static self) -> OwnedShard {
-        let shard = self.shards.iter().find(|shard| !shard.is_owned.swap(true, Acquire));
+        let shards = if stats_dir::is_live() { &[] } else { &self.shards[..] };
+        let shard = shards.iter().find(|shard| !shard.is_owned.swap(true, Acquire));
         OwnedShard { counters: self, shard }
     }
 
@@ -185,9 +197,10 @@ impl Counters {
         in_shards.chain([&self.cells[counter as usize].0])
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn add(&self, counter: Counter, count: u64) {
         self.cells[counter as usize].0.fetch_add(count, Relaxed);
+        stats_dir::add(counter, count);
     }
 
     #[inline]
@@ -224,14 +237,6 @@ pub fn snapshot() -> impl Iterator<Item = (&'static str, u64)> {
     let values: [_; ALL.len()] = std::array::from_fn(|index| (ALL[index].1, total(ALL[index].0)));
     let sum = |parts: [Counter; 3]| parts.iter().map(|&part| values[part as usize].1).sum();
     TOTALS.map(|(name, _, parts)| (name, sum(parts))).into_iter().chain(values)
-}
-
-/// Writes the snapshot as a flat JSON object on one line. Allocates nothing.
-pub fn write_json(out: &mut impl io::Write) -> io::Result<()> {
-    for (index, (name, value)) in snapshot().enumerate() {
-        write!(out, "{}\"{name}\": {value}", if index == 0 { "{" } else { ", " })?;
-    }
-    writeln!(out, "}}")
 }
 
 #[cfg(test)]

@@ -142,6 +142,15 @@ impl Fd {
         descriptors::status(*self.raw())
     }
 
+    /// One of `fcntl`'s commands for locks. Gives the kind of lock that it leaves in its argument.
+    pub fn lock_byte(&self, command: i32, kind: i32, offset: i64) -> io::Result<i32> {
+        let (l_type, l_whence) = (kind as _, libc::SEEK_SET as _);
+        let mut lock = libc::flock { l_type, l_whence, l_start: offset, l_len: 1, l_pid: 0 };
+        // SAFETY: the kernel reads and writes no more than `lock`.
+        unsafe { syscall!(SYS_fcntl, *self.verified(), command, &raw mut lock) }?;
+        Ok(lock.l_type.into())
+    }
+
     /// How many bytes wait to be read.
     pub fn queued(&self) -> io::Result<usize> {
         Ok(rustix::io::ioctl_fionread(self.raw())? as usize)

@@ -7,7 +7,7 @@ use rustix::io::{Errno, pread, pwrite};
 use std::ffi::{CStr, CString};
 use std::num::NonZero;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 const MAX_ANONYMOUS: u64 = 64 << 20;
@@ -19,6 +19,24 @@ pub fn tags() -> impl Iterator<Item = Tag> {
     (1..=MAX_TAGS).map(Tag)
 }
 
+/// `a.pcap`, and then `a.<tag>.pcap` with each tag.
+pub fn alternatives(wanted: &Path) -> impl Iterator<Item = PathBuf> {
+    let tagged = tags().map(|tag| match wanted.extension() {
+        Some(extension) => wanted.with_extension(format!("{tag}.{}", extension.display())),
+        None => wanted.with_extension(tag.to_string()),
+    });
+    std::iter::once(wanted.into()).chain(tagged)
+}
+
+/// Fails if the path leads to something other than a regular file.
+pub fn refuse_special(path: &Path) -> io::Result<()> {
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
 pub struct Tag(u32);
 
 impl fmt::Display for Tag {
@@ -35,7 +53,7 @@ fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Fd> {
     Fd::open(path, flags | libc::O_WRONLY | libc::O_NONBLOCK, mode)
 }
 
-/// A file that started empty and only grows.
+/// A file that only grows.
 #[derive(Debug)]
 pub struct File {
     fd: Fd,
@@ -59,9 +77,7 @@ impl File {
         if let created @ (Ok(Some(_)) | Err(_)) = create() {
             return created;
         }
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(io::Error::other("it is not a regular file"));
-        }
+        refuse_special(path)?;
         let Ok(old) = open(&name, libc::O_NOFOLLOW, 0).map(Self::new) else { return Ok(None) };
         let status = old.fd.status()?;
         if status.st_uid != thread::effective_uid() || !old.lock_if_empty() {
@@ -96,26 +112,31 @@ impl File {
         Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
     }
 
-    fn new(fd: Fd) -> Self {
+    /// `append` takes it for empty.
+    pub(super) fn new(fd: Fd) -> Self {
         Self { fd, len: 0 }
     }
 
     /// Appends all of `bytes` or none. They outlive a crash of the process.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let write = |bytes, at| pwrite(self.fd.verified(), bytes, at);
+        self.write_at(bytes, self.len).inspect_err(|_| {
+            let _ = thread::without_write_signals(|| fs::ftruncate(self.fd.verified(), self.len));
+        })?;
+        self.len += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// A failure may leave a part of `bytes` there.
+    pub fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         thread::without_write_signals(|| {
             let mut done = 0;
             // The write after a short one tells the cause.
             while done < bytes.len() {
-                done += write(&bytes[done..], self.len + done as u64)
-                    .and_then(|written| NonZero::new(written).ok_or(Errno::NOSPC))
-                    .inspect_err(|_| _ = fs::ftruncate(self.fd.verified(), self.len))?
-                    .get();
+                let written = pwrite(self.fd.verified(), &bytes[done..], offset + done as u64)?;
+                done += NonZero::new(written).ok_or(Errno::NOSPC)?.get();
             }
-            io::Result::Ok(())
-        })?;
-        self.len += bytes.len() as u64;
-        Ok(())
+            Ok(())
+        })
     }
 
     pub fn fd(&self) -> &Fd {

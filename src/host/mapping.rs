@@ -1,8 +1,9 @@
-//! Memory shared between processes through a sealed memfd.
+//! Memory shared between processes through a sealed memfd, or with a file.
 
 use super::fd::Fd;
 use super::fork::{DescriptorChange, Generation};
 use super::thread;
+use portable_atomic::AtomicU128;
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -53,10 +54,15 @@ impl Mapping {
 
     /// Maps all of a file made by `create`; anything else gives EINVAL.
     pub fn open(file: &Fd) -> io::Result<Self> {
-        let _guard = DescriptorChange::begin();
         if !fs::fcntl_get_seals(file.raw())?.contains(SEALS) {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
+        Self::of_file(file)
+    }
+
+    /// Maps all of any file. If that is ever cut short, an access gives SIGBUS.
+    pub(super) fn of_file(file: &Fd) -> io::Result<Self> {
+        let _guard = DescriptorChange::begin();
         let len = fs::seek(file.raw(), SeekFrom::End(0))? as usize;
         // SAFETY: the new mapping replaces none, and the advice changes none of its bytes.
         let base = unsafe {
@@ -80,6 +86,12 @@ impl Mapping {
         // SAFETY: the mapping is page-aligned and lives as long as `self`; atomics tolerate
         // other writers.
         unsafe { std::slice::from_raw_parts(self.base.as_ptr().cast(), count) }
+    }
+
+    /// The same in pairs, for a mapping whose single words are never used.
+    pub(super) fn double_words(&self) -> &[AtomicU128] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts(self.base.as_ptr().cast(), self.words().len() / 2) }
     }
 }
 

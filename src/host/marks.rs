@@ -4,7 +4,7 @@
 //! others'. It is a read lock on one byte of the namespace's file, and ends with its holder. The
 //! numbers are shared with every other release of Ferrule.
 
-use super::fd::{Fd, syscall};
+use super::fd::Fd;
 use std::io;
 
 pub struct Marks(Fd);
@@ -16,23 +16,16 @@ impl Marks {
     }
 
     pub fn set(&self, number: i64) -> io::Result<()> {
-        self.lock(libc::F_OFD_SETLK, libc::F_RDLCK, number).map(drop)
+        self.0.lock_byte(libc::F_OFD_SETLK, libc::F_RDLCK, number).map(drop)
     }
 
     pub fn clear(&self, number: i64) {
-        let _ = self.lock(libc::F_OFD_SETLK, libc::F_UNLCK, number);
+        let _ = self.0.lock_byte(libc::F_OFD_SETLK, libc::F_UNLCK, number);
     }
 
     pub fn is_set_by_another(&self, number: i64) -> bool {
-        self.lock(libc::F_OFD_GETLK, libc::F_WRLCK, number).is_ok_and(|kind| kind != libc::F_UNLCK)
-    }
-
-    /// Gives the kind of lock that the call leaves in its argument.
-    fn lock(&self, command: i32, kind: i32, number: i64) -> io::Result<i32> {
-        let (l_type, l_whence) = (kind as _, libc::SEEK_SET as _);
-        let mut lock = libc::flock { l_type, l_whence, l_start: number, l_len: 1, l_pid: 0 };
-        // SAFETY: the kernel reads and writes no more than `lock`.
-        unsafe { syscall!(SYS_fcntl, *self.0.verified(), command, &raw mut lock) }?;
-        Ok(lock.l_type.into())
+        self.0
+            .lock_byte(libc::F_OFD_GETLK, libc::F_WRLCK, number)
+            .is_ok_and(|kind| kind != libc::F_UNLCK)
     }
 }

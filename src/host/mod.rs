@@ -12,6 +12,7 @@ pub mod failed_calls;
 pub mod fd;
 pub mod file;
 pub mod fork;
+pub mod identity;
 pub mod interfaces;
 pub mod ledger;
 pub mod local;
@@ -22,14 +23,17 @@ pub mod netlink;
 #[cfg(test)]
 pub mod preemption;
 pub mod probes;
+pub mod proof;
 pub mod publish;
 pub mod quota;
 pub mod sanitizer;
 pub mod settings;
 pub mod shared_job;
+pub mod stats_dir;
 pub mod sync;
 pub mod thread;
 pub mod timer;
+pub mod trace;
 pub mod trust;
 pub mod tuning;
 

@@ -185,6 +185,8 @@ pub const FAULT_LOCK_WAIT: Duration = seconds(1);
 pub const SURVEY_WAIT: Duration = seconds(1);
 /// How long the lock of the ports' counters is waited for, whose holder may be stopped.
 pub const LEDGER_WAIT: Duration = ms(500);
+/// The same for the lock of a trace, which ends for a process that cannot have it.
+pub const TRACE_LOCK_WAIT: Duration = seconds(5);
 /// How long a generated sysfs tree is kept after its last use. A process that misses it makes it again.
 pub const TREE_LIFETIME: Duration = seconds(6 * 3600);
 /// For the agent of a cluster's host, which may have to kill its processes on a crowded machine.

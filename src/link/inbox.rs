@@ -105,8 +105,7 @@ impl Inbox {
             if count > 0 {
                 let position = short.cursor.release();
                 ring.reader.move_to(position);
-                self.counters.add(Counter::ShmRxPackets, count);
-                self.counters.add(Counter::ShmRxDescriptors, count);
+                ring.count_turn(&mut self.counters, count, count);
             }
         }
         has_more
@@ -298,11 +297,20 @@ impl Ring {
         }
         self.reader.release();
         self.reader.announce_turn(false);
-        counters.add(Counter::ShmRxPackets, records);
-        counters.add(Counter::ShmRxDescriptors, descriptors);
+        self.count_turn(counters, records, descriptors);
         records > 0
     }
 
+    #[inline(always)]
+    fn count_turn(&mut self, counters: &mut OwnedShard, records: u64, descriptors: u64) {
+        if counters.is_shared() {
+            self.count_bytes();
+        }
+        counters.add(Counter::ShmRxPackets, records);
+        counters.add(Counter::ShmRxDescriptors, descriptors);
+    }
+
+    #[cold]
     fn count_bytes(&mut self) {
         let counted = std::mem::replace(&mut self.counted, self.reader.position());
         self.counters.add(Counter::RxBytes, self.counted - counted);

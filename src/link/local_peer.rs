@@ -162,6 +162,7 @@ impl LocalPeer {
         Ok(peer)
     }
 
+    #[cold]
     pub fn count_bytes(&self) {
         let position = self.position.load(Relaxed);
         let counted = self.counted.fetch_max(position, Relaxed);
@@ -279,8 +280,11 @@ impl LocalPeer {
     /// How every writer lets go of the ring.
     #[inline(always)]
     pub fn publish_and_unlock(&self, mut outbox: MutexGuard<'_, Outbox>) {
-        outbox.ring.show();
         self.position.store(outbox.ring.position(), Relaxed);
+        if outbox.counters.is_shared() {
+            self.count_bytes();
+        }
+        outbox.ring.show();
         sync::unlock_and_fence(outbox);
         if ring::finds_reader_watching(&self.memory) {
             self.wake();

@@ -8,7 +8,8 @@ use crate::host::interfaces::{DeviceInfo, GID_TABLE_LEN, GidEntry, Snapshot};
 use crate::host::quota::Quota;
 use crate::host::settings::Limits;
 use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use crate::host::{self, Result, ensure, error};
+use crate::host::trace::Trace;
+use crate::host::{self, Result, ensure, error, settings};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -36,6 +37,7 @@ pub struct Adapter {
     pub limits: Limits,
     pub claims: Arc<dyn Claims>,
     pub counters: &'static Counters,
+    pub(super) trace: Option<Arc<Trace>>,
     used: [AtomicU64; Resource::DeviceMemory as usize + 1],
     /// With the addresses that the device is ready to use.
     snapshot: RwLock<Snapshot>,
@@ -67,6 +69,7 @@ impl Adapter {
             limits,
             claims,
             counters,
+            trace: settings::get().trace.as_deref().and_then(Trace::open).map(Arc::new),
             used: Default::default(),
             route_changes: AtomicU64::new(0),
             key_indices: Mutex::default(),

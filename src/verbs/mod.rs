@@ -14,6 +14,7 @@ mod fifo;
 mod job;
 mod keys;
 mod last_key;
+mod messages;
 mod mr;
 mod mw;
 mod qp;
@@ -23,6 +24,7 @@ mod request_faults;
 mod ru;
 mod send;
 mod send_queue;
+mod trace;
 mod types;
 
 pub use access_error::AccessError;

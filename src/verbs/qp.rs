@@ -4,6 +4,7 @@ use super::adapter::{NumberLease, PORT, Pd, Resource, Ticket};
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode, Cq, Status};
 use super::last_key::LastKeys;
+use super::messages::Messages;
 use super::qp_attr::{self, AttrMask, QpAttr};
 use super::recv::{RecvQueue, RecvWqe, Srq};
 use super::request_faults::RequestFaults;
@@ -107,6 +108,7 @@ pub struct Qp {
     /// The entries of the receive that was taken last, if it has several.
     pub(super) taken_list: Vec<Sge>,
     pub(super) last_keys: LastKeys,
+    pub(super) messages: Messages,
     /// See `loan_guard`.
     loan_guard: OnceCell<Box<Guard>>,
     /// Whether the error state still has to be followed by `finish_flush`.
@@ -143,7 +145,7 @@ impl Qp {
         let caps = caps.granted(&adapter.limits, srq.is_some())?;
         Ok(Self {
             attr: Self::initial_attr(kind, &pd),
-            receives: RecvQueue::new(caps.max_recv_wr, caps.max_recv_sge)?,
+            receives: RecvQueue::new(&pd, caps.max_recv_wr, caps.max_recv_sge)?,
             _ticket: adapter.take(Resource::Qp, 1)?,
             peer: None,
             faults: RequestFaults::default(),
@@ -154,6 +156,7 @@ impl Qp {
             spare_lists: Vec::new(),
             taken_list: Vec::new(),
             last_keys: LastKeys::default(),
+            messages: Messages::default(),
             loan_guard: OnceCell::new(),
             lease: None,
             number: 0,
@@ -172,6 +175,7 @@ impl Qp {
     /// Returns false if a QP of any type has that number in this process.
     pub fn take_number(&mut self, number: u32) -> bool {
         (self.number, self.lease) = (number, self.pd.adapter().lease_qp_number(number));
+        self.start_observing();
         self.lease.is_some()
     }
 
@@ -364,6 +368,7 @@ impl Qp {
         (self.attr, self.peer, self.flushing) =
             (Self::initial_attr(self.kind, &self.pd), None, false);
         self.receives.clear();
+        self.on_queues_cleared();
         if !std::mem::take(&mut self.held).is_empty() {
             self.recv_cq.holders.fetch_sub(1, Release);
         }
@@ -447,7 +452,11 @@ impl Qp {
         ensure!(self.srq.is_none(), EINVAL, "QP {number:#x} takes its receives from an SRQ");
         let is_reset = self.state() == QpState::Reset;
         ensure!(!is_reset, EINVAL, "QP {number:#x} is in Reset; move it to Init");
-        self.receives.post(wr_id, sges)?;
+        let mut post = || self.receives.post(wr_id, sges);
+        match self.messages.receive_trace() {
+            Some(trace) => trace.post_receive(wr_id, sges, post)?,
+            None => post()?,
+        }
         if self.state() == QpState::Error {
             self.receives.clear();
             self.fail_receive(wr_id, Status::Flushed);
@@ -508,6 +517,7 @@ impl Qp {
         status: Status,
         job_id: u32,
     ) -> Option<u64> {
+        self.on_send_ended(wqe, status);
         if status == Status::Success && !self.is_signaled(wqe) {
             return None;
         }
@@ -519,6 +529,7 @@ impl Qp {
     #[inline(always)]
     pub(super) fn complete_receive(&mut self, completion: Completion, solicited: bool) {
         let completion = Completion { qp_num: self.number, ..completion };
+        self.on_receive_ended(&completion);
         self.report(Report::Receive { completion, solicited });
     }
 

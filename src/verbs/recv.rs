@@ -3,12 +3,14 @@
 use super::adapter::{Pd, Resource, Ticket};
 use super::fifo::Fifo;
 use super::last_key::LastKey;
+use super::trace::QueueTrace;
 use super::types::{Event, Notify, Sge};
 use crate::host::sync::SpinLock;
 use crate::host::{Result, ensure, error};
 use crate::memory::{Source, WriteShortcut};
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// A posted receive.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,16 +29,19 @@ pub(super) struct RecvQueue {
     lists: VecDeque<Sge>,
     max_wr: u32,
     max_sge: u32,
+    /// Whether `try_post` may succeed. Under a trace, receives all take the way on which they are traced.
+    has_shortcut: bool,
 }
 
 impl RecvQueue {
-    pub fn new(max_wr: u32, max_sge: u32) -> Result<Self> {
+    pub fn new(pd: &Pd, max_wr: u32, max_sge: u32) -> Result<Self> {
         let mut lists = VecDeque::new();
         let listed = if max_sge > 1 { max_wr as usize * max_sge as usize } else { 0 };
         let requests = (lists.try_reserve_exact(listed))
             .and_then(|()| Fifo::with_capacity(max_wr as usize))
             .map_err(|_| error!(ENOMEM, "no memory for {max_wr} receives"))?;
-        Ok(Self { requests, lists, max_wr, max_sge })
+        let has_shortcut = max_sge > 0 && pd.adapter().trace.is_none();
+        Ok(Self { requests, lists, max_wr, max_sge, has_shortcut })
     }
 
     pub fn len(&self) -> usize {
@@ -51,10 +56,10 @@ impl RecvQueue {
         }
     }
 
-    /// Returns false if `post` would fail.
+    /// After false, `post` has to decide.
     #[inline(always)]
     pub fn try_post(&mut self, wr_id: u64, sge: Sge) -> bool {
-        let fits = self.len() < self.max_wr as usize && self.max_sge > 0;
+        let fits = self.len() < self.max_wr as usize && self.has_shortcut;
         if fits {
             self.requests.push(RecvWqe { wr_id, sge, list_len: 0 });
         }
@@ -68,6 +73,10 @@ impl RecvQueue {
         if self.len() >= max_wr as usize {
             // Libfabric's rxm posts its spare buffers until it is refused.
             return Err(error!(ENOMEM, "the receive queue is full (max_wr is {max_wr})").expected());
+        }
+        if let [sge] = *sges {
+            self.requests.push(RecvWqe { wr_id, sge, list_len: 0 });
+            return Ok(());
         }
         self.lists.extend(sges);
         self.requests.push(RecvWqe { wr_id, sge: Sge::default(), list_len: count as u32 });
@@ -129,6 +138,7 @@ struct Shared {
 pub struct Srq {
     shared: SpinLock<Shared>,
     pd: Arc<Pd>,
+    pub(super) trace: Option<QueueTrace>,
     notify: Notify,
     _ticket: Ticket,
 }
@@ -140,13 +150,17 @@ impl Srq {
         let queue = Self::allocate(pd, max_wr, max_sge.max(1))?;
         let ticket = pd.adapter().take(Resource::Srq, 1)?;
         let shared = SpinLock::new(Shared { queue, limit: 0 });
-        Ok(Arc::new(Self { shared, pd: pd.clone(), notify, _ticket: ticket }))
+        let trace = pd.adapter().trace.as_ref().map(|trace| {
+            static COUNT: AtomicU32 = AtomicU32::new(0);
+            QueueTrace::new(trace, format!("SRQ {}", COUNT.fetch_add(1, Relaxed)))
+        });
+        Ok(Arc::new(Self { shared, pd: pd.clone(), trace, notify, _ticket: ticket }))
     }
 
     fn allocate(pd: &Pd, max_wr: u32, max_sge: u32) -> Result<RecvQueue> {
         let limit = pd.adapter().limits.max_srq_wr;
         ensure!((1..=limit).contains(&max_wr), EINVAL, "max_wr is {max_wr}; max_srq_wr is {limit}");
-        RecvQueue::new(max_wr, max_sge)
+        RecvQueue::new(pd, max_wr, max_sge)
     }
 
     pub fn pd(&self) -> &Arc<Pd> {
@@ -178,10 +192,11 @@ impl Srq {
 
     #[inline]
     pub fn post(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
-        self.shared.lock().queue.post(wr_id, sges)
+        let post = || self.shared.lock().queue.post(wr_id, sges);
+        self.trace.as_ref().map_or_else(post, |trace| trace.post_receive(wr_id, sges, post))
     }
 
-    /// Returns false if `post` would fail.
+    /// After false, `post` has to decide.
     #[inline]
     pub fn try_post(&self, wr_id: u64, sge: Sge) -> bool {
         self.shared.lock().queue.try_post(wr_id, sge)

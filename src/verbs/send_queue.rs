@@ -25,7 +25,7 @@ impl SendQueue {
     pub fn new(qp: &Qp) -> Result<Self> {
         let entries = (qp.caps.max_send_wr as usize).next_power_of_two();
         Ok(Self {
-            slots: SendSlots::new(entries, &qp.caps)?,
+            slots: SendSlots::of_queue(entries, qp)?,
             mask: entries as u64 - 1,
             freed: 0,
             head: 0,
@@ -56,6 +56,7 @@ impl SendQueue {
             qp.caps.max_send_wr
         );
         self.slots.store((self.tail & self.mask) as usize, wr, data)?;
+        qp.on_send_posted(self.wqe(self.tail));
         self.tail += 1;
         Ok(())
     }
@@ -90,7 +91,8 @@ impl SendQueue {
     }
 
     /// Takes back the requests from number `tail` on, which no transport has seen.
-    pub fn truncate(&mut self, tail: u64) {
+    pub fn truncate(&mut self, qp: &Qp, tail: u64) {
+        (tail..self.tail).for_each(|number| qp.on_send_withdrawn(self.wqe(number)));
         self.tail = tail;
     }
 

@@ -141,7 +141,7 @@ fn thirty_two_unprivileged_hosts() {
     // It spends most of its time waiting for the killed one, so it need not take a turn.
     let finished = verbs_tests(&Host::new(Link::Udp), "cluster").run();
     finished.counters.assert_only(Link::Udp);
-    assert_eq!(finished.counters.processes, 31, "all but the killed one leave counters");
+    assert_eq!(finished.counters.processes, 32, "the killed one leaves counters too");
 }
 
 fn malformed_packets(link: Link) {

@@ -7,7 +7,9 @@ use std::path::Path;
 use tempfile::TempDir;
 
 use crate::c_tests::verbs_tests;
-use crate::harness::{Counters, Finished, Host, Link, User, has_other_users, prefix, scratch_dir};
+use crate::harness::{
+    Counters, Finished, Host, Link, User, c_program, has_other_users, prefix, scratch_dir,
+};
 
 const NOBODY: u32 = 65534;
 
@@ -92,7 +94,8 @@ fn a_capture_goes_into_no_file_that_another_user_has_put_there() {
 
 #[test]
 fn a_capture_is_no_device_file() {
-    let finished = capture_to(Path::new("/dev/null"));
+    let command = root().ferrule("env FERRULE_PCAP=/dev/null").arg(c_program("verbs-tests"));
+    let finished = command.arg("atomics.values").run();
     assert!(finished.stderr.contains("it is not a regular file"), "{finished}");
 }
 

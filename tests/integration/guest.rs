@@ -24,8 +24,16 @@ fn run(link: Link, cases: &str) -> Finished {
 fn every_topic_is_run() {
     let list = guest_tests(&Host::new(Link::Auto), "--list").run().stdout;
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
-    // `conda_forge` runs `rsockets`.
-    let run = ["cancellation", "children", "exits", "last_thread", "rsockets", "write_signals"];
+    // `conda_forge` runs `rsockets`, and `proof` runs `endings`.
+    let run = [
+        "cancellation",
+        "children",
+        "endings",
+        "exits",
+        "last_thread",
+        "rsockets",
+        "write_signals",
+    ];
     assert_eq!(found, run.into());
 }
 
@@ -62,10 +70,10 @@ fn write_signals() {
     let dir = scratch_dir();
     let command = guest_tests(&Host::new(Link::Auto), "write_signals");
     let finished = command.run();
-    // A limited process has no ring to send on, and at 0 it leaves no counters.
+    // A limited process has no ring to send on. The file of its counters is older than the limit.
     let counters = &finished.counters;
     assert!(counters["udp_tx_packets"] > 0 && counters["shm_tx_packets"] > 0, "{finished}");
-    assert_eq!(counters.processes, 8, "{finished}");
+    assert_eq!(counters.processes, 9, "{finished}");
 
     let capture = format!("--pcap {}", dir.path().join("all.pcap").display());
     let command = guest_tests(&Host::new(Link::Udp), "write_signals").options(&capture);

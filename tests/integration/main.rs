@@ -26,6 +26,7 @@ mod perftest;
 mod pingpong;
 mod plain_provider;
 mod programs;
+mod proof;
 mod pyverbs;
 mod rdma_cm;
 mod ru_tools;

@@ -2,6 +2,7 @@
 
 use crate::Failure;
 use crate::options::{Options, find_device};
+use crate::proof::Requirements;
 use crate::run;
 use ferrule::host::interfaces;
 use ferrule::verbs::{self, Adapter, JobAttr};
@@ -28,6 +29,8 @@ pub struct Job {
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
+    requirements: Requirements,
+    #[command(flatten)]
     options: Options,
 }
 
@@ -43,6 +46,6 @@ impl Job {
         let descriptor = job.export_for_good()?.into_inheritable()?;
         let variables =
             [(DESCRIPTOR_VARIABLE, descriptor.to_string()), ("UET_JOB_ID", self.id.to_string())];
-        run::exec(&self.command, settings, &variables)
+        run::exec(&self.command, settings, &self.requirements, &variables)
     }
 }

@@ -7,7 +7,9 @@ mod job;
 mod library;
 mod manual;
 mod options;
+mod outputs;
 mod perf;
+mod proof;
 mod provider;
 mod run;
 #[allow(dead_code)]
@@ -30,7 +32,7 @@ enum Command {
     Job(job::Job),
     /// Measure RU queue pairs: start a server, then a client with the same options and its address
     Perf(perf::Perf),
-    /// Show the live processes with their queue pairs, CM ids and counters
+    /// Show the live processes with their queue pairs and counters, or sum up a --stats-dir
     Stats(stats::Stats),
     /// While programs run: lose packets, fail ports, queue pairs and requests, part or kill hosts
     Fault(fault::Fault),

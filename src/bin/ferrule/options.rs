@@ -1,9 +1,10 @@
 //! The library's settings as command-line options: `--link udp` is `FERRULE_LINK=udp`.
 
-use crate::Failure;
+use crate::{Failure, outputs};
 use clap::{Arg, ArgMatches, Command};
 use ferrule::host::interfaces::DeviceInfo;
 use ferrule::host::settings::{self, Setting, Settings};
+use ferrule::host::trace;
 
 /// The settings that were given as options, as variables and their values.
 pub struct Options(Vec<(String, String)>);
@@ -20,7 +21,16 @@ impl Options {
         if !parsed.errors.is_empty() {
             return Err(Failure { message: parsed.errors.join("\nferrule: "), status: 2 });
         }
-        Ok(parsed.settings)
+        let mut settings = parsed.settings;
+        outputs::check(&settings)?;
+        // A trace that we inherit is that of a run which has begun.
+        let is_new = self.variables().any(|(name, _)| name == "FERRULE_TRACE");
+        if let Some(path) = settings.trace.as_mut().filter(|_| is_new) {
+            *path = trace::file_for_run(path).map_err(|it| outputs::refusal("trace", path, &it))?;
+            // SAFETY: as above.
+            unsafe { std::env::set_var("FERRULE_TRACE", path) };
+        }
+        Ok(settings)
     }
 
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {

@@ -4,12 +4,15 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::Command;
+use std::process::{self, Command, ExitStatus};
 
 use crate::options::Options;
+use crate::proof::Requirements;
+use crate::signals::{self, Signals};
 use crate::{Failure, library};
+use ferrule::host::fd;
 use ferrule::host::settings::{Faults, Settings};
 
 /// What a sanitizer's runtime must be told before it runs a program with our library.
@@ -26,28 +29,63 @@ pub struct Run {
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
+    requirements: Requirements,
+    #[command(flatten)]
     options: Options,
 }
 
 impl Run {
     pub fn execute(self) -> Result<(), Failure> {
-        exec(&self.command, self.options.apply()?, &[])
+        exec(&self.command, self.options.apply()?, &self.requirements, &[])
     }
 }
 
 /// Variables and their values.
 pub type Variables = Vec<(OsString, OsString)>;
 
-/// Becomes the command, with Ferrule preloaded and `variables` set.
+/// Becomes the command, with Ferrule preloaded and `variables` set. With anything to check afterwards,
+/// it stays as its parent.
 pub fn exec(
     words: &[OsString],
     settings: Settings,
+    requirements: &Requirements,
     variables: &[(&str, String)],
 ) -> Result<(), Failure> {
     let (program, arguments) = words.split_first().ok_or("no command was given")?;
     let mut command = Command::new(program);
     command.envs(environment(&settings, &library::find()?)?).envs(variables.iter().cloned());
-    Err(cannot_run(program, &command.args(arguments).exec()))
+    command.args(arguments);
+    let Some(proof) = requirements.begin()? else {
+        return Err(cannot_run(program, &command.exec()));
+    };
+    let status = supervise(command.envs([proof.variable()]))?;
+    if status.success() {
+        return proof.check();
+    }
+    drop(proof);
+    match status.signal() {
+        Some(signal) => signals::die_of(signal),
+        None => process::exit(signals::shell_status(status).into()),
+    }
+}
+
+/// Runs the command to its end, and passes signals on to it.
+fn supervise(command: &mut Command) -> Result<ExitStatus, Failure> {
+    let signals = Signals::catch()?;
+    signals.prepare(command);
+    let mut child = command.spawn().map_err(|error| cannot_run(command.get_program(), &error))?;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        fd::poll(&mut [signals.readable()], None);
+        if let Some(caught) = signals.take()
+            && caught.signal != libc::SIGCHLD
+            && !caught.is_from_terminal
+        {
+            signals::send(child.id() as i32, caught.signal);
+        }
+    }
 }
 
 /// With the status that a shell gives.
@@ -63,6 +101,9 @@ pub fn environment(settings: &Settings, library: &Path) -> Result<Variables, Fai
     if let Some(absolute) = &settings.stats_dir {
         // The command may change its folder before it starts others.
         set("FERRULE_STATS_DIR", absolute.as_ref());
+    }
+    if let Some(absolute) = &settings.trace {
+        set("FERRULE_TRACE", absolute.as_ref());
     }
     if let Some(absolute) = &settings.pcap {
         set("FERRULE_PCAP", absolute.as_ref());

@@ -9,7 +9,7 @@ pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
 pub use limits::Limits;
 pub use table::ALL;
 
-use super::{failed_calls, log};
+use super::{failed_calls, log, proof};
 use once_cell::sync::Lazy;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -60,6 +60,9 @@ pub struct Settings {
     /// In seconds; `None` is the default.
     pub peer_timeout: Option<u32>,
     pub pcap: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
+    /// See [`proof`]. Only launchers set it.
+    pub proof_folders: Vec<PathBuf>,
     pub faults: Faults,
     pub seed: Option<u64>,
     pub failed_calls: Vec<FailedCalls>,
@@ -95,6 +98,11 @@ pub struct Parsed {
 pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
     let mut parsed = Parsed::default();
     for (name, value) in variables {
+        if name == proof::VARIABLE {
+            let folders = std::env::split_paths(&value).filter(|folder| folder.is_absolute());
+            parsed.settings.proof_folders = folders.collect();
+            continue;
+        }
         if !name.to_uppercase().starts_with(PREFIX) || NOT_SETTINGS.contains(&&*name) {
             continue;
         }

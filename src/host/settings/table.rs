@@ -90,7 +90,7 @@ pub const ALL: &[Setting] = &[
     Setting {
         option: "stats-dir",
         value_name: "DIR",
-        help: "Each process that opened a device leaves its counters in DIR/<pid>.json at exit",
+        help: "Each process that opens a device keeps its counters in DIR/<pid>.json, however it ends",
         apply: |all, text| {
             let path = std::path::absolute(text).map_err(|_| "the path of a folder")?;
             all.stats_dir = Some(path);
@@ -113,6 +113,16 @@ pub const ALL: &[Setting] = &[
                process id goes before its extension",
         apply: |all, text| {
             all.pcap = Some(std::path::absolute(text).map_err(|_| "the path of a file")?);
+            Ok(())
+        },
+    },
+    Setting {
+        option: "trace",
+        value_name: "FILE",
+        help: "Write each work request's life, from post to completion, as Chrome trace JSON for \
+               Perfetto. The processes of a run share the file",
+        apply: |all, text| {
+            all.trace = Some(std::path::absolute(text).map_err(|_| "the path of a file")?);
             Ok(())
         },
     },

@@ -5,6 +5,7 @@
 
 mod channel;
 
+pub use crate::host::identity::host_name;
 pub use channel::Channel;
 
 use super::survey::{NoAnswer, Reply};
@@ -32,10 +33,6 @@ pub struct Cluster {
     pub is_isolated: bool,
     /// By rank. The first address is the one that the host's name stands for.
     hosts: Vec<Vec<IpAddr>>,
-}
-
-pub fn host_name(rank: usize) -> String {
-    format!("host{rank}")
 }
 
 /// Where clusters keep their folders. A socket's whole path has 107 bytes.

@@ -101,11 +101,7 @@ impl Capture {
 
 /// Takes `a.pcap` or else `a.<pid>.pcap`, and never a file with content.
 fn create(wanted: &Path) -> io::Result<File> {
-    let tagged = file::tags().map(|tag| match wanted.extension() {
-        Some(extension) => wanted.with_extension(format!("{tag}.{}", extension.display())),
-        None => wanted.with_extension(tag.to_string()),
-    });
-    for path in std::iter::once(wanted.into()).chain(tagged) {
+    for path in file::alternatives(wanted) {
         let Some(mut file) = File::take_private(&path)? else { continue };
         if path != wanted {
             warning!("capturing to {}, since {} is taken", path.display(), wanted.display());

@@ -129,6 +129,7 @@ impl Inbound {
             exec::invalidate(qp, arrival.headers.word)?;
         }
         self.open = None;
+        qp.count_message(placed);
         if opcode.operation == Operation::Send || opcode.extra == Extra::Immediate {
             self.receive.complete(qp, delivery(arrival.headers, placed, qp.attr.dest_qp_num));
         }

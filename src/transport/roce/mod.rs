@@ -230,7 +230,7 @@ impl RoceQp {
     }
 
     pub fn take_back(&mut self, mark: u64) {
-        self.sq.truncate(mark);
+        self.sq.truncate(&self.qp, mark);
     }
 
     /// Returns how many requests there are since `mark`.

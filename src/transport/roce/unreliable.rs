@@ -244,6 +244,7 @@ pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_
     if let Err(error) = placed {
         return refuse(qp, inbound, arrival, &error.into());
     }
+    qp.count_message(payload.len() as u32);
     let delivery = inbound::delivery(headers, total, headers.src_qp.get());
     receive.complete(qp, Delivery { grh_is_ipv4: Some(envelope.src.is_ipv4()), ..delivery });
 }

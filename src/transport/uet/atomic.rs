@@ -28,6 +28,7 @@ pub fn execute(
         Atomic::SwapIfEqual { compare, swap } => exec::Atomic::CompareSwap { compare, swap },
     };
     let original = exec::atomic(qp, Some(job_id), Remote { address, key }, atomic)?;
+    qp.count_message(size_of_val(&original) as u32);
     if request.opcode == Opcode::ATOMIC {
         return Ok(Reply::Plain(response(request, ReturnCode::OK, generation)));
     }

@@ -323,6 +323,7 @@ impl Partial {
     #[inline]
     fn complete(mut self, request: &ses::Request, qps: &mut Qps) {
         let Some(key) = self.qp else { return };
+        qps[key].qp.count_message(self.length);
         if !self.receive.is_claimed() && self.immediate.is_none() {
             return;
         }

@@ -84,6 +84,7 @@ impl Receiver {
             self.receive.give_back(&mut qps[key].qp);
             return None;
         };
+        qps[key].qp.count_message(len);
         if remote.is_none() || immediate.is_some() {
             let delivery =
                 delivery(remote.is_some(), len, immediate, (descriptor.src_id, descriptor.job_id));
@@ -156,6 +157,9 @@ impl Receiver {
         }
         ru.qp.count_run(Counter::ShmRxPackets, (data.len() as u32).div_ceil(ru.mtu()));
         self.open = (end < length).then_some(Open { offset: end, ..this });
+        if end == length {
+            ru.qp.count_message(length);
+        }
         if end == length && (!is_write || immediate.is_some()) {
             let delivery =
                 delivery(is_write, length, immediate, (descriptor.src_id, descriptor.job_id));
@@ -204,6 +208,9 @@ impl Receiver {
             ),
         }
         .ok()?;
+        if offset + len == length {
+            ru.qp.count_message(length);
+        }
         for counter in [Counter::ShmRxPackets, Counter::ShmTxPackets] {
             ru.qp.count_run(counter, len.div_ceil(ru.mtu()));
         }

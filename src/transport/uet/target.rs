@@ -61,6 +61,14 @@ impl ReadChunk {
         Ok(exec::read(qp, Some(self.job_id), self.range, |whole| take(whole.slice(part)))?)
     }
 
+    /// A read counts with its last part.
+    fn count(&self, qps: &Qps) -> Result<(), Refusal> {
+        if self.offset + u32::from(self.len) == self.range.len {
+            qps[qps.addressed(self.number, self.job_id)?].qp.count_message(self.range.len);
+        }
+        Ok(())
+    }
+
     fn header(&self, code: ReturnCode) -> Ses {
         let succeeded = code == ReturnCode::OK;
         Ses::Data(ses::Data {
@@ -191,12 +199,14 @@ impl Target {
         let chunk = ReadChunk::new(request, qps)?;
         if request.length as usize > MAX_ACK_DATA {
             chunk.with_data(qps, |_| ())?;
+            chunk.count(qps)?;
             self.reads.push_back(chunk);
             return Ok(Reply::Plain(response(request, ReturnCode::OK, self.placement.generation)));
         }
         let bytes = chunk.with_data(qps, |data| {
             data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect()
         })?;
+        chunk.count(qps)?;
         Ok(Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes))
     }
 

@@ -25,7 +25,7 @@ impl SendPool {
         let depth = qp.caps.max_send_wr as usize;
         let no_memory = |_| error!(ENOMEM, "no memory for {depth} sends");
         Ok(Self {
-            slots: SendSlots::new(depth, &qp.caps)?,
+            slots: SendSlots::of_queue(depth, qp)?,
             pending: Vec::new(),
             posted: 0,
             free: Vec::new(),
@@ -41,6 +41,7 @@ impl SendPool {
             error!(ENOMEM, "the send queue of QP {number:#x} is full (max_send_wr is {depth})")
         })?;
         self.slots.store(entry as usize, wr, data).inspect_err(|_| self.free.push(entry))?;
+        qp.on_send_posted(self.wqe(entry));
         self.stage(entry);
         Ok(())
     }
@@ -98,8 +99,9 @@ impl SendPool {
     }
 
     /// Takes back the requests that the transport has not seen.
-    pub fn withdraw(&mut self) {
+    pub fn withdraw(&mut self, qp: &Qp) {
         while let Some(entry) = self.staged.pop() {
+            qp.on_send_withdrawn(self.wqe(entry));
             self.pending[entry as usize] = None;
             self.posted -= 1;
             self.free.push(entry);

@@ -140,9 +140,9 @@ fn a_capture_that_cannot_be_written_gets_one_line_and_stops_nothing() {
     for file in [&absent, &limited] {
         let program = c_program("verbs-tests");
         // More than a ring, which is a file too.
-        let command = host.ferrule("prlimit --fsize=600000").arg(program);
-        let command = command.arg("faults.reliable_services_mend_it");
-        let finished = command.options(&format!("--pcap {}", file.display())).run();
+        let command =
+            host.ferrule(&format!("prlimit --fsize=600000 env FERRULE_PCAP={}", file.display()));
+        let finished = command.arg(program).arg("faults.reliable_services_mend_it").run();
         let [line] = finished.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{finished}") };
         assert!(line.contains("FERRULE_PCAP") && line.contains(&*file.to_string_lossy()));
     }

@@ -10,7 +10,7 @@ use super::Link;
 /// The counters of a command, summed over all its processes. Index it by name.
 #[derive(Debug, Default)]
 pub struct Counters {
-    /// How many processes opened a device and exited normally.
+    /// How many processes opened a device.
     pub processes: usize,
     sums: BTreeMap<String, u64>,
 }

@@ -28,7 +28,7 @@ pub use install::{
 };
 pub use network::{Family, Network, TCP_PORT};
 pub use packages::{Builder, cmake_build, package, repository};
-pub use process::{Finished, Process, Run};
+pub use process::{Finished, Process, Run, wait_until};
 
 /// Makes a module of three tests from each `fn(Link)`.
 macro_rules! on_each_link {

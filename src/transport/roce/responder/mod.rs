@@ -176,6 +176,11 @@ impl Responder {
                 _ => Form::Packet,
             };
             let reply = one_sided(qp, headers, arrival.payload)?;
+            qp.count_message(match headers.opcode.operation {
+                Operation::Read => headers.length,
+                Operation::Flush => 0,
+                _ => size_of::<u64>() as u32,
+            });
             match reply {
                 Reply::Read { rest, .. } => psns = packet_count(rest.len, qp.attr.mtu()),
                 Reply::Refused(_) => {}

@@ -42,6 +42,7 @@ impl Responder {
         };
         (inbound.expected, self.msn) = (psn + 1, self.msn.wrapping_add(1));
         self.owes_ack = true;
+        qp.count_message(length);
         if opcode == WRITE {
             return Some(Handled::OneSided);
         }
