@@ -26,6 +26,7 @@ pub mod probes;
 pub mod proof;
 pub mod publish;
 pub mod quota;
+pub mod rtnetlink;
 pub mod sanitizer;
 pub mod settings;
 pub mod shared_job;

@@ -191,3 +191,7 @@ pub const TRACE_LOCK_WAIT: Duration = seconds(5);
 pub const TREE_LIFETIME: Duration = seconds(6 * 3600);
 /// For the agent of a cluster's host, which may have to kill its processes on a crowded machine.
 pub const AGENT_WAIT: Duration = seconds(30);
+/// How long a cluster's other commands may go on after a failure: enough to report their side of it.
+pub const FAILURE_GRACE: Duration = seconds(2);
+/// From asking a cluster's commands to end until killing them. `mpirun` needs 2 s to end its ranks.
+pub const SIGNAL_GRACE: Duration = seconds(3);

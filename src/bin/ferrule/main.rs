@@ -1,6 +1,8 @@
 //! The `ferrule` command: the launcher and the tools. Each subcommand has a file of its own.
 
+mod cluster;
 mod doctor;
+mod exec;
 mod fault;
 mod info;
 mod job;
@@ -12,10 +14,10 @@ mod perf;
 mod proof;
 mod provider;
 mod run;
-#[allow(dead_code)]
 mod signals;
 mod stats;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -26,6 +28,10 @@ use clap::Parser;
 enum Command {
     /// Run a command with Ferrule's devices
     Run(run::Run),
+    /// Run a command on several hosts, each with its own name, addresses and devices
+    Cluster(cluster::Launch),
+    /// Run a command on one host of a running cluster
+    Exec(exec::Exec),
     /// Show each device's limits, capabilities and GIDs
     Info(info::Info),
     /// Run a command in an Ultra Ethernet job, which it imports from the descriptor in UET_JOB_FD
@@ -63,8 +69,10 @@ impl<E: std::fmt::Display> From<E> for Failure {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let outcome = match Command::parse_from(exec::expand_rsh(env::args_os().collect())) {
         Command::Run(run) => run.execute(),
+        Command::Cluster(launch) => launch.execute(),
+        Command::Exec(exec) => exec.execute(),
         Command::Info(info) => info.execute(),
         Command::Job(job) => job.execute(),
         Command::Perf(perf) => perf.execute(),

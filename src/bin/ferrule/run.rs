@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::{self, Command, ExitStatus};
 
 use crate::options::Options;
-use crate::proof::Requirements;
+use crate::proof::{Proof, Requirements};
 use crate::signals::{self, Signals};
 use crate::{Failure, library};
 use ferrule::host::fd;
@@ -58,9 +58,13 @@ pub fn exec(
     let Some(proof) = requirements.begin()? else {
         return Err(cannot_run(program, &command.exec()));
     };
-    let status = supervise(command.envs([proof.variable()]))?;
+    end_as(supervise(command.envs([proof.variable()]))?, Some(proof))
+}
+
+/// Ends this process as its command has ended, unless that has succeeded without the proof.
+pub fn end_as(status: ExitStatus, proof: Option<Proof>) -> Result<(), Failure> {
     if status.success() {
-        return proof.check();
+        return proof.map_or(Ok(()), |proof| proof.check());
     }
     drop(proof);
     match status.signal() {

@@ -2,11 +2,11 @@
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, sigset_t};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
-use std::io;
 use std::mem::zeroed;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::{io, iter};
 
 /// Those that ask a program to end.
 pub const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
@@ -63,6 +63,11 @@ impl Signals {
                     && info.ssi_signo != SIGHUP as u32,
             })
         }
+    }
+
+    /// Takes those that have arrived, up to one that asks us to end. Returns whether there was one.
+    pub fn take_ending(&self) -> bool {
+        iter::from_fn(|| self.take()).any(|caught| ENDING.contains(&caught.signal))
     }
 
     /// Has `command` start with the signal mask that we had, and die with the calling thread.

@@ -4,41 +4,19 @@
 
 use super::{Interface, Scan};
 use crate::host::fd::Fd;
-use crate::host::netlink::{self, Builder, Header};
+use crate::host::netlink::{self, Builder};
+use crate::host::rtnetlink::{self, AddressHeader, LinkHeader, octets, request};
 use crate::host::{Error, Result, clock};
+use rustix::net;
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, RecvFlags, SendFlags};
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io;
 use std::net::IpAddr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The kernel fills no datagram of a dump beyond this.
-const DATAGRAM_LEN: usize = 32 << 10;
 /// How often a dump is begun, if its list keeps changing.
 const ATTEMPTS: usize = 8;
-
-/// `struct ifinfomsg`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct LinkHeader {
-    family_and_type: [u16; 2],
-    index: u32,
-    flags: i32,
-    change: u32,
-}
-
-/// `struct ifaddrmsg`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct AddressHeader {
-    family: u8,
-    prefix_len: u8,
-    flags: u8,
-    scope: u8,
-    index: u32,
-}
 
 /// `struct rtmsg`
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
@@ -55,43 +33,11 @@ struct RouteHeader {
     flags: u32,
 }
 
-fn socket() -> io::Result<Fd> {
-    Fd::socket(libc::AF_NETLINK, libc::SOCK_RAW, libc::NETLINK_ROUTE)
-}
-
-fn request(kind: u16, flags: i32, header: &(impl IntoBytes + Immutable)) -> Builder {
-    let flags = (libc::NLM_F_REQUEST | flags) as u16;
-    let mut request = Builder::new(Header { kind, flags, ..Header::default() });
-    request.push(header);
-    request
-}
-
-/// Gives what `parse` makes of each answer's header and attributes, and whether the list stayed
-/// the same meanwhile. The kernel answers within our calls, so nothing is waited for.
 fn ask<H: FromBytes, T>(
     request: Builder,
     parse: impl Fn(H, &[u8]) -> Option<T>,
 ) -> io::Result<(Vec<T>, bool)> {
-    let (socket, kernel) = (socket()?, SocketAddrNetlink::new(0, 0));
-    net::sendto(socket.raw(), &request.finish(), SendFlags::empty(), &kernel)?;
-    let (mut buffer, mut answers, mut is_whole) = (vec![0; DATAGRAM_LEN], Vec::new(), true);
-    loop {
-        let (len, _) = net::recv(socket.raw(), &mut buffer[..], RecvFlags::empty())?;
-        for (header, body) in netlink::messages(&buffer[..len]) {
-            let has = |flag| i32::from(header.flags) & flag != 0;
-            is_whole &= !has(libc::NLM_F_DUMP_INTR);
-            if matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
-                return match i32::read_from_prefix(body) {
-                    Ok((code @ ..0, _)) => Err(io::Error::from_raw_os_error(-code)),
-                    _ => Ok((answers, is_whole)),
-                };
-            }
-            answers.extend(H::read_from_prefix(body).ok().and_then(|(it, rest)| parse(it, rest)));
-            if !has(libc::NLM_F_MULTI) {
-                return Ok((answers, is_whole));
-            }
-        }
-    }
+    rtnetlink::Socket::open()?.ask(request, parse)
 }
 
 fn dump<H: FromBytes + IntoBytes + Immutable, T>(
@@ -171,13 +117,6 @@ pub(super) fn default_route_interface() -> Option<u32> {
     })
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(v4) => v4.octets().into(),
-        IpAddr::V6(v6) => v6.octets().into(),
-    }
-}
-
 /// Asks how a packet would be routed.
 fn route_request(dst: IpAddr, src: Option<IpAddr>, flags: u32) -> Builder {
     let (family, bits) = if dst.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
@@ -247,7 +186,7 @@ pub struct Changes(Fd);
 
 impl Changes {
     pub fn subscribe() -> io::Result<Self> {
-        let socket = socket()?;
+        let socket = rtnetlink::Socket::open()?.into_fd();
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         net::bind(socket.raw(), &SocketAddrNetlink::new(0, groups as u32))?;
         Ok(Self(socket))

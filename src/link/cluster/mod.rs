@@ -14,7 +14,7 @@ use crate::host::tuning::AGENT_WAIT;
 use crate::host::{Error, Result, bail, error, publish, thread};
 use serde_json::{Value, json};
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
@@ -22,7 +22,7 @@ use std::{env, fs};
 /// Names the folder to the programs in the cluster.
 pub const VARIABLE: &str = "FERRULE_CLUSTER";
 pub const FOLDER_PREFIX: &str = "ferrule-cluster-";
-const DESCRIPTION: &str = "cluster.json";
+pub const DESCRIPTION: &str = "cluster.json";
 /// Of the description, and of what agents are asked.
 const VERSION: u64 = 1;
 
@@ -35,9 +35,13 @@ pub struct Cluster {
     hosts: Vec<Vec<IpAddr>>,
 }
 
-/// Where clusters keep their folders. A socket's whole path has 107 bytes.
+/// Where clusters keep their folders. A socket's whole path has 107 bytes, and MPI launchers pass
+/// paths through a shell unquoted.
 pub fn places() -> impl Iterator<Item = PathBuf> {
-    publish::places().into_iter().filter(|place| place.as_os_str().len() <= 72)
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/._-".contains(letter);
+    let suits = move |place: &str| place.len() <= 72 && place.chars().all(is_plain);
+    let places = publish::places().into_iter().filter_map(|place| place.canonicalize().ok());
+    places.filter(move |place| place.to_str().is_some_and(suits))
 }
 
 /// This user's folders, with those that a killed cluster has left.
@@ -47,8 +51,7 @@ pub fn folders() -> Vec<PathBuf> {
         entry.file_name().to_string_lossy().starts_with(FOLDER_PREFIX)
             && entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == thread::effective_uid())
     };
-    let mut found: Vec<_> =
-        entries.filter(is_ours).filter_map(|entry| entry.path().canonicalize().ok()).collect();
+    let mut found: Vec<_> = entries.filter(is_ours).map(|entry| entry.path()).collect();
     found.sort();
     found.dedup();
     found
@@ -65,6 +68,7 @@ impl Cluster {
             json!({ "version": VERSION, "isolated": self.is_isolated, "hosts": self.hosts });
         let draft = self.folder.join("draft");
         fs::write(&draft, description.to_string())?;
+        fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
         fs::rename(draft, self.folder.join(DESCRIPTION))
     }
 

@@ -1,0 +1,174 @@
+//! `ferrule cluster`: runs a command on several hosts.
+//!
+//! The launcher forks a supervisor, and that forks an agent for each host. The launcher stays where
+//! it is, and has the agents start its commands just as `ferrule exec` does.
+
+mod agent;
+mod commands;
+mod folder;
+mod labels;
+mod layout;
+mod mpi;
+mod namespaces;
+mod network;
+mod processes;
+pub mod remote;
+mod supervisor;
+
+use crate::options::Options;
+use crate::proof::Requirements;
+use crate::run::{self, Variables};
+use crate::signals::Signals;
+use crate::{Failure, library};
+use commands::Commands;
+use ferrule::host::fd;
+use ferrule::host::settings::Link;
+use ferrule::link::cluster;
+use labels::Labels;
+use layout::{Layout, MAX_HOSTS, MAX_NICS};
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use supervisor::Hosts;
+
+#[derive(clap::Args)]
+pub struct Launch {
+    /// The number of hosts, up to 128
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true,
+          value_parser = |text: &str| count(text, MAX_HOSTS))]
+    hosts: u8,
+    /// The number of NICs in each host, up to 8. Each is a device, on a network of its own
+    #[arg(long, value_name = "K", default_value = "1", allow_negative_numbers = true,
+          value_parser = |text: &str| count(text, MAX_NICS))]
+    nics: u8,
+    /// Run the command on host 0 alone, as for mpirun
+    #[arg(long)]
+    head: bool,
+    /// Put its host's name before each line of output
+    #[arg(long)]
+    label: bool,
+    /// Let the other hosts' commands run to their end when one has failed
+    #[arg(long)]
+    keep_going: bool,
+    /// Make no namespaces, and give each host only addresses on loopback
+    #[arg(long)]
+    loopback: bool,
+    /// Run no command. Print FERRULE_CLUSTER and FERRULE_HOSTS, and stay until the input ends
+    #[arg(long, conflicts_with_all = ["command", "head"])]
+    hold: bool,
+    /// The command and its arguments
+    #[arg(required_unless_present = "hold", trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    requirements: Requirements,
+    #[command(flatten)]
+    options: Options,
+}
+
+fn count(text: &str, most: u8) -> Result<u8, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| format!("accepted: 1 to {most}"))
+}
+
+/// What the hosts are made from.
+pub struct Plan {
+    layout: Layout,
+    /// Our `FERRULE_` variables, which hold for the commands of `ferrule exec` too.
+    settings: Variables,
+    needs_raw_sockets: bool,
+    /// Each host must find these where we do.
+    paths: Vec<PathBuf>,
+}
+
+impl Plan {
+    /// Whether a `/dev/shm` of the host's own would hide a file, or lose one.
+    fn uses_shared_memory(&self, folder: &Path) -> bool {
+        let mut paths = self.paths.iter().map(PathBuf::as_path).chain([folder]);
+        paths.any(|path| path.starts_with(namespaces::SHARED_MEMORY))
+    }
+}
+
+impl Launch {
+    pub fn execute(self) -> Result<(), Failure> {
+        let settings = self.options.apply()?;
+        let layout = Layout { size: self.hosts, nics: self.nics, loopback: None };
+        let netdev = env::var(layout::NETDEV).unwrap_or_default();
+        layout.chosen_nics(&netdev).map_err(|message| Failure { message, status: 2 })?;
+
+        let library = library::find()?;
+        let mut variables = run::environment(&settings, &library)?;
+        let proof = self.requirements.begin()?;
+        variables.extend(proof.as_ref().map(|proof| proof.variable()));
+        let is_ours = |(name, _): &(OsString, _)| name.as_encoded_bytes().starts_with(b"FERRULE_");
+        let ours: Variables = env::vars_os().chain(variables.clone()).filter(is_ours).collect();
+        let words = ours.iter().map(|(_, value)| value).chain(&self.command);
+        let paths = words.map(Into::into).chain(env::current_dir()).chain([library]).collect();
+        let plan =
+            Plan { layout, settings: ours, needs_raw_sockets: settings.link == Link::Raw, paths };
+
+        let status = self.run(&plan, &variables)?;
+        run::end_as(status, proof)
+    }
+
+    fn run(&self, plan: &Plan, variables: &Variables) -> Result<ExitStatus, Failure> {
+        let signals = Signals::catch()?;
+        // It is dropped after the hosts, whose processes keep its pipes open.
+        let mut labels = Labels::default();
+        let hosts = self.start_hosts(plan, &signals)?;
+        if self.hold {
+            return hold(&hosts, &signals);
+        }
+        let count = if self.head { 1 } else { self.hosts.into() };
+        let labels = self.label.then_some(&mut labels);
+        Commands::start(&hosts.cluster, count, &self.command, variables, labels)?
+            .wait(&signals, self.keep_going)
+    }
+
+    fn start_hosts(&self, plan: &Plan, signals: &Signals) -> Result<Hosts, Failure> {
+        if self.loopback {
+            return Ok(Hosts::start(plan, false, signals)?);
+        }
+        let (hosts, shared) = match Hosts::start(plan, true, signals) {
+            Ok(hosts) if hosts.shared_files.is_empty() => return Ok(hosts),
+            Ok(hosts) => {
+                let files = hosts.shared_files.join(", ");
+                (hosts, format!("mounts are refused here, so the hosts share {files}"))
+            }
+            Err(reason) => {
+                let shared = format!(
+                    "{reason}; so the hosts are addresses on loopback, and share this machine's \
+                     host name, TCP ports, network and shared memory"
+                );
+                (Hosts::start(plan, false, signals)?, shared)
+            }
+        };
+        eprintln!("ferrule: {shared}");
+        Ok(hosts)
+    }
+}
+
+/// `--hold`
+fn hold(hosts: &Hosts, signals: &Signals) -> Result<ExitStatus, Failure> {
+    let cluster = &hosts.cluster;
+    let addresses: Vec<_> =
+        (0..cluster.size()).map(|it| cluster.addresses(it)[0].to_string()).collect();
+    let (folder, addresses) = (cluster.folder().display(), addresses.join(","));
+    writeln!(io::stdout(), "{}={folder}\nFERRULE_HOSTS={addresses}", cluster::VARIABLE)?;
+    loop {
+        let stdin = io::stdin();
+        let mut fds =
+            [processes::readable(&stdin), hosts.supervisor.readable(), signals.readable()];
+        fd::poll(&mut fds, None);
+        let [has_input, has_ended, _] = fds.map(|it| it.revents != 0);
+        if signals.take_ending()
+            || has_input && matches!(rustix::io::read(&stdin, &mut [0; 4096]), Ok(0) | Err(_))
+        {
+            return Ok(ExitStatus::default());
+        }
+        if has_ended {
+            return Err("the cluster has ended".into());
+        }
+    }
+}

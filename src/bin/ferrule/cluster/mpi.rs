@@ -1,0 +1,81 @@
+//! What `mpirun` must be told in order to put its ranks on the cluster's hosts and use their devices.
+
+use super::folder;
+use super::layout::Layout;
+use crate::exec::RSH;
+use crate::run::Variables;
+use ferrule::host::thread::effective_uid;
+use ferrule::link::cluster::host_name;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::{env, fs, io};
+
+const OPEN_MPI_HOSTS: &str = "open-mpi-hosts";
+const HYDRA_HOSTS: &str = "hosts";
+
+fn session_folder(rank: u8) -> String {
+    format!("mpi-{rank}")
+}
+
+pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
+    symlink(env::current_exe()?, folder.join(RSH))?;
+    let name = |rank: u8| match layout.is_isolated() {
+        true => host_name(rank.into()),
+        false => layout.ipv4(rank, 0).to_string(),
+    };
+    for (file, ending) in [(OPEN_MPI_HOSTS, " slots=1\n"), (HYDRA_HOSTS, "\n")] {
+        let lines: String = (0..layout.size).map(|rank| name(rank) + ending).collect();
+        folder::write(folder, file, &lines)?;
+    }
+    (0..layout.size).try_for_each(|rank| fs::create_dir(folder.join(session_folder(rank))))
+}
+
+/// Defaults, which the user's own variables and options override.
+pub fn variables(layout: Layout, rank: u8, folder: &Path) -> Variables {
+    let [rsh, open_mpi_hosts, hydra_hosts, sessions] =
+        [RSH, OPEN_MPI_HOSTS, HYDRA_HOSTS, &session_folder(rank)]
+            .map(|name| folder.join(name).display().to_string());
+    let mut variables = vec![
+        // Open MPI 4. A scheduler around us knows nothing of our hosts.
+        ("OMPI_MCA_plm", "rsh"),
+        ("OMPI_MCA_ras", "^slurm,tm,lsf,gridengine"),
+        ("OMPI_MCA_plm_rsh_agent", &*rsh),
+        ("OMPI_MCA_orte_default_hostfile", &open_mpi_hosts),
+        ("OMPI_MCA_orte_tmpdir_base", &sessions),
+        ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+        // Each host would bind its first rank to the same core.
+        ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+        ("OMPI_MCA_mpi_yield_when_idle", "1"),
+        // Debian excludes UCX, and Open MPI itself takes it only for Mellanox devices.
+        ("OMPI_MCA_pml", ""),
+        ("OMPI_MCA_osc", ""),
+        ("OMPI_MCA_opal_common_ucx_tls", "any"),
+        ("OMPI_MCA_opal_common_ucx_devices", "any"),
+        // Open MPI 5
+        ("PRTE_MCA_plm", "ssh"),
+        ("PRTE_MCA_plm_ssh_agent", &rsh),
+        ("PRTE_MCA_prte_default_hostfile", &open_mpi_hosts),
+        ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+        ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+        // MPICH and its relatives
+        ("HYDRA_RMK", "user"),
+        ("HYDRA_LAUNCHER", "rsh"),
+        ("HYDRA_LAUNCHER_EXEC", &rsh),
+        ("HYDRA_HOST_FILE", &hydra_hosts),
+        // Our rsh passes the environment on. Hydra would pass the head's rank and addresses too.
+        ("HYDRA_ENV", "none"),
+    ];
+    if effective_uid() == 0 {
+        variables
+            .extend([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    }
+    if !layout.is_isolated() {
+        variables.extend([
+            // UCX takes the hosts for one, and would use shared memory or the machine's network.
+            ("UCX_TLS", "^sm,tcp"),
+            ("OMPI_MCA_oob_tcp_if_include", "lo"),
+            ("HYDRA_IFACE", "lo"),
+        ]);
+    }
+    variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}

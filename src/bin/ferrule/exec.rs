@@ -1,0 +1,68 @@
+//! `ferrule exec`: runs a command on one host of a cluster, and stands for it until it ends.
+
+use crate::cluster::remote::Remote;
+use crate::options::Options;
+use crate::signals::Signals;
+use crate::{Failure, library, run};
+use ferrule::host::fd;
+use ferrule::link::cluster::Cluster;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+/// The name of a link to this program in each cluster's folder.
+pub const RSH: &str = "rsh";
+
+#[derive(clap::Args)]
+pub struct Exec {
+    /// The cluster's folder. Default: the cluster around this command, or the only one
+    #[arg(long, value_name = "FOLDER")]
+    cluster: Option<PathBuf>,
+    /// A name, rank or address
+    host: String,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Exec {
+    pub fn execute(self) -> Result<(), Failure> {
+        let settings = self.options.apply()?;
+        let refused = |error| Failure { status: 2, ..Failure::from(error) };
+        let cluster = Cluster::find(self.cluster.as_deref()).map_err(refused)?;
+        let rank = cluster.rank(&self.host).map_err(refused)?;
+        let variables = run::environment(&settings, &library::find()?)?;
+
+        let signals = Signals::catch()?;
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let streams = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+        let remote = Remote::start(&cluster, rank, &self.command, &variables, streams)?;
+        loop {
+            fd::poll(&mut [signals.readable(), remote.readable()], None);
+            if let Some(ending) = remote.ending()? {
+                return run::end_as(ending.status, None);
+            }
+            if let Some(caught) = signals.take() {
+                remote.signal(caught);
+            }
+        }
+    }
+}
+
+/// Turns `FOLDER/rsh HOST WORDS` into the `ferrule exec` that does as rsh would: it joins the words
+/// and gives them to a shell. Other command lines stay as they are.
+pub fn expand_rsh(arguments: Vec<OsString>) -> Vec<OsString> {
+    let [program, host, words @ ..] = &arguments[..] else { return arguments };
+    if !Path::new(program).ends_with(RSH) {
+        return arguments;
+    }
+    let folder = Path::new(program).parent().filter(|folder| !folder.as_os_str().is_empty());
+    let mut line: Vec<OsString> = vec!["ferrule".into(), "exec".into()];
+    line.extend(folder.into_iter().flat_map(|folder| ["--cluster".into(), folder.into()]));
+    line.extend([host.clone(), "--".into(), "/bin/sh".into(), "-c".into()]);
+    line.push(words.join(OsStr::new(" ")));
+    line
+}
