@@ -11,6 +11,7 @@ use crate::host::descriptors::MAX_DESCRIPTORS;
 use crate::host::fd::{Fd, Lent};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::interfaces::DeviceInfo;
+use crate::host::settings::Features;
 use crate::host::shared_job::Exporter;
 use crate::host::sync::Mutex;
 use crate::host::{Result, clock, descriptors, ensure, error};
@@ -296,16 +297,22 @@ pub unsafe extern "C" fn query_port_speed(
     entry::status("ibv_query_port_speed", || unsafe {
         let context = Context::even_if_inherited(context)?;
         context.adapter().check_port(port)?;
+        let rate = context.info().profile.rate.in_100_mbps;
         *output(speed, "port_speed")? =
-            if context.device.port_is_active() { identity::RATE_IN_100_MBPS } else { 0 };
+            if context.device.port_is_active() { rate.into() } else { 0 };
         Ok(())
     })
 }
 
-pub unsafe extern "C" fn query_rt_values(_: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
+pub unsafe extern "C" fn query_rt_values(
+    context: *mut ibv_context,
+    values: *mut ibv_values_ex,
+) -> c_int {
     entry::status("ibv_query_rt_values_ex", || {
         // SAFETY: the verb's contract.
-        let values = unsafe { output(values, "values") }?;
+        let (context, values) =
+            unsafe { (Context::even_if_inherited(context)?, output(values, "values")?) };
+        context.adapter().require(Features::TIMESTAMPS)?;
         let unknown = values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK;
         ensure!(unknown == 0, EINVAL, "comp_mask has unknown bits {unknown:#x}");
         if values.comp_mask != 0 {

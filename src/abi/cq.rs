@@ -10,6 +10,7 @@ use super::section::Section;
 use super::sys::*;
 use super::{cq_ex, provider};
 use crate::engine;
+use crate::host::settings::Features;
 use crate::host::{Result, ensure, error};
 use crate::verbs::{Completion, CompletionFlags, Cq, CqOptions, Event, ensure_unused};
 use std::ffi::c_int;
@@ -88,6 +89,12 @@ unsafe fn create(
         timestamps: attr.wc_flags & u64::from(TIMESTAMP_FLAGS) != 0,
         ignore_overrun: flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN != 0,
     };
+    if options.timestamps {
+        owner.adapter().require(Features::TIMESTAMPS)?;
+    }
+    if attr.wc_flags & u64::from(ULTRA_ETHERNET_FLAGS) != 0 {
+        owner.adapter().require(Features::RU)?;
+    }
     let cq = Cq::new(owner.adapter(), size, options, notify)?;
 
     let single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
@@ -179,7 +186,7 @@ impl From<&Completion> for ibv_wc {
             src_qp: completion.src_qp,
             wc_flags: completion.flags.bits().into(),
             pkey_index: 0,
-            slid: 0,
+            slid: completion.slid,
             sl: completion.sl,
             dlid_path_bits: 0,
         }

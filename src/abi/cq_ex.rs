@@ -32,7 +32,7 @@ pub fn functions() -> ibv_cq_ex {
         read_qp_num: reader!(u32, |it| it.qp_num),
         read_src_qp: reader!(u32, |it| it.src_qp),
         read_wc_flags: reader!(u32, |it| it.flags.bits().into()),
-        read_slid: reader!(u32, |_| 0),
+        read_slid: reader!(u32, |it| it.slid.into()),
         read_sl: reader!(u8, |it| it.sl),
         read_dlid_path_bits: reader!(u8, |_| 0),
         read_completion_ts: reader!(u64, |it| it.timestamp),

@@ -2,58 +2,62 @@
 
 use super::sys::*;
 use crate::host::counters::{self, Counter};
-use crate::host::interfaces::{DeviceInfo, GID_TABLE_LEN};
-use crate::host::settings::Limits;
+use crate::host::interfaces::DeviceInfo;
+use crate::host::profile::Profile;
+use crate::host::settings::{Features, Limits};
 use crate::verbs::QpAttr;
 use std::ffi::c_int;
 
-pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+/// There is no subnet manager, but a port that is active always names one.
+pub fn sm_lid(profile: &Profile) -> u16 {
+    profile.is_infiniband.into()
+}
 
-/// Ferrule has no OUI. Soft-RoCE, which has none either, reports the same.
-const VENDOR: u32 = 0xff_ffff;
-
-/// The link has no speed of its own, but libraries rank their transports by this one.
-pub const RATE: &str = "100 Gb/sec (4X EDR)";
-pub(super) const RATE_IN_100_MBPS: u64 = 1000;
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
-
-pub const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+pub fn port_capabilities(profile: &Profile) -> u32 {
+    IBV_PORT_CM_SUP | if profile.is_infiniband { 0 } else { IBV_PORT_IP_BASED_GIDS }
+}
 
 /// The kernel's bits, for which libibverbs has no names.
 const IBV_DEVICE_FLUSH_GLOBAL: u64 = 1 << 38;
 const IBV_DEVICE_ATOMIC_WRITE: u64 = 1 << 40;
 
 macro_rules! named {
-    ($($bit:ident,)+) => { &[$((stringify!($bit), $bit as u64),)+] };
+    ($($bit:ident $(if $feature:ident)?,)+) => {
+        &[$((stringify!($bit), $bit as u64, Features::empty()$(.union(Features::$feature))?),)+]
+    };
 }
 
-/// The bits of `device_cap_flags_ex` that are set, by name.
-pub const CAPABILITIES: &[(&str, u64)] = named![
+const CAPABILITIES: &[(&str, u64, Features)] = named![
     IBV_DEVICE_BAD_PKEY_CNTR,
     IBV_DEVICE_BAD_QKEY_CNTR,
     IBV_DEVICE_CURR_QP_STATE_MOD,
     IBV_DEVICE_PORT_ACTIVE_EVENT,
     IBV_DEVICE_SYS_IMAGE_GUID,
     IBV_DEVICE_RC_RNR_NAK_GEN,
-    IBV_DEVICE_SRQ_RESIZE,
-    IBV_DEVICE_MEM_WINDOW,
+    IBV_DEVICE_SRQ_RESIZE if SRQ_RESIZE,
+    IBV_DEVICE_MEM_WINDOW if WINDOWS,
     IBV_DEVICE_MEM_MGT_EXTENSIONS,
-    IBV_DEVICE_MEM_WINDOW_TYPE_2B,
-    IBV_DEVICE_FLUSH_GLOBAL,
-    IBV_DEVICE_ATOMIC_WRITE,
-    IBV_DEVICE_RU,
-    IBV_DEVICE_IMM64,
-    IBV_DEVICE_KEY64,
-    IBV_DEVICE_USER_RKEY,
-    IBV_DEVICE_MR_UNRESTRICTED,
-    IBV_DEVICE_MR_JOB_RESTRICTED,
-    IBV_DEVICE_MR_QP_RESTRICTED,
-    IBV_DEVICE_MR_QP_JOB_RESTRICTED,
+    IBV_DEVICE_MEM_WINDOW_TYPE_2B if WINDOWS,
+    IBV_DEVICE_FLUSH_GLOBAL if FLUSH,
+    IBV_DEVICE_ATOMIC_WRITE if ATOMIC_WRITE,
+    IBV_DEVICE_RU if RU,
+    IBV_DEVICE_IMM64 if RU,
+    IBV_DEVICE_KEY64 if RU,
+    IBV_DEVICE_USER_RKEY if RU,
+    IBV_DEVICE_MR_UNRESTRICTED if RU,
+    IBV_DEVICE_MR_JOB_RESTRICTED if RU,
+    IBV_DEVICE_MR_QP_RESTRICTED if RU,
+    IBV_DEVICE_MR_QP_JOB_RESTRICTED if RU,
 ];
 
-pub fn capability_flags() -> u64 {
-    CAPABILITIES.iter().fold(0, |all, (_, bit)| all | bit)
+/// The bits of `device_cap_flags_ex` that are set, by name.
+pub fn capabilities(limits: &Limits) -> impl Iterator<Item = (&'static str, u64)> {
+    let present = CAPABILITIES.iter().filter(|(.., needed)| limits.has(*needed));
+    present.map(|&(name, bit, _)| (name, bit))
+}
+
+pub fn capability_flags(limits: &Limits) -> u64 {
+    capabilities(limits).fold(0, |all, (_, bit)| all | bit)
 }
 
 pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
@@ -63,14 +67,17 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
     const ACK_DELAY: u8 = 12;
 
     let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
-    let capabilities = capability_flags();
+    let (profile, capabilities) = (&info.profile, capability_flags(limits));
+    let has_clock = limits.has(Features::TIMESTAMPS);
     let rd_atomic = u32::from(limits.max_rd_atomic);
     let mut orig_attr = ibv_device_attr {
         node_guid: info.guid().to_be(),
         sys_image_guid: info.guid().to_be(),
-        max_mr_size: u64::MAX,
+        max_mr_size: limits.max_mr_size,
         page_size_cap: 0xffff_f000,
-        vendor_id: VENDOR,
+        vendor_id: profile.vendor_id,
+        vendor_part_id: profile.vendor_part_id,
+        hw_ver: profile.hw_ver,
         device_cap_flags: capabilities as u32,
         max_qp: int(limits.max_qp),
         max_qp_wr: int(limits.max_qp_wr),
@@ -83,7 +90,7 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
         max_qp_rd_atom: int(rd_atomic),
         max_qp_init_rd_atom: int(rd_atomic),
         max_res_rd_atom: int(rd_atomic.saturating_mul(limits.max_qp)),
-        atomic_cap: IBV_ATOMIC_HCA,
+        atomic_cap: if limits.has(Features::ATOMICS) { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
         max_mw: int(limits.max_mw),
         max_mcast_grp: int(limits.max_mcast_grp),
         max_mcast_qp_attach: int(limits.max_mcast_qp_attach),
@@ -93,17 +100,21 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
         max_ah: int(limits.max_ah),
         max_srq: int(limits.max_srq),
         max_srq_wr: int(limits.max_srq_wr),
-        max_srq_sge: int(limits.max_sge),
+        max_srq_sge: int(limits.max_srq_sge),
         max_pkeys: 1,
         local_ca_ack_delay: ACK_DELAY,
         phys_port_cnt: 1,
         ..Default::default()
     };
-    orig_attr.fw_ver.iter_mut().zip(FIRMWARE.bytes()).for_each(|(place, byte)| *place = byte as _);
+    orig_attr
+        .fw_ver
+        .iter_mut()
+        .zip(profile.fw_ver.bytes())
+        .for_each(|(place, byte)| *place = byte as _);
     ibv_device_attr_ex {
         orig_attr,
-        completion_timestamp_mask: u64::MAX,
-        hca_core_clock: CLOCK_KHZ,
+        completion_timestamp_mask: if has_clock { u64::MAX } else { 0 },
+        hca_core_clock: if has_clock { CLOCK_KHZ } else { 0 },
         device_cap_flags_ex: capabilities,
         max_dm_size: limits.max_dm_size,
         phys_port_cnt_ex: 1,
@@ -119,24 +130,31 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
     const PHYS_LINK_UP: u8 = 5;
     const GRH_REQUIRED: u8 = 1;
 
+    let profile = &info.profile;
+    let (link_layer, flags) = match profile.is_infiniband {
+        true => (IBV_LINK_LAYER_INFINIBAND, 0),
+        false => (IBV_LINK_LAYER_ETHERNET, GRH_REQUIRED),
+    };
     let count = |it| counters::of_device(&info.name).get(it).try_into().unwrap_or(u32::MAX);
     ibv_port_attr {
         state: if is_up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if is_up { PHYS_LINK_UP } else { PHYS_DISABLED },
         max_mtu: QpAttr::mtu_code(limits.max_mtu),
         active_mtu: QpAttr::mtu_code(info.active_mtu()),
-        gid_tbl_len: GID_TABLE_LEN as c_int,
-        port_cap_flags: PORT_CAPABILITIES,
+        gid_tbl_len: profile.gid_table_len() as c_int,
+        port_cap_flags: port_capabilities(profile),
+        lid: info.lid(),
+        sm_lid: sm_lid(profile),
         max_msg_sz: limits.max_msg_size,
         pkey_tbl_len: 1,
         // Of this process.
         bad_pkey_cntr: count(Counter::PkeyViolations),
         qkey_viol_cntr: count(Counter::QkeyViolations),
         max_vl_num: 1,
-        active_width: WIDTH_4X,
-        active_speed: SPEED_EDR,
-        link_layer: IBV_LINK_LAYER_ETHERNET as u8,
-        flags: GRH_REQUIRED,
+        active_width: profile.rate.width,
+        active_speed: profile.rate.speed,
+        link_layer: link_layer as u8,
+        flags,
         ..Default::default()
     }
 }

@@ -41,6 +41,7 @@ mod vtable;
 
 pub(crate) use context::Context;
 pub use library::PRIVATE_ABIS;
+pub use provider::MODALIAS;
 pub(crate) use provider::{note_discovery, register};
 
 /// Each exported function has the type that its header in `include/ferrule` declares.

@@ -4,6 +4,7 @@ use super::context::Context;
 use super::entry::{self, input, only};
 use super::handle::{Object, Renew, next_number};
 use super::sys::*;
+use crate::host::settings::Features;
 use crate::host::{Result, ensure};
 use crate::verbs::{Pd, ensure_unused};
 use std::ffi::c_int;
@@ -80,6 +81,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
     // SAFETY: the verb's contract.
     entry::object("ibv_alloc_parent_domain", || unsafe {
         let (owner, attr) = (Context::of(context)?, input(attr, "attr")?);
+        owner.adapter().require(Features::PARENT_DOMAINS)?;
         only("comp_mask", attr.comp_mask, SUPPORTED)?;
         let inner = Domain::within(context, attr.pd)?;
         ensure!(!inner.is_parent(), EINVAL, "pd is itself a parent domain");
@@ -106,6 +108,7 @@ pub unsafe extern "C" fn alloc_td(
     entry::object("ibv_alloc_td", || {
         // SAFETY: the verb's contract.
         let (owner, attr) = unsafe { (Context::of(context)?, input(attr, "init_attr")?) };
+        owner.adapter().require(Features::PARENT_DOMAINS)?;
         ensure!(attr.comp_mask == 0, EINVAL, "comp_mask is not 0");
         Ok(ThreadDomain { users: Arc::new(()) }.publish(owner, ibv_td { context }))
     })

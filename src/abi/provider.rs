@@ -32,6 +32,10 @@ const FUNCTIONS: &[(&str, *const ())] = {
     }
 };
 
+/// Of a device that has another NIC's name. With that NIC's own, its provider would take the device,
+/// and UCX and NCCL would then use that provider's direct verbs.
+pub const MODALIAS: &CStr = c"ferrule";
+
 /// `struct verbs_match_ent`
 #[repr(C)]
 struct Match {
@@ -54,6 +58,7 @@ impl Match {
     };
     const BY_NAME: Self =
         Self { modalias: c"rdma_device:Nferrule*".as_ptr(), kind: 2, ..Self::END };
+    const BY_MODALIAS: Self = Self { modalias: MODALIAS.as_ptr(), ..Self::BY_NAME };
 }
 
 /// `struct verbs_device_ops`, which is the same in every release that we know.
@@ -62,7 +67,7 @@ struct Driver {
     name: *const c_char,
     min_abi_version: u32,
     max_abi_version: u32,
-    match_table: &'static [Match; 2],
+    match_table: &'static [Match; 3],
     static_providers: usize,
     match_device: usize,
     alloc_context: unsafe extern "C" fn(*mut ibv_device, c_int, *mut c_void) -> *mut c_void,
@@ -78,7 +83,7 @@ static DRIVER: Driver = Driver {
     name: c"ferrule".as_ptr(),
     min_abi_version: 1,
     max_abi_version: 1,
-    match_table: &[Match::BY_NAME, Match::END],
+    match_table: &[Match::BY_NAME, Match::BY_MODALIAS, Match::END],
     static_providers: 0,
     match_device: 0,
     alloc_context,

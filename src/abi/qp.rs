@@ -62,6 +62,10 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
 
         let (library, pd) = (Library::get()?, (*init).pd);
         let (owner, domain) = (Context::of(context)?, Domain::within(context, pd)?);
+        if is_extended {
+            let mut needed = builder::features((*init).send_ops_flags).iter();
+            needed.try_for_each(|feature| owner.adapter().require(feature))?;
+        }
         let shared = (!srq.is_null()).then(|| SharedQueue::within(context, srq)).transpose()?;
         let events = Subject::new(&owner.async_events);
         let common = QpInit {
@@ -159,10 +163,12 @@ pub unsafe extern "C" fn query_qp(
     })
 }
 
-pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
+pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
     // SAFETY: the verb's contract.
     entry::status("ibv_attach_mcast", || unsafe {
-        QueuePair::usable(qp)?.qp.attach_multicast(input(gid, "gid")?.bytes())
+        let pair = QueuePair::usable(qp)?;
+        pair.qp.inspect(|qp| qp.pd.adapter().check_multicast_lid(lid))?;
+        pair.qp.attach_multicast(input(gid, "gid")?.bytes())
     })
 }
 

@@ -1,6 +1,7 @@
 //! Which of this process's UD queue pairs are attached to which multicast groups.
 
 use super::{Engine, Platform};
+use crate::host::settings::Features;
 use crate::host::sync::{Mutex, RwLock};
 use crate::host::{Result, bail, ensure};
 use crate::link::Links;
@@ -28,7 +29,9 @@ impl Groups {
 
 impl<P: Platform> Engine<P> {
     /// Attaching twice is the same as attaching once (IBTA 11.3.1).
-    pub(super) fn attach(&self, group: IpAddr, qp: u32) -> Result<()> {
+    pub(super) fn attach(&self, gid: [u8; 16], qp: u32) -> Result<()> {
+        self.adapter.require(Features::MULTICAST)?;
+        let group = self.adapter.address_of(gid);
         ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast GID");
         ensure!(
             group.is_ipv4() || !self.adapter.info.interface.loopback,
@@ -46,6 +49,7 @@ impl<P: Platform> Engine<P> {
             let groups = self.groups.members.read().len();
             ensure!(groups < most_groups as usize, ENOMEM, "max_mcast_grp is {most_groups}");
             self.links.join_group(group)?;
+            self.adapter.mgids.write().insert(group, gid);
         }
         self.groups.members.write().insert(group, members.iter().copied().chain([qp]).collect());
         Ok(())
@@ -60,6 +64,7 @@ impl<P: Platform> Engine<P> {
         members.remove(index);
         if members.is_empty() {
             self.groups.members.write().remove(&group);
+            self.adapter.mgids.write().remove(&group);
             self.links.leave_group(&mut self.worker.lock().inbox, group);
         } else {
             self.groups.members.write().insert(group, members.into());

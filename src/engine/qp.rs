@@ -15,7 +15,7 @@ use crate::verbs::{
     AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RequestFault, RuInit, RuNumber, RuQp,
     SendWr, Sge,
 };
-use crate::wire::ip::{self, Envelope, Protocol};
+use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce::Qpn;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -290,11 +290,11 @@ impl<P: Platform> QueuePair<P> {
             "QP {:#x} is {kind:?}; only UD can join a group",
             self.number
         );
-        self.engine().attach(ip::address_of(gid), self.number)
+        self.engine().attach(gid, self.number)
     }
 
     pub fn detach_multicast(&self, gid: [u8; 16]) -> Result<()> {
-        self.engine().detach(ip::address_of(gid), self.number)
+        self.engine().detach(self.engine().adapter.address_of(gid), self.number)
     }
 
     /// EBUSY unless it may be destroyed now.

@@ -1,4 +1,4 @@
-//! Files that we write, with raw system calls like our other descriptors.
+//! Files that we read and write, with raw system calls like our other descriptors.
 
 use super::fd::Fd;
 use super::thread;
@@ -51,6 +51,22 @@ impl fmt::Display for Tag {
 fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Fd> {
     // Without O_NONBLOCK a FIFO would keep us waiting for its reader.
     Fd::open(path, flags | libc::O_WRONLY | libc::O_NONBLOCK, mode)
+}
+
+/// The whole of a regular file that has at most `most` bytes. Nothing else keeps us waiting.
+pub fn read_small(path: &Path, most: usize) -> io::Result<Vec<u8>> {
+    let name = CString::new(path.as_os_str().as_bytes())?;
+    let fd = Fd::open(&name, libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY, 0)?;
+    if fd.status()?.st_mode & libc::S_IFMT != libc::S_IFREG {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = vec![0; most + 1];
+    let len = pread(fd.verified(), &mut bytes[..], 0)?;
+    if len > most {
+        return Err(io::Error::other(format!("it has more than {most} bytes")));
+    }
+    bytes.truncate(len);
+    Ok(bytes)
 }
 
 /// A file that only grows.

@@ -23,6 +23,7 @@ pub mod netlink;
 #[cfg(test)]
 pub mod preemption;
 pub mod probes;
+pub mod profile;
 pub mod proof;
 pub mod publish;
 pub mod quota;

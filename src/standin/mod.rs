@@ -8,6 +8,7 @@ mod edge;
 mod live;
 mod netlink;
 mod paths;
+mod pci;
 mod port;
 mod processes;
 mod rdma_cm;

@@ -1,10 +1,11 @@
 //! Where a path leads, if the tree's top folders lay at their places in `/sys` and `/dev`.
 //!
-//! Most paths that get here are not ours. So nothing allocates until one reaches a top folder.
+//! Most paths that get here are not ours. So nothing allocates until one reaches a top folder, or
+//! the PCI bus.
 //! A hook may be running on a small signal stack, so nothing recurses and no path is moved.
 
 use super::sysfs::TOPS;
-use super::tree;
+use super::{pci, tree};
 use arrayvec::ArrayVec;
 use rustix::fs;
 use rustix::io::Errno;
@@ -59,6 +60,11 @@ pub fn folder_of(at: c_int, folder: &mut Path) -> Option<()> {
 /// The top folders that belong in the real folder `path`, each with its name there.
 pub fn tops_in(path: &[u8]) -> impl Iterator<Item = &'static str> {
     TOPS.into_iter().filter(move |top| parent(top.as_bytes()) == path)
+}
+
+fn find_top(public: &[u8]) -> Option<&'static str> {
+    let added = if pci::may_concern(public) { pci::tops() } else { &[] };
+    TOPS.into_iter().chain(added.iter().map(String::as_str)).find(|top| top.as_bytes() == public)
 }
 
 fn parent(path: &[u8]) -> &[u8] {
@@ -117,8 +123,7 @@ impl Walk<'_> {
 
     /// The top folder of a tree that this is.
     fn top(&self) -> Option<&'static str> {
-        let public = tree::public_part(self.place)?;
-        TOPS.into_iter().find(|top| top.as_bytes() == public)
+        find_top(tree::public_part(self.place)?)
     }
 
     fn ascend(&mut self) -> Option<()> {
@@ -138,11 +143,11 @@ impl Walk<'_> {
     /// Returns whether the new place may be a link.
     fn descend(&mut self, name: &[u8]) -> Option<bool> {
         self.push(name)?;
-        if let Some(top) = TOPS.iter().find(|top| top.as_bytes() == self.place.as_slice()) {
+        if let Some(top) = find_top(self.place) {
             self.move_to((self.root)()?.as_os_str().as_bytes())?;
             self.place.try_extend_from_slice(top.as_bytes()).ok()?;
             self.is_public = true;
-            return Some(false);
+            return Some(!TOPS.contains(&top));
         }
         self.is_public &= self.top().is_none();
         // The way to a top folder is open even where `/sys` is not mounted.
@@ -158,7 +163,10 @@ impl Walk<'_> {
         match found {
             Ok(len) if self.links < MAX_LINKS => {
                 self.links += 1;
-                self.place.truncate(if target[0] == b'/' { 0 } else { parent(self.place).len() });
+                match target[0] {
+                    b'/' => self.place.clear(),
+                    _ => self.ascend()?,
+                }
                 return Some(len);
             }
             Err(Errno::INVAL) => {}

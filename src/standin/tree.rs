@@ -3,6 +3,7 @@
 //! Libibverbs takes a changed timestamp for a new device, so a tree is published once and shared.
 //! The file that programs know by the *public* path `/sys/x` lies at `sys/x` inside it.
 
+use super::pci;
 use super::sysfs::{self, Node, Nodes};
 use crate::host::fork::PerProcess;
 use crate::host::interfaces::{self, DeviceInfo};
@@ -50,7 +51,8 @@ pub fn public_part(real: &[u8]) -> Option<&[u8]> {
     let start = real.windows(NAME.len()).position(|part| part == NAME.as_bytes())?;
     let public = real.get(start + NAME.len() + HASH_DIGITS..)?;
     let mut rests = sysfs::TOPS.iter().filter_map(|top| public.strip_prefix(top.as_bytes()));
-    rests.any(|rest| matches!(rest, [] | [b'/', ..])).then_some(public)
+    let is_in_top = rests.any(|rest| matches!(rest, [] | [b'/', ..]));
+    (is_in_top || pci::may_concern(public)).then_some(public)
 }
 
 /// The name of a device's file in `/dev/infiniband`.

@@ -2,7 +2,6 @@
 
 use crate::abi::sys::*;
 use crate::abi::{Context, gids};
-use crate::host::interfaces::GID_TABLE_LEN;
 use crate::host::{Result, ensure, error};
 
 /// A method call, as `struct ib_uverbs_ioctl_hdr` and the attributes behind it.
@@ -111,7 +110,7 @@ fn query_gid_entry(context: &Context, request: &Request) -> Result<()> {
         .find(|entry| u64::from(entry.gid_index) == index)
     {
         Some(entry) => request.reply_one(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, entry),
-        None if index < GID_TABLE_LEN as u64 => {
+        None if index < context.info().profile.gid_table_len() as u64 => {
             Err(error!(ENODATA, "entry {index} is empty").expected())
         }
         None => Err(error!(EINVAL, "index {index} is past the end of the table").expected()),

@@ -4,13 +4,14 @@ use super::keys::Keys;
 use super::ru::PidHold;
 use crate::host::claim::{self, Claims, Kernel};
 use crate::host::counters::{self, Counters};
-use crate::host::interfaces::{DeviceInfo, GID_TABLE_LEN, GidEntry, Snapshot};
+use crate::host::interfaces::{DeviceInfo, GidEntry, Snapshot};
 use crate::host::quota::Quota;
-use crate::host::settings::Limits;
+use crate::host::settings::{Features, Limits};
 use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::host::trace::Trace;
-use crate::host::{self, Result, ensure, error, settings};
-use rustc_hash::FxHashSet;
+use crate::host::{self, Error, Result, ensure, error, settings};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
@@ -46,6 +47,8 @@ pub struct Adapter {
     key_indices: Mutex<FxHashSet<u32>>,
     qp_numbers: Mutex<FxHashSet<u32>>,
     pub(super) job_keys: Mutex<Quota>,
+    /// The multicast GIDs that QPs are attached to, by the IP group that carries each.
+    pub mgids: RwLock<FxHashMap<IpAddr, [u8; 16]>>,
 }
 
 impl Adapter {
@@ -75,6 +78,7 @@ impl Adapter {
             key_indices: Mutex::default(),
             qp_numbers: Mutex::default(),
             job_keys,
+            mgids: RwLock::default(),
         })
     }
 
@@ -83,9 +87,22 @@ impl Adapter {
         Ok(())
     }
 
+    /// Fails if the NIC that is imitated lacks the feature.
+    #[inline]
+    pub fn require(&self, feature: Features) -> Result<()> {
+        if self.limits.has(feature) { Ok(()) } else { Err(self.lacks(feature)) }
+    }
+
+    #[cold]
+    fn lacks(&self, feature: Features) -> Error {
+        let (name, noun) = (&self.info.name, feature.noun());
+        let profile = self.info.profile.source.as_deref().unwrap_or_default();
+        error!(EOPNOTSUPP, "{name} has no {noun}, since it is like {profile}")
+    }
+
     /// The entry that a QP, an AH or a job names as its source.
     pub fn source_gid(&self, index: u8) -> Result<GidEntry> {
-        let (name, last) = (&self.info.name, GID_TABLE_LEN - 1);
+        let (name, last) = (&self.info.name, self.info.profile.gid_table_len() - 1);
         let entry = self.snapshot().gids.get(usize::from(index)).copied();
         entry
             .ok_or_else(|| {

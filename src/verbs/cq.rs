@@ -100,6 +100,7 @@ pub struct Completion {
     pub opcode: CompletionOpcode,
     pub flags: CompletionFlags,
     pub sl: u8,
+    pub slid: u16,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,6 +3,7 @@
 use super::adapter::{Adapter, Resource, Ticket};
 use super::mr::MrSpec;
 use super::types::Access;
+use crate::host::settings::Features;
 use crate::host::{Result, ensure, error};
 use crate::memory::{Dest, Region, Source};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub struct DeviceMemory {
 
 impl DeviceMemory {
     pub fn new(adapter: &Arc<Adapter>, len: u64) -> Result<Arc<Self>> {
+        adapter.require(Features::DEVICE_MEMORY)?;
         let limit = adapter.limits.max_dm_size;
         ensure!((1..=limit).contains(&len), EINVAL, "length is {len}; max_dm_size is {limit}");
         let ticket = adapter.take(Resource::DeviceMemory, len)?;

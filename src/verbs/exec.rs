@@ -4,12 +4,14 @@
 //! code. `job` is the JobID that an RU request carries.
 
 use super::access_error::AccessError;
+use super::address::Sender;
 use super::cq::{Completion, CompletionFlags, CompletionOpcode, Status};
 use super::keys::Accessor;
 use super::qp::Qp;
 use super::recv::RecvWqe;
 use super::send::{Operation, Payload, Remote, SendWqe};
 use super::types::{Access, Sge};
+use crate::host::settings::Features;
 use crate::memory::{Dest, Incoming, Loan, Source};
 use std::fmt::{self, Display};
 use std::sync::atomic::{self, AtomicU64, Ordering::SeqCst};
@@ -41,6 +43,8 @@ pub enum Error {
     NoReceive,
     /// The QP's `qp_access_flags` lack this right.
     QpAccess(Access),
+    /// The NIC that is imitated lacks it.
+    Unsupported(Features),
     RemoteKey(AccessError),
     Misaligned {
         address: u64,
@@ -75,6 +79,7 @@ impl Display for Error {
         match self {
             Self::NoReceive => f.write_str("no receive is posted"),
             Self::QpAccess(needed) => write!(f, "qp_access_flags lack {needed}"),
+            Self::Unsupported(feature) => write!(f, "the profile has no {}", feature.noun()),
             Self::RemoteKey(error) | Self::ReceiveKey(error) => error.fmt(f),
             Self::Misaligned { address } => write!(f, "{address:#x} is not aligned for an atomic"),
             Self::TooLong { len } => write!(f, "a read of {len} bytes exceeds max_msg_sz"),
@@ -151,6 +156,10 @@ fn accessor(qp: &Qp, job: Option<u32>, needed: Access) -> Result<Accessor, Error
         return Err(Error::QpAccess(needed));
     }
     Ok(Accessor { qp: qp.number, job })
+}
+
+fn require(qp: &Qp, feature: Features) -> Result<(), Error> {
+    if qp.pd.adapter().limits.has(feature) { Ok(()) } else { Err(Error::Unsupported(feature)) }
 }
 
 /// Stores `data` at `offset` of a write, within which it must lie. Each part checks the whole
@@ -230,6 +239,7 @@ pub enum Atomic {
 /// Returns what the word held before.
 pub fn atomic(qp: &Qp, job: Option<u32>, remote: Remote, atomic: Atomic) -> Result<u64, Error> {
     let is_write = matches!(atomic, Atomic::Write(_));
+    require(qp, if is_write { Features::ATOMIC_WRITE } else { Features::ATOMICS })?;
     let needed = if is_write { Access::REMOTE_WRITE } else { Access::REMOTE_ATOMIC };
     let (by, Remote { address, key }) = (accessor(qp, job, needed)?, remote);
     if !address.is_multiple_of(8) {
@@ -251,6 +261,7 @@ pub fn atomic(qp: &Qp, job: Option<u32>, remote: Remote, atomic: Atomic) -> Resu
 
 /// Earlier writes are already in memory, so a flush is a fence. `needed` is its placement type.
 pub fn flush(qp: &Qp, range: Range, needed: Access, is_whole_region: bool) -> Result<(), Error> {
+    require(qp, Features::FLUSH)?;
     let (by, keys) = (accessor(qp, None, needed)?, qp.pd.keys());
     let whole = keys.remote_extent(range.key).filter(|_| is_whole_region);
     let extent = whole.unwrap_or((range.address, range.len.into()));
@@ -274,8 +285,8 @@ pub struct Delivery {
     pub src_qp: u32,
     pub job_id: u32,
     pub is_solicited: bool,
-    /// On UD: the receive starts with a GRH, of this IP version.
-    pub grh_is_ipv4: Option<bool>,
+    /// On UD.
+    pub sender: Sender,
 }
 
 /// The posted receive that an arriving message uses, once it has taken one.
@@ -391,11 +402,11 @@ impl Receive {
 /// Reports a receive that has ended well.
 #[inline(always)]
 pub fn complete(qp: &mut Qp, wr_id: u64, delivery: Delivery) {
-    let Delivery { is_write, immediate, invalidated, grh_is_ipv4, .. } = delivery;
+    let Delivery { is_write, immediate, invalidated, sender, .. } = delivery;
     let mut flags = CompletionFlags::empty();
     flags.set(CompletionFlags::WITH_IMM, immediate.is_some());
     flags.set(CompletionFlags::WITH_INV, invalidated.is_some());
-    flags.set(CompletionFlags::GRH, grh_is_ipv4.is_some());
+    flags.set(CompletionFlags::GRH, sender.has_grh);
     let completion = Completion {
         wr_id,
         opcode: if is_write {
@@ -407,8 +418,8 @@ pub fn complete(qp: &mut Qp, wr_id: u64, delivery: Delivery) {
         immediate: immediate.or(invalidated.map(u64::from)).unwrap_or(0),
         src_qp: delivery.src_qp,
         job_id: delivery.job_id,
-        // Mellanox NICs give the packet's type here on RoCE, and UCX relies on it.
-        sl: grh_is_ipv4.map_or(0, |is_ipv4| if is_ipv4 { 2 } else { 1 }),
+        slid: sender.slid,
+        sl: sender.sl,
         flags,
         ..Completion::default()
     };

@@ -4,6 +4,7 @@ use super::adapter::{Adapter, KeyLease, PORT, Pd};
 use super::address::{AddressVector, AhAttr};
 use super::ru::RuNumber;
 use crate::host::fd::Fd;
+use crate::host::settings::Features;
 use crate::host::shared_job::{Exporter, Record, SharedJob, Watch};
 use crate::host::{Error, Result, ensure, error, interfaces};
 use crate::wire::ip::Protocol;
@@ -40,6 +41,7 @@ pub struct RuPeer {
 
 impl PeerAttr {
     pub fn resolve(&self, adapter: &Adapter) -> Result<RuPeer> {
+        adapter.require(Features::RU)?;
         let mut vector = self.ah.resolve(adapter)?;
         ensure!(!vector.dst.is_multicast(), EINVAL, "RU cannot send to the group {}", vector.dst);
         if vector.protocol == Protocol::Roce {
@@ -96,6 +98,7 @@ pub struct Job {
 impl Job {
     pub fn new(adapter: &Arc<Adapter>, attr: &JobAttr) -> Result<Arc<Self>> {
         let JobAttr { id, max_addr_entries: entries, port_num, sgid_index } = *attr;
+        adapter.require(Features::RU)?;
         check_privilege(adapter)?;
         ensure!(id <= JOB_ID_MASK, EINVAL, "JobID {id:#x} does not fit the 24 bits of a request");
         let most = adapter.limits.max_addr_entries;
@@ -110,6 +113,7 @@ impl Job {
 
     /// Leaves `fd` open.
     pub fn import(adapter: &Arc<Adapter>, fd: RawFd) -> Result<Arc<Self>> {
+        adapter.require(Features::RU)?;
         let shared = SharedJob::import(adapter.info.primary(), fd)?;
         Ok(Arc::new(Self { shared, adapter: adapter.clone() }))
     }

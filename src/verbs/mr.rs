@@ -1,9 +1,10 @@
 //! Memory regions.
 
-use super::adapter::{KeyLease, Pd, Resource, Ticket};
+use super::adapter::{Adapter, KeyLease, Pd, Resource, Ticket};
 use super::job::JobKey;
 use super::keys::{Entry, Holder, MrEntry, WIDE};
 use super::types::Access;
+use crate::host::settings::Features;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::Region;
 use std::sync::Arc;
@@ -107,6 +108,13 @@ pub struct Mr {
     _ticket: Ticket,
 }
 
+/// Counts a region's memory as registered.
+fn lock(adapter: &Arc<Adapter>, memory: &Region) -> Result<Ticket> {
+    let (len, most) = (memory.len(), adapter.limits.max_mr_size);
+    ensure!(len <= most, EINVAL, "length is {len}; max_mr_size is {most}");
+    adapter.take(Resource::LockedMemory, len)
+}
+
 impl Mr {
     pub fn new(pd: &Arc<Pd>, spec: MrSpec) -> Result<Self> {
         Self::with_options(pd, spec, MrOptions::default())
@@ -118,7 +126,7 @@ impl Mr {
         let job = job_key.as_ref().map(|key| key.job_id_in(pd)).transpose()?;
         let mr_entry = MrEntry { job, ..spec.into_mr_entry()? };
         let locked = match parent {
-            None => Some(pd.adapter().take(Resource::LockedMemory, mr_entry.memory.len())?),
+            None => Some(lock(pd.adapter(), &mr_entry.memory)?),
             Some(parent) => {
                 let keys = pd.keys();
                 let outer =
@@ -137,6 +145,7 @@ impl Mr {
     }
 
     pub fn null(pd: &Arc<Pd>) -> Result<Self> {
+        pd.adapter().require(Features::NULL_MR)?;
         Self::enter(pd, Holder::Null, None, None, None)
     }
 
@@ -202,6 +211,7 @@ impl Mr {
 
     /// Re-registers it under the same keys. A failure changes nothing.
     pub fn change(&mut self, change: MrChange) -> Result<()> {
+        self.pd.adapter().require(Features::REREG_MR)?;
         let key = self.key();
         for (applies, why) in [
             (self.attached_qp().is_some(), "is attached to a QP"),
@@ -218,8 +228,7 @@ impl Mr {
         let adapter = self.pd.adapter();
         let pd = change.pd.unwrap_or_else(|| self.pd.clone());
         ensure!(Arc::ptr_eq(pd.adapter(), adapter), EINVAL, "the new PD is of another device");
-        let locked =
-            change.memory.as_ref().map(|new| adapter.take(Resource::LockedMemory, new.len()));
+        let locked = change.memory.as_ref().map(|new| lock(adapter, new));
         let locked = locked.transpose()?;
         let spec = MrSpec {
             iova: change.memory.as_ref().map_or(old.iova, Region::address),

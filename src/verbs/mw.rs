@@ -3,6 +3,7 @@
 use super::adapter::{KeyLease, Pd, Resource, Ticket};
 use super::keys::{Entry, Holder, Keys, MrEntry};
 use super::types::Access;
+use crate::host::settings::Features;
 use crate::host::{Result, bail, ensure, error};
 use std::sync::Arc;
 
@@ -24,6 +25,7 @@ pub struct Mw {
 
 impl Mw {
     pub fn new(pd: &Arc<Pd>, kind: MwKind) -> Result<Self> {
+        pd.adapter().require(Features::WINDOWS)?;
         let ticket = pd.adapter().take(Resource::Mw, 1)?;
         let lease = pd.keys_mut().add(pd.adapter(), unbound(0, kind));
         Ok(Self { pd: pd.clone(), lease, _ticket: ticket })

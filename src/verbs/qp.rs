@@ -13,7 +13,7 @@ use super::types::{Access, Event, Notify, QpState, QpType, Sge};
 use super::{keys, ru};
 use crate::host::counters::Counter;
 use crate::host::log::warning;
-use crate::host::settings::Limits;
+use crate::host::settings::{Features, Limits};
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::{Guard, Source};
 use std::cell::OnceCell;
@@ -138,6 +138,12 @@ impl Qp {
             notify,
         } = init;
         let adapter = pd.adapter();
+        match kind {
+            QpType::Rc => {}
+            QpType::Uc => adapter.require(Features::UC)?,
+            QpType::Ud => adapter.require(Features::UD)?,
+            QpType::Ru => adapter.require(Features::RU)?,
+        }
         let mut others = [&send_cq, &recv_cq].map(|cq| cq.adapter()).to_vec();
         others.extend(srq.as_ref().map(|srq| srq.pd().adapter()));
         let one_device = others.iter().all(|other| Arc::ptr_eq(other, adapter));
@@ -431,6 +437,9 @@ impl Qp {
             let errno = if kind == QpType::Ru { libc::EOPNOTSUPP } else { libc::EINVAL };
             let reason = format_args!("QP {number:#x} is {kind:?}, which has no such {opcode:?}");
             return Err(crate::host::Error::new(errno, reason));
+        }
+        if let Some(feature) = operation.feature() {
+            self.pd.adapter().require(feature)?;
         }
         if let Some(Remote { key, .. }) = operation.remote() {
             let fits = kind == QpType::Ru || keys::narrow(key).is_some();

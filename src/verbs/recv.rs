@@ -5,6 +5,7 @@ use super::fifo::Fifo;
 use super::last_key::LastKey;
 use super::trace::QueueTrace;
 use super::types::{Event, Notify, Sge};
+use crate::host::settings::Features;
 use crate::host::sync::SpinLock;
 use crate::host::{Result, ensure, error};
 use crate::memory::{Source, WriteShortcut};
@@ -145,7 +146,8 @@ pub struct Srq {
 
 impl Srq {
     pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32, notify: Notify) -> Result<Arc<Self>> {
-        let limit = pd.adapter().limits.max_sge;
+        pd.adapter().require(Features::SRQS)?;
+        let limit = pd.adapter().limits.max_srq_sge;
         ensure!(max_sge <= limit, EINVAL, "max_sge is {max_sge}; max_srq_sge is {limit}");
         let queue = Self::allocate(pd, max_wr, max_sge.max(1))?;
         let ticket = pd.adapter().take(Resource::Srq, 1)?;
@@ -174,6 +176,9 @@ impl Srq {
 
     /// Resizes it, arms its limit, or both. A failure changes nothing.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+        if max_wr.is_some() {
+            self.pd.adapter().require(Features::SRQ_RESIZE)?;
+        }
         let max_sge = self.query().max_sge;
         let mut larger = max_wr.map(|size| Self::allocate(&self.pd, size, max_sge)).transpose()?;
         let mut shared = self.shared.lock();

@@ -8,6 +8,7 @@ use super::mw::Bind;
 use super::qp::{Qp, QpCaps};
 use super::ru::RuAddress;
 use super::types::{Access, QpType, Sge};
+use crate::host::settings::Features;
 use crate::host::{Result, ensure, error};
 use crate::memory::{CopyRun, Dest, Incoming, Loan, Source};
 
@@ -97,6 +98,17 @@ impl Operation {
             Self::Read { .. } => matches!(kind, QpType::Rc | QpType::Ru),
             Self::LocalInvalidate { .. } | Self::Bind(_) => matches!(kind, QpType::Rc | QpType::Uc),
             _ => kind == QpType::Rc,
+        }
+    }
+
+    /// What a NIC must have for it, beyond its type of QP.
+    #[inline(always)]
+    pub fn feature(&self) -> Option<Features> {
+        match self {
+            Self::CompareSwap { .. } | Self::FetchAdd { .. } => Some(Features::ATOMICS),
+            Self::AtomicWrite { .. } => Some(Features::ATOMIC_WRITE),
+            Self::Flush { .. } => Some(Features::FLUSH),
+            _ => None,
         }
     }
 

@@ -6,6 +6,7 @@ pub(crate) mod captures;
 pub mod cm;
 pub mod crc;
 pub mod icrc;
+pub mod infiniband;
 pub mod ip;
 pub mod local;
 pub mod roce;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
-use crate::{discovery, engine, given_up, local, networks, sockets, survival};
+use crate::{discovery, engine, given_up, local, networks, profiles, sockets, survival};
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
 pub fn verbs_tests(host: &Host, cases: &str) -> Run {
@@ -77,6 +77,7 @@ fn every_topic_is_run() {
         given_up::TOPICS,
         local::TOPICS,
         networks::TOPICS,
+        profiles::TOPICS,
         sockets::TOPICS,
         survival::TOPICS,
     ];

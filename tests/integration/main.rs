@@ -25,6 +25,7 @@ mod packages;
 mod perftest;
 mod pingpong;
 mod plain_provider;
+mod profiles;
 mod programs;
 mod proof;
 mod pyverbs;

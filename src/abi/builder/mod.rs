@@ -11,6 +11,7 @@ use super::qp::QueuePair;
 use super::section::Section;
 use super::sys::*;
 use super::{entry, mw, provider, sanitized};
+use crate::host::settings::Features;
 use crate::host::{Result, ensure, error, sanitizer};
 use crate::memory::Source;
 use crate::verbs::{Data, MwKind, Operation, QpType, Remote, Sge};
@@ -38,6 +39,21 @@ pub fn operations(kind: QpType) -> u32 {
         QpType::Rc => send | write | windows | IBV_QP_EX_WITH_RDMA_READ | rc_only,
         QpType::Ru => send | write | IBV_QP_EX_WITH_RDMA_READ | wide,
     }
+}
+
+/// What a NIC must have for a QP with these `send_ops_flags`.
+pub fn features(operations: u64) -> Features {
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    let mut features = Features::EXTENDED_QPS;
+    for (flags, feature) in [
+        (atomics, Features::ATOMICS),
+        (IBV_QP_EX_WITH_ATOMIC_WRITE, Features::ATOMIC_WRITE),
+        (IBV_QP_EX_WITH_FLUSH, Features::FLUSH),
+        (IBV_QP_EX_WITH_BIND_MW, Features::WINDOWS),
+    ] {
+        features.set(feature, operations & u64::from(flags) != 0);
+    }
+    features
 }
 
 /// Where the slots lie that rdma-core 44 and 45 appended, whether or not our header has them.

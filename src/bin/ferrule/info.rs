@@ -4,10 +4,10 @@ use crate::Failure;
 use crate::options::Options;
 use ferrule::abi::identity;
 use ferrule::host::interfaces::{self, DeviceInfo};
-use ferrule::host::settings::{self, Limits};
+use ferrule::host::settings::{self, Features, Limits};
 use ferrule::wire::ip::Protocol;
 use serde_json::{Map, Value, json};
-use std::io::{self, ErrorKind, Write};
+use std::net::Ipv6Addr;
 
 #[derive(clap::Args)]
 pub struct Info {
@@ -28,10 +28,7 @@ impl Info {
         } else {
             devices.iter().map(as_text).collect::<Vec<_>>().join("\n")
         };
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
-        }
+        crate::print(&text)
     }
 }
 
@@ -52,36 +49,65 @@ fn describe(device: &DeviceInfo, limits: &Limits) -> Value {
         port: max_msg_sz;
         extended: max_dm_size max_job_ids max_job_keys max_addr_entries;
     }
-    let snapshot = device.last_seen();
+    let (snapshot, profile) = (device.last_seen(), &device.profile);
     let gids = snapshot.filled().map(|(index, entry)| {
         let kind = match entry.protocol {
+            _ if profile.is_infiniband => "IB",
+            _ if entry.is_v1() => "RoCE v1",
             Protocol::Roce => "RoCE v2",
             Protocol::UetUdp => "UET UDP",
             Protocol::UetIp => "UET IP",
         };
-        json!({ "index": index, "address": entry.address.to_string(), "type": kind })
+        let address = Ipv6Addr::from(entry.gid()).to_canonical();
+        json!({ "index": index, "address": address.to_string(), "type": kind })
     });
-    json!({
+    let mut described = json!({
         "name": device.name,
         "netdev": device.interface.name,
         "node_guid": format!("{:#018x}", device.guid()),
         "active_mtu": device.active_mtu(),
         "limits": by_name,
-        "capabilities": identity::CAPABILITIES.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
+        "capabilities": identity::capabilities(limits).map(|(name, _)| name).collect::<Vec<_>>(),
         "gids": gids.collect::<Vec<_>>(),
-    })
+    });
+    if let Some(source) = &profile.source {
+        described["like"] = json!({
+            "profile": source,
+            "vendor_id": format!("{:#06x}", attr.vendor_id),
+            "vendor_part_id": attr.vendor_part_id,
+            "fw_ver": profile.fw_ver,
+            "board_id": profile.board_id,
+            "link_layer": profile.link_layer(),
+            "rate": profile.rate.to_string(),
+            "lid": port.lid,
+            "gid_tbl_len": port.gid_tbl_len,
+            "pci_path": device.pci_path().map(|path| path.to_string()),
+            "numa_node": device.numa_node(),
+            "lacks": limits.features.complement().iter().map(Features::noun).collect::<Vec<_>>(),
+        });
+    }
+    described
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
+        Value::Null => "none".into(),
+        _ => value.to_string(),
+    }
 }
 
 fn as_text(device: &Value) -> String {
-    let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
     let items = |key: &str| device[key].as_array().into_iter().flatten();
     let mut lines = vec![plain(&device["name"])];
     for key in ["netdev", "node_guid", "active_mtu"] {
         lines.push(format!("  {key:<24}{}", plain(&device[key])));
     }
-    lines.push("  limits".into());
-    for (name, limit) in device["limits"].as_object().into_iter().flatten() {
-        lines.push(format!("    {name:<22}{limit}"));
+    for key in ["like", "limits"] {
+        let Some(values) = device[key].as_object() else { continue };
+        lines.push(format!("  {key}"));
+        lines.extend(values.iter().map(|(name, value)| format!("    {name:<22}{}", plain(value))));
     }
     lines.push("  capabilities".into());
     lines.extend(items("capabilities").map(|name| format!("    {}", plain(name))));

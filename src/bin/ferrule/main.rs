@@ -11,6 +11,7 @@ mod manual;
 mod options;
 mod outputs;
 mod perf;
+mod profiles;
 mod proof;
 mod provider;
 mod run;
@@ -18,6 +19,7 @@ mod signals;
 mod stats;
 
 use std::env;
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -34,6 +36,8 @@ enum Command {
     Exec(exec::Exec),
     /// Show each device's limits, capabilities and GIDs
     Info(info::Info),
+    /// List the NICs that --like knows, or print the profile of one
+    Profiles(profiles::Profiles),
     /// Run a command in an Ultra Ethernet job, which it imports from the descriptor in UET_JOB_FD
     Job(job::Job),
     /// Measure RU queue pairs: start a server, then a client with the same options and its address
@@ -68,12 +72,21 @@ impl<E: std::fmt::Display> From<E> for Failure {
     }
 }
 
+/// A reader that has seen enough, such as `head`, is no failure.
+fn print(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
 fn main() -> ExitCode {
     let outcome = match Command::parse_from(exec::expand_rsh(env::args_os().collect())) {
         Command::Run(run) => run.execute(),
         Command::Cluster(launch) => launch.execute(),
         Command::Exec(exec) => exec.execute(),
         Command::Info(info) => info.execute(),
+        Command::Profiles(profiles) => profiles.execute(),
         Command::Job(job) => job.execute(),
         Command::Perf(perf) => perf.execute(),
         Command::Stats(stats) => stats.execute(),

@@ -23,7 +23,8 @@ pub struct Provider {
 
 impl Provider {
     pub fn execute(self) -> Result<(), Failure> {
-        let devices = interfaces::discover(&self.options.apply()?)?;
+        let settings = self.options.apply()?;
+        let (devices, profile) = (interfaces::discover(&settings)?, &settings.profile.source);
         if kernel_lists_devices() {
             return Err("this kernel has RDMA support, so libibverbs will list only the kernel's \
                         devices; use `ferrule run`"
@@ -49,11 +50,14 @@ impl Provider {
 
         if self.system {
             write_driver_file(&plugin)?;
-        } else {
+        }
+        // The variable is read first, and the system's rxe provider would take a device by its name.
+        if !self.system || profile.is_some() {
             export("RDMAV_DRIVERS", &plugin);
         }
         export("SYSFS_PATH", &sysfs.to_string_lossy());
         self.options.variables().for_each(|(name, value)| export(name, value));
+        profile.iter().for_each(|absolute| export("FERRULE_LIKE", absolute));
         Ok(())
     }
 }

@@ -1,12 +1,13 @@
 //! A device's identity, and following its interface as that changes.
 
-use super::gids::{GID_TABLE_LEN, GidEntry, GidLayout, MAX_ADDRESSES};
+use super::gids::{GidEntry, GidLayout};
 use super::{Interface, Scan, is_scoped, scan};
 use crate::host::clock::Time;
 use crate::host::fork::DescriptorChange;
+use crate::host::profile::{PciPath, Profile};
 use crate::host::settings;
 use crate::host::sync::Mutex;
-use crate::wire::ip;
+use crate::wire::{infiniband, ip};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -14,8 +15,10 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 /// One Ferrule device. Its copies share what they learn of the interface.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
-    /// `ferrule0`, `ferrule1`, ...
+    /// `ferrule0`, `ferrule1`, ... or as the profile says.
     pub name: String,
+    pub profile: Arc<Profile>,
+    number: usize,
     /// As it was when the devices were listed, with the addresses that the device took.
     pub interface: Interface,
     /// Whether RU can send without UDP, which needs raw sockets.
@@ -47,6 +50,7 @@ struct Seen {
     /// Those of its addresses that another interface has too.
     shared: Vec<IpAddr>,
     layout: GidLayout,
+    table_len: usize,
 }
 
 /// A device at one moment.
@@ -60,11 +64,23 @@ pub struct Snapshot {
 
 impl DeviceInfo {
     /// `interface` has at least one address.
-    pub fn new(number: usize, mut interface: Interface, has_native_uet: bool) -> Self {
-        interface.addresses.truncate(MAX_ADDRESSES);
-        let layout = GidLayout::new(&interface.addresses, has_native_uet);
+    pub fn new(number: usize, interface: Interface, has_native_uet: bool) -> Self {
+        Self::like(Arc::default(), number, interface, has_native_uet)
+    }
+
+    pub fn like(
+        profile: Arc<Profile>,
+        number: usize,
+        mut interface: Interface,
+        has_native_uet: bool,
+    ) -> Self {
+        let layout = GidLayout::new(&interface.addresses, has_native_uet, &profile);
+        interface.addresses.clone_from(&layout.addresses);
+        let table_len = profile.gid_table_len();
         Self {
-            name: format!("ferrule{number}"),
+            name: profile.device_name(number),
+            profile,
+            number,
             has_native_uet,
             is_narrowed: false,
             shares_primary: false,
@@ -75,6 +91,7 @@ impl DeviceInfo {
                 interface: interface.clone(),
                 shared: Vec::new(),
                 layout,
+                table_len,
             })),
             interface,
         }
@@ -100,6 +117,22 @@ impl DeviceInfo {
         let index = if self.shares_primary { self.interface.index } else { 0 };
         let folded = gid as u64 ^ ((gid >> 64) as u64).rotate_left(24) ^ u64::from(index) << 32;
         0x02 << 56 | (folded ^ folded >> 56) & (u64::MAX >> 8)
+    }
+
+    /// 0 on Ethernet.
+    pub fn lid(&self) -> u16 {
+        let address = || self.with_seen(|seen| seen.layout.addresses[0]);
+        if self.profile.is_infiniband { infiniband::lid_of(address()) } else { 0 }
+    }
+
+    /// `None` for a virtual device.
+    pub fn pci_path(&self) -> Option<PciPath> {
+        self.profile.pci.path(self.number)
+    }
+
+    /// -1 for none.
+    pub fn numa_node(&self) -> i32 {
+        self.profile.pci.numa_node(self.number)
     }
 
     /// When the interface was last seen.
@@ -129,9 +162,13 @@ impl DeviceInfo {
         self.with_seen(|seen| seen.addresses())
     }
 
-    /// The first index that has the address, or had it.
+    /// The first index that has the address, or had it. As in Linux, RoCE v2 is preferred.
     pub fn gid_index(&self, address: IpAddr) -> Option<usize> {
-        self.with_seen(|seen| seen.layout.entries.iter().position(|it| it.address == address))
+        self.with_seen(|Seen { layout, .. }| {
+            let entries = layout.entries.iter().zip(layout.first_index()..);
+            let matching = entries.filter(|(entry, _)| entry.address == address);
+            matching.min_by_key(|(entry, _)| entry.addressing).map(|(_, index)| index)
+        })
     }
 
     /// Whether the address names the device only together with its interface, as a link-local one
@@ -180,9 +217,12 @@ impl Seen {
 
     fn snapshot(&self) -> Snapshot {
         let is_there = |entry: &GidEntry| self.interface.has(entry.address);
-        let entry = |index| self.layout.entries.get(index).copied().filter(is_there);
+        let entry = |index: usize| {
+            let offset = index.checked_sub(self.layout.first_index())?;
+            self.layout.entries.get(offset).copied().filter(is_there)
+        };
         let interface = Interface { addresses: self.addresses(), ..self.interface.clone() };
-        Snapshot { interface, gids: (0..GID_TABLE_LEN).map(entry).collect() }
+        Snapshot { interface, gids: (0..self.table_len).map(entry).collect() }
     }
 }
 
@@ -198,6 +238,6 @@ impl Snapshot {
 
     /// The entries that are not empty, with their indices.
     pub fn filled(&self) -> impl Iterator<Item = (u8, GidEntry)> {
-        self.gids.iter().zip(0..).filter_map(|(entry, index)| Some((index, (*entry)?)))
+        self.gids.iter().zip(0..=u8::MAX).filter_map(|(entry, index)| Some((index, (*entry)?)))
     }
 }

@@ -5,7 +5,7 @@ mod gids;
 mod kernel;
 
 pub use device::{DeviceInfo, LiveIndex, Snapshot};
-pub use gids::{GID_TABLE_LEN, GidEntry};
+pub use gids::GidEntry;
 pub use kernel::{Changes, find_route, is_ethernet, route_interface, scan};
 
 use super::clock::Time;
@@ -91,7 +91,7 @@ pub fn discover(settings: &settings::Settings) -> Result<Vec<DeviceInfo>> {
     let native =
         settings.link != settings::Link::Udp && may_open_raw_sockets() && probes::filters_work();
     let describe = |(number, interface)| {
-        let mut device = DeviceInfo::new(number, interface, native);
+        let mut device = DeviceInfo::like(settings.profile.clone(), number, interface, native);
         device.is_narrowed = matches!(settings.netdev.get(number), Some(Netdev::Address(_)));
         device.follow(&all);
         device.shares_primary = device.needs_scope(device.primary());

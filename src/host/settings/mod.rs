@@ -3,16 +3,18 @@
 mod faults;
 mod limits;
 mod table;
-mod values;
+pub(super) mod values;
 
 pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
-pub use limits::Limits;
+pub use limits::{Features, Limits};
 pub use table::ALL;
 
+use super::profile::Profile;
 use super::{failed_calls, log, proof};
 use once_cell::sync::Lazy;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 const PREFIX: &str = "FERRULE_";
@@ -66,6 +68,10 @@ pub struct Settings {
     pub faults: Faults,
     pub seed: Option<u64>,
     pub failed_calls: Vec<FailedCalls>,
+    /// As it was given.
+    pub like: Option<String>,
+    pub profile: Arc<Profile>,
+    /// The profile's, as far as no setting lowers them.
     pub limits: Limits,
 }
 
@@ -125,6 +131,13 @@ pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
                 .push(format!("{name} (--{option}) cannot be '{value}'; accepted: {accepted}"));
         }
     }
+    let Parsed { settings, errors, .. } = &mut parsed;
+    match settings.like.as_deref().map(Profile::load) {
+        Some(Ok(profile)) => settings.profile = profile.into(),
+        Some(Err(reason)) => errors.push(format!("FERRULE_LIKE (--like): {reason}")),
+        None => {}
+    }
+    settings.limits = settings.profile.limits.lowered_to(&settings.limits);
     parsed
 }
 

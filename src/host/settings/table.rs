@@ -1,6 +1,6 @@
 //! Every setting.
 
-use super::values::{bytes, choice, netdevs, number, switch};
+use super::values::{bytes, choice, mtu, netdevs, number, switch};
 use super::{Limits, Link, Setting, faults};
 use crate::host::log::Level;
 
@@ -151,6 +151,16 @@ pub const ALL: &[Setting] = &[
                call from the Nth on. Several may be given, comma separated",
         apply: |all, text| faults::failed_calls(text).map(|list| all.failed_calls = list),
     },
+    Setting {
+        option: "like",
+        value_name: "NIC",
+        help: "Take the names, ids, limits and GID table of a NIC: connectx-6, \
+               connectx-6-container, e810, soft-roce, infiniband, or the path of a profile in TOML",
+        apply: |all, text| {
+            all.like = Some(text.into());
+            Ok(())
+        },
+    },
     limit!("max-inline-data", max_inline_data, 0, "Lower the most inline bytes in a send"),
     limit!("max-sge", max_sge, 1, "Lower the most scatter/gather entries in a work request"),
     limit!("max-qp", max_qp, 1, "Lower the most queue pairs in a process"),
@@ -158,11 +168,7 @@ pub const ALL: &[Setting] = &[
         option: "max-mtu",
         value_name: "BYTES",
         help: "Lower the port's MTU",
-        apply: |all, text| {
-            let sizes =
-                [("256", 256), ("512", 512), ("1024", 1024), ("2048", 2048), ("4096", 4096)];
-            choice(text, &sizes).map(|mtu| all.limits.max_mtu = mtu)
-        },
+        apply: |all, text| mtu(text).map(|mtu| all.limits.max_mtu = mtu),
     },
     Setting {
         option: "max-locked-memory",

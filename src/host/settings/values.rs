@@ -22,6 +22,10 @@ pub fn number(text: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
     text.parse().ok().filter(|number| range.contains(number)).ok_or_else(accepted)
 }
 
+pub fn mtu(text: &str) -> Result<u32, String> {
+    choice(text, &[("256", 256), ("512", 512), ("1024", 1024), ("2048", 2048), ("4096", 4096)])
+}
+
 pub fn bytes(text: &str) -> Result<u64, String> {
     let (digits, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));

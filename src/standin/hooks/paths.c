@@ -43,6 +43,12 @@ static enum entry how_entered(char scratch[static STANDIN_PATH_SIZE])
 	return last_entry;
 }
 
+/* The path of each top folder has one of these words. Only a profile adds any to the PCI bus. */
+static bool may_name_top(const char *path)
+{
+	return strstr(path, "infiniband") || (strstr(path, "pci") && getenv("FERRULE_LIKE"));
+}
+
 static const char *find(int at, const char *path, char buffer[static STANDIN_PATH_SIZE],
 			bool *is_public)
 {
@@ -52,8 +58,7 @@ static const char *find(int at, const char *path, char buffer[static STANDIN_PAT
 
 	enum entry entry = path[0] == '/' ? NEVER : how_entered(buffer);
 
-	/* The name of each top folder has the word. */
-	if (entry == NEVER && !strstr(path, "infiniband"))
+	if (entry == NEVER && !may_name_top(path))
 		return path;
 	*is_public = entry == BY_PUBLIC_PATH;
 	if (!IN_RUST(standin_locate(at, path, is_public, buffer)))

@@ -3,10 +3,11 @@
 use super::numbers::*;
 use super::{Device, Request, resources};
 use crate::abi::{self, identity};
-use crate::host::{Result, error, netlink};
+use crate::host::{Result, error, netlink, settings};
 use crate::standin::port::{self, HW_COUNTERS};
 use crate::standin::{sysfs, tree};
 use crate::verbs::PORT;
+use crate::wire::infiniband;
 
 pub fn describe(request: &mut Request) -> Result<()> {
     const NODE_TYPE_CA: u8 = 1;
@@ -14,17 +15,17 @@ pub fn describe(request: &mut Request) -> Result<()> {
     const KERNEL_CAPABILITIES: u64 = (1 << 41) - 1;
     // Libibverbs starts its discovery here.
     abi::note_discovery();
-    let capabilities = identity::capability_flags() & KERNEL_CAPABILITIES;
+    let capabilities = identity::capability_flags(&settings::get().limits) & KERNEL_CAPABILITIES;
     for device @ Device(_, info) in request.devices()? {
         request.answer_about(device, |it| {
             // Here it is the number of ports.
             it.attribute(PORT_INDEX, &PORT)
                 .attribute(CAP_FLAGS, &capabilities)
-                .string(FW_VERSION, identity::FIRMWARE)
+                .string(FW_VERSION, &info.profile.fw_ver)
                 .attribute(NODE_GUID, &info.guid())
                 .attribute(SYS_IMAGE_GUID, &info.guid())
                 .attribute(DEV_NODE_TYPE, &NODE_TYPE_CA)
-                .string(DEV_PROTOCOL, "roce")
+                .string(DEV_PROTOCOL, if info.profile.is_infiniband { "ib" } else { "roce" })
         });
     }
     Ok(())
@@ -35,11 +36,18 @@ pub fn describe_port(request: &mut Request) -> Result<()> {
     let interface = info.now().interface;
     let [(state, _), (phys_state, _)] = port::states(info, &interface);
     request.answer_about(device, |it| {
-        it.attribute(PORT_INDEX, &PORT)
+        let it = it
+            .attribute(PORT_INDEX, &PORT)
             .attribute(PORT_STATE, &state)
-            .attribute(PORT_PHYS_STATE, &phys_state)
-            .attribute(NDEV_INDEX, &interface.index)
-            .string(NDEV_NAME, &interface.name)
+            .attribute(PORT_PHYS_STATE, &phys_state);
+        if !info.profile.is_infiniband {
+            return it.attribute(NDEV_INDEX, &interface.index).string(NDEV_NAME, &interface.name);
+        }
+        it.attribute(CAP_FLAGS, &u64::from(identity::port_capabilities(&info.profile)))
+            .attribute(SUBNET_PREFIX, &infiniband::SUBNET_PREFIX)
+            .attribute(LID, &u32::from(info.lid()))
+            .attribute(SM_LID, &u32::from(identity::sm_lid(&info.profile)))
+            .attribute(LMC, &0u8)
     });
     Ok(())
 }

@@ -3,9 +3,11 @@
 use crate::engine::Device;
 use crate::host::fd::Fd;
 use crate::host::fork::PerProcess;
-use crate::host::interfaces::{self, DeviceInfo, GID_TABLE_LEN};
+use crate::host::interfaces::{self, DeviceInfo};
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, error};
+use crate::wire::infiniband::{self, Addressing};
+use crate::wire::ip;
 use rustc_hash::FxHashMap;
 use rustix::net;
 use std::io;
@@ -47,7 +49,17 @@ impl DeviceAddr {
 
     /// An empty entry if the device has lost the address.
     pub fn gid_index(&self) -> u8 {
-        self.info().gid_index(self.address).unwrap_or(GID_TABLE_LEN - 1) as u8
+        let last = self.info().profile.gid_table_len() - 1;
+        self.info().gid_index(self.address).unwrap_or(last).try_into().unwrap_or(u8::MAX)
+    }
+
+    /// The GID and the LID by which the device knows an address, its own or a peer's.
+    pub fn name_of(&self, address: IpAddr) -> ([u8; 16], u16) {
+        if self.info().profile.is_infiniband {
+            (Addressing::INFINIBAND.gid_of(address), infiniband::lid_of(address))
+        } else {
+            (ip::gid_of(address), 0)
+        }
     }
 
     /// `enum ibv_mtu`

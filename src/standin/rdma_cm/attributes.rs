@@ -7,7 +7,7 @@ use crate::abi::sys::*;
 use crate::host::{Result, bail, error};
 use crate::transport::cm::{CmRoute, Terms};
 use crate::verbs::{Access, AttrMask, QpType};
-use crate::wire::ip::gid_of;
+use crate::wire::infiniband;
 use crate::wire::roce::DEFAULT_PKEY;
 
 /// RDMA_UDP_QKEY, which every UD queue pair of an id has.
@@ -15,15 +15,20 @@ pub const QKEY: u32 = 0x0123_4567;
 const PORT: u8 = 1;
 
 pub fn vector(device_addr: DeviceAddr, route: &CmRoute) -> ib_uverbs_ah_attr {
+    let (dgid, dlid) = device_addr.name_of(route.dst);
+    // Within an InfiniBand subnet there is no GRH.
+    if infiniband::address_of_lid(dlid, device_addr.address) == Some(route.dst) {
+        return ib_uverbs_ah_attr { dlid, port_num: PORT, ..Default::default() };
+    }
     let grh = ib_uverbs_global_route {
-        dgid: gid_of(route.dst),
+        dgid,
         flow_label: route.flow_label,
         sgid_index: device_addr.gid_index(),
         hop_limit: route.hop_limit,
         traffic_class: route.traffic_class,
         reserved: 0,
     };
-    ib_uverbs_ah_attr { grh, is_global: 1, port_num: PORT, ..Default::default() }
+    ib_uverbs_ah_attr { grh, dlid, is_global: 1, port_num: PORT, ..Default::default() }
 }
 
 pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
@@ -37,9 +42,11 @@ pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
     (out.node_guid, out.port_num) = (device_addr.info().guid().to_be(), PORT);
     out.ibdev_index = device_addr.device as u32;
     let path = &mut out.ib_route[0];
-    (path.sgid, path.pkey) = (gid_of(device_addr.address), DEFAULT_PKEY.to_be());
+    let (sgid, slid) = device_addr.name_of(device_addr.address);
+    (path.sgid, path.slid, path.pkey) = (sgid, slid.to_be(), DEFAULT_PKEY.to_be());
     let Some(route) = id.route else { return out };
-    path.dgid = gid_of(route.dst);
+    let (dgid, dlid) = device_addr.name_of(route.dst);
+    (path.dgid, path.dlid) = (dgid, dlid.to_be());
     if id.stage != Stage::AddressResolved && route.mtu != 0 {
         *path = ib_user_path_rec {
             flow_label: route.flow_label.to_be(),

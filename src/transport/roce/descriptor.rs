@@ -30,7 +30,7 @@ pub fn describe(headers: &Headers, Run { mtu, form }: Run) -> Descriptor {
         dest_qp: headers.dest_qp.get(),
         psn: headers.psn.get(),
         word: headers.word,
-        address: if is_datagram { headers.src_qp.get().into() } else { headers.address },
+        address: if is_datagram { headers.source().into() } else { headers.address },
         key: if is_datagram { headers.qkey } else { headers.rkey },
         length: headers.length,
     }
@@ -71,11 +71,13 @@ pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -
         (Service::Ud, _) => packet.form == Form::Descriptor && payload.len() <= mtu as usize,
         _ => false,
     };
+    let (addressing, src_qp) = Headers::split_source(address as u32);
     let headers = Headers {
         solicited: has(Descriptor::SOLICITED),
         ack_request: has(Descriptor::ACK_REQUEST),
         migrated: has(Descriptor::MIGRATED),
-        src_qp: Qpn::new(address as u32),
+        addressing,
+        src_qp,
         qkey: key,
         rkey: key,
         address,

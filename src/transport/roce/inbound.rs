@@ -42,9 +42,11 @@ impl From<exec::Error> for Refusal {
         use exec::Error::*;
         let nak = match error {
             NoReceive => return Self::NoReceive,
-            QpAccess(_) | Misaligned { .. } | TooLong { .. } | ReceiveTooShort { .. } => {
-                Nak::InvalidRequest
-            }
+            QpAccess(_)
+            | Unsupported(_)
+            | Misaligned { .. }
+            | TooLong { .. }
+            | ReceiveTooShort { .. } => Nak::InvalidRequest,
             RemoteKey(_) | Invalidation { .. } => Nak::RemoteAccess,
             ReceiveKey(_) => Nak::RemoteOperation,
         };

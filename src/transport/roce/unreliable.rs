@@ -119,6 +119,7 @@ impl Sender {
                 let mut segment = Segment::new(Service::Ud, &to, wqe, self.psn, 0, mtu);
                 segment.headers.qkey = if qkey & OWN_QKEY == 0 { qkey } else { qp.attr.qkey };
                 segment.headers.src_qp = Qpn::new(qp.number);
+                segment.headers.addressing = vector.addressing;
                 (segment.in_form(cx.best_form(&to.path).min(Form::Descriptor)), to.path)
             }
             _ => {
@@ -237,7 +238,8 @@ pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_
             "QP {number:#x} drops a datagram from {from}: its Q_Key is {theirs:#x}, ours {ours:#x}"
         );
     }
-    let (grh, receive) = (envelope.grh(headers.packet_len(payload.len())), &mut inbound.receive);
+    let (len, receive) = (headers.packet_len(payload.len()), &mut inbound.receive);
+    let (grh, sender) = qp.pd.adapter().describe_datagram(envelope, headers.addressing, len);
     let total = (grh.len() + payload.len()) as u32;
     let placed = (receive.store(qp, grh.len() as u32, payload, total.into()))
         .and_then(|()| receive.store(qp, 0, Source::from(&grh[..]).into(), total.into()));
@@ -246,7 +248,7 @@ pub fn receive_datagram(qp: &mut Qp, inbound: &mut Inbound, arrival: &Arrival<'_
     }
     qp.count_message(payload.len() as u32);
     let delivery = inbound::delivery(headers, total, headers.src_qp.get());
-    receive.complete(qp, Delivery { grh_is_ipv4: Some(envelope.src.is_ipv4()), ..delivery });
+    receive.complete(qp, Delivery { sender, ..delivery });
 }
 
 /// Only a fault of our own receive harms the QP.

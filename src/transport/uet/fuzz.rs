@@ -88,6 +88,7 @@ impl Peers for Pair {
                     src: address(side),
                     dst: address(1 - side),
                     protocol: Protocol::UetUdp,
+                    addressing: Default::default(),
                     traffic_class: 0,
                     hop_limit: 64,
                     flow_label: 0,

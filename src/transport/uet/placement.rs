@@ -47,7 +47,7 @@ impl Refusal {
         };
         match error {
             NoReceive => C::NO_MATCH,
-            QpAccess(_) => C::OPERATION_VIOLATION,
+            QpAccess(_) | Unsupported(_) => C::OPERATION_VIOLATION,
             Misaligned { .. } => C::ATOMIC_UNALIGNED,
             TooLong { .. } => C::UNSUPPORTED_SIZE,
             ReceiveTooShort { .. } => C::TOO_LONG,

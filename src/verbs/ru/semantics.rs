@@ -1,5 +1,6 @@
 //! What an RU queue pair can promise, and what one has asked for.
 
+use crate::host::settings::Features;
 use crate::host::{Result, ensure};
 use crate::verbs::{Adapter, Operation};
 
@@ -70,6 +71,7 @@ pub struct Semantics {
 impl Semantics {
     /// `ibv_query_qp_semantics`
     pub fn query(adapter: &Adapter, port: u32, sgid_index: u8) -> Result<Self> {
+        adapter.require(Features::RU)?;
         adapter.check_port(port)?;
         adapter.source_gid(sgid_index)?;
         Ok(Self::strongest(adapter))

@@ -6,6 +6,8 @@ mod opcode;
 pub use numbers::{Psn, Qpn};
 pub use opcode::{Extra, Opcode, Operation, Position, Service};
 
+use super::infiniband::Addressing;
+
 pub const BTH_LEN: usize = 12;
 /// Where the BTH keeps the three bytes of the destination QP number.
 pub const DEST_QP_OFFSET: usize = 5;
@@ -73,6 +75,7 @@ pub struct Headers {
     pub psn: Psn,
     /// DETH.
     pub qkey: u32,
+    pub addressing: Addressing,
     pub src_qp: Qpn,
     /// RETH and AtomicETH.
     pub address: u64,
@@ -120,6 +123,17 @@ impl Layout {
 }
 
 impl Headers {
+    /// The second word of the DETH.
+    #[inline]
+    pub fn source(&self) -> u32 {
+        u32::from(self.addressing.bits()) << 24 | self.src_qp.get()
+    }
+
+    #[inline]
+    pub fn split_source(word: u32) -> (Addressing, Qpn) {
+        (Addressing::from_bits_retain((word >> 24) as u8), Qpn::new(word))
+    }
+
     #[inline]
     pub fn new(opcode: Opcode, dest_qp: Qpn, psn: Psn) -> Self {
         Self {
@@ -131,6 +145,7 @@ impl Headers {
             dest_qp,
             psn,
             qkey: 0,
+            addressing: Addressing::empty(),
             src_qp: Qpn::new(0),
             address: 0,
             rkey: 0,
@@ -170,7 +185,8 @@ impl Headers {
         };
         let layout = Layout::of(opcode);
         if layout.deth {
-            (headers.qkey, headers.src_qp) = (input.u32()?, Qpn::new(input.u32()?));
+            headers.qkey = input.u32()?;
+            (headers.addressing, headers.src_qp) = Self::split_source(input.u32()?);
         }
         if layout.feth {
             headers.word = input.u32()?;
@@ -230,7 +246,7 @@ impl Headers {
         output.u32(flag(self.ack_request, ACK_REQUEST) | self.psn.get());
         let layout = Layout::of(self.opcode);
         if layout.deth {
-            output.u32(self.qkey).u32(self.src_qp.get());
+            output.u32(self.qkey).u32(self.source());
         }
         if layout.feth {
             output.u32(self.word);

@@ -10,7 +10,6 @@ use ferrule::engine::{Device, QueuePair};
 use ferrule::host::{self, interfaces, settings};
 use ferrule::memory::Region;
 use ferrule::verbs::*;
-use ferrule::wire::ip;
 use serde_json::json;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -119,7 +118,8 @@ impl Rank {
     pub fn meet(&mut self, group: &mut Group) -> Result<(), Failure> {
         for card in group.gather(json!([self.address, self.qp.number(), self.mr.rkey64()]))? {
             let (address, qpn, rkey): (IpAddr, u32, u64) = serde_json::from_value(card)?;
-            let (dgid, sgid_index) = (ip::gid_of(address), self.gid_index);
+            let sgid_index = self.gid_index;
+            let dgid = self.device.adapter().source_gid(sgid_index)?.addressing.gid_of(address);
             let ah = AhAttr { dgid, sgid_index, is_global: true, port_num: 1, ..AhAttr::default() };
             let address = RuAddress::Handle(PeerAttr { ah, qpn }.resolve(self.device.adapter())?);
             let target = Target::Job { address, jkey: self.job_key.value() };

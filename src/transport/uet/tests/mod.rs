@@ -138,6 +138,7 @@ impl World {
             src: address(from),
             dst: address(to),
             protocol: Protocol::UetUdp,
+            addressing: Default::default(),
             traffic_class: 0,
             hop_limit: 64,
             flow_label: 0,
