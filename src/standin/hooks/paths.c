@@ -344,6 +344,12 @@ HOOK(char *, realpath, const char *path, char *out)
 	return resolve(path, out);
 }
 
+/* Where the library is not preloaded, the name would bind to glibc's oldest, which allocates nothing. */
+WRAP(char *, realpath, (const char *path, char *out))
+{
+	return resolve(path, out);
+}
+
 HOOK(char *, __realpath_chk, const char *path, char *out, size_t room)
 {
 	if (room < PATH_MAX)
