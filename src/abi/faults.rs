@@ -62,7 +62,9 @@ unsafe fn on_target(
         let (target, device) = unsafe { (optional(target), optional(device)) };
         let injection = Injection { fault: fault()?, device };
         match target {
-            Some(name) => Target::find(&name, None)?.inject(&injection),
+            Some(name) => {
+                Target::find(&name, injection.device.as_deref(), None)?.inject(&injection)
+            }
             None => engine::inject_here(&injection),
         }
     })

@@ -28,12 +28,16 @@ pub(super) type Ru = Endpoint<uet::Endpoint, Host>;
 impl Engine<Host> {
     pub(super) fn answer_requests(&self) {
         for request in self.links.take_requests() {
-            // Even if its sender has given up, as on a process that was stopped.
-            let followed = self.follow_host_faults();
+            let asked: Value = serde_json::from_str(&request.text).unwrap_or_default();
             if request.is_abandoned {
+                // We were stopped. Only the faults of our host still count.
+                let _ = match asked[fault::FOR_HOST] == true {
+                    true => self.obey(&asked, request.pid).map(drop),
+                    false => self.follow_host_faults(),
+                };
                 continue;
             }
-            let asked: Value = serde_json::from_str(&request.text).unwrap_or_default();
+            let followed = self.follow_host_faults();
             let answer = match asked["command"].as_str() {
                 Some(fault::FOLLOW_HOST) => {
                     followed.map(|()| json!({ "device": self.adapter.info.name }))

@@ -20,7 +20,7 @@ pub struct Request {
     pub text: String,
     /// Of the process that asks.
     pub pid: u32,
-    /// It has given up while we were stopped, and has told the user that nothing was done.
+    /// It has given up while we were stopped.
     pub is_abandoned: bool,
     socket: LocalSocket,
 }

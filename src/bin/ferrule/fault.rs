@@ -99,7 +99,8 @@ impl Target {
         folder: Option<&Path>,
     ) -> Result<(), Failure> {
         let injection = Injection { fault: fault.map_err(refused)?, device: self.device };
-        Ok(fault::Target::find(&self.target, folder).map_err(refused)?.inject(&injection)?)
+        let target = fault::Target::find(&self.target, injection.device.as_deref(), folder);
+        Ok(target.map_err(refused)?.inject(&injection)?)
     }
 }
 

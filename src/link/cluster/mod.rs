@@ -14,7 +14,7 @@ use crate::host::tuning::AGENT_WAIT;
 use crate::host::{Error, Result, bail, error, publish, thread};
 use serde_json::{Value, json};
 use std::net::IpAddr;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
@@ -23,6 +23,8 @@ use std::{env, fs};
 pub const VARIABLE: &str = "FERRULE_CLUSTER";
 pub const FOLDER_PREFIX: &str = "ferrule-cluster-";
 pub const DESCRIPTION: &str = "cluster.json";
+/// An empty file of the cluster's owner, which is locked to change the hosts' faults.
+pub const FAULT_LOCK: &str = "faults.lock";
 /// Of the description, and of what agents are asked.
 const VERSION: u64 = 1;
 
@@ -33,6 +35,8 @@ pub struct Cluster {
     pub is_isolated: bool,
     /// By rank. The first address is the one that the host's name stands for.
     hosts: Vec<Vec<IpAddr>>,
+    /// The names of each host's devices, under the cluster's own settings.
+    pub devices: Vec<String>,
 }
 
 /// Where clusters keep their folders. A socket's whole path has 107 bytes, and MPI launchers pass
@@ -58,14 +62,24 @@ pub fn folders() -> Vec<PathBuf> {
 }
 
 impl Cluster {
-    pub fn new(folder: PathBuf, is_isolated: bool, hosts: Vec<Vec<IpAddr>>) -> Self {
-        Self { folder, is_isolated, hosts }
+    pub fn new(
+        folder: PathBuf,
+        is_isolated: bool,
+        hosts: Vec<Vec<IpAddr>>,
+        devices: Vec<String>,
+    ) -> Self {
+        Self { folder, is_isolated, hosts, devices }
     }
 
     /// Lets others find it, once its agents listen.
     pub fn publish(&self) -> std::io::Result<()> {
-        let description =
-            json!({ "version": VERSION, "isolated": self.is_isolated, "hosts": self.hosts });
+        let Self { is_isolated, hosts, devices, .. } = self;
+        let description = json!({ "version": VERSION, "isolated": is_isolated, "hosts": hosts, "devices": devices });
+        fs::File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(self.folder.join(FAULT_LOCK))?;
         let draft = self.folder.join("draft");
         fs::write(&draft, description.to_string())?;
         fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
@@ -95,7 +109,9 @@ impl Cluster {
             bail!(EPROTO, "the cluster in {folder:?} is of another release of Ferrule");
         }
         let hosts = serde_json::from_value(description["hosts"].take()).map_err(|_| absent())?;
-        Ok(Self::new(folder.canonicalize()?, description["isolated"] == true, hosts))
+        let devices =
+            serde_json::from_value(description["devices"].take()).map_err(|_| absent())?;
+        Ok(Self::new(folder.canonicalize()?, description["isolated"] == true, hosts, devices))
     }
 
     pub fn is_running(&self) -> bool {
@@ -205,7 +221,7 @@ mod tests {
     fn a_host_is_named_by_rank_name_or_address() {
         let hosts = [["10.0.0.1", "fe80::1"], ["10.0.0.2", "fe80::2"]];
         let hosts = hosts.map(|host| host.map(|text| text.parse().unwrap()).to_vec());
-        let cluster = Cluster::new(PathBuf::new(), true, hosts.into());
+        let cluster = Cluster::new(PathBuf::new(), true, hosts.into(), Vec::new());
         for text in ["1", " 1 ", "host1", "Host1", "10.0.0.2", "[FE80::2]"] {
             assert_eq!(cluster.rank(text).unwrap(), 1, "{text}");
         }

@@ -46,11 +46,7 @@ fn c_path(path: &Path) -> io::Result<CString> {
 impl<'a> Lock<'a> {
     pub fn take(folder: &'a Path) -> Result<Self> {
         let take = || {
-            let fd = Fd::open(
-                &c_path(&folder.join("faults.lock"))?,
-                libc::O_CREAT | libc::O_NOFOLLOW,
-                0o600,
-            )?;
+            let fd = Fd::open(&c_path(&folder.join(cluster::FAULT_LOCK))?, libc::O_RDONLY, 0)?;
             rustix::io::retry_on_intr(|| flock(fd.verified(), FlockOperation::LockExclusive))?;
             Ok(Self { folder, _fd: fd })
         };

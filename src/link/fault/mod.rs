@@ -19,6 +19,8 @@ use std::net::IpAddr;
 
 /// The request that has a device look for its host's new faults.
 pub const FOLLOW_HOST: &str = "follow-host";
+/// A member of a request that a stopped process is to obey however late, since it is for its host.
+pub const FOR_HOST: &str = "for_host";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Qps {

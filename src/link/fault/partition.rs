@@ -79,5 +79,5 @@ fn set<'a>(
         })?;
     }
     drop(lock);
-    target::tell_hosts(cluster, ranks, None)
+    target::tell_hosts(cluster, ranks)
 }

@@ -1,7 +1,7 @@
 //! Bringing a fault to a process, to a host or to a whole cluster.
 
 use super::journal::Lock;
-use super::{FOLLOW_HOST, Injection, combine};
+use super::{FOLLOW_HOST, FOR_HOST, Injection, combine};
 use crate::host::log::warning;
 use crate::host::tuning::FAULT_WAIT;
 use crate::host::{Error, Result, ensure, error};
@@ -18,8 +18,8 @@ pub enum Target {
 }
 
 impl Target {
-    /// `name` is a process id, a host's name or address, or `all`.
-    pub fn find(name: &str, folder: Option<&Path>) -> Result<Self> {
+    /// `name` is a process id, a host's name or address, or `all`. Hosts must have the `device`.
+    pub fn find(name: &str, device: Option<&str>, folder: Option<&Path>) -> Result<Self> {
         let (name, cluster) = (name.trim(), Cluster::find(folder));
         if let Ok(pid) = name.parse() {
             ensure!(
@@ -39,12 +39,13 @@ impl Target {
             true => 0..cluster.size(),
             false => cluster.rank(name).map(|rank| rank..rank + 1)?,
         };
+        device.map_or(Ok(()), |name| check_device(&cluster, ranks.clone(), name))?;
         Ok(Self::Hosts(cluster, ranks))
     }
 
     /// When this returns, the fault is in force in every process that runs.
     pub fn inject(&self, injection: &Injection) -> Result<()> {
-        let request = injection.to_json();
+        let mut request = injection.to_json();
         match self {
             Self::Process(pid, cluster) => {
                 let mut replies = Survey::new(&request, &[*pid]).run(FAULT_WAIT)?;
@@ -61,8 +62,9 @@ impl Target {
                 })
             }
             Self::Hosts(cluster, ranks) if injection.fault.names_qps() => {
+                request[FOR_HOST] = true.into();
                 let replies = ask(cluster, ranks.clone(), &request, &[])?;
-                combine(replies.iter().map(outcome))
+                combine(replies.iter().map(outcome_on_host))
                     .unwrap_or_else(|| Err(error!(ENOENT, "no process there has a device open")))
             }
             Self::Hosts(cluster, ranks) => {
@@ -74,7 +76,7 @@ impl Target {
                     })?;
                 }
                 drop(lock);
-                tell_hosts(cluster, ranks.clone(), injection.device.as_deref())
+                tell_hosts(cluster, ranks.clone())
             }
         }
     }
@@ -93,28 +95,32 @@ fn ask(
     Ok(replies)
 }
 
-/// Has the hosts' devices take what is new in their journals. That may have named a `device`.
-pub(super) fn tell_hosts(
-    cluster: &Cluster,
-    ranks: impl IntoIterator<Item = usize>,
-    device: Option<&str>,
-) -> Result<()> {
-    let replies = ask(cluster, ranks, &json!({ "command": FOLLOW_HOST }), &[])?;
-    let has_device = |name| replies.iter().flat_map(|it| &it.answer).any(|it| it["device"] == name);
-    if let Some(name) = device.filter(|&name| !has_device(name)) {
-        warning!("no process there has a device '{}' open yet", name.escape_debug());
-    }
-    replies.iter().try_for_each(|reply| match reply.answer {
-        Err(why @ NoAnswer::Silent) => {
-            warning!(
-                "process {} {}, and takes the change when it goes on",
-                reply.pid,
-                why.explanation()
-            );
-            Ok(())
-        }
-        _ => outcome(reply),
-    })
+/// Has the hosts' devices take what is new in their journals. Each answers with its name.
+fn follow(cluster: &Cluster, ranks: impl IntoIterator<Item = usize>) -> Result<Vec<Reply>> {
+    ask(cluster, ranks, &json!({ "command": FOLLOW_HOST }), &[])
+}
+
+/// After a change to their journals.
+pub(super) fn tell_hosts(cluster: &Cluster, ranks: impl IntoIterator<Item = usize>) -> Result<()> {
+    follow(cluster, ranks)?.iter().try_for_each(outcome_on_host)
+}
+
+/// A command with settings of its own may have other names than its cluster.
+fn check_device(cluster: &Cluster, ranks: Range<usize>, name: &str) -> Result<()> {
+    let has_it = |reply: &Reply| reply.answer.as_ref().is_ok_and(|answer| answer["device"] == name);
+    let exists =
+        cluster.devices.iter().any(|it| it == name) || follow(cluster, ranks)?.iter().any(has_it);
+    let (name, accepted) = (name.escape_debug(), cluster.devices.join(", "));
+    ensure!(exists, ENODEV, "there is no device '{name}'; accepted: {accepted}");
+    Ok(())
+}
+
+fn outcome_on_host(reply: &Reply) -> Result<()> {
+    let Reply { pid, answer: Err(why @ NoAnswer::Silent), .. } = reply else {
+        return outcome(reply);
+    };
+    warning!("process {pid} {}, and takes the change when it goes on", why.explanation());
+    Ok(())
 }
 
 fn outcome(Reply { pid, answer, .. }: &Reply) -> Result<()> {

@@ -75,6 +75,8 @@ fn count(text: &str, most: u8) -> Result<u8, String> {
 /// What the hosts are made from.
 pub struct Plan {
     layout: Layout,
+    /// The names of each host's devices.
+    devices: Vec<String>,
     /// Our `FERRULE_` variables, which hold for the commands of `ferrule exec` too.
     settings: Variables,
     needs_raw_sockets: bool,
@@ -105,8 +107,14 @@ impl Launch {
         let ours: Variables = env::vars_os().chain(variables.clone()).filter(is_ours).collect();
         let words = ours.iter().map(|(_, value)| value).chain(&self.command);
         let paths = words.map(Into::into).chain(env::current_dir()).chain([library]).collect();
-        let plan =
-            Plan { layout, settings: ours, needs_raw_sockets: settings.link == Link::Raw, paths };
+        let devices = (0..self.nics.into()).map(|nic| settings.profile.device_name(nic)).collect();
+        let plan = Plan {
+            layout,
+            devices,
+            settings: ours,
+            needs_raw_sockets: settings.link == Link::Raw,
+            paths,
+        };
 
         let status = self.run(&plan, &variables)?;
         run::end_as(status, proof)

@@ -105,7 +105,8 @@ fn start_agents(
     agents: &mut Vec<Child>,
 ) -> Result<BTreeSet<String>, String> {
     let addresses = (0..layout.size).map(|rank| layout.all_addresses(rank)).collect();
-    let cluster = Cluster::new(folder.path.clone(), layout.is_isolated(), addresses);
+    let cluster =
+        Cluster::new(folder.path.clone(), layout.is_isolated(), addresses, plan.devices.clone());
     mpi::write_files(layout, &folder.path).map_err(cannot_start)?;
     for rank in 0..layout.size {
         let agent = Child::fork(|supervisor| {
