@@ -61,7 +61,10 @@ fn every_topic_is_run() {
     let found: BTreeSet<_> = list.lines().map(|case| case.split('.').next().unwrap()).collect();
     assert_eq!(
         found,
-        IN_ONE_RUN.split(' ').chain(["peers", "cycles", "networks", "users"]).collect()
+        IN_ONE_RUN
+            .split(' ')
+            .chain(["peers", "cycles", "networks", "partitions", "users"])
+            .collect()
     );
 }
 

@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
-from typing import Any, Callable, Iterable, Iterator, Sequence, TypeVar, Union, final
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, TypeVar, Union, final
 
 from ._command import CommandFailed, UsageError, call, fail, find_command, options
 from ._faults import Process, Target
@@ -19,8 +20,6 @@ T = TypeVar("T")
 Command = Union[str, Sequence[object]]
 Hosts = Union["Host", int, str, Iterable[Union["Host", int, str]]]
 
-# The cluster lasts until its head's input ends, as it does however this process ends.
-HEAD = 'printf "%s\\n" "$FERRULE_HOSTS" "$FERRULE_CLUSTER"; exec cat'
 TCP_LISTEN = "0A"
 
 
@@ -123,46 +122,38 @@ class Cluster(Target):
     """Hosts that last until `close`, or until this process ends. It is a sequence of them.
 
     Other keywords are options of `ferrule cluster`, such as `nics=2` or `peer_timeout=1`.
+    With `require_traffic`, `close` raises if no message has gone through Ferrule.
     """
 
-    def __init__(self, size: int = 2, *, loopback: bool = False, **settings: object) -> None:
-        words = [f"-n{size}", "--head", *options(settings), *(["--loopback"] if loopback else [])]
+    def __init__(
+        self,
+        size: int = 2,
+        *,
+        loopback: bool = False,
+        require_traffic: bool = False,
+        **settings: object,
+    ) -> None:
+        flags = {"--loopback": loopback, "--require-traffic": require_traffic}
+        words = [*options({"hosts": size, **settings}), *(flag for flag in flags if flags[flag])]
         with ExitStack() as stack:
-            log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
-            launcher = stack.enter_context(
-                subprocess.Popen(
-                    [find_command(), "cluster", *words, "--", "sh", "-c", HEAD],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                )
-            )
-            assert launcher.stdout is not None
-            addresses, folder = (os.fsdecode(launcher.stdout.readline())[:-1] for _ in range(2))
-            status = None if folder else launcher.wait()
-            log.seek(0)
-            if status is not None:
-                fail(status, log.read())
-            sys.stderr.write(log.read())
-            stack.callback(launcher.terminate)
-            self._attach(folder, addresses, stack.pop_all())
+            self._attach(stack.enter_context(hold(words)), stack.pop_all())
 
     @classmethod
     def current(cls) -> Cluster | None:
-        """The cluster that this process runs in. Closing it ends what it was used for, not it."""
-        folder = os.environ.get("FERRULE_CLUSTER")
-        if not folder:
+        """The cluster that this process runs in. Closing it only ends its commands and faults."""
+        if not os.environ.get("FERRULE_CLUSTER"):
             return None
         cluster, stack = cls.__new__(cls), ExitStack()
         stack.callback(cluster.clear_faults)
         stack.callback(cluster.heal)
-        cluster._attach(folder, os.environ["FERRULE_HOSTS"], stack)
+        cluster._attach(os.environ, stack)
         return cluster
 
-    def _attach(self, folder: str, addresses: str, cleanup: ExitStack) -> None:
-        super().__init__("all", folder)
-        self.folder = folder
-        self.hosts = [Host(self, *host) for host in enumerate(addresses.split(","))]
+    def _attach(self, variables: Mapping[str, str], cleanup: ExitStack) -> None:
+        self.folder = variables["FERRULE_CLUSTER"]
+        super().__init__("all", self.folder)
+        addresses = variables["FERRULE_HOSTS"].split(",")
+        self.hosts = [Host(self, rank, address) for rank, address in enumerate(addresses)]
         self._started: list[subprocess.Popen[Any]] = []
         self._cleanup = cleanup
 
@@ -205,6 +196,34 @@ class Cluster(Target):
             return str(hosts) if isinstance(hosts, (int, str)) else ",".join(map(name, hosts))
 
         call("fault", fault, f"--cluster={self.folder}", *flags, "--", *map(name, sides))
+
+
+@contextmanager
+def hold(words: list[str]) -> Iterator[dict[str, str]]:
+    """Runs a cluster and gives its variables. However this process ends, so does its input."""
+    command = [find_command(), "cluster", "--hold", *words]
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+
+        def take_log() -> str:
+            log.seek(0)
+            text = log.read()
+            log.truncate(0)
+            return text
+
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log) as launcher:
+            assert launcher.stdout is not None
+            lines = [os.fsdecode(line)[:-1] for line in islice(launcher.stdout, 2)]
+            if lines:
+                sys.stderr.write(take_log())
+                try:
+                    yield dict(line.split("=", 1) for line in lines)
+                finally:
+                    # A child that this process has forked may keep its input open.
+                    launcher.terminate()
+        if launcher.returncode != 0:
+            fail(launcher.returncode, take_log())
+        sys.stderr.write(take_log())
 
 
 def wait_for(look: Callable[[], T | None], what: str, timeout: float = 30) -> T:

@@ -46,7 +46,7 @@ pub enum User {
 
 impl User {
     /// The words that, put before a command, run it as this user.
-    fn wrapper(self) -> &'static str {
+    pub fn wrapper(self) -> &'static str {
         match self {
             Self::Root => "",
             Self::Nobody if has_other_users() => {
