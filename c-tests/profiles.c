@@ -1,5 +1,7 @@
 /* The NICs of --like: what each shows, how its peers are addressed, and what it refuses. */
 #include <arpa/inet.h>
+#include <dlfcn.h>
+#include <infiniband/mlx5dv.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -145,6 +147,32 @@ TEST(a_link_local_entry_sends_to_any_multicast_gid)
 {
 	use_setting("LIKE", "connectx-6");
 	check_group(pair_on(IBV_QPT_UD, 0), 0);
+}
+
+/* As a program that is linked with libmlx5 finds it. */
+#define MLX5(name)                                                                                 \
+	(MUST(dlopen("libmlx5.so.1", RTLD_NOW | RTLD_GLOBAL)),                                     \
+	 (__typeof__(&name))MUST(dlsym(RTLD_DEFAULT, #name)))
+
+TEST(a_connectx_answers_the_query_of_mlx5_and_has_no_direct_verbs)
+{
+	use_setting("LIKE", "connectx-6");
+	struct mlx5dv_context attrs = { .flags = UINT64_MAX, .comp_mask = UINT64_MAX };
+	__typeof__(&mlx5dv_query_device) query = MLX5(mlx5dv_query_device);
+	struct ibv_context *context = device_open(0);
+	CHECK_OK(query(context, &attrs));
+	CHECK_EQ(attrs.flags | attrs.comp_mask, 0);
+
+	CHECK(!MLX5(mlx5dv_is_supported)(context->device));
+	struct mlx5dv_context_attr devx = { .flags = MLX5DV_CONTEXT_FLAGS_DEVX };
+	CHECK_REFUSED(MLX5(mlx5dv_open_device)(context->device, &devx), EOPNOTSUPP);
+}
+
+TEST(another_vendors_nic_refuses_the_query_of_mlx5)
+{
+	use_setting("LIKE", "e810");
+	struct mlx5dv_context attrs = { 0 };
+	CHECK_EQ(MLX5(mlx5dv_query_device)(device_open(0), &attrs), EOPNOTSUPP);
 }
 
 /* InfiniBand */

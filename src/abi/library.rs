@@ -57,11 +57,8 @@ impl Library {
     }
 
     fn open(path: &CStr) -> Result<Self> {
-        // SAFETY: the path is a C string. The handle is never closed, so the library stays mapped.
-        let handle =
-            Handle(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
         // SAFETY: each type is that of the function in every release with a known ABI number.
-        let library = (!handle.0.is_null()).then(|| unsafe {
+        let library = Handle::of_loaded(path).and_then(|handle| unsafe {
             let register = |abi| handle.function(&format!("verbs_register_driver_{abi}"));
             Some(Self {
                 register_driver: PRIVATE_ABIS.into_iter().find_map(register)?,
@@ -74,7 +71,7 @@ impl Library {
                 qp_flags_offset: find_qp_flags(handle.function("ibv_qp_to_qp_ex")?)?,
             })
         });
-        library.flatten().ok_or_else(|| unknown_release(&path.to_string_lossy()))
+        library.ok_or_else(|| unknown_release(&path.to_string_lossy()))
     }
 }
 
@@ -82,12 +79,19 @@ pub fn unknown_release(library: &str) -> crate::host::Error {
     error!(ENOSYS, "{library} has an unknown provider interface; Ferrule needs rdma-core 36 to 65")
 }
 
-struct Handle(*mut c_void);
+pub(super) struct Handle(*mut c_void);
 
 impl Handle {
+    /// It is never closed, so the library stays mapped.
+    pub fn of_loaded(path: &CStr) -> Option<Self> {
+        // SAFETY: the path is a C string.
+        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        (!handle.is_null()).then_some(Self(handle))
+    }
+
     /// # Safety
     /// `F` is a pointer to a function of the type that `name` has.
-    unsafe fn function<F>(&self, name: &str) -> Option<F> {
+    pub unsafe fn function<F>(&self, name: &str) -> Option<F> {
         let name = CString::new(name).ok()?;
         // SAFETY: the handle is open, and the caller vouches for the type.
         unsafe {

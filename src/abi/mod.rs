@@ -23,6 +23,7 @@ pub mod identity;
 mod job;
 mod library;
 mod loaded;
+mod mlx5;
 mod mr;
 mod mw;
 mod pd;

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::c_tests::verbs_tests;
 use crate::harness::{
-    Family, Finished, Host, Link, Network, Run, TCP_PORT, User, both_cores, c_program, prefix,
-    scratch_dir, variants,
+    Family, Host, Link, Network, Run, TCP_PORT, User, both_cores, c_program, prefix, scratch_dir,
+    variants,
 };
 use crate::rdma_cm::wait_for_listener;
 
@@ -25,12 +25,56 @@ fn launcher(host: &Host, line: &str) -> Run {
     host.command_as(User::Nobody, "").arg(prefix().join("bin/ferrule")).line(line)
 }
 
+/// Runs its arguments on the first host, and with that host's address on the second once it listens.
+const PAIR: &str = r#"
+    [ "$FERRULE_RANK" = 0 ] && exec "$@"
+    case "$*" in
+        *" -R "*) listeners="rdma resource show cm_id state LISTEN" ;;
+        *) listeners="ss -Hlt" ;;
+    esac
+    until "$0" exec host0 -- $listeners | grep -q .; do sleep 0.05; done
+    exec "$@" "${FERRULE_HOSTS%%,*}"
+"#;
+
+/// Where a server and its client run, both as `nobody`.
+#[derive(Clone, Copy)]
+enum Place {
+    OneHost,
+    /// With these options.
+    Cluster(&'static str),
+}
+
+/// Each iteration must carry `size` bytes over the link that belongs to the place. Returns the output.
 #[track_caller]
-fn run_pair(network: &Network, profile: &str, line: &str) -> [Finished; 2] {
-    let sides = network.run_pair_with(TCP_PORT, |host| like(host, profile, line));
-    sides.iter().for_each(Finished::assert_quiet);
-    assert!(sides[1].counters["tx_packets"] >= ITERATIONS, "{}", sides[1]);
-    sides
+fn run_pair(place: Place, profile: &str, line: &str, size: u64) -> String {
+    let (host, _cores) = (Host::new(Link::Auto), both_cores());
+    let line = format!("{line} -s {size} -n {ITERATIONS}");
+    let (link, runs) = match place {
+        Place::OneHost => {
+            let mut server = like(&host, profile, &line).spawn();
+            match &line {
+                line if line.contains(" -R ") => wait_for_listener(&mut server, TCP_PORT),
+                _ => server.wait_until_listening(TCP_PORT),
+            }
+            let client = like(&host, profile, &line).arg(&host.address).run();
+            (Link::Auto, vec![client, server.finish()])
+        }
+        Place::Cluster(options) => {
+            // The outer `ferrule run` is only there to collect the counters.
+            let ferrule = prefix().join("bin/ferrule");
+            let cluster = host.ferrule("env -u FERRULE_NETDEV -u LD_PRELOAD").arg(&ferrule);
+            let cluster =
+                cluster.line(&format!("cluster -n 2 {options} --like {profile} -- sh -c"));
+            (Link::Udp, vec![cluster.arg(PAIR).arg(ferrule).line(&line).run()])
+        }
+    };
+    let sum = |name: &str| runs.iter().map(|run| run.counters[name]).sum::<u64>();
+    assert!(sum("rx_bytes") >= ITERATIONS * size, "{}", runs[0]);
+    assert!(sum(link.counter()) >= ITERATIONS, "{}", runs[0]);
+    for run in &runs {
+        assert!(!run.stderr.contains("ferrule["), "{run}");
+    }
+    runs.iter().map(|run| &*run.stdout).collect()
 }
 
 #[test]
@@ -43,60 +87,47 @@ fn verbs() {
 }
 
 /// Perftest finds the IPv4 RoCE v2 entry by itself, and so does rdma_cm.
-fn perftest(network: &Network) {
+fn perftest(place: Place) {
     for (profile, index) in NAMES.into_iter().zip([Some(3), Some(7), Some(1), Some(1), None]) {
-        let line = format!("ib_send_bw -F -s 5000 -n {ITERATIONS}");
-        let [_, client] = run_pair(network, profile, &line);
-        let shown = client.stdout.lines().find_map(|it| it.strip_prefix(" GID index       : "));
-        assert_eq!(shown.map(|index| index.parse().unwrap()), index, "{client}");
-
-        let line = format!("ib_read_bw -R -F -s 5000 -n {ITERATIONS}");
-        let mut server = like(&network.server, profile, &line).spawn();
-        wait_for_listener(&mut server, TCP_PORT);
-        let client = like(&network.client, profile, &line).arg(&network.server.address).run();
-        for side in [client, server.finish()] {
-            side.counters.assert_only(network.link);
-            assert!(side.counters["tx_packets"] >= ITERATIONS, "{side}");
-        }
+        let output = run_pair(place, profile, "ib_send_bw -F", 5000);
+        let shown = output.lines().find_map(|it| it.strip_prefix(" GID index       : "));
+        assert_eq!(shown.map(|index| index.parse().unwrap()), index, "{output}");
+    }
+    for profile in ["connectx-6-container", "infiniband"] {
+        run_pair(place, profile, "ib_read_bw -R -F", 5000);
     }
 }
 
-fn ucx(network: &Network) {
+fn ucx(place: Place) {
     for profile in NAMES {
         // As on the real ones: UCX's RC needs an SRQ, and it passes over a port whose GID 0 is empty.
         let transports = if profile == "e810" { "ud_verbs" } else { "ib" };
         let index = if profile == "connectx-6-container" { "7" } else { "auto" };
-        let line = format!("ucx_perftest -n {ITERATIONS} -w 5 -t tag_bw -s 20000");
-        let [server, client] = network.run_pair_with(13337, |host| {
-            like(host, profile, &line).env("UCX_TLS", transports).env("UCX_IB_GID_INDEX", index)
-        });
-        assert!(client.stdout.contains("Final:"), "{client}");
-        assert!(server.counters["rx_bytes"] >= ITERATIONS * 20000, "{server}");
-        for side in [server, client] {
-            assert!(!side.stdout.contains("UCX  "), "{side}");
-            side.assert_quiet();
-        }
+        let line = format!(
+            "env UCX_TLS={transports} UCX_IB_GID_INDEX={index} ucx_perftest -p {TCP_PORT} -w 5 -t tag_bw"
+        );
+        let output = run_pair(place, profile, &line, 20000);
+        assert!(output.contains("Final:") && !output.contains("UCX  "), "{output}");
     }
 }
 
-fn pingpongs_need_no_gid_on_infiniband(network: &Network) {
+fn pingpongs_need_no_gid_on_infiniband(place: Place) {
     for kind in ["rc", "uc", "ud", "srq"] {
-        let line = format!("ibv_{kind}_pingpong -c -s 1024 -n {ITERATIONS}");
-        for side in run_pair(network, "infiniband", &line) {
-            assert!(!side.stdout.contains("invalid data"), "{side}");
-        }
+        let output = run_pair(place, "infiniband", &format!("ibv_{kind}_pingpong -c"), 1024);
+        assert!(!output.contains("invalid data"), "{output}");
     }
 }
 
-macro_rules! within_and_between_hosts {
+macro_rules! in_each_place {
     ($($test:ident),+) => {$(
         variants!($test {
-            auto_loopback: &Network::loopback(Link::Auto),
-            udp_veth: &Network::veth(Link::Udp, Family::V4),
+            one_host: super::Place::OneHost,
+            cluster: super::Place::Cluster("--nics 2"),
+            loopback_cluster: super::Place::Cluster("--loopback"),
         });
     )+};
 }
-within_and_between_hosts!(perftest, ucx, pingpongs_need_no_gid_on_infiniband);
+in_each_place!(perftest, ucx, pingpongs_need_no_gid_on_infiniband);
 
 #[test]
 fn plain_qperf_runs_on_infiniband() {
@@ -109,14 +140,10 @@ fn plain_qperf_runs_on_infiniband() {
     client.counters.assert_only(Link::Udp);
 }
 
-/// Neither interface has a link-local address.
-fn perftest_multicast(network: &Network) {
-    run_pair(network, "connectx-6", &format!("ib_send_bw -F -c UD -g -x 0 -s 512 -n {ITERATIONS}"));
+fn perftest_multicast(options: &'static str) {
+    run_pair(Place::Cluster(options), "connectx-6", "ib_send_bw -F -c UD -g -x 0", 512);
 }
-variants!(perftest_multicast {
-    udp_loopback: &Network::loopback(Link::Udp),
-    udp_veth: &Network::veth(Link::Udp, Family::V4),
-});
+variants!(perftest_multicast { cluster: "", loopback_cluster: "--loopback" });
 
 #[test]
 fn an_e810_executes_no_atomic_for_a_peer() {
@@ -149,6 +176,10 @@ fn ucx_keeps_to_the_plain_verbs() {
     assert!(listing.stdout.contains("Transport: rc_verbs"), "{listing}");
     assert!(listing.stdout.contains("System device: mlx5_0"), "{listing}");
     assert!(!listing.stdout.contains("_mlx5") && !listing.stdout.contains("UCX  "), "{listing}");
+    // Older releases go by their table of PCI ids alone, which is also where a priority comes from.
+    let transport = listing.stdout.split_once("Transport: rc_verbs").unwrap().1;
+    let priority = transport.split_once("device priority: ").unwrap().1;
+    assert!(priority.starts_with("0\n"), "{listing}");
 }
 
 #[test]

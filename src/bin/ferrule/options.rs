@@ -30,11 +30,6 @@ impl Options {
             // SAFETY: as above.
             unsafe { std::env::set_var("FERRULE_TRACE", path) };
         }
-        if let Some(source) = &settings.profile.source {
-            // A path is now absolute, for a command that changes its folder.
-            // SAFETY: as above.
-            unsafe { std::env::set_var("FERRULE_LIKE", source) };
-        }
         Ok(settings)
     }
 

@@ -1,7 +1,7 @@
 //! `ferrule provider`: lets stock libibverbs load Ferrule as a plain plug-in, with no preloading.
 
 use crate::options::Options;
-use crate::{Failure, library};
+use crate::{Failure, library, run};
 use ferrule::host::interfaces;
 use ferrule::standin::tree;
 use std::fs;
@@ -24,7 +24,7 @@ pub struct Provider {
 impl Provider {
     pub fn execute(self) -> Result<(), Failure> {
         let settings = self.options.apply()?;
-        let (devices, profile) = (interfaces::discover(&settings)?, &settings.profile.source);
+        let devices = interfaces::discover(&settings)?;
         if kernel_lists_devices() {
             return Err("this kernel has RDMA support, so libibverbs will list only the kernel's \
                         devices; use `ferrule run`"
@@ -52,12 +52,12 @@ impl Provider {
             write_driver_file(&plugin)?;
         }
         // The variable is read first, and the system's rxe provider would take a device by its name.
-        if !self.system || profile.is_some() {
+        if !self.system || settings.profile.source.is_some() {
             export("RDMAV_DRIVERS", &plugin);
         }
         export("SYSFS_PATH", &sysfs.to_string_lossy());
         self.options.variables().for_each(|(name, value)| export(name, value));
-        profile.iter().for_each(|absolute| export("FERRULE_LIKE", absolute));
+        run::variables_for(&settings.profile).iter().for_each(|(name, value)| export(name, value));
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use crate::proof::{Proof, Requirements};
 use crate::signals::{self, Signals};
 use crate::{Failure, library};
 use ferrule::host::fd;
+use ferrule::host::profile::Profile;
 use ferrule::host::settings::{Faults, Settings};
 
 /// What a sanitizer's runtime must be told before it runs a program with our library.
@@ -112,6 +113,9 @@ pub fn environment(settings: &Settings, library: &Path) -> Result<Variables, Fai
     if let Some(absolute) = &settings.pcap {
         set("FERRULE_PCAP", absolute.as_ref());
     }
+    for (name, value) in variables_for(&settings.profile) {
+        set(name, value.as_ref());
+    }
     if settings.faults.any() {
         // One seed then repeats the faults of all the command's processes.
         let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
@@ -125,6 +129,22 @@ pub fn environment(settings: &Settings, library: &Path) -> Result<Variables, Fai
         }
     }
     Ok(variables)
+}
+
+/// What a command needs in order to have this profile.
+pub fn variables_for(profile: &Profile) -> Vec<(&'static str, String)> {
+    const MELLANOX: u16 = 0x15b3;
+    const UCX_SPECS: &str = "UCX_IB_DEVICE_SPECS";
+    // A path is absolute by now, for a command that changes its folder.
+    let mut variables = Vec::from_iter(profile.source.clone().map(|it| ("FERRULE_LIKE", it)));
+    // Before 1.13, UCX chooses mlx5's direct verbs by the PCI ids alone. An entry without flags
+    // overrules its own table. The first that matches counts, so the user's come first.
+    let ours = format!("{MELLANOX:#x}:{:#x}:Ferrule", profile.pci.device);
+    let theirs = env::var(UCX_SPECS).unwrap_or_default();
+    if profile.pci.vendor == MELLANOX && !theirs.contains(&ours) {
+        variables.push((UCX_SPECS, format!("{theirs},{ours}").trim_start_matches(',').into()));
+    }
+    variables
 }
 
 /// Adds the library to `LD_PRELOAD`, behind those that the user has put there.

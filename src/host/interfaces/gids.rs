@@ -1,6 +1,6 @@
 //! Which index of the GID table holds which address.
 
-use super::is_link_local;
+use super::{is_link_local, is_scoped};
 use crate::host::profile::{GidTable, Profile};
 use crate::wire::infiniband::Addressing;
 use crate::wire::ip::Protocol;
@@ -95,7 +95,10 @@ impl GidLayout {
                 entries.for_each(|entry| entry.address = address);
             }
         }
-        let new = addresses.iter().filter(|address| !self.addresses.contains(address));
+        // A NIC has one link-local GID, and that is the port's own.
+        let has_own = self.table.as_ref().is_some_and(|table| table.has_link_local);
+        let is_left_out = |it: IpAddr| has_own && is_scoped(it) && it != self.entries[0].address;
+        let new = addresses.iter().filter(|&&it| !self.addresses.contains(&it) && !is_left_out(it));
         let new: Vec<_> = new.take(self.max_addresses - self.addresses.len()).copied().collect();
         self.addresses.extend(&new);
         let Some(table) = &self.table else { return self.add_in_own_layout(&new) };
@@ -164,6 +167,14 @@ mod tests {
             assert_eq!(layout.addresses, all[..MAX_ADDRESSES]);
             assert!(layout.entries.len() <= GidTable::DEFAULT_LEN);
         }
+    }
+
+    #[test]
+    fn the_ports_own_gid_takes_the_place_of_a_link_local_address() {
+        let (profile, scoped) = (Profile::load("connectx-6").unwrap(), "fe80::1".parse().unwrap());
+        let taken = |addresses: &[IpAddr]| GidLayout::new(addresses, true, &profile).addresses;
+        assert_eq!(taken(&[address(1), scoped]), [address(1)]);
+        assert_eq!(taken(&[scoped]), [scoped]);
     }
 
     #[test]

@@ -50,8 +50,13 @@ pub fn parse(text: &str) -> Result<Profile, Fault> {
 
     let mut profile = Profile::default();
     for entry in &entries {
-        (text.key_of(entry)?.apply)(&mut profile, entry.value.get_ref())
-            .map_err(|accepted| text.wrong_value(entry, &accepted))?;
+        let (apply, value) = (text.key_of(entry)?.apply, entry.value.get_ref());
+        apply(&mut profile, value).map_err(|accepted| {
+            let bare = value.as_str().and_then(|inner| DeValue::parse(inner).ok());
+            let is_only_quoted = bare.is_some_and(|it| apply(&mut profile, it.get_ref()).is_ok());
+            let hint = if is_only_quoted { ", without quotes" } else { "" };
+            text.wrong_value(entry, &(accepted + hint))
+        })?;
     }
     text.complete(&mut profile, &entries)?;
     Ok(profile)
@@ -185,6 +190,12 @@ mod tests {
         assert_eq!(parse(&windows).unwrap(), parse(clean).unwrap());
         assert!(fault(&windows.replace('4', "0")).starts_with("line 3: "));
         assert!(fault("name =\u{a0}'nic0'").contains("`name =\\u{a0}'nic0'`"));
+    }
+
+    #[test]
+    fn quotes_are_named_where_they_are_the_mistake() {
+        assert!(fault("rate = '25'").ends_with("(Gb/s), without quotes"));
+        assert!(fault("rate = '26'").ends_with("(Gb/s)"));
     }
 
     #[test]
