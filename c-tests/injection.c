@@ -337,7 +337,9 @@ TEST(faults_come_and_go_in_the_middle_of_messages)
 		struct repeater *streamer = repeat(stream, from);
 		for (int round = 0; round < 40; round++) {
 			const char *end = rand_r(&seed) % 2 ? pid_text(child.pid) : NULL;
-			CHECK_OK(ferrule_fault_packets(end, NULL, FERRULE_ALL_QPS, round % 2 ? "" : faults));
+			char list[128];
+			snprintf(list, sizeof(list), "%s seed=%d", round % 2 ? "" : faults, rand_r(&seed));
+			CHECK_OK(ferrule_fault_packets(end, NULL, FERRULE_ALL_QPS, list));
 			if (round % 4 == 0)
 				await_step(streamer);
 			usleep(rand_r(&seed) % 500);

@@ -10,6 +10,7 @@
 #include "ids.h"
 
 enum { SERVICE = 7471 };
+#define SERVER_FILE "\"$FERRULE_CLUSTER/server\""
 
 static const char *server_address(void)
 {
@@ -19,14 +20,6 @@ static const char *server_address(void)
 static bool is_server(void)
 {
 	return strcmp(MUST(getenv("FERRULE_RANK")), "1") == 0;
-}
-
-/* The server's end. Returns once the partition is there. */
-static struct rdma_cm_id *accept_and_partition(struct rdma_cm_id *listener)
-{
-	struct rdma_cm_id *id = accept_next(listener);
-	CHECK_OK(ferrule_fault_partition("host0", "host1", 0));
-	return id;
 }
 
 static struct rdma_cm_id *connect_when_ready(void)
@@ -45,7 +38,8 @@ TEST(a_connection_ends_after_the_peer_timeout)
 	use_setting("PEER_TIMEOUT", "1");
 	if (is_server()) {
 		struct rdma_cm_id *listener = listener_new(RDMA_PS_TCP, server_address(), SERVICE);
-		struct rdma_cm_id *id = accept_and_partition(listener);
+		struct rdma_cm_id *id = accept_next(listener);
+		CHECK_OK(ferrule_fault_partition("host0", "host1", 0));
 		AWAIT(id, DISCONNECTED);
 		shell("touch \"$FERRULE_CLUSTER/disconnected\"");
 		AWAIT(accept_next(listener), DISCONNECTED);
@@ -57,18 +51,47 @@ TEST(a_connection_ends_after_the_peer_timeout)
 	connect_when_ready();
 }
 
-TEST(a_stopped_peer_is_not_waited_for)
+/* Returns the client's id once the server is stopped. The server waits until its file is removed,
+ * checks that no message has come, and returns NULL. */
+static struct rdma_cm_id *connect_to_stopped_server(bool is_cut_off)
 {
 	use_setting("PEER_TIMEOUT", "0");
 	if (is_server()) {
-		shell("echo %d >\"$FERRULE_CLUSTER/server\"", getpid());
-		accept_and_partition(listener_new(RDMA_PS_TCP, server_address(), SERVICE));
+		shell("echo %d >" SERVER_FILE, getpid());
+		struct rdma_cm_id *id = accept_next(listener_new(RDMA_PS_TCP, server_address(), SERVICE));
+		CHECK_OK(rdma_post_recvv(id, NULL, NULL, 0));
+		if (is_cut_off)
+			CHECK_OK(ferrule_fault_partition("host0", "host1", 0));
+		/* Its progress thread goes to sleep. */
+		AWAIT_NOTHING(id);
 		CHECK_OK(raise(SIGSTOP));
-		return;
+		shell("until [ ! -e " SERVER_FILE " ]; do sleep 0.01; done");
+		EXPECT_NOTHING(id->recv_cq);
+		return NULL;
 	}
 	struct rdma_cm_id *id = connect_when_ready();
-	shell("until grep -q stopped /proc/$(cat \"$FERRULE_CLUSTER/server\")/status; do sleep 0.01; done");
+	shell("until grep -q stopped /proc/$(cat " SERVER_FILE ")/status; do sleep 0.01; done");
+	return id;
+}
+
+TEST(a_stopped_peer_is_not_waited_for)
+{
+	struct rdma_cm_id *id = connect_to_stopped_server(true);
+	if (!id)
+		return;
 	CHECK_OK(rdma_post_sendv(id, NULL, NULL, 0, 0));
 	EXPECT(id->send_cq, IBV_WC_RETRY_EXC_ERR);
-	shell("kill -CONT $(cat \"$FERRULE_CLUSTER/server\")");
+	shell("kill -CONT $(cat " SERVER_FILE "); rm " SERVER_FILE);
+}
+
+TEST(a_stopped_peer_takes_a_fault_before_the_packets_that_followed_it)
+{
+	struct rdma_cm_id *id = connect_to_stopped_server(false);
+	if (!id)
+		return;
+	CHECK_OK(ferrule_fault_port_down("host1", NULL));
+	CHECK_OK(rdma_post_sendv(id, NULL, NULL, 0, 0));
+	shell("kill -CONT $(cat " SERVER_FILE ")");
+	EXPECT(id->send_cq, IBV_WC_RETRY_EXC_ERR);
+	shell("rm " SERVER_FILE);
 }

@@ -43,7 +43,7 @@ impl QueuePair {
                 qps == Qps::All
             }
             Fault::Packets { ref faults, .. } => {
-                engine.links.set_packet_faults(Some(self.number()), &faults.faults, faults.seed());
+                engine.links.set_packet_faults(Some(self.number()), &faults.faults, faults.seed);
                 false
             }
             _ => false,
@@ -102,11 +102,11 @@ impl Engine<Host> {
             }
             // While we are inside the QP, it cannot be destroyed and leave its faults behind.
             Fault::Packets { qps: Qps::One(number), ref faults } => self.with_qp(number, |_| {
-                self.links.set_packet_faults(Some(number), &faults.faults, faults.seed());
+                self.links.set_packet_faults(Some(number), &faults.faults, faults.seed);
                 Ok(())
             })?,
             Fault::Packets { qps: Qps::All, ref faults } => {
-                self.links.set_packet_faults(None, &faults.faults, faults.seed());
+                self.links.set_packet_faults(None, &faults.faults, faults.seed);
             }
             Fault::Partition(ref addresses) => {
                 self.links.cut_off(addresses);

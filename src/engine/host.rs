@@ -8,6 +8,7 @@ use crate::host::clock::{self, Time};
 use crate::host::fork::{Generation, PerProcess};
 use crate::host::sync::Mutex;
 use crate::host::thread;
+use crate::host::tuning::FAULT_WAIT;
 use crate::host::{self, Result, descriptors, error, fd, interfaces, settings};
 use crate::link::{HostLinks, Links};
 use crate::verbs::Adapter;
@@ -71,6 +72,13 @@ impl Platform for Host {
         engine.answer_requests();
         if engine.links.take_changes() {
             engine.refresh_port();
+        }
+    }
+
+    /// If we were stopped, the packets that wait may have been sent after a fault of our host.
+    fn after_sleeping(engine: &Engine<Self>, since: Time) {
+        if clock::now() - since >= FAULT_WAIT {
+            let _ = engine.follow_host_faults();
         }
     }
 

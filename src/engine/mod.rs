@@ -82,6 +82,9 @@ pub trait Platform: Sized + Send + Sync + 'static {
     /// The platform's own work, which the progress thread does whenever it wakes.
     fn serve(engine: &Engine<Self>);
 
+    /// The progress thread has woken, and has not yet looked at a packet.
+    fn after_sleeping(_: &Engine<Self>, _since: Time) {}
+
     /// The program is about to get this QP.
     fn after_creating(_: &QueuePair<Self>) {}
 

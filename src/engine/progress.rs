@@ -123,6 +123,7 @@ impl<P: Platform> Engine<P> {
             }
             scope = self.links.wait(control, self, sleep, timeout);
             self.wait.end();
+            P::after_sleeping(self, now);
         }
     }
 

@@ -49,7 +49,7 @@ pub fn host_name(rank: usize) -> String {
     format!("host{rank}")
 }
 
-fn rank() -> Option<usize> {
+pub fn rank() -> Option<usize> {
     std::env::var("FERRULE_RANK").ok()?.parse().ok()
 }
 

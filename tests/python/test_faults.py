@@ -1,6 +1,7 @@
 """Each fault, in the hosts of a cluster."""
 
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -221,6 +222,14 @@ def test_a_hosts_faults_take_the_clusters_seed(ferrule_cluster):
     b.set_packet_faults(drop=0.1, seed=6)
     assert "--seed 5\n" in a.run("ibv_devinfo").stderr
     assert "--seed 6\n" in b.run("ibv_devinfo").stderr
+
+
+def test_a_cluster_without_a_seed_has_one_for_all_its_faults(ferrule_cluster):
+    for host in ferrule_cluster:
+        host.set_packet_faults(drop=0.1)
+    runs = [host.run("ibv_devinfo") for host in ferrule_cluster]
+    first, second = (re.findall(r"--seed \d+", run.stderr) for run in runs)
+    assert first == second != []
 
 
 def test_bad_arguments_are_refused(ferrule_cluster):

@@ -20,9 +20,14 @@ impl Faults {
         *self != Self::default()
     }
 
-    /// A seed for a user who gave none, short enough to type.
+    /// A seed for a user who gave none.
     pub fn fresh_seed() -> u64 {
-        crate::host::random() % 1_000_000
+        Self::seed_from(crate::host::random())
+    }
+
+    /// It is short enough to type.
+    pub fn seed_from(random: u64) -> u64 {
+        random % 1_000_000
     }
 }
 

@@ -7,10 +7,10 @@
 use super::{Fault, Injection};
 use crate::host::fd::Fd;
 use crate::host::file::File;
-use crate::host::{Error, Result};
+use crate::host::{Error, Result, identity};
 use crate::link::cluster;
 use once_cell::sync::Lazy;
-use rustix::fs::{FlockOperation, Mode, fchmod, flock};
+use rustix::fs::{FlockOperation, Mode, fchmod, flock, fstat};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::ffi::CString;
@@ -35,12 +35,20 @@ pub struct Lock<'a> {
     _fd: Fd,
 }
 
-fn path_of(folder: &Path, rank: impl std::fmt::Display) -> PathBuf {
+fn path_of(folder: &Path, rank: usize) -> PathBuf {
     folder.join(format!("faults-{rank}.json"))
 }
 
 fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
+}
+
+/// A journal is replaced and never changed, so one call reads it.
+fn read_json(path: &Path) -> io::Result<Value> {
+    let fd = Fd::open(&c_path(path)?, libc::O_RDONLY, 0)?;
+    let mut text = vec![0; fstat(fd.verified())?.st_size as usize];
+    let len = rustix::io::read(fd.verified(), &mut text[..])?;
+    Ok(serde_json::from_slice(&text[..len])?)
 }
 
 impl<'a> Lock<'a> {
@@ -70,7 +78,7 @@ impl<'a> Lock<'a> {
 
 impl Journal {
     fn read(path: &Path) -> Result<Self> {
-        let json: Value = match fs::read(path).and_then(|text| Ok(serde_json::from_slice(&text)?)) {
+        let json: Value = match read_json(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Value::Null,
             read => read.map_err(|error| {
                 Error::system(&error, format_args!("cannot read {}", path.display()))
@@ -122,10 +130,8 @@ impl Journal {
 
 /// The faults of the host that this process is on, if any, from the number after `seen`.
 pub fn unseen_on_this_host(seen: u64) -> Result<Vec<(u64, Injection)>> {
-    static PATH: Lazy<Option<PathBuf>> = Lazy::new(|| {
-        let (folder, rank) = (env::var_os(cluster::VARIABLE)?, env::var("FERRULE_RANK").ok()?);
-        Some(path_of(folder.as_ref(), rank))
-    });
+    static PATH: Lazy<Option<PathBuf>> =
+        Lazy::new(|| Some(path_of(env::var_os(cluster::VARIABLE)?.as_ref(), identity::rank()?)));
     let mut entries = PATH.as_deref().map(Journal::read).transpose()?.unwrap_or_default().entries;
     entries.retain(|&(number, _)| number > seen);
     Ok(entries)

@@ -65,9 +65,8 @@ impl Qps {
 #[derive(Clone, Debug)]
 pub struct PacketFaults {
     pub faults: Faults,
-    seed: Option<u64>,
-    /// For processes that have no seed either. One for all of them can be given again.
-    spare_seed: u64,
+    /// Without one, each process takes its own.
+    pub seed: Option<u64>,
     options: Map<String, Value>,
 }
 
@@ -90,8 +89,7 @@ impl PacketFaults {
         }
         let settings::Parsed { settings, errors, .. } = settings::parse(variables);
         ensure!(errors.is_empty(), EINVAL, "{}", errors.join("; "));
-        let (faults, seed) = (settings.faults, settings.seed);
-        Ok(Self { faults, seed, spare_seed: Faults::fresh_seed(), options: given })
+        Ok(Self { faults: settings.faults, seed: settings.seed, options: given })
     }
 
     /// Reads a list such as `drop=5%, delay=1ms`, with commas or spaces.
@@ -105,11 +103,6 @@ impl PacketFaults {
             })
         });
         Self::new(options.collect::<Result<Vec<_>>>()?)
-    }
-
-    /// For the calling process.
-    pub fn seed(&self) -> u64 {
-        self.seed.or(settings::get().seed).unwrap_or(self.spare_seed)
     }
 }
 
@@ -205,9 +198,8 @@ impl Injection {
                 let (qp, status) = (qps.to_json(), status.to_string());
                 json!({ "command": "fail-request", "qp": qp, "nth": nth, "status": status })
             }
-            Fault::Packets { qps, faults: PacketFaults { options, spare_seed, .. } } => {
-                let qp = qps.to_json();
-                json!({ "command": "packets", "qp": qp, "options": options, "spare_seed": spare_seed })
+            Fault::Packets { qps, faults: PacketFaults { options, .. } } => {
+                json!({ "command": "packets", "qp": qps.to_json(), "options": options })
             }
             Fault::Partition(addresses) => {
                 let addresses: Value = addresses.iter().map(ToString::to_string).collect();
@@ -232,11 +224,7 @@ impl Injection {
             "packets" => {
                 let options = json["options"].as_object().into_iter().flatten();
                 let options = options.filter_map(|(name, value)| Some((&**name, value.as_str()?)));
-                let faults = PacketFaults {
-                    spare_seed: number("spare_seed"),
-                    ..PacketFaults::new(options)?
-                };
-                Fault::Packets { qps: qps()?, faults }
+                Fault::Packets { qps: qps()?, faults: PacketFaults::new(options)? }
             }
             "partition" => {
                 let addresses = json["addresses"].as_array().into_iter().flatten();

@@ -5,7 +5,11 @@ use crate::host::clock::{self, Time};
 use crate::host::fork::PerProcess;
 use crate::host::log::warning;
 use crate::host::settings::{Faults, Settings};
+use crate::link::cluster;
+use rustc_hash::FxBuildHasher;
 use std::collections::BTreeMap;
+use std::env;
+use std::hash::BuildHasher;
 use std::sync::OnceLock;
 
 pub struct Injectors {
@@ -15,8 +19,14 @@ pub struct Injectors {
     initial: (Faults, u64),
 }
 
-pub fn announce(seed: u64) {
+fn announce(seed: u64) {
     warning!("injecting faults with --seed {seed}");
+}
+
+/// A cluster's processes all have the same, so that one `--seed` can repeat a run.
+fn default_seed() -> u64 {
+    let of_cluster = |folder| Faults::seed_from(FxBuildHasher.hash_one(folder));
+    env::var_os(cluster::VARIABLE).map_or_else(Faults::fresh_seed, of_cluster)
 }
 
 impl Injectors {
@@ -25,7 +35,7 @@ impl Injectors {
         static SEED: PerProcess<OnceLock<u64>> = PerProcess::new();
         let faults = settings.faults.clone();
         let seed = *SEED.get().get_or_init(|| {
-            let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
+            let seed = settings.seed.unwrap_or_else(default_seed);
             if faults.any() {
                 announce(seed);
             }
@@ -41,7 +51,11 @@ impl Injectors {
     }
 
     /// For one QP or, given `None`, for the packets that have no injector of their own.
-    pub fn set(&mut self, qp: Option<u32>, faults: Faults, seed: u64) {
+    pub fn set(&mut self, qp: Option<u32>, faults: Faults, seed: Option<u64>) {
+        let seed = seed.unwrap_or(self.initial.1);
+        if faults.any() {
+            announce(seed);
+        }
         if let Some(qp) = qp {
             self.by_qp.entry(qp).or_insert_with(|| FaultInjector::new(Faults::default(), seed));
         }
@@ -51,7 +65,7 @@ impl Injectors {
     /// The QP's number may go to another. What it has sent stays on its way.
     pub fn forget(&mut self, qp: u32) {
         if self.by_qp.contains_key(&qp) {
-            self.set(Some(qp), Faults::default(), 0);
+            self.set(Some(qp), Faults::default(), None);
         }
     }
 

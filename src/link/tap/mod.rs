@@ -134,10 +134,7 @@ impl HostLinks {
     }
 
     /// Replaces the faults in the packets of one QP or, given `None`, in all others.
-    pub fn set_packet_faults(&self, qp: Option<u32>, faults: &Faults, seed: u64) {
-        if faults.any() {
-            injectors::announce(seed);
-        }
+    pub fn set_packet_faults(&self, qp: Option<u32>, faults: &Faults, seed: Option<u64>) {
         self.change_injectors(|injectors| injectors.set(qp, faults.clone(), seed));
     }
 

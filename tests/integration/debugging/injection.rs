@@ -14,15 +14,19 @@ fn in_a_running_program(link: Link) {
 }
 on_each_link!(in_a_running_program);
 
-fn a_partition_hides_a_peer(kind: &str) {
-    for case in ["a_connection_ends_after_the_peer_timeout", "a_stopped_peer_is_not_waited_for"] {
+fn a_peer_on_another_host(kind: &str) {
+    for case in [
+        "a_connection_ends_after_the_peer_timeout",
+        "a_stopped_peer_is_not_waited_for",
+        "a_stopped_peer_takes_a_fault_before_the_packets_that_followed_it",
+    ] {
         let cluster =
             tool(&Host::new(Link::Auto), User::Nobody, &format!("cluster -n 2 {kind} --"));
         let command = cluster.arg(c_program("cm-tests")).arg(format!("partitions.{case}"));
         with_ferrule_on_path(command).run();
     }
 }
-variants!(a_partition_hides_a_peer { isolated: "", loopback: "--loopback" });
+variants!(a_peer_on_another_host { isolated: "", loopback: "--loopback" });
 
 #[test]
 fn a_hosts_faults_reach_a_process_that_has_dropped_root() {
