@@ -208,15 +208,16 @@ class Tools:
         return last_row(run(command))[0]
 
     def mpi_over_verbs(self, link: str, collective: str, ranks: int, count: int) -> float:
-        """Fails unless the counters show that the link carried the traffic."""
-        command = self.mpi("UCX_TLS=rc_verbs,ud_verbs,self", collective, ranks, count)
-        counter = f"{'shm' if link == 'auto' else link}_tx_packets"
+        """Fails unless the link carries the traffic of a short run. Counting would slow this one."""
+        command = partial(self.mpi, "UCX_TLS=rc_verbs,ud_verbs,self", collective, ranks)
+        counter, few = f"{'shm' if link == 'auto' else link}_tx_packets", min(count, 100)
         with TemporaryDirectory() as stats:
-            output = run(self.launcher(LOOPBACK[0], link, f"--stats-dir {stats}") + command)
+            output = run(self.launcher(LOOPBACK[0], link, f"--stats-dir {stats}") + command(few))
             sent = sum(json.loads(file.read_text())[counter] for file in Path(stats).glob("*.json"))
-        if sent < ranks * count:
-            raise Failed(f"{counter} is only {sent} after {command!r}:\n{output}")
-        return last_row(output)[0]
+        if sent < ranks * few:
+            raise Failed(f"{counter} is only {sent} after {command(few)!r}:\n{output}")
+        launcher = self.launcher(LOOPBACK[0], link, "--require-traffic")
+        return last_row(run(launcher + command(count)))[0]
 
     def allocations(self, regions: str | None) -> float:
         """In nanoseconds. `None` stands for no Ferrule at all."""

@@ -83,10 +83,11 @@ impl Trace {
         let mut guard = self.writer.lock();
         let Some(writer) = &mut *guard else { return SliceId(0) };
         let written = writer.introduce(pid).and_then(|()| {
-            // No other writer is ever at this place.
+            // No other writer is ever at this place. With a plain `id`, Perfetto would take the
+            // slice for no process's.
             let SliceId(id) = id.unwrap_or(SliceId(writer.free.start));
             writer.write(format_args!(
-                r#"{{"name":"{name}","cat":"rdma","ph":"{phase}","id":"{id:#x}","ts":{micros}.{nanos:03},"pid":{pid},"tid":{pid},"args":{{{args}}}}}"#
+                r#"{{"name":"{name}","cat":"rdma","ph":"{phase}","id2":{{"local":"{id:#x}"}},"ts":{micros}.{nanos:03},"pid":{pid},"tid":{pid},"args":{{{args}}}}}"#
             ))?;
             Ok(SliceId(id))
         });

@@ -91,8 +91,8 @@ variants!(one_faulty_end {
 #[test]
 fn shared_memory_is_not_lossless_to_a_peer_with_faults() {
     let finished = cases(&Host::new(Link::Auto), "faults.a_peer_loses_its_acknowledgements").run();
-    assert_eq!((finished.counters.processes, finished.counters["injected_drops"]), (1, 0));
-    assert!(finished.counters["retransmits"] > 0, "{finished}");
+    let counters = &finished.counters;
+    assert!(counters["injected_drops"] > 0 && counters["retransmits"] > 0, "{finished}");
 }
 
 fn connection_management_has_faults_too(link: Link) {

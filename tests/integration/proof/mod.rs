@@ -51,7 +51,7 @@ fn a_bad_folder_or_file_is_refused_before_anything_starts() {
         ("--pcap", &[".", "absent/a"]),
     ] {
         for path in paths.iter().chain(&everywhere).map(|path| dir.path().join(path)) {
-            for launcher in ["run", "job --id 7"] {
+            for launcher in ["run", "job --id 7", "cluster -n 2"] {
                 let command = tool(&host, launcher).arg(option).arg(&path).line("-- echo started");
                 let finished = command.run_to_failure();
                 assert_eq!(

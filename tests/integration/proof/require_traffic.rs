@@ -27,7 +27,7 @@ fn assert_no_traffic(command: Run) -> Finished {
 #[test]
 fn a_device_or_a_connection_is_no_message() {
     let (host, dir) = (Host::new(Link::Auto), scratch_dir());
-    for launcher in ["run --netdev lo", "job --netdev lo --id 7"] {
+    for launcher in ["run --netdev lo", "job --netdev lo --id 7", "cluster -n 2"] {
         assert_no_traffic(tool(&host, launcher).line("--require-traffic -- ibv_devinfo"));
     }
     let connections = host.ferrule("").options("--require-traffic").arg(c_program("guest-tests"));

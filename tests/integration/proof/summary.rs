@@ -8,10 +8,31 @@ use std::os::unix::fs::symlink;
 use serde_json::Value;
 
 use super::{json_in, processes, tool};
-use crate::harness::{Host, Link, TCP_PORT, c_program, checkout, scratch_dir};
+use crate::harness::{Host, Link, TCP_PORT, c_program, checkout, prefix, scratch_dir};
 
 fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
+}
+
+#[test]
+fn a_cluster_is_shown_by_host_while_it_runs_and_afterwards() {
+    const SCRIPT: &str = r#"line="ibv_rc_pingpong -g 0 -e -n 10 -s 100"
+        "$0" exec host1 $line >&2 &
+        until "$0" exec host1 ss -ltn | grep -q :18515; do sleep 0.01; done
+        "$0" stats --json && "$0" stats --host 0 >&2 && $line host1 >&2 && wait"#;
+    let (host, dir) = (Host::new(Link::Auto), scratch_dir());
+    let command = tool(&host, "cluster -n 2 --head --require-traffic --stats-dir").arg(dir.path());
+    let finished = command.line("-- sh -c").arg(SCRIPT).arg(prefix().join("bin/ferrule")).run();
+    let live: Vec<Value> = serde_json::from_str(&finished.stdout).unwrap();
+    assert!(live.len() == 1 && live[0]["host"] == "host1", "{finished}");
+    assert!(finished.stderr.contains("No process has a Ferrule device open on host0"));
+
+    let table = tool(&host, "stats").arg(dir.path()).run().stdout;
+    let rows: Vec<_> = table.lines().map(words).collect();
+    assert_eq!(rows[0], words("PID HOST COMMAND STATUS SENT BYTES RECEIVED BYTES PACKETS ERRORS"));
+    assert_eq!(rows[1][1..8], words("host0 ibv_rc_pingpong exited 10 1000 10 1000"));
+    assert_eq!(rows[2][..3], [&live[0]["pid"].to_string(), "host1", "ibv_rc_pingpong"]);
+    assert_eq!(rows[3][..5], words("total 20 2000 20 2000"));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{ending, json_in, own_counts};
+use super::{ending, json_in, own_counts, tool};
 use crate::c_tests::verbs_tests;
 use crate::harness::{
     Finished, Host, Link, Run, TCP_PORT, both_cores, c_program, scratch_dir, variants,
@@ -22,7 +22,7 @@ fn traced(command: Run, file: &Path) -> Finished {
 fn requests(file: &Path) -> Vec<Value> {
     let (events, mut begun, mut all) = (json_in(file), BTreeMap::new(), Vec::new());
     for event in events.as_array().unwrap().iter().filter(|event| event["ph"] != "M") {
-        let id = event["id"].as_str().unwrap();
+        let id = event["id2"]["local"].as_str().unwrap();
         if event["ph"] == "b" {
             assert!(begun.insert(id, (event, all.len())).is_none(), "{event}");
             all.push(json!({ "name": event["name"], "pid": event["pid"] }));
@@ -81,6 +81,19 @@ fn the_verbs_work_as_ever_and_the_trace_agrees_with_the_counters() {
     assert_eq!(sent(&all), (counters["tx_messages"], counters["tx_message_bytes"]));
     assert!(values(&all, "status").contains("DISCARDED"));
     assert!(values(&all, "opcode").contains("BIND_MW"));
+}
+
+#[test]
+fn a_cluster_has_one_trace() {
+    let (host, dir) = (Host::new(Link::Auto), scratch_dir());
+    let file = dir.path().join("trace.json");
+    let command = tool(&host, "cluster -n 3 --trace").arg(&file).arg(c_program("verbs-tests"));
+    command.arg("atomics.values").run();
+    let events = json_in(&file);
+    let names = events.as_array().unwrap().iter().map(|event| event["args"].clone());
+    let expected = (0..3).map(|rank| format!("verbs-tests on host{rank}"));
+    assert_eq!(values(&Vec::from_iter(names), "name"), expected.collect());
+    assert_eq!(sent(&requests(&file)).0 % 3, 0);
 }
 
 #[test]
