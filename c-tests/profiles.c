@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "support/outside.h"
 #include "support/sysfs.h"
@@ -303,6 +304,13 @@ TEST(an_e810_refuses_what_it_lacks)
 	CHECK_REFUSED(ibv_create_cq_ex(a->context, &cq), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_alloc_mw(a->pd, IBV_MW_TYPE_1), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_alloc_null_mr(a->pd), EOPNOTSUPP);
+	struct ibv_mr_init_attr chosen = {
+		.comp_mask = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_RKEY,
+		.addr = a->buffer.data,
+		.length = 8,
+		.rkey = 5,
+	};
+	CHECK_REFUSED(ibv_reg_mr_ex(a->pd, &chosen), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_alloc_td(a->context, &(struct ibv_td_init_attr){ 0 }), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_alloc_dm(a->context, &(struct ibv_alloc_dm_attr){ .length = 8 }),
 		      EOPNOTSUPP);
@@ -342,6 +350,57 @@ TEST(soft_roce_has_short_messages_and_lists)
 	MUST(ibv_create_srq(pair.a->pd, &srq));
 	CHECK(ibv_rereg_mr(pair.a->buffer.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0) != 0);
 	CHECK_EQ(errno, EOPNOTSUPP);
+}
+
+static void use_profile(const char *text)
+{
+	int file = memfd_create("profile", 0);
+	CHECK(dprintf(file, "%s", text) > 0);
+	char path[32];
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
+	use_setting("LIKE", path);
+}
+
+/* The limit is shown as 2, and no third can be made. Gives the second. */
+#define TWO_AT_MOST(limit, call)                                                                   \
+	__extension__({                                                                            \
+		CHECK_EQ(limit, 2);                                                                \
+		MUST(call);                                                                        \
+		__typeof__(call) second = MUST(call);                                              \
+		CHECK_REFUSED(call, ENOMEM);                                                       \
+		second;                                                                            \
+	})
+
+TEST(the_limits_of_a_file_are_shown_and_enforced)
+{
+	use_profile("[limits]\nmax_pd = 2\nmax_cq = 2\nmax_mr = 2\nmax_mw = 2\nmax_srq = 2\n"
+		    "max_ah = 2\nmax_qp = 2\nmax_srq_wr = 7\nmax_mr_size = 4096\nmax_dm_size = 16\n"
+		    "max_mcast_grp = 1\nmax_cqe = 9\n");
+	struct ibv_context *context = device_open(0);
+	struct ibv_device_attr attr = device_attr(context).orig_attr;
+	struct ibv_pd *pd = TWO_AT_MOST(attr.max_pd, ibv_alloc_pd(context));
+	struct ibv_cq *cq = TWO_AT_MOST(attr.max_cq, ibv_create_cq(context, 9, NULL, NULL, 0));
+	CHECK_EQ(ibv_resize_cq(cq, 10), EINVAL);
+	TWO_AT_MOST(attr.max_mw, ibv_alloc_mw(pd, IBV_MW_TYPE_1));
+	CHECK_REFUSED(ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){ .length = 17 }), EINVAL);
+
+	static char memory[4097];
+	CHECK_REFUSED(ibv_reg_mr(pd, memory, attr.max_mr_size + 1, 0), EINVAL);
+	TWO_AT_MOST(attr.max_mr, ibv_reg_mr(pd, memory, 4096, 0));
+
+	struct ibv_srq_init_attr srq = { .attr = { .max_wr = 8, .max_sge = 1 } };
+	CHECK_REFUSED(ibv_create_srq(pd, &srq), EINVAL);
+	srq.attr.max_wr = 7;
+	TWO_AT_MOST(attr.max_srq, ibv_create_srq(pd, &srq));
+
+	struct ibv_ah_attr path = { .grh.dgid = device_gid(context, 0), .is_global = 1, .port_num = PORT };
+	TWO_AT_MOST(attr.max_ah, ibv_create_ah(pd, &path));
+
+	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UD };
+	struct ibv_qp *qp = TWO_AT_MOST(attr.max_qp, ibv_create_qp(pd, &init));
+	union ibv_gid group = gid_from("::ffff:239.0.0.1"), other = gid_from("::ffff:239.0.0.2");
+	CHECK_OK(ibv_attach_mcast(qp, &group, 0));
+	CHECK_EQ(ibv_attach_mcast(qp, &other, 0), ENOMEM);
 }
 
 /* Sysfs */

@@ -122,6 +122,9 @@ impl Mr {
 
     pub fn with_options(pd: &Arc<Pd>, spec: MrSpec, options: MrOptions<'_>) -> Result<Self> {
         let MrOptions { job_key, rkey, parent } = options;
+        if rkey.is_some() || parent.is_some() {
+            pd.adapter().require(Features::RU)?;
+        }
         ensure!(rkey != Some(0), EINVAL, "a chosen rkey cannot be 0");
         let job = job_key.as_ref().map(|key| key.job_id_in(pd)).transpose()?;
         let mr_entry = MrEntry { job, ..spec.into_mr_entry()? };

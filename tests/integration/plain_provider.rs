@@ -49,6 +49,20 @@ fn assert_shows_the_device(devinfo: Run) {
     assert_eq!(finished.stderr, "");
 }
 
+/// The stock rxe provider takes any device whose name starts like its own, if it is loaded first.
+#[test]
+fn a_profile_keeps_its_devices_from_the_stock_providers() {
+    let machine = Machine::new();
+    machine.host.command("sh -c").arg("echo driver rxe >/etc/libibverbs.d/rxe.driver").run();
+    for (profile, name) in [("soft-roce", "rxe0"), ("connectx-6", "mlx5_0")] {
+        let options = format!("--system --like {profile}");
+        let devinfo = machine.run_as(User::Root, &options, "ibv_devinfo -v").run();
+        for text in [name, "PORT_ACTIVE", "::ffff:127.0.0.1, RoCE v2"] {
+            assert!(devinfo.stdout.contains(text), "{text} in {devinfo}");
+        }
+    }
+}
+
 #[test]
 fn nothing_changes_until_someone_asks() {
     let machine = Machine::new();

@@ -28,7 +28,7 @@ impl Info {
         } else {
             devices.iter().map(as_text).collect::<Vec<_>>().join("\n")
         };
-        crate::print(&text)
+        crate::print(&text).map(drop)
     }
 }
 

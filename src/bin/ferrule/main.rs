@@ -72,11 +72,11 @@ impl<E: std::fmt::Display> From<E> for Failure {
     }
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
-fn print(text: &str) -> Result<(), Failure> {
+/// Returns whether anyone still reads it. One who has seen enough, such as `head`, is no failure.
+fn print(text: &str) -> Result<bool, Failure> {
     match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => Ok(written.map(|()| true)?),
     }
 }
 

@@ -13,7 +13,7 @@ impl Profiles {
     pub fn execute(self) -> Result<(), Failure> {
         let Some(name) = self.name else {
             let row = |it: &Builtin| format!("{:<22}{}\n", it.name, it.profile().description);
-            return crate::print(&BUILTIN.iter().map(row).collect::<String>());
+            return crate::print(&BUILTIN.iter().map(row).collect::<String>()).map(drop);
         };
         let builtin = Builtin::find(&name).ok_or_else(|| {
             let (name, names) = (name.escape_debug(), Builtin::names());
@@ -22,6 +22,6 @@ impl Profiles {
                 status: 2,
             }
         })?;
-        crate::print(builtin.text)
+        crate::print(builtin.text).map(drop)
     }
 }

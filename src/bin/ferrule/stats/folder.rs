@@ -1,8 +1,8 @@
 //! `ferrule stats DIR`: a run summed up by process.
 
+use super::bad_input;
 use super::text::{align, plain};
-use super::{bad_input, print};
-use crate::Failure;
+use crate::{Failure, print};
 use ferrule::host::stats_dir::summary::{self, Fate, Summary};
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};

@@ -1,8 +1,8 @@
 //! `ferrule stats`: each live process with its devices, queue pairs, CM ids and counters.
 
 use super::text::{align, plain};
-use super::{Stats, bad_input, print};
-use crate::Failure;
+use super::{Stats, bad_input};
+use crate::{Failure, print};
 use ferrule::host::identity;
 use ferrule::link::cluster::{self, Cluster};
 use ferrule::link::survey::{self, NoAnswer, Reply, Survey};

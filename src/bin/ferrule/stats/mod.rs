@@ -5,7 +5,6 @@ mod live;
 mod text;
 
 use crate::Failure;
-use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -55,12 +54,4 @@ impl Stats {
 
 fn bad_input(message: impl ToString) -> Failure {
     Failure { message: message.to_string(), status: 2 }
-}
-
-/// Returns whether anyone still reads it.
-fn print(text: &str) -> io::Result<bool> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true),
-    }
 }
