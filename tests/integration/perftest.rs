@@ -1,12 +1,10 @@
 //! Unmodified perftest, with each of its options wherever perftest allows it.
 
-use std::time::Duration;
-
-use crate::harness::{Finished, Network, TCP_PORT, on_each_ipv6_network, on_each_network};
+use crate::harness::{
+    Finished, Host, Network, TCP_PORT, c_program, on_each_ipv6_network, on_each_network,
+};
 
 const ITERATIONS: u64 = 200;
-/// Measuring the clock takes twenty times as long on a crowded machine.
-const SLOW: Duration = Duration::from_secs(300);
 
 /// The size and iteration count in each row of results.
 fn rows(client: &Finished) -> Vec<(u64, u64)> {
@@ -17,10 +15,18 @@ fn rows(client: &Finished) -> Vec<(u64, u64)> {
     client.stdout.lines().filter_map(row).collect()
 }
 
-/// Runs `ib_<test>` for each of `tests`.
+/// Runs both ends with a clock that spares them their waits to measure the CPU's frequency.
+fn run_pair_quickly(network: &Network, line: &str) -> [Finished; 2] {
+    let clock = c_program("libquick-clock.so");
+    network.run_pair_with(TCP_PORT, |host: &Host| host.ferrule(line).env("LD_PRELOAD", &clock))
+}
+
+/// Runs `ib_<test>` for each of `tests`. With no option, the clock is the real one too.
 fn run(network: &Network, tests: &str, options: &str) {
+    let run_pair = if options.is_empty() { Network::run_pair } else { run_pair_quickly };
     for test in tests.split_whitespace() {
-        let [server, client] = network.run_pair(&format!("ib_{test} -F -n {ITERATIONS} {options}"));
+        let [server, client] =
+            run_pair(network, &format!("ib_{test} -F -n {ITERATIONS} {options}"));
         assert!(matches!(rows(&client)[..], [(_, count)] if count >= ITERATIONS), "{client}");
         assert!(client.counters["tx_packets"] >= ITERATIONS, "{client}");
         assert!(server.counters["rx_packets"] >= ITERATIONS, "{server}");
@@ -31,14 +37,11 @@ fn defaults(network: &Network) {
     run(network, "send_bw write_bw read_bw atomic_bw send_lat write_lat read_lat atomic_lat", "");
 }
 
-/// Atomics have only one size. Most of the time goes to perftest measuring the clock after each,
-/// which a latency test does once rather than twice if it reports cycles.
+/// Atomics have only one size.
 fn all_sizes(network: &Network) {
     let expected: Vec<_> = (1..=23).map(|power| (1 << power, 5)).collect();
-    for test in ["send_bw", "write_bw", "read_bw", "send_lat -C", "write_lat -C", "read_lat -C"] {
-        let line = format!("ib_{test} -F -a -n 5");
-        let [_, client] =
-            network.run_pair_with(TCP_PORT, |host| host.ferrule(&line).time_limit(SLOW));
+    for test in ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"] {
+        let [_, client] = run_pair_quickly(network, &format!("ib_{test} -F -a -n 5"));
         assert_eq!(rows(&client), expected, "{client}");
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use tempfile::TempDir;
@@ -36,9 +37,6 @@ struct Guest {
 impl Guest {
     fn boot(host: &Host) -> Self {
         let (tools, scratch) = (checkout().join("tests/tools"), scratch_dir());
-        // The first boot downloads the kernel, which it cannot do from inside our namespace.
-        let fetch = std::process::Command::new(tools.join("rxe-guest")).arg("--fetch").status();
-        assert!(fetch.unwrap().success());
         for line in ["tuntap add tap0 mode tap", &format!("address add {OURS}/24 dev tap0")] {
             host.command(&format!("ip {line}")).run();
         }
@@ -101,6 +99,10 @@ fn lines(program: &str, server: &str) -> [String; 2] {
 
 #[test]
 fn programs_work_in_both_roles_on_both_socket_links() {
+    // The first boot would download the kernel, which it cannot do from inside our namespace.
+    let fetch = Command::new(checkout().join("tests/tools/rxe-guest")).arg("--fetch").status();
+    assert!(fetch.unwrap().success());
+
     let _cores = both_cores();
     let mut host = Host::new(Link::Raw).at(OURS);
     let mut guest = Guest::boot(&host);
