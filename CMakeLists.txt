@@ -9,6 +9,7 @@ project(Ferrule VERSION ${version} LANGUAGES C
 find_program(CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin" REQUIRED)
 find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h HINTS ENV IBVERBS_INCLUDE_DIR REQUIRED
   DOC "The folder of rdma-core's infiniband/verbs.h, from which Ferrule's header is made")
+set(GLIBC_SYSROOT "" CACHE PATH "The folder of an older glibc to build for, if not this system's")
 
 # Every build type but Debug is optimised, the empty one included.
 set(profile "$<IF:$<CONFIG:Debug>,dev,release>")
@@ -18,7 +19,7 @@ set(stage "${PROJECT_BINARY_DIR}")
 add_custom_target(ferrule-cargo ALL
   COMMAND "${CMAKE_COMMAND}" "-DCARGO=${CARGO}" "-DPROFILE=${profile}"
     "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DSTAGE=${stage}"
-    "-DIBVERBS_INCLUDE_DIR=${IBVERBS_INCLUDE_DIR}"
+    "-DIBVERBS_INCLUDE_DIR=${IBVERBS_INCLUDE_DIR}" "-DGLIBC_SYSROOT=${GLIBC_SYSROOT}"
     -P "${PROJECT_SOURCE_DIR}/cmake/cargo-build.cmake"
   BYPRODUCTS "${stage}/bin/ferrule" "${stage}/lib/libferrule.so"
   USES_TERMINAL VERBATIM)
@@ -43,16 +44,27 @@ foreach(abi 34 57 59 64 65)
   file(CREATE_LINK ../libferrule.so "${stage}/lib/libibverbs/libferrule-rdmav${abi}.so" SYMBOLIC)
 endforeach()
 
+if(SKBUILD)
+  # Pip puts these folders of a wheel into the environment's own prefix. It makes no links.
+  set(bin "${SKBUILD_SCRIPTS_DIR}")
+  set(top "${SKBUILD_DATA_DIR}/")
+else()
+  set(bin bin)
+  set(top "")
+  install(DIRECTORY "${stage}/lib/libibverbs" DESTINATION lib)
+  install(FILES provider-cfg/ferrule.driver DESTINATION share/ferrule)
+  include(cmake/python.cmake)
+endif()
+
 # The headers have a folder of their own: only programs that ask for them see this verbs.h.
 # The driver file stays out of /etc for the same reason.
-install(PROGRAMS "${stage}/bin/ferrule" DESTINATION bin)
-install(FILES "${stage}/lib/libferrule.so" DESTINATION lib)
-install(DIRECTORY "${stage}/share/" DESTINATION share)
-install(DIRECTORY "${stage}/lib/cmake" "${stage}/lib/libibverbs" "${stage}/lib/pkgconfig" DESTINATION lib)
-install(DIRECTORY "${stage}/include/ferrule" DESTINATION include)
-install(FILES provider-cfg/ferrule.driver DESTINATION share/ferrule)
-install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION share/doc/ferrule)
-install(FILES examples/ru_hello.c DESTINATION share/doc/ferrule/examples)
+install(PROGRAMS "${stage}/bin/ferrule" DESTINATION "${bin}")
+install(FILES "${stage}/lib/libferrule.so" DESTINATION "${top}lib")
+install(DIRECTORY "${stage}/share/" DESTINATION "${top}share")
+install(DIRECTORY "${stage}/lib/cmake" "${stage}/lib/pkgconfig" DESTINATION "${top}lib")
+install(DIRECTORY "${stage}/include/ferrule" DESTINATION "${top}include")
+install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${top}share/doc/ferrule")
+install(FILES examples/ru_hello.c DESTINATION "${top}share/doc/ferrule/examples")
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/packages.cmake)

@@ -2,7 +2,7 @@
 #
 #     scripts/package && docker build --tag ferrule .
 #
-# BASE is a Debian or Ubuntu image, no older than the system that made the package.
+# BASE is a Debian or Ubuntu image with the libibverbs of rdma-core 36 or later.
 ARG BASE=debian:bookworm-slim
 FROM $BASE
 

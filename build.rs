@@ -24,7 +24,11 @@ fn build() -> Result {
     let stock = stock_include_dir();
     write_header(stock.as_deref(), &out.join("include"))?;
     write_bindings(stock.as_deref(), &out)?;
-    link_hooks(&compile_hooks(&out)?)?;
+    let sysroot = glibc_sysroot();
+    link_hooks(&compile_hooks(sysroot.as_deref(), &out)?, &out)?;
+    if let Some(sysroot) = sysroot {
+        link_with_glibc(&sysroot);
+    }
     carry_library(&out)
 }
 
@@ -33,6 +37,24 @@ fn stock_include_dir() -> Option<PathBuf> {
     println!("cargo::rerun-if-env-changed=IBVERBS_INCLUDE_DIR");
     let dir = PathBuf::from(env::var_os("IBVERBS_INCLUDE_DIR")?);
     (dir != Path::new("") && dir != Path::new("/usr/include")).then_some(dir)
+}
+
+/// The folder that holds another glibc to build for, in `usr/include`, `usr/lib64` and `lib64`.
+fn glibc_sysroot() -> Option<String> {
+    println!("cargo::rerun-if-env-changed=GLIBC_SYSROOT");
+    env::var("GLIBC_SYSROOT").ok().filter(|sysroot| !sysroot.is_empty())
+}
+
+/// No dependency has C code, so unlike `RUSTFLAGS` this compiles none of them again.
+fn link_with_glibc(sysroot: &str) {
+    println!("cargo::rustc-link-arg=--sysroot={sysroot}");
+    // Debian's GCC would look among the system's libraries first.
+    println!("cargo::rustc-link-arg=-B{sysroot}/usr/lib64");
+    println!("cargo::rustc-link-arg=-L{sysroot}/usr/lib64");
+    // The compiler's libgcc_s needs a newer glibc. That of an older system does not.
+    println!("cargo::rustc-link-arg=-Wl,--allow-shlib-undefined");
+    // A call that this glibc lacks is then an error here, and not when the library is loaded.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--no-undefined");
 }
 
 /// Fills `include` with the headers that are installed.
@@ -89,7 +111,7 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
 }
 
 /// Compiles every C file of the hooks, against cbindgen's declarations of the Rust that they call.
-fn compile_hooks(out: &Path) -> Result<Vec<PathBuf>> {
+fn compile_hooks(sysroot: Option<&str>, out: &Path) -> Result<Vec<PathBuf>> {
     const EDGE: &str = "src/standin/edge";
     /// Has a structure that the hooks keep for Rust.
     const MAPPINGS: &str = "src/memory/mappings.rs";
@@ -111,6 +133,7 @@ fn compile_hooks(out: &Path) -> Result<Vec<PathBuf>> {
         .std("gnu11")
         .define("_GNU_SOURCE", None)
         .flag("-fvisibility=hidden")
+        .flags(sysroot.map(|sysroot| format!("--sysroot={sysroot}")))
         .warnings_into_errors(true)
         .try_compile_intermediates()?;
     Ok(objects)
@@ -127,12 +150,12 @@ fn hook_sources() -> Result<Vec<PathBuf>> {
 }
 
 /// Links the hooks into `libferrule.so` and nothing else: the command and the tests keep libc's.
-fn link_hooks(objects: &[PathBuf]) -> Result {
+fn link_hooks(objects: &[PathBuf], out: &Path) -> Result {
     let link =
         |argument: &dyn std::fmt::Display| println!("cargo::rustc-cdylib-link-arg={argument}");
-    for object in objects {
-        link(&object.display());
-    }
+    // For the script that links, below.
+    let quoted: String = objects.iter().map(|object| format!("{object:?}\n")).collect();
+    fs::write(out.join("hooks.txt"), quoted)?;
     // See `WRAP` in hook.h.
     for source in hook_sources()? {
         let text = fs::read_to_string(source)?;

@@ -3,7 +3,8 @@
 # Cargo's own messages say where each product is, so CARGO_TARGET_DIR and its configuration files
 # are honoured without being read here.
 #
-# usage: cmake -DCARGO=... -DPROFILE=... -DSOURCE=... -DSTAGE=... -DIBVERBS_INCLUDE_DIR=... -P <this>
+# usage: cmake -DCARGO=... -DPROFILE=... -DSOURCE=... -DSTAGE=... -DIBVERBS_INCLUDE_DIR=...
+#              -DGLIBC_SYSROOT=... -P <this>
 cmake_minimum_required(VERSION 3.21)
 
 # Unset is how a plain `cargo build` has it; any other value would rebuild the crate.
@@ -12,6 +13,8 @@ if(IBVERBS_INCLUDE_DIR STREQUAL "/usr/include")
 else()
   set(ENV{IBVERBS_INCLUDE_DIR} "${IBVERBS_INCLUDE_DIR}")
 endif()
+# An empty value unsets it.
+set(ENV{GLIBC_SYSROOT} "${GLIBC_SYSROOT}")
 
 file(MAKE_DIRECTORY "${STAGE}/bin" "${STAGE}/lib")
 execute_process(

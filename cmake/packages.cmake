@@ -16,9 +16,20 @@ if(DPKG_SHLIBDEPS)
 endif()
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION net)
-set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-# Ferrule finds libibverbs at run time and does not link it, so dpkg-shlibdeps misses it.
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "libibverbs1 (>= 36)")
+# Every dpkg reads it.
+set(CPACK_DEBIAN_COMPRESSION_TYPE gzip)
+# Ferrule finds libibverbs at run time and does not link it, so dpkg-shlibdeps misses it. Where the
+# system's is too old, a program can bring its own.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS libibverbs1)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1 (>= 36)")
+if(GLIBC_SYSROOT)
+  # Dpkg-shlibdeps would name this system's packages.
+  file(STRINGS "${GLIBC_SYSROOT}/usr/include/features.h" minor REGEX "^#define.__GLIBC_MINOR__")
+  string(REGEX MATCH "[0-9]+" minor "${minor}")
+  string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libc6 (>= 2.${minor}), libgcc-s1 | libgcc1")
+else()
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+endif()
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "ibverbs-utils, libibverbs-dev, perftest, rdmacm-utils")
 
 include(CPack)

@@ -1,7 +1,9 @@
 # shellcheck shell=bash
 # What some tests need beyond Debian's packages. Each thing is made once, and kept between runs.
 
-export FERRULE_TEST_TOOLS=${TMPDIR:-/tmp}/ferrule-tools-$EUID
+make_tools_folder
+# shellcheck disable=SC2154 # from common.sh
+export FERRULE_TEST_TOOLS=$tools
 
 # The arguments that leave out the tests which cannot run here, and the reasons.
 skip_arguments=()
@@ -21,17 +23,6 @@ report_skips() {
 	done
 }
 
-# Installs a package from conda-forge into a folder of its own under FERRULE_TEST_TOOLS.
-install_from_conda_forge() {
-	local package=$1 folder=$FERRULE_TEST_TOOLS/${1/=/-}
-	[[ -e $folder/complete ]] && return
-	step "Installing $package from conda-forge"
-	rm -rf "$folder"
-	(umask 022 && micromamba create --quiet --yes --prefix "$folder" \
-		--override-channels --channel conda-forge "$package")
-	touch "$folder/complete"
-}
-
 # For tests/integration/conda_forge/.
 prepare_conda_forge() {
 	local package
@@ -39,8 +30,7 @@ prepare_conda_forge() {
 		skip conda_forge:: "micromamba is not installed"
 		return
 	fi
-	own_folder "$FERRULE_TEST_TOOLS"
-	for package in rdma-core={56,57,59,63,64,65} actionlint; do
+	for package in rdma-core={56,57,59,63,64,65} openmpi=5.0 actionlint; do
 		install_from_conda_forge "$package"
 	done
 }
@@ -82,7 +72,6 @@ prepare_newest_pyverbs() {
 		skip pyverbs::newest "its packages come from Debian's archive, which this system does not use"
 		return
 	fi
-	own_folder "$FERRULE_TEST_TOOLS"
 	[[ -e $folder/complete ]] && return
 	step "Fetching rdma-core's test suite from Debian"
 	(
@@ -119,8 +108,19 @@ prepare_containers() {
 	rm -f build/base-image.tar
 }
 
-# For tests/integration/packages.rs.
+# For tests/integration/packages.rs, and the Kubernetes example.
 prepare_packages() {
-	install_packages git dpkg-dev file man-db
-	command -v dpkg-shlibdeps >/dev/null || skip packages::the_deb "dpkg is not installed"
+	install_package_tools
+	# With the system's Python, which is the one that `nobody` will install these wheels for.
+	PATH=/usr/bin:$PATH install_from_pypi kubernetes kubernetes-validate==1.37.0
+	[[ -e $tools/wheels/complete ]] || (
+		umask 022
+		"$tools/kubernetes/bin/pip" download --quiet --disable-pip-version-check \
+			--dest "$tools/wheels" pytest==9.2.0
+		touch "$tools/wheels/complete"
+	)
+	if ! command -v dpkg-shlibdeps >/dev/null; then
+		skip packages::the_deb "dpkg is not installed"
+		skip conda_forge::glibc "dpkg is not installed"
+	fi
 }

@@ -1,10 +1,12 @@
-//! The Dockerfile and the Compose example, on a real engine.
+//! The Dockerfile and the examples for Compose and Kubernetes, on a real engine.
 
 use std::process::Command;
 
+use serde_json::{Value, json};
+
 use crate::harness::docker::{Container, InternalNetwork, docker, image, unique_name};
 use crate::harness::{
-    Finished, Host, Link, Process, TCP_PORT, both_cores, c_program, checkout, scratch_dir,
+    Finished, Host, Link, Process, TCP_PORT, both_cores, c_program, checkout, scratch_dir, tools,
 };
 
 const LOCKED_DOWN: &str = "--user 65534:65534 --cap-drop ALL --read-only";
@@ -218,4 +220,50 @@ fn the_compose_example() {
     assert!(client.status.success(), "{client}");
     assert!(client.stdout.contains("ferrule0"), "{client}");
     assert!(client.stdout.contains(" 65536      5000 "), "{client}");
+}
+
+/// The example's objects, once they have passed Kubernetes' schemas.
+fn kubernetes_objects() -> [Value; 2] {
+    const AS_JSON: &str =
+        "import json, sys, yaml; print(json.dumps(list(yaml.safe_load_all(open(sys.argv[1])))))";
+    let (host, example) = (Host::new(Link::Auto), checkout().join("examples/kubernetes.yaml"));
+    let tool = |name: &str| host.command("").arg(tools().join("kubernetes/bin").join(name));
+    let report = tool("kubernetes-validate").arg("--strict").arg(&example).run();
+    assert_eq!(report.stdout.matches("INFO").count(), 2, "{report}");
+    serde_json::from_str(&tool("python").args(["-c", AS_JSON]).arg(example).run().stdout).unwrap()
+}
+
+/// No Kubernetes runs here. Docker gives each pod's command its name, its index and its restrictions.
+#[test]
+fn the_kubernetes_example() {
+    let [service, job] = kubernetes_objects();
+    let (name, pod) = (&job["metadata"]["name"], &job["spec"]["template"]["spec"]);
+    assert_eq!(service["spec"]["selector"], json!({ "job-name": name }));
+    assert_eq!(service["metadata"]["name"], pod["subdomain"]);
+    let spec = &pod["containers"][0];
+    let locked_down = json!({
+        "runAsNonRoot": true, "runAsUser": 65534, "runAsGroup": 65534,
+        "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
+        "capabilities": { "drop": ["ALL"] }, "seccompProfile": { "type": "RuntimeDefault" },
+    });
+    assert_eq!(spec["securityContext"], locked_down);
+
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let words = ["command", "args"].iter().flat_map(|key| spec[key].as_array().unwrap()).map(text);
+    let (_turn, network) = (turn(), InternalNetwork::create());
+    let pods = [0, 1].map(|index| {
+        let options = format!(
+            "{LOCKED_DOWN} --security-opt no-new-privileges --env JOB_COMPLETION_INDEX={index} \
+             --network-alias {}-{index}.{}",
+            text(name),
+            text(&pod["subdomain"])
+        );
+        Container::start(&network.name, &options)
+    });
+    // The client first, which must wait.
+    let mut client = pods[1].command("").args(words.clone()).spawn();
+    client.wait_for_output("Couldn't connect");
+    for side in [pods[0].command("").args(words).run(), client.finish()] {
+        assert!(side.stdout.contains(" 65536      5000 "), "{side}");
+    }
 }

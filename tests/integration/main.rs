@@ -30,6 +30,7 @@ mod programs;
 mod proof;
 mod pyverbs;
 mod rdma_cm;
+mod recipes;
 mod ru_tools;
 mod sandboxes;
 mod sanitizers;

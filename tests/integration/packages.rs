@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use crate::harness::{
-    Builder, Host, Link, Network, Run, TCP_PORT, checkout, package, prefix, repository, scratch_dir,
+    Builder, Host, Link, Network, Run, TCP_PORT, User, checkout, package, prefix, repository,
+    scratch_dir, tools, unpack,
 };
+use crate::recipes::recipe;
 
 fn command(line: &str) -> Run {
     Host::new(Link::Auto).command(line)
@@ -67,6 +69,20 @@ fn is_complete(prefix: &Path) {
     serves_the_cmake_client(&ferrule, dir.path());
 }
 
+const PRINT_COMMAND: &str = "import ferrule; print(ferrule.find_command())";
+
+/// For the system's Python. Pytest must find the plug-in by itself.
+fn has_the_python_module(prefix: &Path) {
+    let python = |line: &str| {
+        let python = command("env -C").arg(prefix).line("/usr/bin/python3 -B").line(line);
+        python.env("PYTHONPATH", prefix.join("lib/python3/dist-packages"))
+    };
+    let found = python("-c").arg(PRINT_COMMAND).run().stdout;
+    assert_eq!(Path::new(found.trim()), prefix.join("bin/ferrule"));
+    let markers = python("-m pytest -p no:cacheprovider --markers").run();
+    assert!(markers.stdout.contains("ferrule_cluster"), "{markers}");
+}
+
 fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
@@ -74,11 +90,12 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn the_tarball() {
     let (tarball, dir) = (package(".tar.gz"), scratch_dir());
-    command("tar --no-same-owner --extract --file").arg(tarball).arg("-C").arg(dir.path()).run();
+    unpack(&tarball, dir.path());
     let [top] = entries(dir.path()).try_into().unwrap();
     let moved = dir.path().join("moved");
     fs::rename(top, &moved).unwrap();
     is_complete(&moved);
+    has_the_python_module(&moved);
 }
 
 /// The container tests install it with dpkg.
@@ -87,13 +104,38 @@ fn the_deb() {
     let (deb, dir) = (package(".deb"), scratch_dir());
     let depends = command("dpkg-deb --field").arg(&deb).arg("Depends").run().stdout;
     assert!(depends.contains("libibverbs1") && depends.contains("libc6"), "{depends}");
-    command("dpkg-deb --extract").arg(&deb).arg(dir.path()).run();
+    unpack(&deb, dir.path());
 
     // Nothing in /etc, and no header where a program that did not ask would find it.
     let usr = dir.path().join("usr");
     assert_eq!(entries(dir.path()), [usr.as_path()]);
     assert_eq!(entries(&usr.join("include")), [usr.join("include/ferrule")]);
     is_complete(&usr);
+    has_the_python_module(&usr);
+}
+
+/// Runs the manual's recipe for pytest, with no other Ferrule on the PATH.
+#[test]
+fn the_wheel() {
+    let (wheel, dir) = (package(".whl"), scratch_dir());
+    let files = [wheel, checkout().join("examples/test_partition.py")];
+    command("install --mode 644").args(files).arg(dir.path()).run();
+    let shell = |script: &str| {
+        let shell = Host::new(Link::Auto).command_as(User::Nobody, "env -C").arg(dir.path());
+        let shell = shell.line("sh -ec").arg(script).env("PATH", "/usr/bin:/bin");
+        shell.env("PIP_NO_INDEX", "1").env("PIP_FIND_LINKS", tools().join("wheels")).run()
+    };
+    let finished = shell(&recipe("pytest", "sh"));
+    assert!(finished.stdout.contains("= 1 passed in"), "{finished}");
+
+    let environment = dir.path().join(".venv");
+    is_complete(&environment);
+    let found = shell(&format!(".venv/bin/python -c '{PRINT_COMMAND}'")).stdout;
+    assert_eq!(Path::new(found.trim()), environment.join("bin/ferrule"));
+
+    let left =
+        shell(".venv/bin/pip uninstall -qy ferrule; find .venv ! -type d -ipath '*ferrule*'");
+    assert_eq!(left.stdout, "");
 }
 
 #[test]

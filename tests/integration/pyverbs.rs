@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
-use crate::harness::{Family, Link, Network, Run, User, checkout, on_each_link};
+use crate::harness::{Family, Link, Network, Run, User, checkout, on_each_link, tools};
 
 /// Words of each reason for a skip, and the absent feature that `docs/verbs.md` must list for it.
 const ABSENT: [(&str, &str); 13] = [
@@ -41,8 +40,7 @@ fn suite(link: Link) {
 /// The one that `scripts/test` has unpacked, with its own Python and libraries. `rdma` and `ip` are
 /// the system's.
 fn newest(link: Link) {
-    let tools = std::env::var_os("FERRULE_TEST_TOOLS").expect("run the tests with scripts/test");
-    let usr = Path::new(&tools).join("pyverbs/usr");
+    let usr = tools().join("pyverbs/usr");
     let libraries = usr.join(format!("lib/{}-linux-gnu", std::env::consts::ARCH));
     let mut files = fs::read_dir(&libraries).unwrap().map(|entry| entry.unwrap());
     let loader = files.find(|file| file.file_name().to_string_lossy().starts_with("ld-linux"));

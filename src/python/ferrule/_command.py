@@ -26,11 +26,14 @@ class CommandFailed(Error, subprocess.CalledProcessError):
 
 
 def find_command() -> str:
-    """The path of the command that came with this package, or else of the one on the PATH."""
-    bundled = Path(__file__).parent / "bin" / "ferrule"
-    found = str(bundled) if bundled.exists() else shutil.which("ferrule")
+    """The path of the command that was installed with this package, or else of the PATH's."""
+    # PREFIX/lib/python3*/*-packages, or the prefix itself after `pip install --target`.
+    modules = Path(__file__).absolute().parent.parent
+    is_in_lib = modules.parent.parent.name in ("lib", "lib64")
+    prefix = modules.parents[2] if is_in_lib else modules
+    found = shutil.which(str(prefix / "bin" / "ferrule")) or shutil.which("ferrule")
     if found is None:
-        raise Error("the ferrule command is neither in this package nor on the PATH")
+        raise Error("the ferrule command is neither installed with this package nor on the PATH")
     return found
 
 

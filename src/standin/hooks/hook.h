@@ -31,6 +31,9 @@ struct next {
 void *find_next(struct next *next);
 void find_each_next(void);
 
+/* Our own definition of a function that an older glibc lacks, or NULL. */
+void *find_replacement(const char *name);
+
 static inline void *next_function(struct next *next)
 {
 	void *function = atomic_load_explicit(&next->function, memory_order_relaxed);

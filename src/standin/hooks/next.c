@@ -51,6 +51,8 @@ void *find_next(struct next *next)
 	int saved_errno = errno;
 	void *function = newest_version(next->name, or_clear_error(dlsym(RTLD_NEXT, next->name)));
 
+	if (!function)
+		function = find_replacement(next->name);
 	atomic_store_explicit(&next->function, function, memory_order_relaxed);
 	errno = saved_errno;
 	return function;

@@ -2,18 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use super::installed;
 use crate::harness::{
-    Host, Link, Network, Run, TCP_PORT, both_cores, c_program, c_program_for, cmake_build, variants,
+    Host, Link, Network, Run, TCP_PORT, both_cores, c_program, c_program_for, cmake_build, tools,
+    variants,
 };
 
-const NEWEST: u32 = 65;
+pub const NEWEST: u32 = 65;
 
 /// Those that neither wait for a time-out nor need a second device.
 const RU_TOPICS: &str = "jobs job_sharing ru_access ru_queue_pairs ru_regions ru_semantics ru_work";
 
-fn rdma_core(release: u32) -> PathBuf {
-    installed(&format!("rdma-core-{release}"))
+pub fn rdma_core(release: u32) -> PathBuf {
+    tools().join(format!("rdma-core-{release}"))
 }
 
 /// Has a command load the release's libraries in place of the system's.

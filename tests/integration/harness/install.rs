@@ -18,6 +18,11 @@ pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
+/// Where `scripts/test` has put what does not come from the system's packages.
+pub fn tools() -> PathBuf {
+    env::var_os("FERRULE_TEST_TOOLS").expect("run the tests with scripts/test").into()
+}
+
 /// The prefix that `FERRULE_TEST_PREFIX` names, or else a fresh install of this checkout.
 pub fn prefix() -> &'static Path {
     static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -24,10 +24,10 @@ mod process;
 pub use counters::Counters;
 pub use host::{Host, Link, User, has_other_users};
 pub use install::{
-    both_cores, c_program, c_program_for, checkout, prefix, rdma_sys_client, scratch_dir,
+    both_cores, c_program, c_program_for, checkout, prefix, rdma_sys_client, scratch_dir, tools,
 };
 pub use network::{Family, Network, TCP_PORT};
-pub use packages::{Builder, cmake_build, package, repository};
+pub use packages::{Builder, cmake_build, package, repository, unpack};
 pub use process::{Finished, Process, Run, wait_until};
 
 /// Makes a module of three tests from each `fn(Link)`.

@@ -3,6 +3,7 @@
 //! These builds are about installing and not about speed. So they are unoptimised, and share one
 //! Cargo target folder, which starts with the dependencies that were compiled for the tests.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -82,41 +83,62 @@ impl Builder {
     /// Configures and builds a CMake project that is Ferrule, or takes it in.
     pub fn cmake(&self, source: &Path, build: &Path, options: &[&str]) {
         let mut configure = self.command("cmake");
-        configure.arg("-S").arg(source).arg("-B").arg(build).arg("-DCMAKE_BUILD_TYPE=Debug");
-        succeed(configure.arg(format!("-DCARGO={CARGO}")).args(options));
+        configure.arg("-S").arg(source).arg("-B").arg(build);
+        succeed(configure.args(unoptimised()).args(options));
         succeed(self.command("cmake").arg("--build").arg(build));
     }
 
-    fn command(&self, program: &str) -> Command {
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env("CARGO_TARGET_DIR", target_dir()).env("CARGO_INCREMENTAL", "0");
         command
     }
 }
 
+/// Options for CMake.
+fn unoptimised() -> [String; 2] {
+    ["-DCMAKE_BUILD_TYPE=Debug".into(), format!("-DCARGO={CARGO}")]
+}
+
 fn target_dir() -> PathBuf {
     work_dir().join("target")
 }
 
-/// Builds the checkout with CMake, unless it has not changed. Returns the build folder, which is
-/// laid out like a prefix and holds the packages.
-pub fn cmake_build(name: &str, options: &[&str]) -> PathBuf {
+/// Has `fill` make the folder `name`, unless neither the checkout nor `options` have changed.
+fn build_once(name: &str, options: &[&str], fill: impl FnOnce(&Builder, &Path)) -> PathBuf {
     let build = work_dir().join(name);
     let (stamp, wanted) = (build.join("stamp"), format!("{options:?}\n{}", repository().contents));
     let _lock = Lock::take(name);
     if fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
-        let builder = Builder::start();
         let _ = fs::remove_dir_all(&build);
-        builder.cmake(checkout(), &build, options);
-        succeed(builder.command("cmake").arg("--build").arg(&build).args(["--target", "package"]));
+        fill(&Builder::start(), &build);
         fs::write(stamp, wanted).unwrap();
     }
     build
 }
 
-/// The package whose name ends in `ending`. Call it before taking [`both_cores`].
+/// Builds the checkout with CMake. Returns the build folder, which is laid out like a prefix.
+pub fn cmake_build(name: &str, options: &[&str]) -> PathBuf {
+    build_once(name, options, |builder, build| builder.cmake(checkout(), build, options))
+}
+
+/// What `scripts/package` makes, by the end of its name. Call it before taking [`both_cores`].
 pub fn package(ending: &str) -> PathBuf {
-    let files = fs::read_dir(cmake_build("packages", &[])).unwrap();
+    let packages = build_once("packages", &[], |builder, folder| {
+        let mut script = builder.command(checkout().join("scripts/package"));
+        succeed(script.arg(folder).args(unoptimised()));
+    });
+    let files = fs::read_dir(packages).unwrap();
     let mut paths = files.map(|file| file.unwrap().path());
-    paths.find(|path| path.to_string_lossy().ends_with(ending)).expect("CPack made the package")
+    paths.find(|path| path.to_string_lossy().ends_with(ending)).expect("the package was made")
+}
+
+/// Takes the files out of one of those, without installing them.
+pub fn unpack(package: &Path, folder: &Path) {
+    let line = match package.extension().and_then(OsStr::to_str) {
+        Some("deb") => r#"dpkg-deb --extract "$0" "$1""#,
+        Some("whl") => r#"python3 -m zipfile --extract "$0" "$1""#,
+        _ => r#"tar --no-same-owner --extract --file "$0" -C "$1""#,
+    };
+    succeed(Command::new("sh").args(["-c", line]).args([package, folder]));
 }

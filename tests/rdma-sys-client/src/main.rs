@@ -149,3 +149,9 @@ fn main() {
     client.run(IBV_WR_ATOMIC_FETCH_AND_ADD, client.sge(5, 8), wr_t { atomic });
     assert_eq!((client.load::<u64>(5), client.load::<u64>(4)), (40, 42));
 }
+
+/// For the recipe for `cargo test`.
+#[test]
+fn each_operation() {
+    main();
+}
