@@ -57,6 +57,7 @@ fn the_library_exports_only_the_hooks_and_the_declared_calls() {
     let map = read("src/standin/hooks/exports.map");
     let header = read("include/ferrule/ultra_ethernet.h") + &read("include/ferrule/faults.h");
     let hooks = map.split_whitespace().filter_map(|word| word.strip_suffix(';'));
+    let hooks = hooks.map(|name| name.trim_end_matches('*'));
     let declarations = header.lines().filter(|line| line.starts_with(char::is_lowercase));
     let calls = declarations
         .filter(|line| !line.starts_with("static"))
