@@ -7,6 +7,7 @@ mod harness;
 mod c_tests;
 mod capture;
 mod clients;
+mod cluster;
 mod conda_forge;
 mod containers;
 mod debugging;

@@ -13,6 +13,7 @@
 //!
 //! The tests need to be root, if only of a user namespace; `scripts/test` sees to that.
 
+mod cluster;
 mod counters;
 pub mod docker;
 mod host;

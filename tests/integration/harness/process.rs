@@ -228,7 +228,8 @@ impl Process {
         }
     }
 
-    fn output(&self, stream: &str) -> String {
+    /// What it has written so far to `stdout` or `stderr`.
+    pub fn output(&self, stream: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.dir.path().join(stream)).unwrap()).into_owned()
     }
 }

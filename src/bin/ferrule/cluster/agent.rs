@@ -70,7 +70,7 @@ impl<'a> Agent<'a> {
             }
             let listener = listen(&cluster.socket_path(rank.into())).map_err(cannot_start)?;
             let defaults =
-                [mpi::variables(layout, rank, cluster.folder()), plan.settings.clone()].concat();
+                [mpi::variables(layout, cluster.folder()), plan.settings.clone()].concat();
             let (clients, commands) = Default::default();
             supervisor.report(Ok(shared.into()));
             Ok(Self {
@@ -195,7 +195,7 @@ impl<'a> Agent<'a> {
 
     fn environment(&self, given: Variables) -> Result<HashMap<OsString, OsString>> {
         let mut given = HashMap::<_, _>::from_iter(given);
-        // What points into the folder of the client's cluster is meant for the client's host.
+        // What points into the folder of the client's cluster is meant for that one alone.
         if let Some(folder) =
             given.remove(OsStr::new(cluster::VARIABLE)).filter(|it| !it.is_empty())
         {

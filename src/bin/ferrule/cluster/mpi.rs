@@ -12,10 +12,8 @@ use std::{env, fs, io};
 
 const OPEN_MPI_HOSTS: &str = "open-mpi-hosts";
 const HYDRA_HOSTS: &str = "hosts";
-
-fn session_folder(rank: u8) -> String {
-    format!("mpi-{rank}")
-}
+/// Open MPI names its temporary files by the host name, which other clusters have too.
+const SESSIONS: &str = "open-mpi";
 
 pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
     symlink(env::current_exe()?, folder.join(RSH))?;
@@ -27,14 +25,13 @@ pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
         let lines: String = (0..layout.size).map(|rank| name(rank) + ending).collect();
         folder::write(folder, file, &lines)?;
     }
-    (0..layout.size).try_for_each(|rank| fs::create_dir(folder.join(session_folder(rank))))
+    fs::create_dir(folder.join(SESSIONS))
 }
 
 /// Defaults, which the user's own variables and options override.
-pub fn variables(layout: Layout, rank: u8, folder: &Path) -> Variables {
-    let [rsh, open_mpi_hosts, hydra_hosts, sessions] =
-        [RSH, OPEN_MPI_HOSTS, HYDRA_HOSTS, &session_folder(rank)]
-            .map(|name| folder.join(name).display().to_string());
+pub fn variables(layout: Layout, folder: &Path) -> Variables {
+    let [rsh, open_mpi_hosts, hydra_hosts, sessions] = [RSH, OPEN_MPI_HOSTS, HYDRA_HOSTS, SESSIONS]
+        .map(|name| folder.join(name).display().to_string());
     let mut variables = vec![
         // Open MPI 4. A scheduler around us knows nothing of our hosts.
         ("OMPI_MCA_plm", "rsh"),
@@ -55,7 +52,7 @@ pub fn variables(layout: Layout, rank: u8, folder: &Path) -> Variables {
         ("PRTE_MCA_plm", "ssh"),
         ("PRTE_MCA_plm_ssh_agent", &rsh),
         ("PRTE_MCA_prte_default_hostfile", &open_mpi_hosts),
-        ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+        ("PRTE_MCA_rmaps_default_mapping_policy", "slot:oversubscribe"),
         ("PRTE_MCA_hwloc_default_binding_policy", "none"),
         // MPICH and its relatives
         ("HYDRA_RMK", "user"),
@@ -73,6 +70,9 @@ pub fn variables(layout: Layout, rank: u8, folder: &Path) -> Variables {
         variables.extend([
             // UCX takes the hosts for one, and would use shared memory or the machine's network.
             ("UCX_TLS", "^sm,tcp"),
+            // So would Open MPI, which names its shared memory by the host name.
+            ("OMPI_MCA_btl", "self,tcp"),
+            ("OMPI_MCA_btl_tcp_if_include", "lo"),
             ("OMPI_MCA_oob_tcp_if_include", "lo"),
             ("HYDRA_IFACE", "lo"),
         ]);

@@ -1,0 +1,182 @@
+//! The launcher's output and status, and what is left when it has gone.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+
+use super::{Kind, machine, on_each_kind, script, sorted_lines, tool, wait_for_lines};
+use crate::harness::{prefix, scratch_dir, variants, wait_until};
+
+#[test]
+fn the_first_failure_sets_the_status_and_ends_the_others() {
+    let line = r#"case $FERRULE_RANK in
+        0) trap 'echo asked; exit 9' TERM; touch $1/0; sleep 80 & wait ;;
+        1) trap '' TERM; touch $1/1; sleep 80; echo survived ;;
+        2) until [[ -e $1/0 && -e $1/1 ]]; do sleep 0.01; done; exit 7 ;;
+    esac"#;
+    let folder = scratch_dir();
+    let finished = script(&machine(), "-n 3", line).arg(folder.path()).run_to_failure();
+    assert_eq!((finished.status.code(), &*finished.stdout), (Some(7), "asked\n"), "{finished}");
+    assert!(finished.stderr.starts_with("ferrule: the command failed on host2"), "{finished}");
+}
+
+#[test]
+fn with_keep_going_the_others_finish() {
+    let line = "((FERRULE_RANK == 0)) || exit 5; sleep 3; echo finished; exit 6";
+    let finished = script(&machine(), "-n 2 --keep-going", line).run_to_failure();
+    assert_eq!((finished.status.code(), &*finished.stdout), (Some(5), "finished\n"), "{finished}");
+}
+
+#[test]
+fn a_signal_or_a_missing_program_gives_the_usual_status() {
+    let crashed =
+        script(&machine(), "-n 2", "((FERRULE_RANK == 0)) || kill -USR2 $$").spawn().wait();
+    assert_eq!(crashed.status.signal(), Some(libc::SIGUSR2), "{crashed}");
+    for (program, status) in [("absent-program", 127), ("/etc/passwd", 126)] {
+        let finished = machine().cluster("-n 3", program).run_to_failure();
+        assert_eq!((finished.status.code(), finished.stderr.lines().count()), (Some(status), 1));
+    }
+}
+
+fn a_killed_host_is_no_failure_while_another_goes_on(kind: Kind) {
+    let line = r#"if ((FERRULE_RANK)); then touch $1/up; exec sleep 80; fi
+                  until [[ -e $1/up ]]; do sleep 0.01; done; "$0" fault kill host1"#;
+    let (options, folder) = (format!("-n 2 {}", kind.option()), scratch_dir());
+    script(&machine(), &options, line).arg(folder.path()).run();
+    let alone = script(&machine(), &(options + " --head"), r#""$0" fault kill 0"#).spawn().wait();
+    assert_eq!(alone.status.signal(), Some(libc::SIGKILL), "{alone}");
+}
+on_each_kind!(a_killed_host_is_no_failure_while_another_goes_on);
+
+#[derive(Clone, Copy)]
+enum End {
+    Command,
+    /// To the launcher's process group, as from a terminal or a CI runner.
+    Group(i32),
+    Launcher(i32),
+    Agent,
+    Supervisor,
+}
+
+fn nothing_is_left((kind, end): (Kind, End)) {
+    // A daemon that ignores signals, the command, its agent and the supervisor.
+    let line = r#"daemon=$(setsid sh -c "trap '' INT TERM HUP; sleep 80 >/dev/null & echo \$!")
+        echo $daemon $$ $PPID $(cut -d ' ' -f 4 /proc/$PPID/stat)
+        until [[ -e $1/end ]]; do sleep 0.05; done"#;
+    let (temporary, shared) = (scratch_dir(), scratch_dir());
+    let launcher = script(&machine(), &format!("-n 3 {}", kind.option()), line).arg(shared.path());
+    let mut launcher = launcher.env("TMPDIR", temporary.path()).env("XDG_RUNTIME_DIR", "").spawn();
+    let lines = wait_for_lines(&mut launcher, 3).join(" ");
+    let pids: Vec<i32> = lines.split(' ').map(|pid| pid.parse().unwrap()).collect();
+    let files = || fs::read_dir(temporary.path()).unwrap().count();
+    assert_eq!((pids.len(), files()), (12, 1));
+
+    // SAFETY: `kill` takes no pointer, and these are our descendants.
+    let kill = |pid, signal| assert_eq!(unsafe { libc::kill(pid, signal) }, 0);
+    match end {
+        End::Command => fs::write(shared.path().join("end"), "").unwrap(),
+        End::Group(signal) => launcher.signal(signal),
+        End::Launcher(signal) => kill(launcher.id() as i32, signal),
+        End::Agent => kill(pids[2], libc::SIGKILL),
+        End::Supervisor => kill(pids[3], libc::SIGKILL),
+    }
+    let finished = launcher.wait();
+    let is_gone = |pid: &i32| {
+        fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
+    };
+    let is_clean = || pids.iter().all(is_gone) && files() == 0;
+    match end {
+        End::Command => assert!(finished.status.success() && is_clean(), "{finished}"),
+        End::Group(signal) | End::Launcher(signal) => {
+            assert_eq!(finished.status.signal(), Some(signal), "{finished}");
+            assert!(is_clean() || signal == libc::SIGKILL && wait_until(is_clean), "{finished}");
+        }
+        End::Agent | End::Supervisor => {
+            assert!(finished.stderr.contains("the cluster has ended"), "{finished}");
+            assert!(finished.status.code() == Some(1) && wait_until(is_clean), "{finished}");
+        }
+    }
+}
+variants!(nothing_is_left {
+    after_the_command: (super::Kind::Isolated, super::End::Command),
+    after_ctrl_c: (super::Kind::Isolated, super::End::Group(libc::SIGINT)),
+    after_sigterm: (super::Kind::Loopback, super::End::Launcher(libc::SIGTERM)),
+    after_sigkill: (super::Kind::Isolated, super::End::Launcher(libc::SIGKILL)),
+    after_sigkill_of_the_group: (super::Kind::Loopback, super::End::Group(libc::SIGKILL)),
+    after_sigkill_of_an_agent: (super::Kind::Isolated, super::End::Agent),
+    after_sigkill_of_the_supervisor: (super::Kind::Isolated, super::End::Supervisor),
+});
+
+#[test]
+fn commands_that_ignore_ctrl_c_are_killed() {
+    let mut launcher = script(&machine(), "-n 2", "trap '' INT; echo $$; exec sleep 80").spawn();
+    let pids = wait_for_lines(&mut launcher, 2);
+    launcher.signal(libc::SIGINT);
+    assert_eq!(launcher.wait().status.signal(), Some(libc::SIGINT));
+    assert!(pids.iter().all(|pid| !Path::new("/proc").join(pid).exists()));
+}
+
+/// Each command counts its SIGINTs, and host 0 reads the terminal before and after.
+#[test]
+fn host_0_has_the_terminal_and_each_host_gets_ctrl_c_once() {
+    let typist = r#"
+import os, pty, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execv(sys.argv[1], sys.argv[1:])
+seen = b""
+for awaited, count, keys in [(b"ready", 2, b"one\n"), (b"read one", 1, b"\3"), (b"caught", 2, b"two\n"), (b"end", 2, b"")]:
+    while seen.count(awaited) < count:
+        seen += os.read(terminal, 999)
+    os.write(terminal, keys)
+print(seen.decode().replace("\r", "").replace("^C", ""), "status", os.waitpid(pid, 0)[1], sep="")
+"#;
+    let line = r#"trap 'echo caught' INT; echo ready
+        if ((FERRULE_RANK)); then sleep 80 & wait; else read; echo read $REPLY; until read; do :; done; fi
+        echo end $REPLY"#;
+    let machine = machine();
+    let python = machine.command_as(machine.user, "/usr/bin/python3 -c").arg(typist);
+    let launcher =
+        python.arg(prefix().join("bin/ferrule")).line("cluster -n 2 -- bash -c").arg(line);
+    let finished = launcher.env("POSIXLY_CORRECT", "1").run();
+    let expected = [
+        "caught", "caught", "end", "end two", "one", "read one", "ready", "ready", "status 0",
+        "two",
+    ];
+    assert_eq!(sorted_lines(&finished), expected);
+}
+
+#[test]
+fn labelled_lines_stay_whole() {
+    let line = r#"for i in {1..200}; do printf %s $FERRULE_RANK; printf '%05000d\n' 0; done
+                  echo complaint >&2; printf 'no newline'"#;
+    let finished = script(&machine(), "-n 3 --label", line).run();
+    for rank in 0..3 {
+        let lines = |text: &str| {
+            let label = format!("[host{rank}] ");
+            text.lines().filter_map(|line| Some(line.strip_prefix(&label)?.to_owned())).collect()
+        };
+        let mut expected = vec![format!("{rank}{:05000}", 0); 200];
+        expected.push("no newline".into());
+        let found: [Vec<_>; 2] = [lines(&finished.stdout), lines(&finished.stderr)];
+        assert!(found == [expected, vec!["complaint".into()]], "host{rank}: {}", finished.stderr);
+    }
+    assert_eq!(finished.stdout.lines().count(), 3 * 201);
+}
+
+#[test]
+fn only_host_0_has_the_input_and_a_closed_output_ends_all() {
+    let machine = machine();
+    let pipelines = r#"echo text | "$0" cluster -n 3 --label -- cat
+                       "$0" cluster -n 2 --label -- yes 2>/dev/null | head -n 1 | cut -c 9-"#;
+    let shell = machine.command_as(machine.user, "sh -c").arg(pipelines);
+    assert_eq!(shell.arg(prefix().join("bin/ferrule")).run().stdout, "[host0] text\ny\n");
+}
+
+#[test]
+fn a_held_cluster_ends_with_its_input() {
+    let finished = tool(&machine(), "cluster -n 2 --hold").run();
+    let (folder, hosts) = finished.stdout.split_once('\n').unwrap();
+    assert_eq!(hosts, "FERRULE_HOSTS=10.0.0.1,10.0.0.2\n");
+    assert!(!Path::new(folder.strip_prefix("FERRULE_CLUSTER=").unwrap()).exists());
+}

@@ -1,0 +1,25 @@
+//! Starting `ferrule cluster`, with the counters of all its hosts kept.
+
+use super::docker::Container;
+use super::{Host, Run, prefix};
+
+impl Run {
+    /// Follows the `ferrule` command.
+    fn cluster(self, options: &str, line: &str) -> Run {
+        let launcher = self.line("cluster --stats-dir").arg_stats_dir();
+        launcher.begin_command().options(options).line(line)
+    }
+}
+
+impl Host {
+    /// A cluster on this machine, whose hosts run `line`.
+    pub fn cluster(&self, options: &str, line: &str) -> Run {
+        self.command_as(self.user, "").arg(prefix().join("bin/ferrule")).cluster(options, line)
+    }
+}
+
+impl Container {
+    pub fn cluster(&self, options: &str, line: &str) -> Run {
+        self.command("ferrule").cluster(options, line)
+    }
+}
