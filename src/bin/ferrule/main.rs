@@ -1,5 +1,6 @@
 //! The `ferrule` command: the launcher and the tools. Each subcommand has a file of its own.
 
+mod child;
 mod cluster;
 mod doctor;
 mod exec;

@@ -1,12 +1,12 @@
 //! `--require-traffic`: learning from a command's processes whether any had a message.
 
-use crate::{Failure, signals};
+use crate::Failure;
+use crate::child::Child;
 use ferrule::host::{proof, random};
-use rustix::process::{Pid, WaitOptions, setsid, waitpid};
 use std::env;
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
-use std::io::{self, PipeWriter, Read};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -23,9 +23,8 @@ pub struct Requirements {
 pub struct Proof {
     /// Any user may write there, but only those who are told its name can find it.
     folder: PathBuf,
-    outer: PathBuf,
-    /// A process that removes it if we are killed, and so close this pipe.
-    cleaner: (Pid, PipeWriter),
+    /// Removes it, even if we are killed.
+    cleaner: Child,
 }
 
 impl Requirements {
@@ -40,8 +39,11 @@ impl Requirements {
         let outer = (places.iter().map(|place: &PathBuf| place.join(&name)))
             .find(|outer| outer.is_absolute() && create_folder(outer, 0o711).is_ok())
             .ok_or("--require-traffic needs a temporary folder; set TMPDIR to one of your own")?;
-        let (folder, cleaner) = (outer.join(format!("{:016x}", random())), start_cleaner(&outer)?);
-        let proof = Proof { folder, outer, cleaner };
+        let cleaner = Child::fork(|parent| {
+            parent.wait_for_end();
+            let _ = fs::remove_dir_all(&outer);
+        })?;
+        let proof = Proof { folder: outer.join(format!("{:016x}", random())), cleaner };
         create_folder(&proof.folder, 0o733)?;
         Ok(Some(proof))
     }
@@ -49,24 +51,6 @@ impl Requirements {
 
 fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
     fs::create_dir(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
-}
-
-fn start_cleaner(folder: &Path) -> io::Result<(Pid, PipeWriter)> {
-    let (mut reader, writer) = io::pipe()?;
-    // SAFETY: this process has one thread.
-    match unsafe { libc::fork() } {
-        ..0 => Err(io::Error::last_os_error()),
-        0 => {
-            drop(writer);
-            // What ends our process group must not end it.
-            let _ = setsid();
-            let _ = reader.read_to_end(&mut Vec::new());
-            let _ = fs::remove_dir_all(folder);
-            // SAFETY: the call takes no pointer.
-            unsafe { libc::_exit(0) }
-        }
-        pid => Ok((Pid::from_raw(pid).expect("it is positive"), writer)),
-    }
 }
 
 impl Proof {
@@ -92,9 +76,8 @@ impl Proof {
 
 impl Drop for Proof {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.outer);
-        let (cleaner, _) = self.cleaner;
-        signals::send(cleaner.as_raw_pid(), libc::SIGKILL);
-        let _ = waitpid(Some(cleaner), WaitOptions::empty());
+        self.cleaner.end();
+        // The cleaner may have been killed.
+        let _ = self.folder.parent().map(fs::remove_dir_all);
     }
 }

@@ -33,7 +33,7 @@ fn a_signal_or_a_missing_program_gives_the_usual_status() {
         script(&machine(), "-n 2", "((FERRULE_RANK == 0)) || kill -USR2 $$").spawn().wait();
     assert_eq!(crashed.status.signal(), Some(libc::SIGUSR2), "{crashed}");
     for (program, status) in [("absent-program", 127), ("/etc/passwd", 126)] {
-        let finished = machine().cluster("-n 3", program).run_to_failure();
+        let finished = machine().cluster("-n 3", program).env("PATH", "/usr/bin").run_to_failure();
         assert_eq!((finished.status.code(), finished.stderr.lines().count()), (Some(status), 1));
     }
 }
@@ -128,16 +128,20 @@ seen = b""
 for awaited, count, keys in [(b"ready", 2, b"one\n"), (b"read one", 1, b"\3"), (b"caught", 2, b"two\n"), (b"end", 2, b"")]:
     while seen.count(awaited) < count:
         seen += os.read(terminal, 999)
+        print(seen, file=sys.stderr)
     os.write(terminal, keys)
-print(seen.decode().replace("\r", "").replace("^C", ""), "status", os.waitpid(pid, 0)[1], sep="")
+print(seen.decode().replace("\r", "").replace("^C", ""), "status ", os.waitpid(pid, 0)[1], sep="")
 "#;
-    let line = r#"trap 'echo caught' INT; echo ready
-        if ((FERRULE_RANK)); then sleep 80 & wait; else read; echo read $REPLY; until read; do :; done; fi
+    let line = r#"trap 'echo caught; caught=1' INT; echo ready
+        if ((FERRULE_RANK)); then until ((caught)); do sleep 0.01 & wait; done; else read; echo read $REPLY; until read; do :; done; fi
         echo end $REPLY"#;
     let machine = machine();
-    let python = machine.command_as(machine.user, "/usr/bin/python3 -c").arg(typist);
-    let launcher =
-        python.arg(prefix().join("bin/ferrule")).line("cluster -n 2 -- bash -c").arg(line);
+    let python = machine.command_as(machine.user, "env --default-signal /usr/bin/python3 -c");
+    let launcher = python
+        .arg(typist)
+        .arg(prefix().join("bin/ferrule"))
+        .line("cluster -n 2 -- bash -c")
+        .arg(line);
     let finished = launcher.env("POSIXLY_CORRECT", "1").run();
     let expected = [
         "caught", "caught", "end", "end two", "one", "read one", "ready", "ready", "status 0",

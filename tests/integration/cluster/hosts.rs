@@ -83,6 +83,19 @@ fn where_namespaces_are_refused_one_line_says_what_is_shared() {
     assert!(line.contains("user namespace") && line.contains("host name, TCP ports"), "{line}");
 }
 
+/// With no folder that may hold programs, a lone command keeps the library in its memory.
+#[test]
+fn hosts_never_lose_the_library() {
+    let machine = machine();
+    let setup = r#"mount -t tmpfs tmpfs /mnt; cp "$0" /mnt
+        for place in /tmp /var/tmp /dev/shm; do mount -t tmpfs -o noexec tmpfs $place; done"#;
+    machine.command("sh -ec").arg(setup).arg(prefix().join("bin/ferrule")).run();
+    let line = "env -u TMPDIR -u XDG_RUNTIME_DIR /mnt/ferrule cluster -n 2 -- ibv_devinfo";
+    let finished = machine.command_as(machine.user, line).run();
+    assert_eq!(finished.stdout.matches("PORT_ACTIVE").count(), 2, "{finished}");
+    assert!(finished.stderr.starts_with("ferrule: cannot read /proc/"), "{finished}");
+}
+
 fn a_cluster_can_start_another(kind: Kind) {
     let inner = format!(
         r#"exec "$0" cluster -n 3 --head {} -- mpirun.mpich printenv FERRULE_NETDEV FERRULE_RANK"#,

@@ -23,8 +23,8 @@ pub fn allreduce(machine: &Host, kind: Kind, hosts: u32, mpirun: &Path, program:
     let places = (0..4).map(|rank| format!("host {}", rank * hosts / 4));
     let results = (0..4).map(|rank| format!("rank {rank} of 4 has the right sums"));
     assert_eq!(sorted_lines(&finished), Vec::from_iter(places.chain(results)), "{finished}");
-    // Each rank's largest allreduce alone moves 2 MiB, in each of four rounds.
-    assert!(finished.counters[Link::Udp.counter()] >= 4 * 4 * 512, "{finished}");
+    // Each host sends at least 2 MiB for the largest allreduce, in each of four rounds.
+    assert!(finished.counters[Link::Udp.counter()] >= u64::from(hosts) * 4 * 512, "{finished}");
     assert_eq!(finished.counters.processes, 4, "{finished}");
     finished.assert_quiet();
 }

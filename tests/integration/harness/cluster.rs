@@ -14,7 +14,9 @@ impl Run {
 impl Host {
     /// A cluster on this machine, whose hosts run `line`.
     pub fn cluster(&self, options: &str, line: &str) -> Run {
-        self.command_as(self.user, "").arg(prefix().join("bin/ferrule")).cluster(options, line)
+        // A shell's background job, as the tests may be, ignores SIGINT.
+        let command = self.command_as(self.user, "env --default-signal");
+        command.arg(prefix().join("bin/ferrule")).cluster(options, line)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use super::layout::{Layout, NETDEV};
 use super::network::HostNetwork;
-use super::processes::{self, Parent};
 use super::remote::{self, Start};
 use super::supervisor::cannot_start;
-use super::{Plan, mpi, namespaces};
+use super::{Plan, mpi, namespaces, processes};
+use crate::child::Parent;
 use crate::run::Variables;
 use crate::signals::{self, Signals};
 use ferrule::host::fd::{self, Fd};

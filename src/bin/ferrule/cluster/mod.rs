@@ -19,7 +19,7 @@ use crate::options::Options;
 use crate::proof::Requirements;
 use crate::run::{self, Variables};
 use crate::signals::Signals;
-use crate::{Failure, library};
+use crate::{Failure, child, library};
 use commands::Commands;
 use ferrule::host::fd;
 use ferrule::host::settings::Link;
@@ -80,14 +80,15 @@ pub struct Plan {
     /// Our `FERRULE_` variables, which hold for the commands of `ferrule exec` too.
     settings: Variables,
     needs_raw_sockets: bool,
-    /// Each host must find these where we do.
+    library: PathBuf,
+    /// Each host must find these where we do, and the library.
     paths: Vec<PathBuf>,
 }
 
 impl Plan {
     /// Whether a `/dev/shm` of the host's own would hide a file, or lose one.
     fn uses_shared_memory(&self, folder: &Path) -> bool {
-        let mut paths = self.paths.iter().map(PathBuf::as_path).chain([folder]);
+        let mut paths = self.paths.iter().map(PathBuf::as_path).chain([folder, &self.library]);
         paths.any(|path| path.starts_with(namespaces::SHARED_MEMORY))
     }
 }
@@ -106,13 +107,14 @@ impl Launch {
         let is_ours = |(name, _): &(OsString, _)| name.as_encoded_bytes().starts_with(b"FERRULE_");
         let ours: Variables = env::vars_os().chain(variables.clone()).filter(is_ours).collect();
         let words = ours.iter().map(|(_, value)| value).chain(&self.command);
-        let paths = words.map(Into::into).chain(env::current_dir()).chain([library]).collect();
+        let paths = words.map(Into::into).chain(env::current_dir()).collect();
         let devices = (0..self.nics.into()).map(|nic| settings.profile.device_name(nic)).collect();
         let plan = Plan {
             layout,
             devices,
             settings: ours,
             needs_raw_sockets: settings.link == Link::Raw,
+            library,
             paths,
         };
 
@@ -166,8 +168,7 @@ fn hold(hosts: &Hosts, signals: &Signals) -> Result<ExitStatus, Failure> {
     writeln!(io::stdout(), "{}={folder}\nFERRULE_HOSTS={addresses}", cluster::VARIABLE)?;
     loop {
         let stdin = io::stdin();
-        let mut fds =
-            [processes::readable(&stdin), hosts.supervisor.readable(), signals.readable()];
+        let mut fds = [child::readable(&stdin), hosts.supervisor.readable(), signals.readable()];
         fd::poll(&mut fds, None);
         let [has_input, has_ended, _] = fds.map(|it| it.revents != 0);
         if signals.take_ending()

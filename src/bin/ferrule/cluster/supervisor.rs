@@ -3,8 +3,8 @@
 use super::agent::Agent;
 use super::folder::Folder;
 use super::layout::Layout;
-use super::processes::{self, Child, Parent};
-use super::{Plan, mpi, namespaces};
+use super::{Plan, mpi, namespaces, processes};
+use crate::child::{Child, Parent};
 use crate::signals::Signals;
 use ferrule::host::claim::{self, Claim};
 use ferrule::host::fd;
@@ -67,6 +67,10 @@ fn supervise(
     let layout = Layout { loopback, ..plan.layout };
     if is_isolated {
         namespaces::enter_cluster(layout)?;
+        // The library's copy in the launcher's memory is closed to another user namespace.
+        fs::File::open(&plan.library).map_err(|error| {
+            format!("cannot read {} from a user namespace: {error}", plan.library.display())
+        })?;
     }
     let mut agents = Vec::new();
     let started = start_agents(plan, layout, &folder, signals, &mut agents).map(|shared| {
