@@ -423,6 +423,7 @@ TEST(every_way_to_the_pci_function_leads_to_one_folder)
 	CHECK_TEXT(resolved(device_open(0)->device->ibdev_path), FUNCTION "/infiniband/mlx5_0");
 	CHECK_TEXT(resolved(FUNCTION "/../../../system"), "/sys/devices/system");
 
+	CHECK_TEXT(strrchr(resolved(CLASS "/mlx5_0/device/driver"), '/'), "/mlx5_core");
 	CHECK_TEXT(line_of(FUNCTION "/numa_node"), "0");
 	CHECK_TEXT(line_of(FUNCTION "/../class"), "0x060400");
 	CHECK_TEXT(line_of("/sys/bus/pci/devices/00f0:01:00.0/vendor"), "0x15b3");

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 const MAX_ANONYMOUS: u64 = 64 << 20;
-const MAX_TAGS: u32 = 100_000;
+pub const MAX_TAGS: u32 = 100_000;
 
 /// What tells a process's file from others': `<pid>`, and then `<pid>-2` and so on, since ids are
 /// reused and containers have the same.
@@ -20,8 +20,11 @@ pub fn tags() -> impl Iterator<Item = Tag> {
 }
 
 /// `a.pcap`, and then `a.<tag>.pcap` with each tag.
-pub fn alternatives(wanted: &Path) -> impl Iterator<Item = PathBuf> {
-    let tagged = tags().map(|tag| match wanted.extension() {
+pub fn alternatives(
+    wanted: &Path,
+    tags: impl Iterator<Item = impl fmt::Display>,
+) -> impl Iterator<Item = PathBuf> {
+    let tagged = tags.map(|tag| match wanted.extension() {
         Some(extension) => wanted.with_extension(format!("{tag}.{}", extension.display())),
         None => wanted.with_extension(tag.to_string()),
     });

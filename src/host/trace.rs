@@ -21,6 +21,9 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+/// A launcher's note to those below it of the file that it has chosen for their run.
+pub const CHOSEN: &str = "FERRULE_TRACE_CHOSEN";
+
 /// How a trace of ours starts.
 const SIGNATURE: &str = r#"[{"name":"ferrule_trace","ph":"M","args":{"version":1},"ts":0,"#;
 const CLOSING: &str = "\n]\n";
@@ -171,7 +174,8 @@ pub fn file_for_run(wanted: &Path) -> io::Result<PathBuf> {
 }
 
 fn choose(wanted: &Path, suits: impl Fn(&File) -> bool) -> io::Result<(PathBuf, File)> {
-    for path in file::alternatives(wanted) {
+    // Without a process id, so that runs that overlap find the same.
+    for path in file::alternatives(wanted, 2..file::MAX_TAGS) {
         let Some(file) = open_trace(&path)?.filter(&suits) else { continue };
         if path != wanted {
             warning!("tracing to {}, since {} is taken", path.display(), wanted.display());

@@ -52,7 +52,8 @@ impl Additions {
         let mut top = is_missing(&parent).then(|| parent.clone());
         let (mut bridges, mut links) = (Vec::new(), Vec::new());
         for address in path.addresses() {
-            let (folder, bus) = (format!("{parent}/{address}"), &address[.."0000:00".len()]);
+            let (folder, bus) =
+                (format!("{parent}/{address}"), &address[..address.len() - ":00.0".len()]);
             // NCCL finds a function through its bus.
             if top.is_some() && is_missing(&format!("{BUSES}{bus}")) {
                 links.push((format!("{BUSES}{bus}"), format!("{parent}/pci_bus/{bus}")));
@@ -87,8 +88,10 @@ pub fn add(nodes: &mut Nodes, device: &DeviceInfo, path: &PciPath) {
     add_function(nodes, &folder, class, device.numa_node());
     let mut uevent = String::new();
     if let Some(driver) = &pci.driver {
-        let target = format!("/sys/bus/pci/drivers/{driver}");
-        nodes.insert(format!("{folder}/driver"), Node::Link(target));
+        // The machine need not have the driver, and `realpath` must find its name.
+        let target = format!("{folder}/drivers/{driver}");
+        add_link(nodes, format!("{folder}/driver"), &target);
+        nodes.insert(target, Node::Folder);
         uevent = format!("DRIVER={driver}\n");
     }
     let (vendor, part, address) = (pci.vendor, pci.device, path.address());
@@ -100,10 +103,11 @@ pub fn add(nodes: &mut Nodes, device: &DeviceInfo, path: &PciPath) {
 fn add_function(nodes: &mut Nodes, folder: &str, class: &str, numa_node: i32) {
     add_files(nodes, folder, &[("class", class), ("numa_node", &numa_node.to_string())]);
     nodes.insert(format!("{folder}/subsystem"), Node::Link("/sys/bus/pci".into()));
+    // A node that this machine lacks, or none, has the CPUs of its first.
+    let node_folder = |node: i32| format!("/sys/devices/system/node/node{node}");
+    let cpus = Some(node_folder(numa_node)).filter(|it| rustix::fs::lstat(it).is_ok());
+    let cpus = cpus.unwrap_or_else(|| node_folder(0));
     for (name, of_node) in [("local_cpus", "cpumap"), ("local_cpulist", "cpulist")] {
-        if numa_node >= 0 {
-            let target = format!("/sys/devices/system/node/node{numa_node}/{of_node}");
-            nodes.insert(format!("{folder}/{name}"), Node::Link(target));
-        }
+        nodes.insert(format!("{folder}/{name}"), Node::Link(format!("{cpus}/{of_node}")));
     }
 }

@@ -37,7 +37,7 @@ pub(super) struct Messages {
 impl Messages {
     fn look_for_observers(&self) {
         let is_recorded = self.trace.is_some() || settings::get().stats_dir.is_some();
-        self.is_observed.set(is_recorded || proof::TRAFFIC.is_awaited());
+        self.is_observed.set(is_recorded || proof::is_awaited());
     }
 
     pub fn receive_trace(&self) -> Option<&QueueTrace> {
@@ -86,10 +86,11 @@ impl Qp {
             [(sent, TxMessages, TxMessageBytes), (received, RxMessages, RxMessageBytes)]
         {
             if let count @ 1.. = tally.messages.take() {
+                let len = tally.bytes.take();
                 counters.add(messages, count);
-                counters.add(bytes, tally.bytes.take());
-                if proof::TRAFFIC.is_awaited() {
-                    proof::TRAFFIC.record();
+                counters.add(bytes, len);
+                if proof::is_awaited() {
+                    proof::add_traffic(len);
                 }
             }
         }

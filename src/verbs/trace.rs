@@ -83,8 +83,9 @@ impl QueueTrace {
         }
     }
 
+    /// Viewers would round a `wr_id` that is a number.
     fn begin(&self, key: u64, wr_id: u64, opcode: &'static str, args: fmt::Arguments) -> Request {
-        let args = format_args!(r#""wr_id":{wr_id},"opcode":"{opcode}",{args}"#);
+        let args = format_args!(r#""wr_id":"{wr_id:#x}","opcode":"{opcode}",{args}"#);
         let slice = self.trace.begin(format_args!("{} {opcode}", self.name), args);
         Request { key, wr_id, opcode, slice }
     }
@@ -96,7 +97,7 @@ impl QueueTrace {
     }
 
     fn write_end(&self, &Request { wr_id, opcode, slice, .. }: &Request, args: fmt::Arguments) {
-        let args = format_args!(r#""wr_id":{wr_id},{args}"#);
+        let args = format_args!(r#""wr_id":"{wr_id:#x}",{args}"#);
         self.trace.end(slice, format_args!("{} {opcode}", self.name), args);
     }
 }

@@ -45,6 +45,7 @@ fn describe(device: &DeviceInfo, limits: &Limits) -> Value {
     add! {
         attr: max_qp max_qp_wr max_sge max_qp_rd_atom max_cq max_cqe max_pd max_mr max_mw max_ah;
         attr: max_srq max_srq_wr max_srq_sge max_mcast_grp max_mcast_qp_attach;
+        attr: max_mr_size;
         limits: max_inline_data;
         port: max_msg_sz;
         extended: max_dm_size max_job_ids max_job_keys max_addr_entries;

@@ -5,6 +5,8 @@ use clap::{Arg, ArgMatches, Command};
 use ferrule::host::interfaces::DeviceInfo;
 use ferrule::host::settings::{self, Setting, Settings};
 use ferrule::host::trace;
+use std::env;
+use std::path::PathBuf;
 
 /// The settings that were given as options, as variables and their values.
 pub struct Options(Vec<(String, String)>);
@@ -15,7 +17,7 @@ impl Options {
     pub fn apply(&self) -> Result<Settings, Failure> {
         for (name, value) in &self.0 {
             // SAFETY: the command has not started a thread yet.
-            unsafe { std::env::set_var(name, value) };
+            unsafe { env::set_var(name, value) };
         }
         let parsed = settings::parse(settings::environment());
         if !parsed.errors.is_empty() {
@@ -23,12 +25,13 @@ impl Options {
         }
         let mut settings = parsed.settings;
         outputs::check(&settings)?;
-        // A trace that we inherit is that of a run which has begun.
-        let is_new = self.variables().any(|(name, _)| name == "FERRULE_TRACE");
-        if let Some(path) = settings.trace.as_mut().filter(|_| is_new) {
+        let is_new = |path: &&mut PathBuf| env::var_os(trace::CHOSEN).is_none_or(|it| it != **path);
+        if let Some(path) = settings.trace.as_mut().filter(is_new) {
             *path = trace::file_for_run(path).map_err(|it| outputs::refusal("trace", path, &it))?;
-            // SAFETY: as above.
-            unsafe { std::env::set_var("FERRULE_TRACE", path) };
+            for name in ["FERRULE_TRACE", trace::CHOSEN] {
+                // SAFETY: as above.
+                unsafe { env::set_var(name, &path) };
+            }
         }
         Ok(settings)
     }

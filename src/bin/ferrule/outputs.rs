@@ -1,4 +1,4 @@
-//! Finding out, before anything starts, whether the files that settings ask for can be written.
+//! Finding out, before anything starts, whether the files that settings name can be used.
 
 use crate::Failure;
 use ferrule::host::settings::Settings;
@@ -18,8 +18,24 @@ pub fn check(settings: &Settings) -> Result<(), Failure> {
     ];
     outputs.into_iter().try_for_each(|(option, path, check)| {
         let Some(path) = path else { return Ok(()) };
-        check(path).map_err(|cause| refusal(option, path, &cause))
+        if let Some(folder) = settings.stats_dir.as_ref().filter(|it| path.parent() == Some(it)) {
+            let _ = fs::create_dir_all(folder);
+        }
+        check_name(path).and_then(|()| check(path)).map_err(|cause| refusal(option, path, &cause))
+    })?;
+    let profile = settings.profile.source.as_deref().unwrap_or_default();
+    check_name(profile.as_ref()).map_err(|cause| Failure {
+        message: format!("FERRULE_LIKE (--like): cannot use {profile:?}: {cause}"),
+        status: 2,
     })
+}
+
+/// Settings are text, so programs would look in another place.
+fn check_name(path: &Path) -> io::Result<()> {
+    if path.to_string_lossy().contains(char::REPLACEMENT_CHARACTER) {
+        return Err(io::Error::other("its path is not UTF-8"));
+    }
+    Ok(())
 }
 
 pub fn refusal(option: &str, path: &Path, cause: &io::Error) -> Failure {

@@ -2,6 +2,7 @@
 
 use crate::Failure;
 use crate::child::Child;
+use ferrule::host::settings::values;
 use ferrule::host::{proof, random};
 use std::env;
 use std::ffi::OsString;
@@ -14,15 +15,18 @@ const NO_TRAFFIC: u8 = 67;
 
 #[derive(clap::Args)]
 pub struct Requirements {
-    /// Exit with 67 if the command succeeds and no message has gone through Ferrule
-    #[arg(long)]
-    require_traffic: bool,
+    /// Exit with 67 if the command succeeds and no message has gone through Ferrule, or no
+    /// process has had BYTES of them
+    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true,
+          default_missing_value = "0", value_parser = |text: &str| values::bytes(text.trim()))]
+    require_traffic: Option<u64>,
 }
 
 /// The folder in which processes record what has happened. Dropping it removes that.
 pub struct Proof {
     /// Any user may write there, but only those who are told its name can find it.
     folder: PathBuf,
+    bytes: u64,
     /// Removes it, even if we are killed.
     cleaner: Child,
 }
@@ -30,9 +34,7 @@ pub struct Proof {
 impl Requirements {
     /// `None` if nothing is required. Call it before any thread starts.
     pub fn begin(&self) -> Result<Option<Proof>, Failure> {
-        if !self.require_traffic {
-            return Ok(None);
-        }
+        let Some(bytes) = self.require_traffic else { return Ok(None) };
         // First those that every user can reach.
         let places = ["/tmp".into(), "/var/tmp".into(), env::temp_dir(), "/dev/shm".into()];
         let name = format!("ferrule-proof-{:016x}", random());
@@ -43,7 +45,8 @@ impl Requirements {
             parent.wait_for_end();
             let _ = fs::remove_dir_all(&outer);
         })?;
-        let proof = Proof { folder: outer.join(format!("{:016x}", random())), cleaner };
+        let proof =
+            Proof { folder: outer.join(format!("{:016x}.{bytes}", random())), bytes, cleaner };
         create_folder(&proof.folder, 0o733)?;
         Ok(Some(proof))
     }
@@ -65,12 +68,15 @@ impl Proof {
 
     /// For when the command has succeeded.
     pub fn check(&self) -> Result<(), Failure> {
-        if self.folder.join(proof::TRAFFIC.name).is_symlink() {
+        if self.folder.join(proof::TRAFFIC).is_symlink() {
             return Ok(());
         }
-        let message =
-            "the command succeeded, but no message went through Ferrule (--require-traffic)";
-        Err(Failure { message: message.into(), status: NO_TRAFFIC })
+        let lack = match self.bytes {
+            0 => "no message went through Ferrule".into(),
+            bytes => format!("no process had {bytes} bytes go through Ferrule"),
+        };
+        let message = format!("the command succeeded, but {lack} (--require-traffic)");
+        Err(Failure { message, status: NO_TRAFFIC })
     }
 }
 

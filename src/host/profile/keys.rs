@@ -56,7 +56,7 @@ macro_rules! feature {
 
 pub const ALL: &[Key] = &[
     key!("", "base", |it, value| *it = parser::base(value.as_str().unwrap_or_default())?),
-    key!("", "description", |it, value| it.description = text(value, 200)?),
+    key!("", "description", |it, value| it.description = text(value, 1000)?),
     key!("", "name", |it, value| it.names = distinct(value, name)?),
     key!("", "link_layer", |it, value| {
         it.is_infiniband = choice(value, &[("Ethernet", false), ("InfiniBand", true)])?
@@ -106,7 +106,7 @@ pub const ALL: &[Key] = &[
     key!("gids", "first_index", |it, value| table(it).first_index = number(value, 0..=254)?),
     key!("gids", "link_local", |it, value| table(it).has_link_local = switch(value)?),
     key!("gids", "types", |it, value| table(it).types = distinct(value, gid_type)?),
-    key!("pci", "path", |it, value| it.pci.paths = distinct(value, pci_path)?),
+    key!("pci", "path", |it, value| it.pci.paths = distinct_by(value, pci_path, PciPath::address)?),
     key!("pci", "numa_node", |it, value| {
         it.pci.numa_nodes = list(value, |node| number(node, -1..=1023))?
     }),
@@ -177,7 +177,10 @@ fn gid_type(value: &DeValue) -> Read<(Protocol, Addressing)> {
         ("RoCE v2", (Protocol::Roce, Addressing::empty())),
         ("UET UDP", (Protocol::UetUdp, Addressing::empty())),
     ];
-    choice(value, &types)
+    // Sysfs has `IB/RoCE v1`, and `show_gids` has `v1`.
+    let text = value.as_str().unwrap_or_default().trim();
+    let text = text.strip_prefix("IB/").unwrap_or(text);
+    values::choice(text, &types).or_else(|_| values::choice(&format!("RoCE {text}"), &types))
 }
 
 fn pci_path(value: &DeValue) -> Read<PciPath> {
@@ -197,8 +200,20 @@ fn list<T>(value: &DeValue, read: impl Fn(&DeValue) -> Read<T>) -> Read<Vec<T>> 
     items.map_err(|accepted| format!("{accepted}; or a list of those"))
 }
 
-fn distinct<T: PartialEq>(value: &DeValue, read: impl Fn(&DeValue) -> Read<T>) -> Read<Vec<T>> {
+fn distinct<T: PartialEq + Clone>(
+    value: &DeValue,
+    read: impl Fn(&DeValue) -> Read<T>,
+) -> Read<Vec<T>> {
+    distinct_by(value, read, T::clone)
+}
+
+fn distinct_by<T, K: PartialEq>(
+    value: &DeValue,
+    read: impl Fn(&DeValue) -> Read<T>,
+    key: impl Fn(&T) -> K,
+) -> Read<Vec<T>> {
     let items = list(value, read)?;
-    let repeats = (1..items.len()).any(|index| items[..index].contains(&items[index]));
+    let keys: Vec<_> = items.iter().map(key).collect();
+    let repeats = (1..keys.len()).any(|index| keys[..index].contains(&keys[index]));
     if repeats { Err("a list in which nothing is repeated".into()) } else { Ok(items) }
 }

@@ -99,7 +99,9 @@ impl Text<'_> {
         let line = self.0.lines().nth(fault.line - 1).unwrap_or_default().chars();
         let spelt = |c: char| if c.is_ascii() { c.into() } else { c.escape_unicode().to_string() };
         let (cause, line) = (error.message(), shortened(&line.map(spelt).collect::<String>()));
-        fault.reason = format!("{cause}, in `{line}`; accepted: TOML, as in name = \"mlx5_0\"");
+        fault.reason = format!(
+            "{cause}, in `{line}`; accepted: TOML, with text in quotes as in name = \"mlx5_0\""
+        );
         fault
     }
 
@@ -110,6 +112,12 @@ impl Text<'_> {
 
     fn key_of(&self, entry: &Entry) -> Result<&'static Key, Fault> {
         let Entry { table, name, at, .. } = *entry;
+        if table.is_empty() && keys::TABLES.contains(&name) {
+            return Err(self.fault(
+                at,
+                format!("{name} is one table; accepted: [{name}], and its keys below"),
+            ));
+        }
         let siblings = || keys::ALL.iter().filter(|key| key.table == table);
         siblings().find(|key| key.name == name).ok_or_else(|| {
             let mut accepted: Vec<_> = siblings().map(|key| key.name.to_string()).collect();
@@ -142,8 +150,9 @@ impl Text<'_> {
         let needed = table.types.len() * (1 + usize::from(table.has_link_local));
         if !profile.is_infiniband && table.room() < needed {
             let accepted = format!(
-                "a table with room, from first_index to index 255, for {needed} entries and an \
-                 empty one"
+                "a length of at least first_index + {}, for {needed} entries below index 255 and an \
+                 empty one",
+                needed + 1
             );
             refuse(&|entry| entry.table == "gids", &accepted)?;
         }
@@ -193,6 +202,12 @@ mod tests {
     }
 
     #[test]
+    fn gid_types_are_read_as_tools_print_them() {
+        let clean = parse("gids.types = ['RoCE v1', 'RoCE v2']").unwrap();
+        assert_eq!(parse("gids.types = ['IB/RoCE v1', 'v2']").unwrap(), clean);
+    }
+
+    #[test]
     fn quotes_are_named_where_they_are_the_mistake() {
         assert!(fault("rate = '25'").ends_with("(Gb/s), without quotes"));
         assert!(fault("rate = '26'").ends_with("(Gb/s)"));
@@ -207,6 +222,8 @@ mod tests {
             ("\n\n[limit]", "line 3: 'limit' is not a key above the first table; accepted: base"),
             ("max_qp = 1", "line 1: 'max_qp' is not a key above the first table, but in [limits]"),
             ("[limits]\nmax_qp = -1", "line 2: max_qp cannot be -1; accepted: a whole number"),
+            ("[[gids]]", "line 1: gids is one table; accepted: [gids]"),
+            ("pci.path = ['af:00.0', 'ae:00.0/af:00.0']", "line 1: path cannot be "),
             ("name = '../x'", "line 1: name cannot be '../x'; accepted: "),
             ("name = ['a', 'a']", "line 1: name cannot be ['a', 'a']; accepted: "),
             ("base = 'cx7'", "line 1: base cannot be 'cx7'; accepted: connectx-6, "),

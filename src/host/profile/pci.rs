@@ -20,7 +20,7 @@ impl Pci {
     pub fn path(&self, number: usize) -> Option<PciPath> {
         let highest = self.paths.iter().map(|path| path.domain).max()?;
         let beyond = || {
-            let domain = highest.wrapping_add((number + 1 - self.paths.len()) as u16);
+            let domain = highest.wrapping_add((number + 1 - self.paths.len()) as u32);
             Some(PciPath { domain, ..self.paths.last()?.clone() })
         };
         self.paths.get(number).cloned().or_else(beyond)
@@ -34,7 +34,7 @@ impl Pci {
 /// `pci0000:ae/0000:ae:00.0/0000:af:00.0`: a root bus, the bridges, and then the device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PciPath {
-    domain: u16,
+    domain: u32,
     /// Each one's bus, slot and function. Never empty.
     functions: Vec<[u8; 3]>,
 }
@@ -72,7 +72,7 @@ impl PciPath {
     }
 }
 
-fn function(name: &str) -> Option<(u16, [u8; 3])> {
+fn function(name: &str) -> Option<(u32, [u8; 3])> {
     let (rest, function) = name.split_once('.')?;
     let (domain, bus, slot) = match rest.split(':').collect::<Vec<_>>()[..] {
         [bus, slot] => ("0", bus, slot),
@@ -81,7 +81,7 @@ fn function(name: &str) -> Option<(u16, [u8; 3])> {
     };
     let number = |text, most| u8::from_str_radix(text, 16).ok().filter(|&number| number <= most);
     let numbers = [number(bus, 0xff)?, number(slot, 0x1f)?, number(function, 7)?];
-    Some((u16::from_str_radix(domain, 16).ok()?, numbers))
+    Some((u32::from_str_radix(domain, 16).ok()?, numbers))
 }
 
 /// Its folder in sysfs.
@@ -102,6 +102,7 @@ mod tests {
         for text in [whole, "pci0000:AE/0000:AE:00.0/0000:AF:00.1/", "ae:00.0/af:00.1"] {
             assert_eq!(PciPath::parse(text).unwrap().to_string(), whole);
         }
+        assert_eq!(PciPath::parse("10000:01:00.0").unwrap().address(), "10000:01:00.0");
         for text in ["", "pci0000:ae", "pci0000:00/ae:00.0", "../af:00.0", "af:00.0/af:00.0"] {
             assert_eq!(PciPath::parse(text), None, "{text}");
         }

@@ -3,7 +3,7 @@
 mod faults;
 mod limits;
 mod table;
-pub(super) mod values;
+pub mod values;
 
 pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
 pub use limits::{Features, Limits};
@@ -18,9 +18,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 const PREFIX: &str = "FERRULE_";
-/// What `ferrule cluster` tells its programs.
-const NOT_SETTINGS: [&str; 4] =
-    ["FERRULE_RANK", "FERRULE_SIZE", "FERRULE_HOSTS", "FERRULE_CLUSTER"];
+/// What launchers tell their programs.
+const NOT_SETTINGS: [&str; 5] =
+    ["FERRULE_RANK", "FERRULE_SIZE", "FERRULE_HOSTS", "FERRULE_CLUSTER", super::trace::CHOSEN];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Link {

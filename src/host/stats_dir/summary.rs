@@ -34,6 +34,10 @@ pub fn may_hold_counters(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == COUNTERS)
 }
 
+pub fn holds_identity(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == IDENTITY)
+}
+
 /// The process id and the count in a name such as `812-2.json`.
 pub fn tag_of(path: &Path) -> Option<(u32, u32)> {
     let stem = path.file_stem()?.to_str()?;

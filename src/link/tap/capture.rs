@@ -101,7 +101,7 @@ impl Capture {
 
 /// Takes `a.pcap` or else `a.<pid>.pcap`, and never a file with content.
 fn create(wanted: &Path) -> io::Result<File> {
-    for path in file::alternatives(wanted) {
+    for path in file::alternatives(wanted, file::tags()) {
         let Some(mut file) = File::take_private(&path)? else { continue };
         if path != wanted {
             warning!("capturing to {}, since {} is taken", path.display(), wanted.display());

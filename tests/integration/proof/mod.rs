@@ -65,3 +65,17 @@ fn a_bad_folder_or_file_is_refused_before_anything_starts() {
     }
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
 }
+
+#[test]
+fn a_path_that_is_not_text_is_refused() {
+    let (host, dir) = (Host::new(Link::Auto), scratch_dir());
+    let script = r#"cd "$1" && mkdir -p $'\xe9' && cd $'\xe9' && "$0" profiles e810 >nic.toml &&
+                    "$0" run $2 -- echo started"#;
+    for option in ["--stats-dir stats", "--trace a.json", "--pcap a.pcap", "--like nic.toml"] {
+        let shell = host.command_as(host.user, "bash -c").arg(script);
+        let finished =
+            shell.arg(prefix().join("bin/ferrule")).arg(dir.path()).arg(option).run_to_failure();
+        assert_eq!((finished.status.code(), &*finished.stdout), (Some(2), ""), "{finished}");
+        assert!(finished.stderr.contains("not UTF-8"), "{finished}");
+    }
+}

@@ -69,6 +69,25 @@ fn launchers_nest() {
 }
 
 #[test]
+fn each_launcher_wants_its_own_bytes() {
+    // Each side sends 1000 bytes, and receives as many.
+    const SCRIPT: &str = r#"line="ibv_rc_pingpong -g 0 -e -n 10 -s 100"
+        $line & until ss -ltn | grep -q :18515; do sleep 0.01; done; $line 127.0.0.1; wait"#;
+    for (outer, inner, status) in [(1, 2000, 0), (2001, 1, 67), (1, 2001, 67)] {
+        let launcher = |bytes| format!("run --netdev lo --require-traffic={bytes} --");
+        let command = tool(&Host::new(Link::Auto), &launcher(outer));
+        let command = command.arg(prefix().join("bin/ferrule")).line(&launcher(inner));
+        let finished = command.line("sh -c").arg(SCRIPT).spawn().wait();
+        assert_eq!(finished.status.code(), Some(status), "{finished}");
+        assert_eq!(
+            finished.stderr.contains("no process had 2001 bytes"),
+            status != 0,
+            "{finished}"
+        );
+    }
+}
+
+#[test]
 fn the_command_keeps_its_status_and_gets_the_signals() {
     let host = Host::new(Link::Auto);
     let status_of = |text| script(&host, text).spawn().wait().status;

@@ -33,6 +33,9 @@ fn a_cluster_is_shown_by_host_while_it_runs_and_afterwards() {
     assert_eq!(rows[1][1..8], words("host0 ibv_rc_pingpong exited 10 1000 10 1000"));
     assert_eq!(rows[2][..3], [&live[0]["pid"].to_string(), "host1", "ibv_rc_pingpong"]);
     assert_eq!(rows[3][..5], words("total 20 2000 20 2000"));
+
+    let files = fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().path());
+    assert_eq!(tool(&host, "stats").args(files).arg(dir.path()).run().stdout, table);
 }
 
 #[test]

@@ -68,7 +68,10 @@ fn every_request_is_there_after_a_kill(link: Link) {
 
     let others = all.iter().filter(|request| request["status"] != "SUCCESS");
     let others: Value = others.map(|it| json!([it["wr_id"], it["status"]])).collect();
-    assert_eq!(others, json!([[77, "WR_FLUSH_ERR"], [0x5e4d, "REM_ACCESS_ERR"], [99, null]]));
+    assert_eq!(
+        others,
+        json!([["0x4d", "WR_FLUSH_ERR"], ["0x5e4d", "REM_ACCESS_ERR"], ["0x63", null]])
+    );
 }
 variants!(every_request_is_there_after_a_kill { udp: Link::Udp, auto: Link::Auto });
 
@@ -100,13 +103,15 @@ fn a_cluster_has_one_trace() {
 fn runs_share_a_file_only_while_they_overlap() {
     let (host, dir) = (Host::new(Link::Auto), scratch_dir());
     let file = dir.path().join("trace.json");
-    let options = format!("--trace {}", file.display());
-    let side = || host.ferrule("ibv_rc_pingpong -g 0 -e -n 500 -s 2").options(&options);
-    let mut server = side().spawn();
-    server.wait_until_listening(TCP_PORT);
-    side().arg("127.0.0.1").run().assert_quiet();
-    server.finish().assert_quiet();
-    assert_eq!(sent(&requests(&file)), (1000, 2000));
+    let side = || host.ferrule("ibv_rc_pingpong -g 0 -e -n 500 -s 2").env("FERRULE_TRACE", &file);
+    for name in ["trace.json", "trace.2.json"] {
+        let mut server = side().spawn();
+        server.wait_until_listening(TCP_PORT);
+        let client = side().arg("127.0.0.1").run();
+        assert_eq!(client.stderr.contains("tracing to"), name != "trace.json", "{client}");
+        server.finish();
+        assert_eq!(sent(&requests(&dir.path().join(name))), (1000, 2000));
+    }
 
     let (mine, link) = (dir.path().join("mine.json"), dir.path().join("link.json"));
     host.command_as(host.user, "cp /etc/passwd").arg(&mine).run();
@@ -118,6 +123,15 @@ fn runs_share_a_file_only_while_they_overlap() {
         assert!(sent(&requests(Path::new(chosen.expect(&stderr).0))).0 > 0);
         assert!(fs::read(&taken).unwrap() == before);
     }
+}
+
+#[test]
+fn it_can_lie_in_a_new_folder_of_counters() {
+    let (host, dir) = (Host::new(Link::Auto), scratch_dir());
+    let (folder, file) = (dir.path().join("new"), dir.path().join("new/run.json"));
+    let command = tool(&host, "run --netdev lo --stats-dir").arg(&folder).arg("--trace").arg(&file);
+    command.arg(c_program("verbs-tests")).arg("atomics.values").run();
+    assert!(sent(&requests(&file)).0 > 0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use super::text::{align, plain};
 use crate::{Failure, print};
 use ferrule::host::stats_dir::summary::{self, Fate, Summary};
 use serde_json::{Value, json};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -19,11 +20,16 @@ const NUMBERS: [(&str, &[&str]); 6] = [
 ];
 
 pub fn show(folders: &[PathBuf], as_json: bool) -> Result<(), Failure> {
-    let mut paths = Vec::new();
+    let (mut paths, mut seen) = (Vec::new(), HashSet::new());
     for folder in folders {
-        let refuse = |cause| bad_input(format!("cannot read the folder {folder:?}: {cause}"));
-        paths.extend(files_in(folder).map_err(refuse)?);
+        paths.extend(files_in(folder).map_err(|cause| {
+            let is_absent = cause.kind() == io::ErrorKind::NotFound;
+            let hint =
+                if is_absent { "; a run makes it when a process opens a device" } else { "" };
+            bad_input(format!("cannot read the folder {folder:?}: {cause}{hint}"))
+        })?);
     }
+    paths.retain(|path| path.canonicalize().map_or(true, |real| seen.insert(real)));
     let (mut processes, mut is_whole) = (Vec::new(), true);
     for path in paths {
         match Summary::read(&path) {
@@ -31,7 +37,7 @@ pub fn show(folders: &[PathBuf], as_json: bool) -> Result<(), Failure> {
             Err(cause) => {
                 eprintln!("ferrule: leaving out {path:?}: {cause}");
                 // A file with another kind of name is simply someone else's.
-                is_whole &= summary::tag_of(&path).is_none();
+                is_whole &= summary::tag_of(&path).is_none() && !folders.contains(&path);
             }
         }
     }
@@ -44,6 +50,10 @@ pub fn show(folders: &[PathBuf], as_json: bool) -> Result<(), Failure> {
 fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     if folder.is_file() && summary::may_hold_counters(folder) {
         return Ok(vec![folder.into()]);
+    }
+    // As in `ferrule stats DIR/*`.
+    if folder.is_file() && summary::holds_identity(folder) {
+        return Ok(Vec::new());
     }
     let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
     let mut paths = paths.collect::<io::Result<Vec<_>>>()?;
