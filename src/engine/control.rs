@@ -39,9 +39,9 @@ impl Engine<Host> {
             }
             let followed = self.follow_host_faults();
             let answer = match asked["command"].as_str() {
-                Some(fault::FOLLOW_HOST) => {
-                    followed.map(|()| json!({ "device": self.adapter.info.name }))
-                }
+                Some(fault::FOLLOW_HOST) => fault::check_this_host()
+                    .and(followed)
+                    .map(|()| json!({ "device": self.adapter.info.name })),
                 _ => self.obey(&asked, request.pid),
             };
             let mut answer = answer.unwrap_or_else(

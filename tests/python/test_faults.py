@@ -232,6 +232,16 @@ def test_a_cluster_without_a_seed_has_one_for_all_its_faults(ferrule_cluster):
     assert first == second != []
 
 
+def test_a_fault_that_would_do_nothing_is_refused(ferrule_cluster_factory):
+    [host] = ferrule_cluster_factory(1, nics=2, netdev="eth1")
+    with pytest.raises(ferrule.Error, match="accepted: ferrule0$"):
+        host.port_down(device="ferrule1")
+    host.start("env -u FERRULE_CLUSTER rping -s -p 7000")
+    host.wait_until_listening(7000)
+    with pytest.raises(ferrule.Error, match="lacks FERRULE_CLUSTER"):
+        host.port_down()
+
+
 def test_bad_arguments_are_refused(ferrule_cluster):
     cluster, (a, b) = ferrule_cluster, ferrule_cluster
     for message, attempt in {

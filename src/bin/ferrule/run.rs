@@ -15,6 +15,7 @@ use crate::{Failure, library};
 use ferrule::host::fd;
 use ferrule::host::profile::Profile;
 use ferrule::host::settings::{Faults, Settings};
+use ferrule::link::cluster;
 
 /// What a sanitizer's runtime must be told before it runs a program with our library.
 const SANITIZER_OPTIONS: [(&str, &str); 2] = [
@@ -56,6 +57,11 @@ pub fn exec(
     let mut command = Command::new(program);
     command.envs(environment(&settings, &library::find()?)?).envs(variables.iter().cloned());
     command.args(arguments);
+    // One seed then repeats the faults of all the command's processes. A cluster has one already.
+    if settings.faults.any() && settings.seed.is_none() && env::var_os(cluster::VARIABLE).is_none()
+    {
+        command.env("FERRULE_SEED", Faults::fresh_seed().to_string());
+    }
     let Some(proof) = requirements.begin()? else {
         return Err(cannot_run(program, &command.exec()));
     };
@@ -115,11 +121,6 @@ pub fn environment(settings: &Settings, library: &Path) -> Result<Variables, Fai
     }
     for (name, value) in variables_for(&settings.profile) {
         set(name, value.as_ref());
-    }
-    if settings.faults.any() {
-        // One seed then repeats the faults of all the command's processes.
-        let seed = settings.seed.unwrap_or_else(Faults::fresh_seed);
-        set("FERRULE_SEED", seed.to_string().as_ref());
     }
     for (variable, ours) in SANITIZER_OPTIONS {
         // The last value of an option counts, so the user's come last.

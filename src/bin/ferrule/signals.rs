@@ -2,6 +2,7 @@
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, sigset_t};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+use std::cell::Cell;
 use std::mem::zeroed;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -15,6 +16,7 @@ pub const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 pub struct Signals {
     fd: OwnedFd,
     original_mask: sigset_t,
+    was_asked_to_end: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -24,24 +26,44 @@ pub struct Caught {
     pub is_from_terminal: bool,
 }
 
+impl Caught {
+    /// Once it has been passed on, Ctrl-Z must stop us too.
+    pub fn stop_if_typed(self) {
+        if self.signal == libc::SIGTSTP && self.is_from_terminal {
+            send(std::process::id() as i32, libc::SIGSTOP);
+        }
+    }
+}
+
 impl Signals {
     /// Call it before any thread starts. One that is ignored, as under `nohup`, stays so.
     pub fn catch() -> io::Result<Self> {
-        // SAFETY: the sets and the action are plain C structures, and the descriptor is new.
+        Self::catch_also(&[])
+    }
+
+    /// For a command that is not in our process group.
+    pub fn catch_with_stops() -> io::Result<Self> {
+        Self::catch_also(&[libc::SIGTSTP, libc::SIGCONT])
+    }
+
+    fn catch_also(more: &[c_int]) -> io::Result<Self> {
+        // SAFETY: the sets are plain C structures, and the descriptor is new.
         unsafe {
             libc::signal(SIGCHLD, libc::SIG_DFL);
             let (mut set, mut original_mask) = (zeroed(), zeroed());
-            for signal in [SIGCHLD, SIGUSR1, SIGUSR2].into_iter().chain(ENDING) {
-                let mut action: libc::sigaction = zeroed();
-                libc::sigaction(signal, std::ptr::null(), &mut action);
-                if action.sa_sigaction != libc::SIG_IGN {
+            for &signal in [SIGCHLD, SIGUSR1, SIGUSR2].iter().chain(&ENDING).chain(more) {
+                if !is_ignored(signal) {
                     libc::sigaddset(&mut set, signal);
                 }
             }
             libc::pthread_sigmask(libc::SIG_BLOCK, &set, &mut original_mask);
             match libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
                 ..0 => Err(io::Error::last_os_error()),
-                fd => Ok(Self { fd: OwnedFd::from_raw_fd(fd), original_mask }),
+                fd => Ok(Self {
+                    fd: OwnedFd::from_raw_fd(fd),
+                    original_mask,
+                    was_asked_to_end: false.into(),
+                }),
             }
         }
     }
@@ -53,7 +75,7 @@ impl Signals {
     /// The next one that has arrived. A forked child gets its own here.
     pub fn take(&self) -> Option<Caught> {
         // SAFETY: the structure is plain C, and the kernel writes no more than its size.
-        unsafe {
+        let caught = unsafe {
             let mut info: libc::signalfd_siginfo = zeroed();
             let len = libc::read(self.fd.as_raw_fd(), (&raw mut info).cast(), size_of_val(&info));
             (len > 0).then_some(Caught {
@@ -62,7 +84,14 @@ impl Signals {
                 is_from_terminal: info.ssi_code == libc::SI_KERNEL
                     && info.ssi_signo != SIGHUP as u32,
             })
-        }
+        }?;
+        self.was_asked_to_end.update(|was| was || ENDING.contains(&caught.signal));
+        Some(caught)
+    }
+
+    /// Whether any that has been taken has asked us to end.
+    pub fn was_asked_to_end(&self) -> bool {
+        self.was_asked_to_end.get()
     }
 
     /// Takes those that have arrived, up to one that asks us to end. Returns whether there was one.
@@ -84,6 +113,15 @@ impl Signals {
         };
         // SAFETY: the closure makes only system calls.
         unsafe { command.pre_exec(in_child) };
+    }
+}
+
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: the action is a plain C structure.
+    unsafe {
+        let mut action: libc::sigaction = zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -165,36 +165,42 @@ impl Cluster {
         }
     }
 
-    fn ask(&self, rank: usize, request: &Value, timeout: Duration) -> Result<Value> {
+    fn send(&self, rank: usize, request: &Value) -> Result<Channel> {
         let channel = self.connect(rank)?;
         channel.send(request, &[])?;
-        channel.wait_for_answer(timeout + AGENT_WAIT)
+        Ok(channel)
     }
 
-    /// Has a host's agent run a [`super::survey::Survey`] of that host's processes.
+    /// Has the agents each run a [`super::survey::Survey`] of their host's processes, all at once.
+    /// The replies are in the order of `ranks`.
     pub fn survey(
         &self,
-        rank: usize,
+        ranks: impl IntoIterator<Item = usize>,
         request: &Value,
         pids: &[u32],
         timeout: Duration,
-    ) -> Result<Vec<Reply>> {
+    ) -> Result<Vec<Vec<Reply>>> {
         let seconds = timeout.as_secs_f64();
         let survey =
             json!({ "command": "survey", "request": request, "pids": pids, "seconds": seconds });
-        let answer = self.ask(rank, &survey, timeout)?;
-        Ok(answer["replies"].as_array().into_iter().flatten().map(reply_from_json).collect())
+        let channels = ranks.into_iter().map(|rank| self.send(rank, &survey));
+        let replies = |channel: Channel| {
+            let answer = channel.wait_for_answer(timeout + AGENT_WAIT)?;
+            Ok(answer["replies"].as_array().into_iter().flatten().map(reply_from_json).collect())
+        };
+        channels.collect::<Result<Vec<_>>>()?.into_iter().map(replies).collect()
     }
 
     /// Returns once every process of the host has died.
     pub fn kill(&self, rank: usize) -> Result<()> {
-        self.ask(rank, &json!({ "command": "kill" }), Duration::ZERO).map(drop)
+        self.send(rank, &json!({ "command": "kill" }))?.wait_for_answer(AGENT_WAIT).map(drop)
     }
 
     /// Has the kernel lose what the host sends to these others, and to no other. Hosts that are not
     /// isolated have no such means.
     pub fn cut(&self, rank: usize, others: &[usize]) -> Result<()> {
-        self.ask(rank, &json!({ "command": "cut", "hosts": others }), Duration::ZERO).map(drop)
+        let request = json!({ "command": "cut", "hosts": others });
+        self.send(rank, &request)?.wait_for_answer(AGENT_WAIT).map(drop)
     }
 }
 

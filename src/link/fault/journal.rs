@@ -7,7 +7,7 @@
 use super::{Fault, Injection};
 use crate::host::fd::Fd;
 use crate::host::file::File;
-use crate::host::{Error, Result, identity};
+use crate::host::{Error, Result, ensure, identity};
 use crate::link::cluster;
 use once_cell::sync::Lazy;
 use rustix::fs::{FlockOperation, Mode, fchmod, flock, fstat};
@@ -128,10 +128,23 @@ impl Journal {
     }
 }
 
-/// The faults of the host that this process is on, if any, from the number after `seen`.
+/// The journal of the host that this process is on, if any.
+static PATH: Lazy<Option<PathBuf>> =
+    Lazy::new(|| Some(path_of(env::var_os(cluster::VARIABLE)?.as_ref(), identity::rank()?)));
+
+/// For a process that its host's agent has found.
+pub fn check_this_host() -> Result<()> {
+    ensure!(
+        PATH.is_some(),
+        ENOENT,
+        "it misses its host's faults, since it lacks {} or FERRULE_RANK",
+        cluster::VARIABLE
+    );
+    Ok(())
+}
+
+/// The faults of this process's host, from the number after `seen`.
 pub fn unseen_on_this_host(seen: u64) -> Result<Vec<(u64, Injection)>> {
-    static PATH: Lazy<Option<PathBuf>> =
-        Lazy::new(|| Some(path_of(env::var_os(cluster::VARIABLE)?.as_ref(), identity::rank()?)));
     let mut entries = PATH.as_deref().map(Journal::read).transpose()?.unwrap_or_default().entries;
     entries.retain(|&(number, _)| number > seen);
     Ok(entries)

@@ -7,7 +7,7 @@ mod journal;
 mod partition;
 mod target;
 
-pub use journal::unseen_on_this_host;
+pub use journal::{check_this_host, unseen_on_this_host};
 pub use partition::{Sides, heal_all};
 pub use target::Target;
 

@@ -88,10 +88,11 @@ fn ask(
     request: &Value,
     pids: &[u32],
 ) -> Result<Vec<Reply>> {
-    let mut replies = Vec::new();
-    for rank in ranks {
-        replies.extend(cluster.survey(rank, request, pids, FAULT_WAIT)?);
-    }
+    let mut replies: Vec<_> =
+        cluster.survey(ranks, request, pids, FAULT_WAIT)?.into_iter().flatten().collect();
+    // A process is silent on each of its devices and addresses.
+    replies.sort_by_key(|reply| reply.pid);
+    replies.dedup_by(|a, b| a.pid == b.pid && a.answer.is_err() && b.answer.is_err());
     Ok(replies)
 }
 

@@ -5,22 +5,43 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, TypeVar, Union, final
 
 from ._command import CommandFailed, UsageError, call, fail, find_command, options
 from ._faults import Process, Target
 
 T = TypeVar("T")
-Command = Union[str, Sequence[object]]
+Command = Union[str, "os.PathLike[str]", Sequence[object]]
 Hosts = Union["Host", int, str, Iterable[Union["Host", int, str]]]
 
 TCP_LISTEN = "0A"
+# A variable that marks the processes which a `Cluster` has started, and their descendants.
+OWNER = "PYTHON_FERRULE_OWNER"
+
+
+class Exec(subprocess.Popen):  # type: ignore[type-arg]
+    """A `ferrule exec`, which stands for its command."""
+
+    def send_signal(self, sig: int) -> None:
+        # It could not pass SIGSTOP on.
+        super().send_signal(signal.SIGTSTP if sig == signal.SIGSTOP else sig)
+
+
+def words_of(command: Command) -> list[str]:
+    if isinstance(command, str):
+        return shlex.split(command)
+    words = [command] if isinstance(command, os.PathLike) else command
+    return [os.fsdecode(word) if isinstance(word, bytes) else str(word) for word in words]
 
 
 class Host(Target):
@@ -40,11 +61,19 @@ class Host(Target):
         A string is split as a shell would, but no shell runs it. `settings` are those of
         `ferrule run`, and other arguments go to `subprocess.Popen`.
         """
-        words = shlex.split(command) if isinstance(command, str) else map(str, command)
+        if popen.get("shell"):
+            raise UsageError('no shell runs a command; give ["sh", "-c", text]')
         given = options({"cluster": self.cluster.folder, **(settings or {})})
-        defaults: dict[str, Any] = {"stdin": subprocess.DEVNULL, "text": True}
-        process = subprocess.Popen(
-            [find_command(), "exec", *given, self.name, "--", *words], **{**defaults, **popen}
+        if settings:
+            # Afterwards a refusal could not be told from the command's own status 2.
+            call("exec", *given, self.name, "--", "true")
+        popen.setdefault("stdin", subprocess.DEVNULL)
+        if popen.setdefault("text", True):
+            popen.setdefault("errors", "replace")
+        env = os.environ if popen.get("env") is None else popen["env"]
+        popen["env"] = {**env, OWNER: f"{env.get(OWNER, '')}{self.cluster._mark}"}
+        process = Exec(
+            [find_command(), "exec", *given, self.name, "--", *words_of(command)], **popen
         )
         self.cluster._started.append(process)
         return process
@@ -61,6 +90,7 @@ class Host(Target):
         """Runs a command to its end, with its output captured. If it fails, `check` raises."""
         pipes = ["stdout", "stderr"] + ([] if input is None else ["stdin"])
         defaults: dict[str, Any] = dict.fromkeys(pipes, subprocess.PIPE)
+        defaults["text"] = not isinstance(input, bytes)
         with self.start(command, **{**defaults, **start}) as process:
             try:
                 stdout, stderr = process.communicate(input, timeout)
@@ -87,11 +117,19 @@ class Host(Target):
     def wait_until_listening(self, port: int, timeout: float = 30) -> None:
         """Waits for a listener on a TCP or rdma_cm port, without connecting to it."""
 
+        # As /proc/net/tcp has it. On loopback, that shows the other hosts' sockets too.
+        others = tuple(
+            f"{int.from_bytes(socket.inet_aton(host.address), sys.byteorder):08X}:{port:04X}"
+            for host in self.cluster
+            if host is not self
+        )
+
         def has_listener() -> bool:
             tables = self.run("cat /proc/net/tcp /proc/net/tcp6", check=False).stdout
             sockets = (line.split() for line in tables.splitlines())
+            listeners = (row[1] for row in sockets if row[3] == TCP_LISTEN)
             return any(
-                row[1].endswith(f":{port:04X}") and row[3] == TCP_LISTEN for row in sockets
+                local.endswith(f":{port:04X}") and not local.endswith(others) for local in listeners
             ) or any(
                 cm_id["state"] == "LISTEN" and cm_id["local"].endswith(f":{port}")
                 for _, cm_id in self._objects("cm_ids")
@@ -122,7 +160,8 @@ class Cluster(Target):
     """Hosts that last until `close`, or until this process ends. It is a sequence of them.
 
     Other keywords are options of `ferrule cluster`, such as `nics=2` or `peer_timeout=1`.
-    With `require_traffic`, `close` raises if no message has gone through Ferrule.
+    With `require_traffic`, `close` raises if no message has gone through Ferrule, or if
+    it is a number of bytes, no process has had as many.
     """
 
     def __init__(
@@ -130,10 +169,12 @@ class Cluster(Target):
         size: int = 2,
         *,
         loopback: bool = False,
-        require_traffic: bool = False,
+        require_traffic: bool | int | str = False,
         **settings: object,
     ) -> None:
-        flags = {"--loopback": loopback, "--require-traffic": require_traffic}
+        flags = {"--loopback": loopback, "--require-traffic": require_traffic is True}
+        if not isinstance(require_traffic, bool):
+            settings["require_traffic"] = require_traffic
         words = [*options({"hosts": size, **settings}), *(flag for flag in flags if flags[flag])]
         with ExitStack() as stack:
             self._attach(stack.enter_context(hold(words)), stack.pop_all())
@@ -146,6 +187,7 @@ class Cluster(Target):
         cluster, stack = cls.__new__(cls), ExitStack()
         stack.callback(cluster.clear_faults)
         stack.callback(cluster.heal)
+        stack.callback(cluster._kill_descendants)
         cluster._attach(os.environ, stack)
         return cluster
 
@@ -156,6 +198,21 @@ class Cluster(Target):
         self.hosts = [Host(self, rank, address) for rank, address in enumerate(addresses)]
         self._started: list[subprocess.Popen[Any]] = []
         self._cleanup = cleanup
+        self._mark = uuid.uuid4().hex
+
+    def _kill_descendants(self) -> None:
+        """For a cluster that goes on. Returns when they have gone, and their ports with them."""
+        killed: set[Path] = set()
+
+        def have_gone() -> bool:
+            for process in Path("/proc").glob("[0-9]*"):
+                with suppress(OSError):
+                    if self._mark.encode() in (process / "environ").read_bytes():
+                        os.kill(int(process.name), signal.SIGKILL)
+                        killed.add(process)
+            return not any(process.exists() for process in killed)
+
+        wait_for(have_gone, "the end of the commands")
 
     def __len__(self) -> int:
         return len(self.hosts)
@@ -211,7 +268,11 @@ def hold(words: list[str]) -> Iterator[dict[str, str]]:
             return text
 
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log) as launcher:
+        # Ctrl-C is for this process, which may well go on.
+        launcher = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True
+        )
+        with launcher:
             assert launcher.stdout is not None
             lines = [os.fsdecode(line)[:-1] for line in islice(launcher.stdout, 2)]
             if lines:

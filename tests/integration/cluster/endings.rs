@@ -20,6 +20,35 @@ fn the_first_failure_sets_the_status_and_ends_the_others() {
     assert!(finished.stderr.starts_with("ferrule: the command failed on host2"), "{finished}");
 }
 
+/// Both end while the launcher is stopped, as they might while it starts other hosts' commands.
+#[test]
+fn the_first_failure_is_the_earliest_and_not_the_lowest_rank() {
+    let line = r#"((FERRULE_RANK)) && echo $$ >$1/pid; echo $$
+        until [[ -e $1/go ]]; do sleep 0.01; done; ((FERRULE_RANK)) && exit 5
+        while [[ -e /proc/$(cat $1/pid) ]]; do sleep 0.01; done; sleep 0.2; exit 9"#;
+    let folder = scratch_dir();
+    let mut launcher = script(&machine(), "-n 2", line).arg(folder.path()).spawn();
+    let pids = wait_for_lines(&mut launcher, 2);
+    launcher.signal(libc::SIGSTOP);
+    fs::write(folder.path().join("go"), "").unwrap();
+    assert!(wait_until(|| pids.iter().all(|pid| !Path::new("/proc").join(pid).exists())));
+    launcher.signal(libc::SIGCONT);
+    assert_eq!(launcher.wait().status.code(), Some(5));
+}
+
+#[test]
+fn a_stalled_reader_of_labelled_lines_delays_no_signal_for_ever() {
+    let line =
+        r#"exec "$0" cluster -n 2 --label -- sh -c 'echo >&2; exec yes' > >(exec sleep 600)"#;
+    let machine = machine();
+    let shell = machine.command_as(machine.user, "bash -c").arg(line);
+    let mut launcher = shell.arg(prefix().join("bin/ferrule")).spawn();
+    launcher.wait_for_output("[host1]");
+    // SAFETY: `kill` takes no pointer, and this is our child.
+    unsafe { libc::kill(launcher.id() as i32, libc::SIGTERM) };
+    assert_eq!(launcher.wait().status.signal(), Some(libc::SIGTERM));
+}
+
 #[test]
 fn with_keep_going_the_others_finish() {
     let line = "((FERRULE_RANK == 0)) || exit 5; sleep 3; echo finished; exit 6";
@@ -178,8 +207,16 @@ fn only_host_0_has_the_input_and_a_closed_output_ends_all() {
 }
 
 #[test]
-fn a_held_cluster_ends_with_its_input() {
-    let finished = tool(&machine(), "cluster -n 2 --hold").run();
+fn a_held_cluster_ends_with_its_pipe_or_a_signal() {
+    let machine = machine();
+    let mut held = tool(&machine, "cluster -n 2 --hold").spawn();
+    let folder = wait_for_lines(&mut held, 2).remove(0).replace("FERRULE_CLUSTER=", "--cluster ");
+    tool(&machine, &format!("exec {folder} 1 -- true")).run();
+    held.signal(libc::SIGTERM);
+    held.finish();
+
+    let shell = machine.command_as(machine.user, "sh -c").arg(r#": | "$0" cluster -n 2 --hold"#);
+    let finished = shell.arg(prefix().join("bin/ferrule")).run();
     let (folder, hosts) = finished.stdout.split_once('\n').unwrap();
     assert_eq!(hosts, "FERRULE_HOSTS=10.0.0.1,10.0.0.2\n");
     assert!(!Path::new(folder.strip_prefix("FERRULE_CLUSTER=").unwrap()).exists());

@@ -110,15 +110,33 @@ fn a_cluster_can_start_another(kind: Kind) {
 }
 on_each_kind!(a_cluster_can_start_another);
 
+#[test]
+fn an_inner_cluster_takes_nothing_that_was_made_for_the_outer() {
+    let inner =
+        r#""$0" cluster -n 1 --nics 3 -- sh -c 'echo $FERRULE_NETDEV $UCX_TLS $HYDRA_IFACE'"#;
+    let outer = script(&machine(), "-n 1 --nics 2 --loopback", inner).env("HYDRA_IFACE", "mine");
+    assert_eq!(outer.run().stdout, "eth0,eth1,eth2 mine\n");
+}
+
+#[test]
+fn a_working_folder_need_not_be_ours() {
+    let (machine, folder) = (machine(), scratch_dir());
+    let script =
+        r#"mkdir -p "$1/a/b"; cd "$1/a/b"; chmod 0 ..; "$0" cluster -n 1 -- pwd; chmod 700 "$1/a""#;
+    let shell = machine.command_as(machine.user, "sh -ec").arg(script);
+    let finished = shell.arg(prefix().join("bin/ferrule")).arg(folder.path()).run();
+    assert!(finished.stdout.ends_with("/a/b\n"), "{finished}");
+}
+
 fn settings_reach_every_host(kind: Kind) {
-    let line = "echo $FERRULE_SEED $(ibv_devinfo -v | grep -E 'max_sge:|::ffff:' | tr -d '\t')";
+    let line = "echo $(ibv_devinfo 2>&1 | grep -o 'seed [0-9]*') $(ibv_devinfo -v | grep -E 'max_sge:|::ffff:' | tr -d '\t')";
     let options = format!("-n 2 --nics 3 {} --netdev eth2 --max-sge 3 --drop 1%", kind.option());
     let finished = script(&machine(), &options, line).run();
-    let seed = finished.stdout.split(' ').next().unwrap();
+    let seed = finished.stdout.split(' ').nth(1).unwrap();
     let network = if kind == Kind::Isolated { "10.2.0" } else { "127.10.2" };
     assert!(seed.parse::<u64>().is_ok() && finished.stdout.lines().count() == 2, "{finished}");
     for (line, number) in sorted_lines(&finished).into_iter().zip(1..) {
-        assert!(line.starts_with(&format!("{seed} max_sge:3 ")), "{finished}");
+        assert!(line.starts_with(&format!("seed {seed} max_sge:3 ")), "{finished}");
         let mut addresses = line.split("::ffff:").skip(1).peekable();
         assert!(addresses.peek().is_some(), "{finished}");
         assert!(addresses.all(|it| it.starts_with(&format!("{network}.{number},"))), "{finished}");
@@ -132,6 +150,8 @@ fn files_that_are_meant_for_dev_shm_arrive_there() {
     machine.command("mount -t tmpfs tmpfs /dev/shm").run();
     tool(&machine, "cluster -n 2 --stats-dir /dev/shm/new -- ibv_devinfo").run();
     assert_eq!(machine.command("ls /dev/shm/new").run().stdout.matches(".json").count(), 2);
+    tool(&machine, "cluster -n 1 -- dd if=/etc/passwd of=/dev/shm/copy").run();
+    machine.command("cmp /etc/passwd /dev/shm/copy").run();
 }
 
 #[test]

@@ -15,7 +15,7 @@ pub fn compile(compiler: Run, folder: &Path) -> PathBuf {
 /// Runs that program as four ranks.
 pub fn allreduce(machine: &Host, kind: Kind, hosts: u32, mpirun: &Path, program: &Path) {
     let (_cores, home) = (both_cores(), scratch_dir());
-    let options = format!("-n {hosts} --head --require-traffic {}", kind.option());
+    let options = format!("-n {hosts} --head --require-traffic=1M {}", kind.option());
     let launcher = machine.cluster(&options, "").arg(mpirun).line("-np 4 sh -c");
     let rank = r#"echo "host $FERRULE_RANK"; exec "$0""#;
     let finished = launcher.arg(rank).arg(program).env("HOME", home.path()).run();

@@ -1,22 +1,20 @@
 //! A host's agent: the ancestor of all its processes, which serves `link::cluster` and `remote`.
 
-use super::layout::{Layout, NETDEV};
+use super::environment::Environment;
+use super::layout::Layout;
 use super::network::HostNetwork;
 use super::remote::{self, Start};
 use super::supervisor::cannot_start;
-use super::{Plan, mpi, namespaces, processes};
+use super::{Plan, namespaces, processes};
 use crate::child::Parent;
-use crate::run::Variables;
 use crate::signals::{self, Signals};
 use ferrule::host::fd::{self, Fd};
 use ferrule::host::local::LocalSocket;
 use ferrule::host::tuning::SETUP_SILENCE;
-use ferrule::host::{Error, Result};
+use ferrule::host::{Error, Result, clock};
 use ferrule::link::cluster::{self, Channel, Cluster};
 use ferrule::link::survey::Survey;
 use serde_json::{Value, json};
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -25,15 +23,13 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
-use std::{mem, thread};
+use std::{env, mem, thread};
 
 pub struct Agent<'a> {
     layout: Layout,
     rank: u8,
-    cluster: &'a Cluster,
     signals: &'a Signals,
-    /// For the commands whose environment lacks them.
-    defaults: Variables,
+    environment: Environment<'a>,
     network: Option<HostNetwork>,
     listener: LocalSocket,
     /// Those who have connected and not yet asked.
@@ -51,7 +47,7 @@ struct Running {
 impl<'a> Agent<'a> {
     /// Makes the host, reports, and serves until the supervisor has gone.
     pub fn run(
-        plan: &Plan,
+        plan: &'a Plan,
         layout: Layout,
         rank: u8,
         cluster: &'a Cluster,
@@ -69,21 +65,11 @@ impl<'a> Agent<'a> {
                 }
             }
             let listener = listen(&cluster.socket_path(rank.into())).map_err(cannot_start)?;
-            let defaults =
-                [mpi::variables(layout, cluster.folder()), plan.settings.clone()].concat();
+            let environment =
+                Environment { layout, rank, folder: cluster.folder(), of_cluster: &plan.variables };
             let (clients, commands) = Default::default();
             supervisor.report(Ok(shared.into()));
-            Ok(Self {
-                layout,
-                rank,
-                cluster,
-                signals,
-                defaults,
-                network,
-                listener,
-                clients,
-                commands,
-            })
+            Ok(Self { layout, rank, signals, environment, network, listener, clients, commands })
         };
         match set_up() {
             Ok(agent) => agent.serve(supervisor),
@@ -180,8 +166,14 @@ impl<'a> Agent<'a> {
         let [stdin, stdout, stderr] =
             [stdin, stdout, stderr].map(|stream| stream.raw().as_fd().try_clone_to_owned());
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(&start.folder);
-        command.env_clear().envs(self.environment(start.variables)?);
+        command.args(arguments).env_clear();
+        command.envs(self.environment.of_command(start.variables, &start.options)?);
+        // We may be in it without the right to enter it.
+        if !env::current_dir().is_ok_and(|ours| ours == start.folder) {
+            self.check_folder(start.folder.as_ref())?;
+            command.current_dir(&start.folder);
+        }
+        start.inherited.pass_to(&mut command);
         command.stdin(stdin?).stdout(stdout?).stderr(stderr?);
         // Only a process of our session can be joined.
         let group = start.group.filter(|&(_, session)| Some(session) == remote::session());
@@ -193,25 +185,17 @@ impl<'a> Agent<'a> {
         Ok((pid, if group.is_some() { pid } else { -pid }))
     }
 
-    fn environment(&self, given: Variables) -> Result<HashMap<OsString, OsString>> {
-        let mut given = HashMap::<_, _>::from_iter(given);
-        // What points into the folder of the client's cluster is meant for that one alone.
-        if let Some(folder) =
-            given.remove(OsStr::new(cluster::VARIABLE)).filter(|it| !it.is_empty())
-        {
-            given.retain(|_, value| !Path::new(value).starts_with(&folder));
-        }
-        let mut all = HashMap::from_iter(self.defaults.iter().cloned().chain(given));
-        let netdev = all.remove(OsStr::new(NETDEV)).unwrap_or_default();
-        let nics = self.layout.chosen_nics(&netdev.to_string_lossy());
-        let nics = nics.map_err(|reason| Error::new(libc::ENODEV, format_args!("{reason}")))?;
-        all.extend(self.layout.variables(self.rank, &nics, self.cluster.folder()));
-        Ok(all)
+    /// Afterwards its fault could not be told from the program's.
+    fn check_folder(&self, folder: &Path) -> Result<()> {
+        folder.join(".").metadata().map(drop).map_err(|cause| {
+            let message = format_args!("cannot enter {folder:?} on host{}: {cause}", self.rank);
+            Error::new(libc::ENODEV, message)
+        })
     }
 
     fn report_end(&mut self, pid: i32, status: ExitStatus, with_host: bool) {
         if let Some(at) = self.commands.iter().position(|command| command.pid == pid) {
-            let ending = remote::Ending { status, with_host };
+            let ending = remote::Ending { status, with_host, time: clock::now() };
             self.commands.swap_remove(at).client.answer(Ok(ending.to_json()));
         }
     }

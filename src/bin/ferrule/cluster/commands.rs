@@ -38,15 +38,15 @@ impl Commands {
         count: usize,
         words: &[OsString],
         variables: &Variables,
-        mut labels: Option<&mut Labels>,
+        labels: Option<&Labels>,
     ) -> Result<Self, Failure> {
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let (nothing, mut running) = (File::open("/dev/null")?, Vec::new());
         for rank in 0..count {
             let input = if rank == 0 { stdin.as_fd() } else { nothing.as_fd() };
             let start =
-                |out, err| Remote::start(cluster, rank, words, variables, [input, out, err]);
-            let remote = if let Some(labels) = &mut labels {
+                |out, err| Remote::start(cluster, rank, words, variables, &[], [input, out, err]);
+            let remote = if let Some(labels) = labels {
                 let name = host_name(rank);
                 let pipes = (labels.pipe(&name, io::stdout())?, labels.pipe(&name, io::stderr())?);
                 start(pipes.0.as_fd(), pipes.1.as_fd())
@@ -68,6 +68,7 @@ impl Commands {
             fd::poll(&mut fds, self.next_step.map(|(time, _)| time.max(now) - now));
             while let Some(caught) = signals.take() {
                 self.signal(caught);
+                caught.stop_if_typed();
                 let ends =
                     ENDING.contains(&caught.signal) && !self.is_for_the_command_alone(caught);
                 if ends && interruption.is_none() {
@@ -75,11 +76,16 @@ impl Commands {
                     self.next_step = Some((clock::now() + SIGNAL_GRACE, Step::Kill));
                 }
             }
+            let mut endings = Vec::new();
             for (rank, remote) in std::mem::take(&mut self.running) {
                 match remote.ending()? {
                     None => self.running.push((rank, remote)),
-                    Some(ending) => self.note(rank, &ending, interruption.is_some()),
+                    Some(ending) => endings.push((rank, ending)),
                 }
+            }
+            endings.sort_by_key(|(_, ending)| ending.time);
+            for (rank, ending) in endings {
+                self.note(rank, &ending, interruption.is_some());
             }
             match self.next_step {
                 None if self.first_failure.is_some() && !keep_going => {
@@ -109,7 +115,7 @@ impl Commands {
     }
 
     /// A test that kills a host is about how the others end.
-    fn note(&mut self, rank: usize, &Ending { status, with_host }: &Ending, is_expected: bool) {
+    fn note(&mut self, rank: usize, &Ending { status, with_host, .. }: &Ending, is_expected: bool) {
         if with_host {
             self.killed_with_host += 1;
         } else if !status.success() && self.first_failure.is_none() {

@@ -5,7 +5,9 @@
 
 mod agent;
 mod commands;
+pub mod environment;
 mod folder;
+mod inherited;
 mod labels;
 mod layout;
 mod mpi;
@@ -26,6 +28,8 @@ use ferrule::host::settings::Link;
 use ferrule::link::cluster;
 use labels::Labels;
 use layout::{Layout, MAX_HOSTS, MAX_NICS};
+use rustix::fs::FileType;
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -55,7 +59,7 @@ pub struct Launch {
     /// Make no namespaces, and give each host only addresses on loopback
     #[arg(long)]
     loopback: bool,
-    /// Run no command. Print FERRULE_CLUSTER and FERRULE_HOSTS, and stay until the input ends
+    /// Run no command. Print FERRULE_CLUSTER and FERRULE_HOSTS, and stay until a signal, or the end of a pipe on the input
     #[arg(long, conflicts_with_all = ["command", "head"])]
     hold: bool,
     /// The command and its arguments
@@ -77,63 +81,69 @@ pub struct Plan {
     layout: Layout,
     /// The names of each host's devices.
     devices: Vec<String>,
-    /// Our `FERRULE_` variables, which hold for the commands of `ferrule exec` too.
-    settings: Variables,
+    /// Our settings and what we add for our commands, which hold for those of `ferrule exec` too.
+    variables: Variables,
     needs_raw_sockets: bool,
     library: PathBuf,
-    /// Each host must find these where we do, and the library.
-    paths: Vec<PathBuf>,
+    /// Each host must find the paths in these where we do.
+    words: Vec<OsString>,
 }
 
 impl Plan {
     /// Whether a `/dev/shm` of the host's own would hide a file, or lose one.
     fn uses_shared_memory(&self, folder: &Path) -> bool {
-        let mut paths = self.paths.iter().map(PathBuf::as_path).chain([folder, &self.library]);
-        paths.any(|path| path.starts_with(namespaces::SHARED_MEMORY))
+        let is_in_it = |path: &str| Path::new(path).starts_with(namespaces::SHARED_MEMORY);
+        let mut words = self.words.iter().map(AsRef::as_ref).chain([folder, &self.library]);
+        // A word may be an option, as in `--output=PATH`.
+        words.any(|word| word.to_string_lossy().splitn(2, '=').any(is_in_it))
     }
 }
 
 impl Launch {
     pub fn execute(self) -> Result<(), Failure> {
+        environment::leave_cluster_around();
         let settings = self.options.apply()?;
         let layout = Layout { size: self.hosts, nics: self.nics, loopback: None };
         let netdev = env::var(layout::NETDEV).unwrap_or_default();
-        layout.chosen_nics(&netdev).map_err(|message| Failure { message, status: 2 })?;
+        let nics = layout.chosen_nics(&netdev).map_err(|message| Failure { message, status: 2 })?;
 
         let library = library::find()?;
         let mut variables = run::environment(&settings, &library)?;
         let proof = self.requirements.begin()?;
         variables.extend(proof.as_ref().map(|proof| proof.variable()));
-        let is_ours = |(name, _): &(OsString, _)| name.as_encoded_bytes().starts_with(b"FERRULE_");
-        let ours: Variables = env::vars_os().chain(variables.clone()).filter(is_ours).collect();
-        let words = ours.iter().map(|(_, value)| value).chain(&self.command);
-        let paths = words.map(Into::into).chain(env::current_dir()).collect();
-        let devices = (0..self.nics.into()).map(|nic| settings.profile.device_name(nic)).collect();
+        let ours = env::vars_os().filter(|(name, _)| environment::is_ours(name));
+        let variables = Vec::from_iter(ours.chain(variables).collect::<BTreeMap<_, _>>());
+        let words = variables.iter().map(|(_, value)| value).chain(&self.command).cloned();
+        let words = words.chain(env::current_dir().map(Into::into)).collect();
+        let devices = (0..nics.len()).map(|nic| settings.profile.device_name(nic)).collect();
         let plan = Plan {
             layout,
             devices,
-            settings: ours,
+            variables,
             needs_raw_sockets: settings.link == Link::Raw,
             library,
-            paths,
+            words,
         };
 
-        let status = self.run(&plan, &variables)?;
+        let status = self.run(&plan)?;
         run::end_as(status, proof)
     }
 
-    fn run(&self, plan: &Plan, variables: &Variables) -> Result<ExitStatus, Failure> {
-        let signals = Signals::catch()?;
-        // It is dropped after the hosts, whose processes keep its pipes open.
-        let mut labels = Labels::default();
+    fn run(&self, plan: &Plan) -> Result<ExitStatus, Failure> {
+        let signals = if self.hold { Signals::catch()? } else { Signals::catch_with_stops()? };
         let hosts = self.start_hosts(plan, &signals)?;
         if self.hold {
             return hold(&hosts, &signals);
         }
         let count = if self.head { 1 } else { self.hosts.into() };
-        let labels = self.label.then_some(&mut labels);
-        Commands::start(&hosts.cluster, count, &self.command, variables, labels)?
-            .wait(&signals, self.keep_going)
+        let labels = self.label.then(Labels::new).transpose()?;
+        let status =
+            Commands::start(&hosts.cluster, count, &self.command, &plan.variables, labels.as_ref())
+                .and_then(|commands| commands.wait(&signals, self.keep_going));
+        // Their processes keep the labels' pipes open.
+        drop(hosts);
+        labels.into_iter().for_each(|labels| labels.finish(&signals));
+        status
     }
 
     fn start_hosts(&self, plan: &Plan, signals: &Signals) -> Result<Hosts, Failure> {
@@ -166,11 +176,14 @@ fn hold(hosts: &Hosts, signals: &Signals) -> Result<ExitStatus, Failure> {
         (0..cluster.size()).map(|it| cluster.addresses(it)[0].to_string()).collect();
     let (folder, addresses) = (cluster.folder().display(), addresses.join(","));
     writeln!(io::stdout(), "{}={folder}\nFERRULE_HOSTS={addresses}", cluster::VARIABLE)?;
+    // A background job has `/dev/null`, or a terminal that it may not read.
+    let stdin = io::stdin();
+    let kind = FileType::from_raw_mode(rustix::fs::fstat(&stdin).map_err(io::Error::from)?.st_mode);
+    let watched = if matches!(kind, FileType::Fifo | FileType::Socket) { 3 } else { 2 };
     loop {
-        let stdin = io::stdin();
-        let mut fds = [child::readable(&stdin), hosts.supervisor.readable(), signals.readable()];
-        fd::poll(&mut fds, None);
-        let [has_input, has_ended, _] = fds.map(|it| it.revents != 0);
+        let mut fds = [signals.readable(), hosts.supervisor.readable(), child::readable(&stdin)];
+        fd::poll(&mut fds[..watched], None);
+        let [_, has_ended, has_input] = fds.map(|it| it.revents != 0);
         if signals.take_ending()
             || has_input && matches!(rustix::io::read(&stdin, &mut [0; 4096]), Ok(0) | Err(_))
         {

@@ -29,7 +29,7 @@ pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
 }
 
 /// Defaults, which the user's own variables and options override.
-pub fn variables(layout: Layout, folder: &Path) -> Variables {
+pub fn variables(is_isolated: bool, folder: &Path) -> Variables {
     let [rsh, open_mpi_hosts, hydra_hosts, sessions] = [RSH, OPEN_MPI_HOSTS, HYDRA_HOSTS, SESSIONS]
         .map(|name| folder.join(name).display().to_string());
     let mut variables = vec![
@@ -66,7 +66,7 @@ pub fn variables(layout: Layout, folder: &Path) -> Variables {
         variables
             .extend([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
     }
-    if !layout.is_isolated() {
+    if !is_isolated {
         variables.extend([
             // UCX takes the hosts for one, and would use shared memory or the machine's network.
             ("UCX_TLS", "^sm,tcp"),

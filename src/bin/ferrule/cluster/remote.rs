@@ -1,8 +1,10 @@
 //! A command that a host's agent runs for us, and the messages between the two.
 
+use super::inherited::Inherited;
 use crate::Failure;
 use crate::run::{self, Variables};
 use crate::signals::Caught;
+use ferrule::host::clock::Time;
 use ferrule::host::fd::Fd;
 use ferrule::host::tuning::AGENT_WAIT;
 use ferrule::link::cluster::{Channel, Cluster};
@@ -22,7 +24,10 @@ pub const CLUSTER_ENDED: &str = "the cluster has ended before its command";
 pub struct Start {
     pub words: Vec<OsString>,
     pub variables: Variables,
+    /// The variables of the settings that were given as options.
+    pub options: Vec<String>,
     pub folder: OsString,
+    pub inherited: Inherited,
     /// The process group to join, with its session. Only the terminal's foreground group may read it.
     pub group: Option<(i32, i32)>,
 }
@@ -31,6 +36,7 @@ pub struct Ending {
     pub status: ExitStatus,
     /// `ferrule fault kill` has ended it.
     pub with_host: bool,
+    pub time: Time,
 }
 
 pub struct Remote {
@@ -46,12 +52,15 @@ impl Remote {
         rank: usize,
         words: &[OsString],
         variables: &Variables,
+        options: &[String],
         streams: [BorrowedFd; 3],
     ) -> Result<Self, Failure> {
         let group = session().filter(|_| streams[0].is_terminal());
         let start = Start {
             words: words.into(),
             variables: env::vars_os().chain(variables.iter().cloned()).collect(),
+            options: options.into(),
+            inherited: Inherited::ours(),
             folder: env::current_dir().map_or_else(|_| ".".into(), Into::into),
             group: group.map(|session| (getpgrp().as_raw_pid(), session)),
         };
@@ -72,6 +81,8 @@ impl Remote {
 
     pub fn signal(&self, Caught { signal, is_from_terminal }: Caught) {
         if signal != libc::SIGCHLD && !(is_from_terminal && self.shares_terminal) {
+            // SIGTSTP would not stop a process group that has no terminal.
+            let signal = if signal == libc::SIGTSTP { libc::SIGSTOP } else { signal };
             let _ = self.channel.send(&json!({ "signal": signal }), &[]);
         }
     }
@@ -81,7 +92,8 @@ impl Remote {
         match self.channel.receive() {
             Ok((message, _)) => {
                 let status = ExitStatus::from_raw(from_value(message["status"].clone())?);
-                Ok(Some(Ending { status, with_host: message["with_host"] == true }))
+                let time = Time(from_value(message["time"].clone())?);
+                Ok(Some(Ending { status, with_host: message["with_host"] == true, time }))
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             // The agent has closed with a signal unread. Its last message may still wait.
@@ -107,7 +119,7 @@ pub fn signal_in(message: &Value) -> i32 {
 
 impl Ending {
     pub fn to_json(&self) -> Value {
-        json!({ "status": self.status.into_raw(), "with_host": self.with_host })
+        json!({ "status": self.status.into_raw(), "with_host": self.with_host, "time": self.time.0 })
     }
 }
 
@@ -120,17 +132,24 @@ impl Start {
             .iter()
             .map(|(name, value)| [name.as_bytes(), value.as_bytes()])
             .collect();
-        json!({ "command": "start", "start": (words, variables, self.folder.as_bytes(), self.group) })
+        let (folder, Inherited { umask, ignored_signals }) =
+            (self.folder.as_bytes(), self.inherited);
+        let start = (words, variables, &self.options, folder, umask, ignored_signals, self.group);
+        json!({ "command": "start", "start": start })
     }
 
     pub fn from_json(request: &Value) -> serde_json::Result<Self> {
-        let (words, variables, folder, group): (Vec<_>, Vec<[_; 2]>, _, _) =
+        type Fields =
+            (Vec<Vec<u8>>, Vec<[Vec<u8>; 2]>, Vec<String>, Vec<u8>, u32, u32, Option<(i32, i32)>);
+        let (words, variables, options, folder, umask, ignored_signals, group): Fields =
             from_value(request["start"].clone())?;
         let variables = variables.into_iter().map(|pair| pair.map(OsString::from_vec).into());
         Ok(Self {
             words: words.into_iter().map(OsString::from_vec).collect(),
             variables: variables.collect(),
+            options,
             folder: OsString::from_vec(folder),
+            inherited: Inherited { umask, ignored_signals },
             group,
         })
     }

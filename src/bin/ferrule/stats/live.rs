@@ -96,17 +96,14 @@ fn gather_hosts(
     pids: &[u32],
 ) -> Result<Vec<Value>, Failure> {
     let mut processes = Vec::new();
-    thread::scope(|scope| {
-        let ask = |rank| scope.spawn(move || cluster.survey(rank, request, pids, STATS_TIMEOUT));
-        let surveys: Vec<_> = ranks.clone().map(ask).collect();
-        for (rank, survey) in ranks.zip(surveys) {
-            for mut process in gather(survey.join().expect("a survey does not panic")?) {
-                (process["rank"], process["host"]) = (rank.into(), cluster::host_name(rank).into());
-                processes.push(process);
-            }
+    let surveys = cluster.survey(ranks.clone(), request, pids, STATS_TIMEOUT)?;
+    for (rank, replies) in ranks.zip(surveys) {
+        for mut process in gather(replies) {
+            (process["rank"], process["host"]) = (rank.into(), cluster::host_name(rank).into());
+            processes.push(process);
         }
-        Ok(processes)
-    })
+    }
+    Ok(processes)
 }
 
 /// Joins the replies of each process's devices.
