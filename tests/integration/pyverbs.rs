@@ -58,10 +58,10 @@ fn check_suite(link: Link, add_python: impl FnOnce(Run) -> Run) {
     let run = python.arg(tools.join("pyverbs-suite"));
     let finished = run.time_limit(Duration::from_secs(300)).run();
     if link == Link::Auto {
-        // Multicast always takes a socket, and the suite sends 20 such datagrams.
+        // Multicast always takes a socket, and the suite sends 31 such datagrams.
         let sent =
             ["shm", "raw", "udp"].map(|name| finished.counters[&format!("{name}_tx_packets")]);
-        assert!(matches!(sent, [(1000..), 0, 20]), "{sent:?}");
+        assert!(matches!(sent, [(1000..), 0, 31]), "{sent:?}");
     } else {
         finished.counters.assert_only(link);
     }

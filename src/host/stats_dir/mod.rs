@@ -101,14 +101,19 @@ impl LiveFile {
     fn finish(&self, folder: &Path) -> rustix::io::Result<()> {
         text::mark_exited(self.mapping.double_words());
         let (name, flags) = (name(self.tag, COUNTERS), OFlags::NOFOLLOW | OFlags::NONBLOCK);
-        let file = open_folder(folder)
-            .and_then(|folder| open(&folder, &name, flags))
+        let (folder, file) = open_folder(folder)
+            .and_then(|folder| open(&folder, &name, flags).map(|file| (folder, file)))
             .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
         let is_ours = |found: libc::stat| {
             (found.st_dev, found.st_ino) == (self.status.st_dev, self.status.st_ino)
         };
         if !file.status().is_ok_and(is_ours) {
             return Err(Errno::NOENT);
+        }
+        // Other threads go on counting, and the exit may stop one between a counter and its total.
+        let draft = Draft::new(&folder);
+        if draft.write(text::EXITED).is_ok() {
+            let _ = fs::renameat(folder.verified(), &*draft.name, folder.verified(), &*name);
         }
         fs::fchmod(file.verified(), Mode::from_raw_mode(self.status.st_mode))
     }
@@ -136,6 +141,37 @@ fn create_new(folder: &Fd, name: &str) -> io::Result<File> {
     open(folder, name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL).map(File::new)
 }
 
+fn remove(folder: &Fd, name: &str) {
+    let _ = fs::unlinkat(folder.verified(), name, AtFlags::empty());
+}
+
+/// A name under which the counters are written, until they are whole. Dropping it removes that.
+struct Draft<'a> {
+    folder: &'a Fd,
+    name: Name,
+}
+
+impl<'a> Draft<'a> {
+    fn new(folder: &'a Fd) -> Self {
+        Self { folder, name: name(format_args!(".{:x}", random()), "draft") }
+    }
+
+    #[inline(never)]
+    fn write(&self, ending: &str) -> io::Result<File> {
+        let mut file = create_new(self.folder, &self.name)?;
+        // On btrfs a store would otherwise need a new block, and give SIGBUS if the disk is full.
+        let _ = fs::ioctl_getflags(file.fd().verified())
+            .and_then(|flags| fs::ioctl_setflags(file.fd().verified(), flags | IFlags::NOCOW));
+        file.append(text::render(ending).as_bytes()).map(|()| file)
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        remove(self.folder, &self.name);
+    }
+}
+
 /// Writes both files. The counters get their name once they are whole and `prepare` has had them.
 #[inline(never)]
 fn create<T>(
@@ -145,24 +181,17 @@ fn create<T>(
     prepare: impl FnOnce(&Fd) -> io::Result<T>,
 ) -> io::Result<(Tag, T)> {
     std::fs::create_dir_all(folder)?;
-    let (folder, draft) = (open_folder(folder)?, name(format_args!(".{:x}", random()), "draft"));
-    let remove = |name: &str| _ = fs::unlinkat(folder.verified(), name, AtFlags::empty());
-    let mut file = create_new(&folder, &draft)?;
-    // On btrfs a store would otherwise need a new block, and give SIGBUS if the disk is full.
-    let _ = fs::ioctl_getflags(file.fd().verified())
-        .and_then(|flags| fs::ioctl_setflags(file.fd().verified(), flags | IFlags::NOCOW));
-    let created = file.append(text::render(ending).as_bytes()).and_then(|()| {
-        let prepared = prepare(file.fd())?;
-        Ok((publish(&folder, &draft)?, prepared))
-    });
-    remove(&draft);
-    let (tag, prepared) = created?;
+    let folder = open_folder(folder)?;
+    let draft = Draft::new(&folder);
+    let prepared = prepare(draft.write(ending)?.fd())?;
+    let tag = publish(&folder, &draft.name)?;
 
     // One that is there has outlasted its counters.
     let name = name(tag, IDENTITY);
-    remove(&name);
-    let _ = create_new(&folder, &name)
-        .and_then(|mut file| file.append(identity.as_bytes()).inspect_err(|_| remove(&name)));
+    remove(&folder, &name);
+    let _ = create_new(&folder, &name).and_then(|mut file| {
+        file.append(identity.as_bytes()).inspect_err(|_| remove(&folder, &name))
+    });
     Ok((tag, prepared))
 }
 

@@ -24,8 +24,13 @@ impl Counters {
                 continue;
             }
             let text = fs::read_to_string(&path).unwrap();
-            let values: BTreeMap<String, u64> = serde_json::from_str(&text)
+            let mut values: BTreeMap<String, u64> = serde_json::from_str(&text)
                 .unwrap_or_else(|error| panic!("not a flat object of integers: {error}\n{text}"));
+            if !text.ends_with("}\n") {
+                // A kill can come between a counter and its total.
+                let sent = Link::ALL.iter().map(|link| values[link.counter()]).sum();
+                values.insert("tx_packets".into(), sent);
+            }
             for (name, value) in values {
                 *counters.sums.entry(name).or_default() += value;
             }
