@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -161,8 +162,11 @@ class Tools:
         if test.endswith("bw"):
             command.append("--noPeak")
         server, client = (self.launcher(end, link, options) + command for end in network)
-        row = last_row(converse(server, [*client, network[0].address], self.pins)[1])
-        return row[4] if test.endswith("lat") else in_unit(size, row[4])
+        output = converse(server, [*client, network[0].address], self.pins)[1]
+        figure = last_row(output)[4]
+        if not 0 < figure < inf:
+            raise Failed(f"perftest measured nothing:\n{output}")
+        return figure if test.endswith("lat") else in_unit(size, figure)
 
     def ru(self, link: str, test: str, size: int, count: int, options: str = "") -> float:
         arguments = f"perf {test} --json -s {size} -n {count} {options}"
