@@ -161,17 +161,31 @@ for awaited, count, keys in [(b"ready", 2, b"one\n"), (b"read one", 1, b"\3"), (
     os.write(terminal, keys)
 print(seen.decode().replace("\r", "").replace("^C", ""), "status ", os.waitpid(pid, 0)[1], sep="")
 "#;
-    let line = r#"trap 'echo caught; caught=1' INT; echo ready
-        if ((FERRULE_RANK)); then until ((caught)); do sleep 0.01 & wait; done; else read; echo read $REPLY; until read; do :; done; fi
-        echo end $REPLY"#;
+    // Not a shell, which puts its trap off if the signal comes just before `read` blocks.
+    let command = r#"
+import os, signal
+def say(*words):
+    os.write(1, " ".join(words).encode() + b"\n")
+has_terminal = os.environ["FERRULE_RANK"] == "0"
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+say("ready")
+if has_terminal:
+    say("read", input())
+signal.sigwait([signal.SIGINT])
+say("caught")
+reply = [input()] if has_terminal else []
+if signal.sigtimedwait([signal.SIGINT], 0.1):
+    say("caught")
+say("end", *reply)
+"#;
     let machine = machine();
     let python = machine.command_as(machine.user, "env --default-signal /usr/bin/python3 -c");
     let launcher = python
         .arg(typist)
         .arg(prefix().join("bin/ferrule"))
-        .line("cluster -n 2 -- bash -c")
-        .arg(line);
-    let finished = launcher.env("POSIXLY_CORRECT", "1").run();
+        .line("cluster -n 2 -- /usr/bin/python3 -c")
+        .arg(command);
+    let finished = launcher.run();
     let expected = [
         "caught", "caught", "end", "end two", "one", "read one", "ready", "ready", "status 0",
         "two",

@@ -97,8 +97,10 @@ fn hosts_never_lose_the_library() {
 }
 
 fn a_cluster_can_start_another(kind: Kind) {
+    // Rank 0 waits for the end of its input: MPICH's mpirun dies of SIGPIPE if it has gone by then.
+    let rank = "printenv FERRULE_NETDEV FERRULE_RANK; [ $FERRULE_RANK != 0 ] || cat";
     let inner = format!(
-        r#"exec "$0" cluster -n 3 --head {} -- mpirun.mpich printenv FERRULE_NETDEV FERRULE_RANK"#,
+        r#"exec "$0" cluster -n 3 --head {} -- mpirun.mpich sh -c '{rank}'"#,
         kind.option()
     );
     let finished = script(&machine(), &format!("-n 2 --head {}", kind.option()), &inner).run();
