@@ -149,17 +149,21 @@ fn commands_that_ignore_ctrl_c_are_killed() {
 #[test]
 fn host_0_has_the_terminal_and_each_host_gets_ctrl_c_once() {
     let typist = r#"
-import os, pty, sys
+import os, pty, sys, termios
 pid, terminal = pty.fork()
 if pid == 0:
+    # An echo could land in the middle of a line.
+    modes = termios.tcgetattr(0)
+    modes[3] &= ~termios.ECHO
+    termios.tcsetattr(0, termios.TCSANOW, modes)
     os.execv(sys.argv[1], sys.argv[1:])
 seen = b""
 for awaited, count, keys in [(b"ready", 2, b"one\n"), (b"read one", 1, b"\3"), (b"caught", 2, b"two\n"), (b"end", 2, b"")]:
-    while seen.count(awaited) < count:
+    while seen.count(awaited) < count or not seen.endswith(b"\n"):
         seen += os.read(terminal, 999)
         print(seen, file=sys.stderr)
     os.write(terminal, keys)
-print(seen.decode().replace("\r", "").replace("^C", ""), "status ", os.waitpid(pid, 0)[1], sep="")
+print(seen.decode().replace("\r", ""), "status ", os.waitpid(pid, 0)[1], sep="")
 "#;
     // Not a shell, which puts its trap off if the signal comes just before `read` blocks.
     let command = r#"
@@ -186,10 +190,7 @@ say("end", *reply)
         .line("cluster -n 2 -- /usr/bin/python3 -c")
         .arg(command);
     let finished = launcher.run();
-    let expected = [
-        "caught", "caught", "end", "end two", "one", "read one", "ready", "ready", "status 0",
-        "two",
-    ];
+    let expected = ["caught", "caught", "end", "end two", "read one", "ready", "ready", "status 0"];
     assert_eq!(sorted_lines(&finished), expected);
 }
 
