@@ -212,6 +212,25 @@ fn labelled_lines_stay_whole() {
     assert_eq!(finished.stdout.lines().count(), 3 * 201);
 }
 
+/// `cat` copies with `copy_file_range`, which does not lock the offset that the hosts share.
+#[test]
+fn hosts_do_not_overwrite_each_other_in_a_file() {
+    let (machine, folder) = (machine(), scratch_dir());
+    let script = r#"cd "$1"; for rank in 0 1 2 3; do yes $rank | head -c 1000000 >$rank; done
+        each='for i in 1 2 3 4; do cat $FERRULE_RANK; cat $FERRULE_RANK >&2; done'
+        flags() { grep -h flags /proc/$$/fdinfo/[12]; }
+        exec >out 2>err
+        before=$(flags); "$0" cluster -n 4 -- sh -c "$each"; test "$(flags)" = "$before"
+        "$0" cluster -n 4 -- sh -c "$each" >both 2>&1"#;
+    let shell = machine.command_as(machine.user, "sh -ec").arg(script);
+    shell.arg(prefix().join("bin/ferrule")).arg(folder.path()).run();
+    for (name, lines) in [("out", 2_000_000), ("err", 2_000_000), ("both", 4_000_000)] {
+        let bytes = fs::read(folder.path().join(name)).unwrap();
+        let counts = b"0123".map(|rank| bytes.iter().filter(|&&byte| byte == rank).count());
+        assert_eq!(counts, [lines; 4], "{name}");
+    }
+}
+
 #[test]
 fn only_host_0_has_the_input_and_a_closed_output_ends_all() {
     let machine = machine();

@@ -4,6 +4,7 @@
 //! it is, and has the agents start its commands just as `ferrule exec` does.
 
 mod agent;
+mod append;
 mod commands;
 pub mod environment;
 mod folder;
@@ -22,6 +23,7 @@ use crate::proof::Requirements;
 use crate::run::{self, Variables};
 use crate::signals::Signals;
 use crate::{Failure, child, library};
+use append::AppendMode;
 use commands::Commands;
 use ferrule::host::fd;
 use ferrule::host::settings::Link;
@@ -137,6 +139,7 @@ impl Launch {
         }
         let count = if self.head { 1 } else { self.hosts.into() };
         let labels = self.label.then(Labels::new).transpose()?;
+        let _append = (count > 1).then(AppendMode::set).transpose()?;
         let status =
             Commands::start(&hosts.cluster, count, &self.command, &plan.variables, labels.as_ref())
                 .and_then(|commands| commands.wait(&signals, self.keep_going));
