@@ -1,5 +1,6 @@
 //! `mpirun` on the head, with no host file and no setting.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::{Kind, machine, on_each_kind, sorted_lines};
@@ -44,4 +45,24 @@ fn open_mpi_as_root_with_more_ranks_than_hosts(kind: Kind) {
     let machine = machine().as_user(User::Root);
     allreduce(&machine, kind, 2, "mpirun.openmpi".as_ref(), &c_program("mpi-allreduce"));
 }
-on_each_kind!(open_mpi, mpich, open_mpi_as_root_with_more_ranks_than_hosts);
+
+/// Daemons that share a folder crash now and then, as they write the same files.
+fn open_mpi_has_a_temporary_folder_on_each_host(kind: Kind) {
+    let options = format!("-n 3 --head {}", kind.option());
+    let folders = |ranks| {
+        machine()
+            .cluster(&options, &format!("mpirun.openmpi -np {ranks} printenv PMIX_SERVER_TMPDIR"))
+    };
+    let finished = folders(3).run();
+    assert_eq!(BTreeSet::from_iter(finished.stdout.lines()).len(), 3, "{finished}");
+
+    let own = scratch_dir();
+    let finished = folders(1).env("OMPI_MCA_orte_tmpdir_base", own.path()).run();
+    assert!(Path::new(&finished.stdout).starts_with(own.path()), "{finished}");
+}
+on_each_kind!(
+    open_mpi,
+    mpich,
+    open_mpi_as_root_with_more_ranks_than_hosts,
+    open_mpi_has_a_temporary_folder_on_each_host
+);

@@ -19,8 +19,10 @@ pub fn is_ours(name: &OsStr) -> bool {
 pub fn leave_cluster_around() {
     let Some(folder) = env::var_os(cluster::VARIABLE) else { return };
     let is_isolated = Cluster::open(folder.as_ref()).is_ok_and(|it| it.is_isolated);
-    let defaults = mpi::variables(is_isolated, folder.as_ref()).into_iter();
-    let unchanged = defaults.filter(|(name, value)| env::var_os(name).as_ref() == Some(value));
+    let defaults = mpi::variables(is_isolated, folder.as_ref());
+    let unchanged = env::vars_os().filter(|it| {
+        defaults.contains(it) || mpi::names_temporary_folder(folder.as_ref(), &it.0, &it.1)
+    });
     for name in unchanged.map(|(name, _)| name).chain([NETDEV.into(), cluster::VARIABLE.into()]) {
         // SAFETY: this process has one thread.
         unsafe { env::remove_var(name) };
@@ -40,10 +42,13 @@ impl Environment<'_> {
     /// client's settings win only if they are among its `options`.
     pub fn of_command(
         &self,
-        of_client: Variables,
+        mut of_client: Variables,
         options: &[String],
     ) -> Result<HashMap<OsString, OsString>> {
-        let defaults = mpi::variables(self.layout.is_isolated(), self.folder);
+        let mut defaults = mpi::variables(self.layout.is_isolated(), self.folder);
+        let temporary = mpi::temporary_folder(self.folder, self.rank);
+        defaults.push((mpi::TEMPORARY_FOLDER_VARIABLE.into(), temporary.into()));
+        of_client.retain(|(name, value)| !mpi::names_temporary_folder(self.folder, name, value));
         let mut all = HashMap::from_iter(defaults.into_iter().chain(of_client));
         let is_outside = !all.contains_key(OsStr::new(cluster::VARIABLE));
         for (name, ours) in self.of_cluster {

@@ -6,14 +6,15 @@ use crate::exec::RSH;
 use crate::run::Variables;
 use ferrule::host::thread::effective_uid;
 use ferrule::link::cluster::host_name;
+use std::ffi::OsStr;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 const OPEN_MPI_HOSTS: &str = "open-mpi-hosts";
 const HYDRA_HOSTS: &str = "hosts";
-/// Open MPI names its temporary files by the host name, which other clusters have too.
-const SESSIONS: &str = "open-mpi";
+const TEMPORARY_FOLDERS: &str = "open-mpi";
+pub const TEMPORARY_FOLDER_VARIABLE: &str = "OMPI_MCA_orte_tmpdir_base";
 
 pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
     symlink(env::current_exe()?, folder.join(RSH))?;
@@ -25,20 +26,32 @@ pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
         let lines: String = (0..layout.size).map(|rank| name(rank) + ending).collect();
         folder::write(folder, file, &lines)?;
     }
-    fs::create_dir(folder.join(SESSIONS))
+    (0..layout.size).try_for_each(|rank| fs::create_dir_all(temporary_folder(folder, rank)))
+}
+
+/// Open MPI names its temporary files by the host name, which other clusters have too, and on
+/// loopback the other hosts.
+pub fn temporary_folder(folder: &Path, rank: u8) -> PathBuf {
+    folder.join(TEMPORARY_FOLDERS).join(rank.to_string())
+}
+
+/// Whether a variable names that folder for one of the cluster's hosts.
+pub fn names_temporary_folder(folder: &Path, name: &OsStr, value: &OsStr) -> bool {
+    name == TEMPORARY_FOLDER_VARIABLE && Path::new(value).starts_with(folder)
 }
 
 /// Defaults, which the user's own variables and options override.
 pub fn variables(is_isolated: bool, folder: &Path) -> Variables {
-    let [rsh, open_mpi_hosts, hydra_hosts, sessions] = [RSH, OPEN_MPI_HOSTS, HYDRA_HOSTS, SESSIONS]
-        .map(|name| folder.join(name).display().to_string());
+    let [rsh, open_mpi_hosts, hydra_hosts] =
+        [RSH, OPEN_MPI_HOSTS, HYDRA_HOSTS].map(|name| folder.join(name).display().to_string());
     let mut variables = vec![
         // Open MPI 4. A scheduler around us knows nothing of our hosts.
         ("OMPI_MCA_plm", "rsh"),
         ("OMPI_MCA_ras", "^slurm,tm,lsf,gridengine"),
         ("OMPI_MCA_plm_rsh_agent", &*rsh),
         ("OMPI_MCA_orte_default_hostfile", &open_mpi_hosts),
-        ("OMPI_MCA_orte_tmpdir_base", &sessions),
+        // Our rsh passes the environment on. As options, the head's values would override a host's.
+        ("OMPI_MCA_plm_rsh_pass_environ_mca_params", "0"),
         ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
         // Each host would bind its first rank to the same core.
         ("OMPI_MCA_hwloc_base_binding_policy", "none"),
