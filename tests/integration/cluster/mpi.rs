@@ -48,10 +48,9 @@ fn open_mpi_as_root_with_more_ranks_than_hosts(kind: Kind) {
 
 /// Daemons that share a folder crash now and then, as they write the same files.
 fn open_mpi_has_a_temporary_folder_on_each_host(kind: Kind) {
-    let options = format!("-n 3 --head {}", kind.option());
-    let folders = |ranks| {
-        machine()
-            .cluster(&options, &format!("mpirun.openmpi -np {ranks} printenv PMIX_SERVER_TMPDIR"))
+    let folders = |hosts: u32| {
+        let options = format!("-n {hosts} --head {}", kind.option());
+        machine().cluster(&options, "mpirun.openmpi printenv PMIX_SERVER_TMPDIR")
     };
     let finished = folders(3).run();
     assert_eq!(BTreeSet::from_iter(finished.stdout.lines()).len(), 3, "{finished}");
