@@ -20,6 +20,10 @@ impl Slot {
         Self(byte >> 1)
     }
 
+    pub const fn of_pdc(id: u16) -> Self {
+        Self::from_top_byte((id >> 8) as u8)
+    }
+
     pub const fn number(self) -> u8 {
         self.0
     }

@@ -77,6 +77,7 @@ pub fn plain_ack(cause: &Cause, cack_psn: Psn, (spdcid, dpdcid): (u16, u16)) -> 
         spdcid,
         dpdcid,
         state: None,
+        next_start: None,
     }
 }
 

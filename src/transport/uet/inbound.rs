@@ -187,7 +187,8 @@ impl Inbound {
             received: self.received_bytes.div_ceil(256) & pds::RECEIVED_MASK,
             out_of_order: self.early_count,
         };
-        AckState { window: (WINDOW / pds::WINDOW_UNIT) as u8, sack_base, sack, nscc: Some(nscc) }
+        let window = (WINDOW / pds::WINDOW_UNIT) as u8;
+        AckState { window, sack_base, sack, nscc: Some(nscc), is_from_ferrule: false }
     }
 
     /// An ACK with [`Inbound::state`] has left.

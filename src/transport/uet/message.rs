@@ -128,6 +128,7 @@ impl Message {
             _ => unreachable!("an RU QP takes no other operation"),
         };
         let first = ses::Request {
+            format: ses::Format::Standard,
             opcode,
             delivery_complete: wqe.wr.flags.contains(SendFlags::DELIVERY_COMPLETE),
             initiator_error: false,

@@ -10,12 +10,15 @@ mod psn;
 pub mod ses;
 #[cfg(test)]
 mod tests;
+pub mod tss;
+pub mod vendor;
 
 use std::net::IpAddr;
 
 use arrayvec::ArrayVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::Slot;
 use super::crc::Crc;
 
 pub use pds::Pds;
@@ -40,7 +43,13 @@ pub fn entropy_header(entropy: u16) -> [u8; ENTROPY_HEADER_LEN] {
 ///
 /// `framing` is the UDP header with a checksum of 0, or the entropy header.
 pub fn header_crc(src: IpAddr, dst: IpAddr, framing: &[u8]) -> u32 {
-    let mut head = ArrayVec::<u8, 40>::new();
+    Crc::Castagnoli.append(0, &covered_headers(src, dst, framing))
+}
+
+/// What the CRC or the tag covers before the first transport header. There is room for a TSS header.
+#[inline]
+fn covered_headers(src: IpAddr, dst: IpAddr, framing: &[u8]) -> ArrayVec<u8, 56> {
+    let mut head = ArrayVec::new();
     let mut append = |bytes: &[u8]| head.try_extend_from_slice(bytes).expect("IPv6 and UDP fit");
     for address in [src, dst] {
         match address {
@@ -49,7 +58,33 @@ pub fn header_crc(src: IpAddr, dst: IpAddr, framing: &[u8]) -> u32 {
         }
     }
     append(framing);
-    Crc::Castagnoli.append(0, &head)
+    head
+}
+
+/// The process that a packet is for, among those on its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    InSlot(Slot),
+    WithPid(u16),
+}
+
+impl Owner {
+    /// As far as the headers in clear say.
+    pub fn of(packet: &[u8]) -> Option<Self> {
+        if let Some(id) = pds::named_pdc(packet) {
+            return Some(Self::InSlot(Slot::of_pdc(id)));
+        }
+        if tss::is_encrypted(packet) {
+            return tss::Header::parse(packet).ok()?.owner();
+        }
+        match Packet::parse(packet).ok()? {
+            Packet { pds: Pds::Rudi(rudi @ pds::Rudi { is_response: true, .. }), .. } => {
+                Some(Self::InSlot(Slot::of_pdc(vendor::Forwarder::of(rudi.id).pdc)))
+            }
+            Packet { ses: Ses::Request(request), .. } => Some(Self::WithPid(request.pid_on_fep)),
+            _ => None,
+        }
+    }
 }
 
 /// Why bytes are not a packet that we can use.

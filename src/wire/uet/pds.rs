@@ -8,6 +8,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const RUD_REQUEST: u16 = 2;
 const ROD_REQUEST: u16 = 3;
+const RUDI_REQUEST: u16 = 4;
+const RUDI_RESPONSE: u16 = 5;
+const UUD_REQUEST: u16 = 6;
 const ACK: u16 = 7;
 const ACK_CC: u16 = 8;
 const ACK_CCX: u16 = 9;
@@ -22,6 +25,7 @@ pub const REPLIES: u32 = 1 << ACK | 1 << ACK_CC | 1 << ACK_CCX | 1 << NACK | 1 <
 pub const REQUESTS: u32 =
     1 << RUD_REQUEST | 1 << ROD_REQUEST | 1 << CONTROL | 1 << RUD_CC_REQUEST | 1 << ROD_CC_REQUEST;
 
+const HAS_NEXT_START: u16 = 0x40;
 const ECN_MARKED: u16 = 0x20;
 const CONTROL_IS_ROD: u16 = 0x20;
 const RETRANSMITTED: u16 = 0x10;
@@ -33,6 +37,8 @@ const CLOSE_REQUESTED: u16 = 0x04;
 const CLEAR_REQUESTED: u16 = 0x02;
 
 const CC_TYPE_NSCC: u8 = 0;
+/// A reserved bit beside the type.
+const FROM_FERRULE: u8 = 0x01;
 const RESTORE_CWND: u32 = 1 << 31;
 
 /// The largest distance from its start PSN at which a packet can still open a PDC.
@@ -86,6 +92,18 @@ pub enum Pds {
     Ack(Ack),
     Nack(Nack),
     Control(Control),
+    Rudi(Rudi),
+    /// Unreliable, unordered delivery: a datagram, which is not answered.
+    Uud,
+}
+
+/// Reliable, unordered delivery of idempotent requests. Each has one response, and there is no PDC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rudi {
+    pub is_response: bool,
+    pub ecn_marked: bool,
+    pub retransmitted: bool,
+    pub id: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +132,8 @@ pub struct Ack {
     pub dpdcid: u16,
     /// Present in ACK_CC.
     pub state: Option<AckState>,
+    /// With TSS, the ACK of a Close may say where the initiator's next PDC has to start.
+    pub next_start: Option<Psn>,
 }
 
 /// What caused an ACK.
@@ -132,6 +152,8 @@ pub struct AckState {
     pub sack: u64,
     /// Absent if the receiver runs another kind of congestion control.
     pub nscc: Option<Nscc>,
+    /// See [`super::vendor`].
+    pub is_from_ferrule: bool,
 }
 
 /// What a receiver reports to the sender's congestion control.
@@ -168,12 +190,15 @@ impl NackCode {
     pub const NO_RESPONSE_SLOT: Self = Self(0x08);
     pub const NO_MESSAGE_STATE: Self = Self(0x09);
     pub const NO_RESOURCE: Self = Self(0x0a);
+    pub const BEYOND_WINDOW: Self = Self(0x0b);
     pub const OUT_OF_ORDER: Self = Self(0x0d);
     pub const UNKNOWN_PDC: Self = Self(0x0e);
     pub const PDC_MISMATCH: Self = Self(0x0f);
     pub const NOT_RECEIVED: Self = Self(0x12);
     pub const INVALID_SYN: Self = Self(0x15);
     pub const MODE_MISMATCH: Self = Self(0x16);
+    /// The payload is the PSN at which the PDC has to start.
+    pub const NEW_START: Self = Self(0x17);
 
     pub fn meaning(self) -> NackMeaning {
         match self.0 {
@@ -285,6 +310,7 @@ impl AckState {
             sack_base: cack_psn.offset_by(layout.sack_offset.get()),
             sack: layout.sack.get(),
             nscc: (layout.cc_type >> 4 == CC_TYPE_NSCC).then_some(nscc),
+            is_from_ferrule: layout.cc_type & FROM_FERRULE != 0,
         }
     }
 
@@ -294,7 +320,7 @@ impl AckState {
             | u32::from(nscc.window_penalty) << 24
             | nscc.received & RECEIVED_MASK;
         AckStateLayout {
-            cc_type: CC_TYPE_NSCC << 4,
+            cc_type: CC_TYPE_NSCC << 4 | flag(self.is_from_ferrule, FROM_FERRULE),
             window: self.window,
             sack_offset: self.sack_base.offset_from(cack_psn).into(),
             sack: self.sack.into(),
@@ -309,10 +335,23 @@ impl Pds {
     /// Takes the header off `bytes`, and gives it with the format of the SES header that follows.
     #[inline(always)]
     pub(super) fn parse(bytes: &mut &[u8]) -> Result<(Self, u8), Error> {
-        let common: CommonLayout = take(bytes)?;
-        let prologue = common.prologue.get();
+        let prologue = take::<U16>(&mut { *bytes })?.get();
         let (kind, next_header) = (prologue >> 11, (prologue >> 7 & 0xf) as u8);
         let has = |bit| prologue & bit != 0;
+        if matches!(kind, RUDI_REQUEST..=UUD_REQUEST) {
+            let _prologue_and_reserved: U32 = take(bytes)?;
+            if kind == UUD_REQUEST {
+                return Ok((Self::Uud, next_header));
+            }
+            let rudi = Rudi {
+                is_response: kind == RUDI_RESPONSE,
+                ecn_marked: has(ECN_MARKED),
+                retransmitted: has(RETRANSMITTED),
+                id: take::<U32>(bytes)?.get(),
+            };
+            return Ok((Self::Rudi(rudi), next_header));
+        }
+        let common: CommonLayout = take(bytes)?;
         let mode = |is_rod| if is_rod { Mode::Rod } else { Mode::Rud };
         let (detail, psn) = (common.detail.get(), Psn(common.psn.get()));
         let (spdcid, dpdcid) = (common.spdcid.get(), common.dpdcid.get());
@@ -343,6 +382,7 @@ impl Pds {
                         state.nscc = None;
                     }
                 }
+                let next_start = (kind == ACK && has(HAS_NEXT_START)).then(|| take::<U32>(bytes));
                 let ack = Ack {
                     ecn_marked: has(ECN_MARKED),
                     retransmitted,
@@ -357,6 +397,7 @@ impl Pds {
                     spdcid,
                     dpdcid,
                     state,
+                    next_start: next_start.transpose()?.map(|psn| Psn(psn.get())),
                 };
                 Ok((Self::Ack(ack), next_header))
             }
@@ -420,6 +461,7 @@ impl Pds {
                     | flag(ack.retransmitted, RETRANSMITTED)
                     | flag(ack.close_requested, CLOSE_REQUESTED)
                     | flag(ack.clear_requested, CLEAR_REQUESTED)
+                    | flag(ack.next_start.is_some(), HAS_NEXT_START)
                     | probe;
                 let common = CommonLayout {
                     prologue: prologue(kind, next_header, flags),
@@ -431,6 +473,8 @@ impl Pds {
                 put(bytes, common);
                 if let Some(state) = &ack.state {
                     put(bytes, state.layout(ack.cack_psn));
+                } else if let Some(Psn(next_start)) = ack.next_start {
+                    put(bytes, U32::new(next_start));
                 }
             }
             Self::Nack(nack) => {
@@ -462,6 +506,14 @@ impl Pds {
                 put(bytes, common);
                 put(bytes, U32::new(control.payload));
             }
+            Self::Rudi(rudi) => {
+                let kind = if rudi.is_response { RUDI_RESPONSE } else { RUDI_REQUEST };
+                let flags =
+                    flag(rudi.ecn_marked, ECN_MARKED) | flag(rudi.retransmitted, RETRANSMITTED);
+                put(bytes, [prologue(kind, next_header, flags), U16::ZERO]);
+                put(bytes, U32::new(rudi.id));
+            }
+            Self::Uud => put(bytes, [prologue(UUD_REQUEST, next_header, 0), U16::ZERO]),
         }
     }
 }

@@ -2,9 +2,11 @@
 
 use super::{Error, HeaderBytes, flag, put, take};
 use zerocopy::network_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const NO_HEADER: u8 = 0;
+const SMALL_REQUEST: u8 = 1;
+const MEDIUM_REQUEST: u8 = 2;
 const STANDARD_REQUEST: u8 = 3;
 const RESPONSE: u8 = 4;
 const RESPONSE_WITH_DATA: u8 = 5;
@@ -22,6 +24,8 @@ const PAYLOAD_LEN_MASK: u16 = 0x3fff;
 
 /// The bits of a JobID that travel.
 pub const JOB_ID_MASK: u32 = 0xff_ffff;
+/// The bit of a key which says that RUDI may use the region, and so repeat a write.
+pub const IDEMPOTENT_KEY: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ses {
@@ -41,9 +45,39 @@ impl Opcode {
     pub const ATOMIC: Self = Self(0x03);
     pub const FETCHING_ATOMIC: Self = Self(0x04);
     pub const SEND: Self = Self(0x05);
+    pub const DATAGRAM_SEND: Self = Self(0x07);
     pub const DEFERRABLE_SEND: Self = Self(0x08);
+    pub const TAGGED_SEND: Self = Self(0x09);
+    pub const DEFERRABLE_TAGGED_SEND: Self = Self(0x0b);
     /// Ends a failed message early.
     pub const ABORT: Self = Self(0x0f);
+}
+
+impl std::fmt::Display for Opcode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        const NAMES: [&str; 16] = [
+            "no-op",
+            "write",
+            "read",
+            "atomic",
+            "fetching atomic",
+            "send",
+            "rendezvous send",
+            "datagram send",
+            "deferrable send",
+            "tagged send",
+            "tagged rendezvous send",
+            "deferrable tagged send",
+            "ready-to-restart",
+            "tagged atomic",
+            "tagged fetching atomic",
+            "abort",
+        ];
+        match NAMES.get(usize::from(self.0)) {
+            Some(name) => f.write_str(name),
+            None => write!(f, "opcode {:#04x}", self.0),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,9 +120,19 @@ impl ReturnCode {
     }
 }
 
-/// The standard request. All packets of a message differ only in `position` and `last`.
+/// The small and the medium header are the start of the standard one, for a message of one packet.
+/// They have its length in place of a message id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Small,
+    Medium,
+    Standard,
+}
+
+/// All packets of a message differ only in `position` and `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
+    pub format: Format,
     pub opcode: Opcode,
     pub delivery_complete: bool,
     /// The initiator could not fetch the payload, which must not be used.
@@ -192,7 +236,54 @@ impl CommonLayout {
     }
 }
 
+impl RequestLayout {
+    /// Fills in what a short format lacks.
+    #[cold]
+    fn take_start(format: Format, length: u16, bytes: &mut &[u8]) -> Result<(Format, Self), Error> {
+        let start = bytes.split_off(..format.layout_len()).ok_or(Error::Truncated)?;
+        let mut layout = Self::new_zeroed();
+        layout.as_mut_bytes()[..start.len()].copy_from_slice(start);
+        // Header data takes the place of the offset.
+        (layout.position, layout.length) =
+            (layout.buffer_offset, u32::from(length & PAYLOAD_LEN_MASK).into());
+        Ok((format, layout))
+    }
+}
+
+impl Format {
+    /// How much of a [`RequestLayout`] it has.
+    fn layout_len(self) -> usize {
+        match self {
+            Self::Small => std::mem::offset_of!(RequestLayout, initiator),
+            Self::Medium => std::mem::offset_of!(RequestLayout, position),
+            Self::Standard => size_of::<RequestLayout>(),
+        }
+    }
+}
+
 impl Request {
+    /// One without data, which names nothing but a PIDonFEP.
+    pub fn bare(opcode: Opcode, pid_on_fep: u16) -> Self {
+        Self {
+            format: Format::Standard,
+            opcode,
+            delivery_complete: false,
+            initiator_error: false,
+            relative: false,
+            position: Position::First { header_data: None },
+            last: true,
+            message_id: 0,
+            generation: 0,
+            job_id: 0,
+            pid_on_fep,
+            resource_index: 0,
+            buffer_offset: 0,
+            initiator: 0,
+            key: 0,
+            length: 0,
+        }
+    }
+
     /// Where in the message this packet's bytes begin.
     pub fn offset(&self) -> u32 {
         match self.position {
@@ -206,7 +297,9 @@ impl Ses {
     pub(super) fn next_header(&self) -> u8 {
         match self {
             Self::None => NO_HEADER,
-            Self::Request(_) => STANDARD_REQUEST,
+            Self::Request(Request { format: Format::Small, .. }) => SMALL_REQUEST,
+            Self::Request(Request { format: Format::Medium, .. }) => MEDIUM_REQUEST,
+            Self::Request(Request { format: Format::Standard, .. }) => STANDARD_REQUEST,
             Self::Response(_) => RESPONSE,
             Self::Data(_) => RESPONSE_WITH_DATA,
         }
@@ -226,23 +319,28 @@ impl Ses {
         let has = |bit| common.detail & bit != 0;
 
         match next_header {
-            STANDARD_REQUEST => {
-                let layout: RequestLayout = take(bytes)?;
-                let word = layout.position.get();
-                let position = if has(START_OF_MESSAGE) {
+            SMALL_REQUEST | MEDIUM_REQUEST | STANDARD_REQUEST => {
+                let (format, layout) = match next_header {
+                    STANDARD_REQUEST => (Format::Standard, take(bytes)?),
+                    MEDIUM_REQUEST => RequestLayout::take_start(Format::Medium, message_id, bytes)?,
+                    _ => RequestLayout::take_start(Format::Small, message_id, bytes)?,
+                };
+                let (word, is_standard) = (layout.position.get(), format == Format::Standard);
+                let position = if has(START_OF_MESSAGE) || !is_standard {
                     Position::First { header_data: has(HAS_HEADER_DATA).then_some(word) }
                 } else {
                     let payload_len = (word >> 32) as u16 & PAYLOAD_LEN_MASK;
                     Position::Later { offset: word as u32, payload_len }
                 };
                 Ok(Self::Request(Request {
+                    format,
                     opcode: Opcode(opcode),
                     delivery_complete: has(DELIVERY_COMPLETE),
                     initiator_error: has(INITIATOR_ERROR),
                     relative: has(RELATIVE),
                     position,
                     last: has(END_OF_MESSAGE),
-                    message_id,
+                    message_id: flag(is_standard, message_id),
                     generation,
                     job_id,
                     pid_on_fep: layout.pid_on_fep.get() & INDEX_MASK,
@@ -296,8 +394,10 @@ impl Ses {
                     | flag(request.relative, RELATIVE)
                     | flag(request.last, END_OF_MESSAGE)
                     | position_flags;
-                let Request { opcode, message_id, generation, job_id, .. } = request;
-                put(bytes, CommonLayout::new(opcode.0, flags, message_id, generation, job_id));
+                let Request { format, opcode, message_id, generation, job_id, .. } = request;
+                let id =
+                    if format == Format::Standard { message_id } else { request.length as u16 };
+                put(bytes, CommonLayout::new(opcode.0, flags, id, generation, job_id));
                 let layout = RequestLayout {
                     pid_on_fep: request.pid_on_fep.into(),
                     resource_index: request.resource_index.into(),
@@ -308,6 +408,7 @@ impl Ses {
                     length: request.length.into(),
                 };
                 put(bytes, layout);
+                bytes.truncate(bytes.len() + format.layout_len() - size_of::<RequestLayout>());
             }
             Self::Response(response) => {
                 let Response { opcode, code, message_id, generation, job_id, .. } = response;

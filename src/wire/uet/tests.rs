@@ -39,6 +39,7 @@ const ACK: pds::Ack = pds::Ack {
     spdcid: 9,
     dpdcid: 1,
     state: None,
+    next_start: None,
 };
 
 #[test]
@@ -53,6 +54,7 @@ fn a_send_that_opens_a_pdc() {
         destination: Destination::Syn { offset: 0 },
     });
     let ses = Ses::Request(ses::Request {
+        format: ses::Format::Standard,
         opcode: Opcode::SEND,
         delivery_complete: false,
         initiator_error: false,
@@ -106,7 +108,13 @@ fn an_ack_with_congestion_state_and_read_data() {
         received: 0x04_0506,
         out_of_order: 2,
     };
-    let state = pds::AckState { window: 8, sack_base: Psn(0x12340), sack: 0x17f, nscc: Some(nscc) };
+    let state = pds::AckState {
+        window: 8,
+        sack_base: Psn(0x12340),
+        sack: 0x17f,
+        nscc: Some(nscc),
+        is_from_ferrule: false,
+    };
     let pds = Pds::Ack(pds::Ack {
         ecn_marked: true,
         clear_requested: true,
@@ -163,6 +171,55 @@ fn a_nack_and_a_control_packet() {
 }
 
 #[test]
+fn rudi_uud_and_the_ack_of_an_encrypted_close() {
+    let rudi = pds::Rudi { is_response: false, ecn_marked: false, retransmitted: false, id: 6 };
+    let request = |opcode| ses::Request {
+        relative: true,
+        message_id: 1,
+        job_id: 1,
+        resource_index: 15,
+        initiator: 16,
+        ..ses::Request::bare(opcode, 0)
+    };
+    let read = ses::Request {
+        position: Position::Later { offset: 0x800, payload_len: 52 },
+        buffer_offset: 5,
+        key: 0x8001 << 48,
+        length: 2100,
+        ..request(Opcode::READ)
+    };
+    check(
+        "21800000 00000006 020a0001 00000001 0000000f 00000000 00000005 00000010 80010000 00000000
+         00000034 00000800 00000834",
+        Packet { pds: Pds::Rudi(rudi), ses: Ses::Request(read), payload: &[] },
+    );
+    let pds = Pds::Rudi(pds::Rudi { is_response: true, ..rudi });
+    check("28000000 00000006", Packet { pds, ses: Ses::None, payload: &[] });
+    let small = ses::Request {
+        format: ses::Format::Small,
+        message_id: 0,
+        length: 2,
+        ..request(Opcode::SEND)
+    };
+    check(
+        "30800000 050b0002 00000001 0000000f 00000000 00000000 6869",
+        Packet {
+            pds: Pds::Uud,
+            ses: Ses::Request(ses::Request { initiator: 0, ..small }),
+            payload: b"hi",
+        },
+    );
+    let pds = Pds::Ack(pds::Ack {
+        cack_psn: Psn(0x52f6_40d1),
+        subject: Subject::Packet(Psn(0x52f6_40d2)),
+        spdcid: 1,
+        next_start: Some(Psn(0x52f6_40d2)),
+        ..ACK
+    });
+    check("38400001 52f640d1 00010001 52f640d2", Packet { pds, ses: Ses::None, payload: &[] });
+}
+
+#[test]
 fn the_crc_covers_ipv6_addresses_in_one_run() {
     let (src, dst) = (std::net::Ipv6Addr::LOCALHOST, "2001:db8::2".parse().unwrap());
     let run = [&src.octets()[..], &std::net::Ipv6Addr::octets(&dst), b"head", b"body"].concat();
@@ -176,7 +233,7 @@ fn plausible_bytes() -> impl Strategy<Value = Vec<u8>> {
             let prologue = kind << 11 | next_header << 7 | u16::from(bytes[1] & 0x7f);
             bytes[..2].copy_from_slice(&prologue.to_be_bytes());
             // SES version 0 wherever that header may begin, and NSCC in an ACK_CC.
-            for ses_start in [12, 16, 32] {
+            for ses_start in [4, 8, 12, 16, 32] {
                 bytes[ses_start + 1] &= 0x3f;
             }
             bytes[12] &= 0x0f;

@@ -43,6 +43,10 @@ impl Endpoint {
             Pds::Ack(pds::Ack { dpdcid, .. }) | Pds::Nack(pds::Nack { dpdcid, .. }) => {
                 (Destination::Pdc(dpdcid), None)
             }
+            Pds::Rudi(_) | Pds::Uud => {
+                cx.count(Counter::MalformedPackets);
+                return Handled::Done;
+            }
         };
         let found = match destination {
             Destination::Pdc(id) => {
@@ -65,6 +69,7 @@ impl Endpoint {
                 Pds::Ack(ack) => pdc.on_ack(ack, &arrival, &mut io),
                 Pds::Nack(nack) => pdc.on_nack(nack, &arrival, &mut io),
                 Pds::Control(control) => pdc.on_control(control, &arrival, &mut io)?,
+                Pds::Rudi(_) | Pds::Uud => {}
             }
             Ok(())
         });
