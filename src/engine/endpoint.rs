@@ -2,6 +2,7 @@
 
 use super::coalesce::{TxCoalescer, Verdict};
 use super::{Engine, Platform};
+use crate::host::claim::{AnyClaim, SignedClaim};
 use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::host::sync::Mutex;
@@ -494,6 +495,15 @@ impl<P: Platform, S: PacketSink> Context for EndpointContext<'_, P, S> {
 
     fn peer_timeout(&self) -> Duration {
         self.engine.peer_timeout
+    }
+
+    fn claim(&self, name: &str) -> Option<AnyClaim> {
+        let Engine { adapter, links, .. } = self.engine;
+        match SignedClaim::take(&*adapter.claims, name, links.slot()) {
+            Ok(claim) => Some(Box::new(claim?)),
+            // Out of descriptors, we do without.
+            Err(_) => Some(Box::new(())),
+        }
     }
 
     fn relay(&mut self, slot: Slot, packet: &Packet<'_>) {

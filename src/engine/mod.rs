@@ -101,6 +101,7 @@ pub struct Engine<P: Platform> {
     links: P::Links,
     adapter: Arc<Adapter>,
     peer_timeout: Duration,
+    encrypts_uet: bool,
     worker: Mutex<worker::Worker<P>>,
     /// The endpoints that the worker should look at.
     pending: pending::PendingSet,
@@ -130,7 +131,12 @@ impl<P: Platform> Engine<P> {
         Arc::new_cyclic(|this| {
             let cm = Arc::new(Mutex::new(Endpoint::new(cm, EndpointId::Cm, this)));
             Self {
-                worker: Mutex::new(worker::Worker::new(&pdcs, cm.clone(), this)),
+                worker: Mutex::new(worker::Worker::new(
+                    &pdcs,
+                    cm.clone(),
+                    this,
+                    settings.encryption.as_ref(),
+                )),
                 pending: pending::PendingSet::new(EndpointId::COUNT),
                 // At random, so that packets for the slot's last owner find no QP.
                 next_qp: AtomicU32::new(platform.random() as u32),
@@ -148,6 +154,7 @@ impl<P: Platform> Engine<P> {
                 links,
                 adapter,
                 peer_timeout,
+                encrypts_uet: settings.encryption.is_some(),
                 pdcs,
                 cm,
             }

@@ -6,7 +6,7 @@ use super::{Device, Engine, Platform};
 use crate::host::log::debug;
 use crate::host::sync::Mutex;
 use crate::host::tuning::PDC_TRIM;
-use crate::host::{Result, bail, ensure};
+use crate::host::{Result, bail, clock, ensure};
 use crate::link::Links;
 use crate::transport::roce::RoceQp;
 use crate::transport::uet::{self, QpKey};
@@ -125,7 +125,10 @@ impl<P: Platform> Device<P> {
             let shared = engine.ru_endpoint(pid_on_fep);
             let mut endpoint = shared.lock();
             if !endpoint.is_retired {
-                let driver = Driver::Ru(shared.clone(), endpoint.transport.add_qp(qp));
+                let driver = Driver::Ru(
+                    shared.clone(),
+                    endpoint.transport.add_qp(qp, engine.platform.now()),
+                );
                 drop(endpoint);
                 return Ok(QueuePair::new(self, driver, number));
             }
@@ -159,6 +162,8 @@ impl<P: Platform> Engine<P> {
             local_window,
             remote_window,
             seed: self.platform.random(),
+            clock: clock::identity(),
+            is_encrypted: self.encrypts_uet,
         };
         let (id, transport) =
             (EndpointId::Ru(pid_on_fep), uet::Endpoint::new(config, self.pdcs.clone()));

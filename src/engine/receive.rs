@@ -9,12 +9,15 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::sync::{Mutex, MutexGuard};
 use crate::host::tuning;
+use crate::link::tss::{self, Rejection};
 use crate::link::{self, Links};
 use crate::transport::{self, Form, Handled, Packet, PacketSink, RingId, uet};
 use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local;
 use crate::wire::roce::{self, Qpn, Service};
+use crate::wire::uet::Owner;
+use crate::wire::uet::tss::{Header, SDI};
 
 /// One step of the worker. An endpoint stays locked while packets for it follow one another, and
 /// responds when they end, so that one ACK covers them.
@@ -84,30 +87,82 @@ impl<'a, P: Platform> RxBatch<'a, P> {
             return self.deliver_packet(packet);
         }
         let id = local::addressee(packet.head).map(EndpointId::of_descriptor);
-        self.offer(id.unwrap_or(EndpointId::Stray), packet);
+        match id.unwrap_or(EndpointId::Stray) {
+            EndpointId::Ru(_) if self.engine.encrypts_uet => {
+                self.reject(Rejection::Cleartext, packet)
+            }
+            id => self.offer(id, packet),
+        }
     }
 
     #[inline]
     fn deliver_packet(&mut self, packet: &Packet<'_>) {
-        let (links, Envelope { protocol, dst, .. }) = (&self.engine.links, packet.envelope);
+        let Envelope { protocol, dst, .. } = packet.envelope;
         if dst.is_multicast() {
             return self.multicast(packet);
         }
-        let slot = link::slot_of(protocol, packet.head);
-        // The kernel has coalesced it with ours, or cannot steer, or it opens a PDC.
-        let owner =
-            if packet.was_relayed { None } else { slot.or_else(|| self.holder_of_pid(packet)) };
-        match owner.filter(|&owner| owner != links.slot()) {
-            Some(_) if slot.is_none() && links.reaches_all(packet) => {}
-            Some(owner) => links.relay(owner, packet),
-            None => {
-                let id = self.endpoint_for(packet);
-                if id == EndpointId::Cm {
-                    self.state.last_cm_packet = self.now;
-                }
-                self.offer(id, packet);
-            }
+        if tss::is_encrypted(&packet.envelope, packet.head) {
+            return self.deliver_encrypted(packet);
         }
+        if !self.keeps(packet, packet) {
+            return;
+        }
+        if protocol != Protocol::Roce && self.engine.encrypts_uet {
+            return self.reject(Rejection::Cleartext, packet);
+        }
+        let id = self.endpoint_for(packet);
+        if id == EndpointId::Cm {
+            self.state.last_cm_packet = self.now;
+        }
+        self.offer(id, packet);
+    }
+
+    /// Whether a packet is this process's. If not, it is passed on as it `came`. The kernel may have
+    /// coalesced it with ours, or cannot steer, or it names no slot.
+    #[inline]
+    fn keeps(&self, packet: &Packet<'_>, came: &Packet<'_>) -> bool {
+        let links = &self.engine.links;
+        let slot_of = |it: &Packet<'_>| link::slot_of(it.envelope.protocol, it.head);
+        let owner = match packet.was_relayed {
+            true => None,
+            false => slot_of(packet).or_else(|| self.owner_without_pdc(packet)),
+        };
+        let Some(owner) = owner.filter(|&owner| owner != links.slot()) else { return true };
+        if slot_of(came).is_some() || !links.reaches_all(came) {
+            links.relay(owner, came);
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn deliver_encrypted(&mut self, packet: &Packet<'_>) {
+        // Another implementation's packet does not say whose it is until it has been decrypted.
+        let names_owner = Owner::of(packet.head).is_some();
+        if names_owner && !self.keeps(packet, packet) {
+            return;
+        }
+        let Some(mut decryption) = self.state.decryption.take() else {
+            return match Header::parse(packet.head) {
+                Ok(Header { sdi: SDI, .. }) => self.reject(Rejection::NoKey, packet),
+                // Its type has been damaged.
+                _ => self.engine.adapter.counters.increment(Counter::CrcErrors),
+            };
+        };
+        let (opener, windows) = &mut *decryption;
+        match opener.open(packet) {
+            Err(rejection) => self.reject(rejection, packet),
+            Ok((_, clear)) if !names_owner && !self.keeps(&clear, packet) => {}
+            Ok((header, clear)) if windows.admit(packet.envelope.src, &header) => {
+                let id = self.endpoint_for(&clear);
+                self.offer(id, &clear);
+            }
+            Ok(_) => self.reject(Rejection::Replay, packet),
+        }
+        self.state.decryption = Some(decryption);
+    }
+
+    fn reject(&mut self, rejection: Rejection, packet: &Packet<'_>) {
+        self.state.rejections.report(rejection, packet.envelope.src, self.engine.adapter.counters);
     }
 
     /// Our port is down, but the packet may have come on a socket that we share with its owner.
@@ -123,7 +178,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
         }
         let owner = link::slot_of(protocol, packet.head).or_else(|| match protocol {
             Protocol::Roce => super::cm::owner_of(&self.engine.adapter, packet),
-            Protocol::UetUdp | Protocol::UetIp => self.holder_of_pid(packet),
+            Protocol::UetUdp | Protocol::UetIp => self.owner_without_pdc(packet),
         });
         if let Some(owner) = owner.filter(|&owner| owner != links.slot()) {
             links.relay(owner, packet);
@@ -131,9 +186,17 @@ impl<'a, P: Platform> RxBatch<'a, P> {
     }
 
     #[cold]
-    fn holder_of_pid(&self, packet: &Packet<'_>) -> Option<Slot> {
-        let is_uet = packet.envelope.protocol != Protocol::Roce;
-        self.engine.holder_of(packet.envelope.dst, is_uet.then(|| uet::addressee(packet))??)
+    fn owner_without_pdc(&self, packet: &Packet<'_>) -> Option<Slot> {
+        if packet.envelope.protocol == Protocol::Roce {
+            return None;
+        }
+        let claims = &self.engine.adapter.claims;
+        uet::syn_claim(packet).and_then(|name| claims.holder(&name, 0)).or_else(|| match Owner::of(
+            packet.head,
+        )? {
+            Owner::InSlot(slot) => Some(slot),
+            Owner::WithPid(pid_on_fep) => self.engine.holder_of(packet.envelope.dst, pid_on_fep),
+        })
     }
 
     #[inline]
@@ -160,6 +223,8 @@ impl<'a, P: Platform> RxBatch<'a, P> {
                     None => return true,
                 }
             }
+            // Ciphertext gives nothing away.
+            _ if tss::is_encrypted(&packet.envelope, packet.head) => return true,
             Protocol::UetUdp | Protocol::UetIp => self.endpoint_for(packet),
         };
         self.endpoints.get(id).is_some()

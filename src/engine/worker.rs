@@ -9,9 +9,11 @@ use super::receive::RxBatch;
 use super::table::EndpointTable;
 use super::{Engine, Platform};
 use crate::host::clock::Time;
+use crate::host::settings::Encryption;
 use crate::host::sync::MutexGuard;
 use crate::host::tuning::OVERDUE;
 use crate::host::{Result, error};
+use crate::link::tss::{Opener, Rejections, ReplayWindows};
 use crate::link::{Addressee, Links, Receiver, Scope};
 use crate::transport::uet::{self, Directory, Finder};
 use crate::transport::{Packet, TimerQueue};
@@ -35,6 +37,9 @@ pub struct WorkerState<P: Platform> {
     /// It never has a QP, and so refuses every packet.
     pub stray: Endpoint<uet::Endpoint, P>,
     pub pdcs: Finder,
+    /// With `--uet-key`.
+    pub decryption: Option<Box<(Opener, ReplayWindows)>>,
+    pub rejections: Rejections,
     pub backlog: Backlog,
     pub timers: TimerQueue<EndpointId>,
     pub retired: Vec<EndpointId>,
@@ -55,11 +60,14 @@ impl<P: Platform> Worker<P> {
         directory: &Arc<Directory>,
         cm: Arc<dyn EndpointLock<P>>,
         engine: &Weak<Engine<P>>,
+        encryption: Option<&Encryption>,
     ) -> Self {
         let stray = uet::Endpoint::new(uet::Config::default(), directory.clone());
         let state = WorkerState {
             stray: Endpoint::new(stray, EndpointId::Stray, engine),
             pdcs: Finder::new(directory.clone()),
+            decryption: encryption.map(|it| Box::new((Opener::new(it), ReplayWindows::default()))),
+            rejections: Rejections::default(),
             backlog: Backlog::default(),
             timers: TimerQueue::default(),
             retired: Vec::new(),

@@ -38,9 +38,26 @@ impl Sub for Time {
 
 #[inline]
 pub fn now() -> Time {
+    read(libc::CLOCK_MONOTONIC)
+}
+
+/// The same number for processes that have the same [`now`], and not for others: that clock's distance
+/// from the wall clock, to the nanosecond. It changes when the wall clock is set.
+pub fn identity() -> u64 {
+    // These stand still between ticks, and so can be read at one instant.
+    let distance = |_| {
+        let (before, wall) =
+            (read(libc::CLOCK_MONOTONIC_COARSE), read(libc::CLOCK_REALTIME_COARSE));
+        (read(libc::CLOCK_MONOTONIC_COARSE) == before).then(|| wall.0.wrapping_sub(before.0))
+    };
+    (0..4).find_map(distance).unwrap_or_else(super::random)
+}
+
+#[inline]
+fn read(clock: libc::clockid_t) -> Time {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a valid place for the result.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    unsafe { libc::clock_gettime(clock, &mut time) };
     Time(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 

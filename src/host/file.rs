@@ -58,9 +58,14 @@ fn open(path: &CStr, flags: i32, mode: libc::mode_t) -> io::Result<Fd> {
 
 /// The whole of a regular file that has at most `most` bytes. Nothing else keeps us waiting.
 pub fn read_small(path: &Path, most: usize) -> io::Result<Vec<u8>> {
+    read_small_with_mode(path, most).map(|(bytes, _)| bytes)
+}
+
+pub fn read_small_with_mode(path: &Path, most: usize) -> io::Result<(Vec<u8>, libc::mode_t)> {
     let name = CString::new(path.as_os_str().as_bytes())?;
     let fd = Fd::open(&name, libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY, 0)?;
-    if fd.status()?.st_mode & libc::S_IFMT != libc::S_IFREG {
+    let mode = fd.status()?.st_mode;
+    if mode & libc::S_IFMT != libc::S_IFREG {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut bytes = vec![0; most + 1];
@@ -69,7 +74,7 @@ pub fn read_small(path: &Path, most: usize) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it has more than {most} bytes")));
     }
     bytes.truncate(len);
-    Ok(bytes)
+    Ok((bytes, mode))
 }
 
 /// A file that only grows.

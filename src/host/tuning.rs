@@ -105,6 +105,8 @@ pub const PEER_TIMEOUT: Duration = seconds(10);
 
 /// How long a peer may be silent before its messages fail: about the retries of UCX's RC QPs.
 pub const RU_GIVE_UP: Duration = seconds(4);
+/// No process takes another's place in less time, so a shorter silence is no reason to look for one.
+pub const RU_REPLACEMENT: Duration = ms(1);
 /// The first and the longest wait after a message found no receive, within RC's usual range.
 pub const RU_RNR_FIRST: Duration = us(50);
 pub const RU_RNR_LONGEST: Duration = ms(20);

@@ -236,7 +236,7 @@ fn takes_descriptors(links: &HostLinks) -> bool {
 impl Caller {
     /// Returns whether to keep the connection.
     fn serve(&mut self, links: &HostLinks, receiver: &impl Receiver) -> bool {
-        let mut buffer = [0; 2 * wire::MAX_HEADER + wire::MAX_PAYLOAD];
+        let mut buffer = [0; wire::MAX_HEADER + wire::MAX_PACKET];
         for _ in 0..TURN {
             match self.socket.receive(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,

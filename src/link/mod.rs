@@ -21,6 +21,7 @@ mod steering;
 pub mod survey;
 mod tap;
 mod transmitter;
+pub mod tss;
 
 pub use addressee::Addressee;
 pub use control_plane::ControlPlane;
@@ -34,6 +35,7 @@ pub use transmitter::Transmitter;
 pub mod fuzz {
     pub use super::ring::fuzz::run as ring;
     pub use super::socket::splitter::fuzz::run as burst;
+    pub use super::tss::fuzz::run as tss;
 }
 
 use crate::host::clock::Time;
@@ -223,6 +225,7 @@ pub struct HostLinks {
     nap_timer: TimerFd,
     slot: Slot,
     tap: tap::Tap,
+    sealer: Option<Arc<tss::Sealer>>,
     /// All connections to and from other processes.
     epoll: Epoll,
     probes: probe::Probes,
@@ -265,6 +268,7 @@ impl HostLinks {
             has_changes: false.into(),
             probes: Default::default(),
             tap: tap::Tap::new(settings),
+            sealer: settings.encryption.as_ref().map(tss::Sealer::new).transpose()?.map(Arc::new),
             requests: SpinLock::default(),
             config: socket::Config {
                 counters: counters::of_device(&device.name),
@@ -289,6 +293,12 @@ impl HostLinks {
 
     fn counters(&self) -> &'static Counters {
         self.config.counters
+    }
+
+    /// What encrypts the packets of a protocol, if anything does.
+    #[inline]
+    fn sealer(&self, protocol: Protocol) -> Option<&Arc<tss::Sealer>> {
+        self.sealer.as_ref().filter(|_| protocol != Protocol::Roce)
     }
 
     /// Whether packets to `address` go through shared memory.

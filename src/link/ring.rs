@@ -104,8 +104,7 @@ impl Label {
         let (len, src_port) = (usize::from(word as u16), (word >> 16) as u16);
         let protocol = *Protocol::ALL.get(usize::from(protocol))?;
         let form = *FORMS.get(usize::from(form))?;
-        let longest =
-            if form == Form::Packet { wire::MAX_HEADER + wire::MAX_PAYLOAD } else { MAX_RECORD };
+        let longest = if form == Form::Packet { wire::MAX_PACKET } else { MAX_RECORD };
         (len <= longest)
             .then_some((Self { protocol, form, src_port, traffic_class, hop_limit }, len))
     }

@@ -3,8 +3,10 @@
 use crate::wire::Slot;
 use crate::wire::ip::{IPV4_HEADER, Protocol};
 use crate::wire::roce;
-use crate::wire::uet::pds;
-use libc::{BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP};
+use crate::wire::uet::{Owner, pds, tss};
+use libc::{
+    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGT, BPF_JMP,
+};
 use libc::{
     BPF_JSET, BPF_LD, BPF_LSH, BPF_MISC, BPF_RET, BPF_RSH, BPF_TAX, BPF_W, BPF_X, sock_filter,
 };
@@ -19,7 +21,12 @@ pub fn slot_of(protocol: Protocol, packet: &[u8]) -> Option<Slot> {
     match protocol {
         Protocol::Roce => roce::dest_qp(packet)?.slot(),
         Protocol::UetUdp | Protocol::UetIp => {
-            pds::named_pdc(packet).map(|id| Slot::from_top_byte(id.to_be_bytes()[0]))
+            pds::named_pdc(packet).map(Slot::of_pdc).or_else(|| {
+                let Owner::InSlot(slot) = tss::Header::parse(packet).ok()?.owner()? else {
+                    return None;
+                };
+                Some(slot)
+            })
         }
     }
 }
@@ -51,6 +58,14 @@ fn find_place(protocol: Protocol, at: u32, unnamed: u32) -> Vec<sock_filter> {
             byte(roce::DEST_QP_OFFSET),
         ],
         Protocol::UetUdp | Protocol::UetIp => vec![
+            step(BPF_LD | BPF_W | BPF_ABS, at),
+            jump(BPF_JMP | BPF_JEQ, tss::OUR_WORD, 0, 5),
+            byte(tss::OWNER_OFFSET),
+            step(BPF_ALU | BPF_RSH, 4),
+            jump(BPF_JMP | BPF_JEQ, tss::NAMES_SLOT.into(), 0, 11),
+            byte(tss::OWNER_OFFSET + 1),
+            step(BPF_JMP | BPF_JA, 11),
+            // It is in clear, or has no owner.
             byte(0),
             step(BPF_ALU | BPF_RSH, PDS_TYPE_SHIFT),
             step(BPF_MISC | BPF_TAX, 0),

@@ -5,6 +5,7 @@ use super::local_peer::{LocalPeer, Outbox};
 use super::ring::Label;
 use super::route::{Route, Via};
 use super::socket::SendBatch;
+use super::tss::{self, Sealer};
 use super::{HostLinks, RouteCache};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
@@ -12,7 +13,8 @@ use crate::host::sync::MutexGuard;
 use crate::memory::{Chunks, Dest};
 use crate::transport::{Form, NotSent, PacketSink, Path, ShortWriter};
 use crate::wire::ip::{Envelope, Protocol};
-use crate::wire::roce;
+use crate::wire::uet::Owner;
+use crate::wire::{MAX_PACKET, roce};
 use std::sync::Arc;
 
 /// Gathers packets while they go the same way. Dropping it sends them. It may hold a ring's lock,
@@ -232,6 +234,9 @@ impl Transmitter<'_> {
         payload_len: usize,
         fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
     ) -> Result<(), NotSent<E>> {
+        if let Some(sealer) = self.links.sealer(path.envelope.protocol) {
+            return self.put_encrypted(sealer, (path, header, payload_len), fill, |_| ());
+        }
         self.find_route(path);
         let (envelope, now) = (&path.envelope, self.now);
         let padding =
@@ -245,15 +250,7 @@ impl Transmitter<'_> {
             Ok(())
         };
 
-        let mut via = self.cache.last.as_deref().map(|route| &route.via);
-        if let Some(Via::Shm(peer)) = via {
-            match peer.presence(envelope, header, payload_len > 0) {
-                Presence::Present => {}
-                Presence::Unknown => return Err(NotSent::Blocked),
-                Presence::Absent => via = None,
-            }
-        }
-        match via {
+        match self.cache.via(envelope, header, payload_len)? {
             Some(Via::Shm(_)) => {
                 let ring = self.open_ring().ok_or(NotSent::Blocked)?;
                 ring.push((envelope, Form::Packet, now), header, payload_len + padding, fill)?;
@@ -276,5 +273,66 @@ impl Transmitter<'_> {
         }
 
         Ok(())
+    }
+
+    /// The same with TSS. `sent` gets a packet that no batch has taken, as it has left.
+    #[inline(never)]
+    pub(super) fn put_encrypted<E>(
+        &mut self,
+        sealer: &Arc<Sealer>,
+        (path, header, payload_len): (&Path, &[u8], usize),
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+        sent: impl FnOnce(&mut [u8]),
+    ) -> Result<(), NotSent<E>> {
+        self.find_route(path);
+        let (envelope, now, len) = (&path.envelope, self.now, header.len() + payload_len);
+        let fill = |mut dest: Dest<'_>| {
+            dest.take(header.len()).copy_from(header.into());
+            fill(dest).map_err(NotSent::Failed)
+        };
+        let via = self.cache.via(envelope, header, payload_len)?;
+        if let Some(Via::Socket { port, egress }) = via {
+            let batch = self.batch.get_or_insert_with(|| self.links.spare_batches.take());
+            let owner = Owner::of(header);
+            if !batch.has_room_to_encrypt(envelope, owner, len) {
+                batch.send(port, egress, now);
+            }
+            return batch.push_to_encrypt(envelope, (sealer, owner), len, fill);
+        }
+        // The ring's reader must never see it in clear.
+        let (has_ring, packet) = (via.is_some(), &mut [0; MAX_PACKET][..len + tss::OVERHEAD]);
+        fill(tss::text_of(packet).into())?;
+        sealer.seal(envelope, packet);
+        if has_ring {
+            let ring = self.open_ring().ok_or(NotSent::Blocked)?;
+            let (start, rest) = packet.split_at(tss::OVERHEAD);
+            ring.push((envelope, Form::Packet, now), start, rest.len(), |dest| {
+                dest.copy_from(rest.into());
+                Ok(())
+            })?;
+        } else {
+            self.links.counters().increment(Counter::TxErrors);
+        }
+        sent(packet);
+        Ok(())
+    }
+}
+
+impl RouteCache {
+    /// The last route's link; `None` if the packet can only be dropped.
+    #[inline(always)]
+    fn via<E>(
+        &self,
+        envelope: &Envelope,
+        header: &[u8],
+        payload_len: usize,
+    ) -> Result<Option<&Via>, NotSent<E>> {
+        let via = self.last.as_deref().map(|route| &route.via);
+        let Some(Via::Shm(peer)) = via else { return Ok(via) };
+        match peer.presence(envelope, header, payload_len > 0) {
+            Presence::Present => Ok(via),
+            Presence::Unknown => Err(NotSent::Blocked),
+            Presence::Absent => Ok(None),
+        }
     }
 }

@@ -23,6 +23,7 @@ pub use peer::{Peer, Peers};
 pub use timers::TimerQueue;
 pub use window::packet_cost;
 
+use crate::host::claim::AnyClaim;
 use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::memory::{Chunks, Dest, Lender, Source};
@@ -57,7 +58,7 @@ pub trait Transport: Send + 'static {
     }
 
     /// Does the work of `poll_transmit` and `poll_timeout`, as far as that is to send short
-    /// descriptors. After `None` those have to follow. It asks for the time once they have left.
+    /// descriptors. After `None` those have to follow. It asks for the time as late as it can.
     fn transmit_short(&mut self, _now: impl Clock) -> Option<Time> {
         None
     }
@@ -134,6 +135,11 @@ pub trait Context: PacketSink {
 
     /// How long a stalled process is waited for; zero is for ever.
     fn peer_timeout(&self) -> Duration;
+
+    /// Takes a claim by which other processes can find this one; `None` if one of them has it.
+    fn claim(&self, _name: &str) -> Option<AnyClaim> {
+        Some(Box::new(()))
+    }
 
     /// Passes a packet to another process on its address.
     fn relay(&mut self, slot: Slot, packet: &Packet<'_>);

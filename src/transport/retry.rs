@@ -101,6 +101,11 @@ impl RetryTimer {
         self.silence + self.excused > 0
     }
 
+    /// Whether the waits that count add up to this much.
+    pub fn has_been_silent(&self, time: Duration) -> bool {
+        self.silence >= nanos(time)
+    }
+
     /// Starts the timer unless it runs.
     #[inline]
     pub fn start(&mut self, now: Time, limit: Limit) {

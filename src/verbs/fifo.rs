@@ -72,6 +72,11 @@ impl<T: Copy + Default> Fifo<T> {
         self.places.get((self.tail - number) & self.mask)
     }
 
+    #[inline(always)]
+    pub fn nth_last_mut(&mut self, number: usize) -> Option<&mut T> {
+        self.places.get_mut((self.tail - number) & self.mask)
+    }
+
     /// Removes what `front` has given.
     #[inline(always)]
     pub fn advance(&mut self) {

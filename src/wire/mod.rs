@@ -19,5 +19,7 @@ pub use slot::Slot;
 pub const MAX_HEADER: usize = 96;
 /// The largest payload of one packet.
 pub const MAX_PAYLOAD: usize = 4096;
+/// Leaves room for encryption, and for a UET packet that is forwarded inside another.
+pub const MAX_PACKET: usize = MAX_PAYLOAD + 256;
 /// Both protocols end a packet with a 32-bit checksum.
 pub const TRAILER: usize = 4;

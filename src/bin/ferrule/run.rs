@@ -106,15 +106,14 @@ pub fn cannot_run(program: &OsStr, error: &io::Error) -> Failure {
 pub fn environment(settings: &Settings, library: &Path) -> Result<Variables, Failure> {
     let mut variables = preload(library)?;
     let mut set = |name: &str, value: &OsStr| variables.push((name.into(), value.into()));
-    if let Some(absolute) = &settings.stats_dir {
-        // The command may change its folder before it starts others.
-        set("FERRULE_STATS_DIR", absolute.as_ref());
-    }
-    if let Some(absolute) = &settings.trace {
-        set("FERRULE_TRACE", absolute.as_ref());
-    }
-    if let Some(absolute) = &settings.pcap {
-        set("FERRULE_PCAP", absolute.as_ref());
+    // The command may change its folder before it starts others.
+    for (name, absolute) in [
+        ("FERRULE_STATS_DIR", &settings.stats_dir),
+        ("FERRULE_TRACE", &settings.trace),
+        ("FERRULE_PCAP", &settings.pcap),
+        ("FERRULE_UET_KEY", &settings.uet_key_file),
+    ] {
+        absolute.iter().for_each(|path| set(name, path.as_ref()));
     }
     for (name, value) in variables_for(&settings.profile) {
         set(name, value.as_ref());

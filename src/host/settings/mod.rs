@@ -1,10 +1,12 @@
 //! The `FERRULE_*` variables. One table defines them, the launcher's options and their help.
 
+mod encryption;
 mod faults;
 mod limits;
 mod table;
 pub mod values;
 
+pub use encryption::{Encryption, Key, KeyMode};
 pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
 pub use limits::{Features, Limits};
 pub use table::ALL;
@@ -52,6 +54,11 @@ pub struct Settings {
     pub link: Link,
     /// Show the Ultra Ethernet GID types to a program that does not use those verbs.
     pub uet_gids: bool,
+    pub uet_key_file: Option<PathBuf>,
+    pub uet_key_mode: Option<KeyMode>,
+    pub uet_rekey_mask: Option<u64>,
+    /// What those three come to.
+    pub encryption: Option<Encryption>,
     /// Send and receive single packets, never segmented bursts.
     pub no_offload: bool,
     /// Copy long messages through the ring, even where `process_vm_readv` is allowed.
@@ -104,7 +111,7 @@ pub struct Parsed {
     pub warnings: Vec<String>,
 }
 
-/// Reads the `FERRULE_` variables among `variables`. An empty one is the same as none.
+/// Reads the `FERRULE_` variables among `variables`. An empty one is the same as none, but for the key.
 pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
     let mut parsed = Parsed::default();
     for (name, value) in variables {
@@ -130,7 +137,8 @@ pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
             continue;
         };
         let value = value.trim();
-        if !value.is_empty()
+        // A script's unset variable must not turn encryption off.
+        if (!value.is_empty() || setting.option == "uet-key")
             && let Err(accepted) = (setting.apply)(&mut parsed.settings, value)
         {
             let (option, value) = (setting.option, value.escape_debug());
@@ -144,6 +152,10 @@ pub fn parse(variables: impl IntoIterator<Item = (String, String)>) -> Parsed {
         Some(Ok(profile)) => settings.profile = profile.into(),
         Some(Err(reason)) => errors.push(format!("FERRULE_LIKE (--like): {reason}")),
         None => {}
+    }
+    match Encryption::of(settings) {
+        Ok(encryption) => settings.encryption = encryption,
+        Err(reason) => errors.push(format!("FERRULE_UET_KEY (--uet-key): {reason}")),
     }
     settings.limits = settings.profile.limits.lowered_to(&settings.limits);
     parsed

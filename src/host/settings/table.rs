@@ -1,7 +1,7 @@
 //! Every setting.
 
 use super::values::{bytes, choice, mtu, netdevs, number, switch};
-use super::{Limits, Link, Setting, faults};
+use super::{KeyMode, Limits, Link, Setting, encryption, faults};
 use crate::host::log::Level;
 
 /// A setting that lowers one of the [`Limits`].
@@ -54,6 +54,35 @@ pub const ALL: &[Setting] = &[
         help: "Show the Ultra Ethernet GID types to every program. Default: off, which shows them \
                only to one that is linked with libferrule or has called one of its verbs",
         apply: |all, text| switch(text).map(|on| all.uet_gids = on),
+    },
+    Setting {
+        option: "uet-key",
+        value_name: "FILE",
+        help: "Encrypt and authenticate all RU traffic with the key in FILE: 64 hex digits that \
+               only its owner can read",
+        apply: |all, text| {
+            all.uet_key_file = Some(std::path::absolute(text).map_err(|_| "the path of a file")?);
+            Ok(())
+        },
+    },
+    Setting {
+        option: "uet-key-mode",
+        value_name: "MODE",
+        help: "How packets' keys come from that one: cluster, direct, or server at one end and \
+               client at the other. Default: cluster",
+        apply: |all, text| {
+            use KeyMode::*;
+            let modes =
+                [("cluster", Cluster), ("direct", Direct), ("server", Server), ("client", Client)];
+            choice(text, &modes).map(|mode| all.uet_key_mode = Some(mode))
+        },
+    },
+    Setting {
+        option: "uet-rekey-mask",
+        value_name: "HEX",
+        help: "In cluster mode, the bits of a packet's counter that choose its key. Default: \
+               0xffffff00, a new key every 256 packets",
+        apply: |all, text| encryption::rekey_mask(text).map(|mask| all.uet_rekey_mask = Some(mask)),
     },
     Setting {
         option: "offload",

@@ -1,12 +1,12 @@
 //! The trailer of either protocol, and finding the packets in a burst that arrived unsplit.
 
 use super::send::MAX_PACKETS;
+use crate::link::tss;
 use crate::wire::crc::Crc;
 use crate::wire::ip::{Envelope, Protocol};
-use crate::wire::{self, TRAILER, icrc, roce, uet};
+use crate::wire::{MAX_PACKET, TRAILER, icrc, roce, uet};
 
 pub const MIN_PACKET: usize = roce::BTH_LEN + TRAILER;
-pub const MAX_PACKET: usize = wire::MAX_HEADER + wire::MAX_PAYLOAD + TRAILER;
 
 /// The IPv4 id that a packet is expected to have.
 #[derive(Clone, Copy, Debug)]
@@ -75,15 +75,20 @@ pub fn seal_with(
     }
 }
 
-/// Adds a trailer to a packet that travels alone.
+/// Adds a trailer to a packet that travels alone. An encrypted one has its tag instead.
 pub fn sealed(envelope: &Envelope, mut packet: Vec<u8>) -> Vec<u8> {
-    packet.extend([0; TRAILER]);
-    seal(envelope, 0, &mut packet);
+    if !tss::is_encrypted(envelope, &packet) {
+        packet.extend([0; TRAILER]);
+        seal(envelope, 0, &mut packet);
+    }
     packet
 }
 
 /// The reverse of `sealed`, if the trailer is right.
 pub fn unsealed<'a>(envelope: &Envelope, packet: &'a [u8]) -> Option<&'a [u8]> {
+    if tss::is_encrypted(envelope, packet) {
+        return Some(packet);
+    }
     verify(envelope, IpId::exactly(0), packet)?;
     Some(&packet[..packet.len() - TRAILER])
 }

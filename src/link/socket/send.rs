@@ -8,13 +8,16 @@ use crate::host::counters::Counter;
 use crate::host::fd::Fd;
 use crate::host::log::{debug, warning};
 use crate::host::sync::SpinLock;
+use crate::link::tss::{self, Sealer};
 use crate::memory::{Chunks, Dest, Folds};
-use crate::wire::TRAILER;
 use crate::wire::crc::Crc;
 use crate::wire::ip::{Envelope, Protocol, UDP_HEADER};
+use crate::wire::uet::Owner;
+use crate::wire::{MAX_PACKET, TRAILER};
 use arrayvec::ArrayVec;
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The kernel's limits for one segmented datagram.
@@ -31,6 +34,8 @@ pub struct SendBatch {
     /// Where each ends.
     ends: ArrayVec<usize, MAX_PACKETS>,
     folds: Folds,
+    /// If the packets have room for TSS in place of the trailer: what encrypts them, and whom they are for.
+    tss: Option<(Arc<Sealer>, Option<Owner>)>,
 }
 
 impl Default for SendBatch {
@@ -41,6 +46,7 @@ impl Default for SendBatch {
             bytes,
             ends: ArrayVec::new(),
             folds: Folds::with_capacity(MAX_PACKETS),
+            tss: None,
         }
     }
 }
@@ -98,12 +104,29 @@ impl SendBatch {
 
     /// Whether a packet can join. The receiving kernel steers a burst by its first packet.
     pub fn has_room(&self, envelope: &Envelope, header: &[u8], len: usize) -> bool {
-        let Some(&used) = self.ends.last() else { return true };
+        let last = || &self.bytes[self.start(self.ends.len() - 1)..];
+        self.ends.is_empty()
+            || self.fits(envelope, len + TRAILER)
+                && checksum::flow(envelope.protocol, header)
+                    == checksum::flow(envelope.protocol, last())
+    }
+
+    pub fn has_room_to_encrypt(
+        &self,
+        envelope: &Envelope,
+        owner: Option<Owner>,
+        len: usize,
+    ) -> bool {
+        let is_for_owner = |(_, theirs): &_| *theirs == owner;
+        self.ends.is_empty()
+            || self.fits(envelope, len + tss::OVERHEAD)
+                && self.tss.as_ref().is_some_and(is_for_owner)
+    }
+
+    fn fits(&self, envelope: &Envelope, len: usize) -> bool {
         !self.ends.is_full()
-            && used + len + TRAILER <= HEADROOM + MAX_BYTES
+            && self.start(self.ends.len()) + len <= HEADROOM + MAX_BYTES
             && self.envelope.as_ref() == Some(envelope)
-            && checksum::flow(envelope.protocol, header)
-                == checksum::flow(envelope.protocol, &self.bytes[self.start(self.ends.len() - 1)..])
     }
 
     #[inline]
@@ -121,6 +144,22 @@ impl SendBatch {
         fill(self.room(start..start + len, envelope))?;
         self.envelope = Some(*envelope);
         self.ends.push(start + len + TRAILER);
+        Ok(())
+    }
+
+    pub fn push_to_encrypt<E>(
+        &mut self,
+        envelope: &Envelope,
+        (sealer, owner): (&Arc<Sealer>, Option<Owner>),
+        len: usize,
+        fill: impl FnOnce(Dest<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let start = self.start(self.ends.len());
+        let end = start + len + tss::OVERHEAD;
+        fill(tss::text_of(&mut self.bytes[start..end]).into())?;
+        self.envelope = Some(*envelope);
+        self.tss.get_or_insert_with(|| (sealer.clone(), owner));
+        self.ends.push(end);
         Ok(())
     }
 
@@ -164,6 +203,13 @@ impl SendBatch {
         if port.sends_on == Kind::Udp {
             envelope.src_port = src_port;
         }
+        // The tag covers the source port.
+        if let Some((sealer, _)) = &self.tss {
+            for packet in 0..self.ends.len() {
+                let range = self.start(packet)..self.ends[packet];
+                sealer.seal(&envelope, &mut self.bytes[range]);
+            }
+        }
         let is_busy = port.wants_bursts(self.ends.len(), now);
 
         // The kernel segments only for UDP sockets. On its way through loopback a burst is one long
@@ -191,6 +237,7 @@ impl SendBatch {
             port.bursts.store(false, Relaxed);
         }
         self.ends.clear();
+        self.tss = None;
     }
 
     /// The longest burst that `packets` start with.
@@ -262,7 +309,9 @@ impl SendBatch {
         for (id, packet) in packets.enumerate() {
             let range = self.start(packet)..self.ends[packet];
             let append = |crc, value, bytes: &[u8]| self.folds.append(crc, value, bytes);
-            checksum::seal_with(envelope, id as u16, &mut self.bytes[range.clone()], append);
+            if self.tss.is_none() {
+                checksum::seal_with(envelope, id as u16, &mut self.bytes[range.clone()], append);
+            }
             finish(envelope, id as u16, &mut self.bytes[range]);
         }
     }
@@ -288,7 +337,7 @@ impl SendBatch {
             // A receiver that has to solve for the id makes up for that with UDP's checksum.
             let may_be_solved = envelope.protocol == Protocol::Roce
                 && envelope.dst.is_ipv4()
-                && bytes.len() <= checksum::MAX_PACKET;
+                && bytes.len() <= MAX_PACKET;
             framing = if may_be_solved {
                 envelope.checked_framing(bytes)
             } else {

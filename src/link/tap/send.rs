@@ -9,11 +9,13 @@ use crate::link::addressee::Presence;
 use crate::link::message::Message;
 use crate::link::route::Via;
 use crate::link::socket::checksum;
+use crate::link::tss::{self, Sealer};
 use crate::link::{HostLinks, RouteCache, Transmitter};
 use crate::memory::Dest;
 use crate::transport::{NotSent, PacketSink, Path};
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::roce;
+use std::sync::Arc;
 use std::time::Duration;
 
 impl Transmitter<'_> {
@@ -67,11 +69,12 @@ impl Transmitter<'_> {
             return Ok(());
         }
         let (header, payload) = packet.bytes.split_at(packet.header_len);
+        let copy = |dest: Dest<'_>| {
+            dest.copy_from(payload.into());
+            Ok(())
+        };
         let put = |this: &mut Self| {
-            let outcome = this.put(path, header, payload.len(), |dest| {
-                dest.copy_from(payload.into());
-                Ok(())
-            });
+            let outcome = this.put(path, header, payload.len(), copy);
             // A ring's lock is taken under the tap's, so it must not be kept.
             this.release_ring();
             outcome
@@ -86,6 +89,7 @@ impl Transmitter<'_> {
             packet.damage.inspect(|damage| damage.apply(envelope, ip_id, sealed));
             capture.iter_mut().for_each(|capture| capture.sent(envelope, ip_id, sealed));
         };
+        let sealer = self.links.sealer(path.envelope.protocol);
         self.find_route(path);
         self.flush();
         match self.cache.last.clone().as_deref().map(|route| &route.via) {
@@ -101,7 +105,7 @@ impl Transmitter<'_> {
                     && peer.presence(&path.envelope, header, !payload.is_empty())
                         == Presence::Present =>
             {
-                let mut sealed = packet.sealed();
+                let mut sealed = packet.sealed(sealer);
                 finish(&path.envelope, 0, &mut sealed);
                 let message = Message::Sealed { envelope: path.envelope, bytes: &sealed };
                 let is_sent = message.send(&peer.socket, &[]).is_ok();
@@ -113,8 +117,15 @@ impl Transmitter<'_> {
             }
             // With no process at the other end it is captured all the same, as on a wire.
             Some(Via::Shm(_)) | None => {
-                put(self)?;
-                finish(&path.envelope, 0, &mut packet.sealed());
+                let Some(sealer) = sealer else {
+                    put(self)?;
+                    finish(&path.envelope, 0, &mut packet.sealed(None));
+                    return Ok(());
+                };
+                let sent = |sealed: &mut [u8]| finish(&path.envelope, 0, sealed);
+                let outcome = self.put_encrypted(sealer, (path, header, payload.len()), copy, sent);
+                self.release_ring();
+                outcome?;
             }
         }
         Ok(())
@@ -122,7 +133,13 @@ impl Transmitter<'_> {
 }
 
 impl DelayedPacket {
-    fn sealed(&self) -> Vec<u8> {
+    fn sealed(&self, sealer: Option<&Arc<Sealer>>) -> Vec<u8> {
+        if let Some(sealer) = sealer {
+            let mut sealed = vec![0; self.bytes.len() + tss::OVERHEAD];
+            tss::text_of(&mut sealed).copy_from_slice(&self.bytes);
+            sealer.seal(&self.path.envelope, &mut sealed);
+            return sealed;
+        }
         let mut bytes = self.bytes.clone();
         if self.path.envelope.protocol == Protocol::Roce {
             bytes.resize(bytes.len() + roce::padding(bytes.len() - self.header_len), 0);

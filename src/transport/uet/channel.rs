@@ -25,8 +25,12 @@ pub struct Arrival<'a> {
 }
 
 impl Arrival<'_> {
+    pub fn is_ecn_marked(&self) -> bool {
+        self.envelope.traffic_class & ECN_CE == ECN_CE
+    }
+
     pub fn cause(&self, psn: Psn, retransmitted: bool, now: Time) -> Cause {
-        let ecn_marked = self.envelope.traffic_class & ECN_CE == ECN_CE;
+        let ecn_marked = self.is_ecn_marked();
         Cause { psn, retransmitted, ecn_marked, entropy: self.envelope.src_port, arrived_at: now }
     }
 
@@ -34,19 +38,16 @@ impl Arrival<'_> {
     pub fn reply_path(&self, spdcid: u16) -> Path {
         let traffic_class = self.envelope.traffic_class & !ECN_CE;
         let envelope = Envelope { traffic_class, ..self.envelope.answer() };
-        Path { envelope, slot: Some(slot_of(spdcid)) }
+        Path { envelope, slot: Some(Slot::of_pdc(spdcid)) }
     }
 }
 
 /// What the SES layer answers to a packet.
+#[derive(Clone)]
 pub enum Reply {
     /// A later ACK may stand in for this one.
     Plain(Ses),
     Guaranteed(Ses, ArrayVec<u8, MAX_ACK_DATA>),
-}
-
-pub fn slot_of(pdc_id: u16) -> Slot {
-    Slot::from_top_byte((pdc_id >> 8) as u8)
 }
 
 /// A packet's size as congestion control counts it.
@@ -100,6 +101,8 @@ pub struct Channel {
     /// 0 until one is free.
     pub local_id: u16,
     pub remote_id: Option<u16>,
+    /// Until the peer has shown that it is Ferrule. See [`uet::vendor`].
+    pub is_foreign: bool,
     pub inbound: Inbound,
     /// An ACK leaves when the packets at hand end.
     pub owes_ack: bool,
@@ -125,6 +128,7 @@ impl Channel {
             start,
             local_id: 0,
             remote_id: None,
+            is_foreign: true,
             inbound: Inbound::new(start),
             rings: Rings::default(),
             owes_ack: false,
@@ -143,7 +147,12 @@ impl Channel {
     }
 
     pub fn establish(&mut self, remote_id: u16) {
-        (self.remote_id, self.path.slot) = (Some(remote_id), Some(slot_of(remote_id)));
+        (self.remote_id, self.path.slot) = (Some(remote_id), Some(Slot::of_pdc(remote_id)));
+    }
+
+    /// Before anything has arrived.
+    pub fn restart(&mut self, start: Psn) {
+        (self.start, self.inbound, self.sent_cack) = (start, Inbound::new(start), start - 1);
     }
 
     pub fn trim(&mut self) {
@@ -188,13 +197,27 @@ impl Channel {
         (path, Pds::Request(request))
     }
 
-    pub fn send_control(&self, kind: ControlKind, psn: Psn, payload: u32, cx: &mut impl Context) {
+    pub fn send_clear(&self, clear_psn: Psn, cx: &mut impl Context) {
+        self.send_control(ControlKind::CLEAR, (Psn(0), false), clear_psn.0, cx);
+    }
+
+    /// Sends a control packet that takes up a PSN.
+    pub fn send_sequenced(&self, kind: ControlKind, psn: Psn, resent: bool, cx: &mut impl Context) {
+        self.send_control(kind, (psn, resent), 0, cx);
+    }
+
+    fn send_control(
+        &self,
+        kind: ControlKind,
+        (psn, retransmitted): (Psn, bool),
+        payload: u32,
+        cx: &mut impl Context,
+    ) {
         let Some(remote_id) = self.remote_id else { return };
         let control = pds::Control {
             kind,
             mode: self.mode,
-            // A query is about a packet that was sent before, and its answer must say so.
-            retransmitted: kind == ControlKind::ACK_REQUEST,
+            retransmitted,
             ack_requested: kind != ControlKind::CLEAR,
             probe_opaque: 0,
             psn,
@@ -203,6 +226,15 @@ impl Channel {
             payload,
         };
         send_bare(cx, &self.path, &Pds::Control(control), &Ses::None);
+    }
+
+    /// Sends a Clear if the peer's window is full behind responses that we have. A request could not
+    /// clear them, since the window may be checked first.
+    #[inline]
+    pub fn open_window<T: Copy>(&self, outbound: &mut Outbound<T>, cx: &mut impl Context) {
+        if let Some(clear_psn) = outbound.take_clear() {
+            self.send_clear(clear_psn, cx);
+        }
     }
 
     /// After a time-out: asks again for results whose ACKs were lost.
@@ -215,10 +247,16 @@ impl Channel {
         const AT_ONCE: usize = 16;
         let mut awaiting = outbound.awaiting_results().take(AT_ONCE).peekable();
         if awaiting.peek().is_some() {
-            self.send_control(ControlKind::CLEAR, Psn(0), outbound.clear_psn().0, cx);
+            self.send_clear(outbound.clear_psn(), cx);
         }
         for (psn, content) in awaiting {
-            self.send_control(ControlKind::ACK_REQUEST, psn, message_id(content).into(), cx);
+            // A query is about a packet that was sent before, and its answer must say so.
+            self.send_control(
+                ControlKind::ACK_REQUEST,
+                (psn, true),
+                message_id(content).into(),
+                cx,
+            );
         }
     }
 
@@ -405,11 +443,11 @@ impl Channel {
         response: &Ses,
         io: &mut Io<impl Context>,
     ) -> Result<(), Blocked> {
-        let kept = self.inbound.guaranteed(cause.psn);
+        let (kept, state) = (self.inbound.guaranteed(cause.psn), self.inbound.state(cause, io.now));
         let ack = pds::Ack {
             close_requested: self.wants_close && kept.is_none(),
             clear_requested: kept.is_some(),
-            state: Some(self.inbound.state(cause, io.now)),
+            state: Some(pds::AckState { is_from_ferrule: !self.is_foreign, ..state }),
             ..plain_ack(cause, self.inbound.cack(), self.ids())
         };
         let (response, data) =

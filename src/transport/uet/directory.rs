@@ -1,32 +1,41 @@
 //! What a process's endpoints on one device have in common: the PDC ids, and the record of which
 //! endpoint has each PDC. Senders and receivers come here only after some PDC has opened or ended.
 
+use super::starts::Starts;
+use crate::host::claim::{self, AnyClaim};
 use crate::host::clock::Time;
 use crate::host::sync::Mutex;
 use crate::host::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use crate::host::tuning::PDC_RECLAIM;
+use crate::transport::Context;
 use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use crate::wire::uet::pds::{self, Destination};
 use crate::wire::uet::{Pds, Psn};
-use rustc_hash::{FxHashMap, FxHashSet};
-use std::collections::VecDeque;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, VecDeque};
+use std::hash::BuildHasher;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::task::Waker;
 
 /// The most PDCs that peers can have open with one process.
 const MAX_TARGETS: usize = 1 << 14;
 /// How many ended PDCs are remembered, so that a late copy of a first packet is not executed again.
 const REMEMBERED: usize = 4096;
+/// So many of the latest foreign PDCs have a claim, which takes three descriptors.
+const MAX_CLAIMS: usize = 32;
+/// The most packets that are kept for foreign PDCs, less one for each of those.
+const MAX_KEPT: usize = MAX_TARGETS / 4;
 
 /// What the SYN packets of one PDC have in common. The start PSN tells a restarted initiator from
 /// its predecessor.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Opening {
-    initiator: IpAddr,
-    spdcid: u16,
-    start: Psn,
+    pub(super) initiator: IpAddr,
+    pub(super) spdcid: u16,
+    pub(super) start: Psn,
 }
 
 impl Opening {
@@ -46,8 +55,25 @@ impl Opening {
     }
 }
 
+/// A foreign PDC's SYN packets may name PIDonFEPs of several processes. All go to the one with this claim.
+pub fn claim_name(Envelope { src, dst, .. }: &Envelope, spdcid: u16) -> String {
+    claim::name(*dst, format_args!("pdc/{:x}/{spdcid}", FxBuildHasher.hash_one(src)))
+}
+
+/// The right to keep a packet.
+#[derive(Clone, Default)]
+pub struct Allowance(Arc<()>);
+
+impl Allowance {
+    /// Another, unless there are too many.
+    pub fn take(&self) -> Option<Self> {
+        (Arc::strong_count(&self.0) <= MAX_KEPT).then(|| self.clone())
+    }
+}
+
 /// An endpoint is named by its PIDonFEP.
 pub struct Directory {
+    allowance: Allowance,
     records: Mutex<Records>,
     /// How many PDCs have ended. While that stays the same, so does the endpoint of an id.
     endings: AtomicU64,
@@ -61,8 +87,14 @@ struct Records {
     by_id: FxHashMap<(IpAddr, u16), u16>,
     by_opening: FxHashMap<Opening, u16>,
     last_number: u8,
-    ended: FxHashSet<Opening>,
+    /// With when they ended, and when the last did that is no longer among them.
+    ended: FxHashMap<Opening, Time>,
     ended_in_order: VecDeque<Opening>,
+    forgotten_until: Time,
+    /// The endpoints that have a QP.
+    holders: BTreeSet<u16>,
+    claims: VecDeque<(String, AnyClaim)>,
+    starts: Starts,
     /// The peer for which ids last ran out, and when.
     shortage: Option<(IpAddr, Time)>,
     /// Of the endpoints that have had a PDC.
@@ -76,12 +108,63 @@ impl Directory {
             by_id: FxHashMap::default(),
             by_opening: FxHashMap::default(),
             last_number: random,
-            ended: FxHashSet::default(),
+            ended: FxHashMap::default(),
             ended_in_order: VecDeque::new(),
+            forgotten_until: Time(0),
+            holders: BTreeSet::new(),
+            claims: VecDeque::new(),
+            starts: Starts::default(),
             shortage: None,
             wakers: FxHashMap::default(),
         });
-        Self { records, endings: AtomicU64::new(0), shortages: AtomicU64::new(0) }
+        let (endings, shortages) = (AtomicU64::new(0), AtomicU64::new(0));
+        Self { allowance: Allowance::default(), records, endings, shortages }
+    }
+
+    pub(super) fn allowance(&self) -> Allowance {
+        self.allowance.clone()
+    }
+
+    pub(super) fn add_holder(&self, endpoint: u16) {
+        self.records.lock().holders.insert(endpoint);
+    }
+
+    pub(super) fn remove_holder(&self, endpoint: u16) {
+        let records = &mut *self.records.lock();
+        records.holders.remove(&endpoint);
+        // We could open no PDC for the packets that they bring.
+        if records.holders.is_empty() {
+            records.claims.clear();
+        }
+    }
+
+    /// An endpoint with a QP, and `preferred` if that is one.
+    pub(super) fn some_holder(&self, preferred: u16) -> Option<u16> {
+        let holders = &self.records.lock().holders;
+        holders.get(&preferred).or(holders.first()).copied()
+    }
+
+    /// Whether this process is the one to open the foreign PDC of a SYN.
+    pub(super) fn claim(&self, envelope: &Envelope, spdcid: u16, cx: &impl Context) -> bool {
+        let (name, claims) = (claim_name(envelope, spdcid), &mut self.records.lock().claims);
+        if claims.iter().any(|(held, _)| *held == name) {
+            return true;
+        }
+        let Some(claim) = cx.claim(&name) else { return false };
+        if claims.len() == MAX_CLAIMS {
+            claims.pop_front();
+        }
+        claims.push_back((name, claim));
+        true
+    }
+
+    pub(super) fn release_claim(&self, envelope: &Envelope, spdcid: u16) {
+        let name = claim_name(envelope, spdcid);
+        self.records.lock().claims.retain(|(held, _)| *held != name);
+    }
+
+    pub(super) fn with_starts<T>(&self, action: impl FnOnce(&mut Starts) -> T) -> T {
+        action(&mut self.records.lock().starts)
     }
 
     pub fn endpoint_with_id(&self, peer: IpAddr, id: u16) -> Option<u16> {
@@ -124,21 +207,29 @@ impl Directory {
         None
     }
 
-    pub(super) fn end(&self, peer: IpAddr, id: u16, opening: Option<Opening>) {
+    pub(super) fn end(&self, peer: IpAddr, id: u16, opening: Option<Opening>, now: Time) {
         let records = &mut *self.records.lock();
         records.by_id.remove(&(peer, id));
         self.endings.fetch_add(1, SeqCst);
         let Some(opening) = opening else { return };
         records.by_opening.remove(&opening);
-        if records.ended_in_order.len() == REMEMBERED {
-            records.ended_in_order.pop_front().inspect(|oldest| _ = records.ended.remove(oldest));
+        if records.ended_in_order.len() == REMEMBERED
+            && let Some(oldest) = records.ended_in_order.pop_front()
+        {
+            records.forgotten_until = records.ended.remove(&oldest).unwrap_or(now);
         }
-        records.ended.insert(opening);
+        records.ended.insert(opening, now);
         records.ended_in_order.push_back(opening);
     }
 
     pub(super) fn has_ended(&self, opening: &Opening) -> bool {
-        self.records.lock().ended.contains(opening)
+        self.records.lock().ended.contains_key(opening)
+    }
+
+    /// If this process ever had the PDC, it has not since this time.
+    pub(super) fn ended_by(&self, opening: &Opening) -> Time {
+        let records = self.records.lock();
+        records.ended.get(opening).copied().unwrap_or(records.forgotten_until)
     }
 
     /// An endpoint has no id for `peer`. Now and then, this has all of them close their PDCs with it.

@@ -1,6 +1,6 @@
 //! The UET fuzz target: the parser, with a pair of endpoints behind it.
 
-use super::{Config, Directory, Endpoint, Finder, QpKey, addressee};
+use super::{Config, Directory, Endpoint, Finder, QpKey, syn_claim};
 use crate::host::clock::Time;
 use crate::transport::Form;
 use crate::transport::fuzz::{Guarded, Peers, Script, meddle};
@@ -60,9 +60,11 @@ fn run_with(best_form: Form, input: &[u8]) {
             local_window: window,
             remote_window: window,
             seed: seed.into(),
+            clock: (seed & 1).into(),
+            is_encrypted: seed & 6 == 0,
         };
         let mut endpoint = Endpoint::new(config, Arc::new(Directory::new(slot, seed)));
-        let qp = endpoint.add_qp(qp);
+        let qp = endpoint.add_qp(qp, Time(0));
         (endpoint, qp)
     });
     let finders = ends.each_ref().map(|(end, _)| Finder::new(end.table.directory.clone()));
@@ -116,7 +118,7 @@ impl Peers for Pair {
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
         let (packet, side) = (datagram.packet(), usize::from(datagram.envelope.dst == address(1)));
-        addressee(&packet);
+        drop((syn_claim(&packet), uet::Owner::of(packet.head)));
         let endpoint = &mut self.ends[side].0;
         let found = self.finders[side].endpoint_for(&packet);
         if let Some(id) = uet::pds::named_pdc(packet.head).filter(|_| packet.form == Form::Packet) {

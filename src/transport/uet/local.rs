@@ -4,9 +4,10 @@
 //! be executed as it is, the target *stops*: it says how many it has executed and takes no more of
 //! that epoch. The initiator sends the rest as packets, which find and report whatever is wrong.
 
-use super::channel::{Channel, slot_of};
+use super::channel::Channel;
 use crate::transport::local::Body;
 use crate::transport::{Context, Form, Packet, Path, RingId, ShortWriter};
+use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local::{RU, RuDescriptor as Descriptor, RuPart, RuPlainWrite, RuWrite};
 use std::sync::Arc;
@@ -91,6 +92,6 @@ pub fn refuse(request: &Descriptor, envelope: &Envelope, cx: &mut impl Context) 
             spdcid: dpdcid,
             ..Default::default()
         };
-        send(&Path { envelope, slot: Some(slot_of(spdcid)) }, &answer, cx);
+        send(&Path { envelope, slot: Some(Slot::of_pdc(spdcid)) }, &answer, cx);
     }
 }

@@ -5,8 +5,8 @@ use crate::host::clock::Time;
 use crate::host::tuning::RU_GIVE_UP;
 use crate::memory::Source;
 use crate::verbs::{AccessError, Operation, Remote, RuNumber, RuQp, SendFlags, Status};
-use crate::wire::uet::Psn;
 use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
+use crate::wire::uet::{Psn, vendor};
 use std::fmt;
 use std::net::IpAddr;
 
@@ -42,9 +42,9 @@ impl Failure {
         matches!(self, Self::Refused(C::NO_MATCH | C::DISABLED | C::DISABLED_GENERATION))
     }
 
-    fn status(self) -> Status {
+    fn status(self, request: &ses::Request) -> Status {
         match self {
-            Self::Refused(code) => refusal(code).0,
+            Self::Refused(code) => refusal_of(request, code).0,
             Self::Denied(_) => Status::LocalProtection,
             Self::ShortData(_) => Status::BadResponse,
             Self::Silence | Self::PdcLost => Status::RetryExceeded,
@@ -80,6 +80,14 @@ pub fn refusal(code: ReturnCode) -> (Status, &'static str) {
     }
 }
 
+/// The same, with what the reference implementation means by some codes.
+fn refusal_of(request: &ses::Request, code: ReturnCode) -> (Status, &'static str) {
+    match (request.opcode, code) {
+        (Opcode::WRITE, ReturnCode::UNSUPPORTED_SIZE) => refusal(ReturnCode::BAD_ADDRESS),
+        _ => refusal(code),
+    }
+}
+
 pub struct Message {
     /// The QP and the entry in its send queue, until that QP stops.
     pub owner: Option<(QpKey, u32)>,
@@ -89,6 +97,10 @@ pub struct Message {
     pub mtu: u32,
     /// Whether it starts only when earlier reads have their data.
     pub follows_reads: bool,
+    /// When it was posted or, later, when its attempt began. Nothing of that left any earlier.
+    pub since: Time,
+    /// It has been passed on once from a target that had given up its PIDonFEP.
+    pub was_redirected: bool,
     /// When a target first put it off.
     pub put_off_at: Option<Time>,
     /// It has been tried as descriptors, and has not got through.
@@ -118,7 +130,13 @@ pub struct Attempt {
 
 impl Message {
     #[inline]
-    pub fn new(key: QpKey, ru: &RuQp, entry: u32, (qpn, job_id): (RuNumber, u32)) -> Self {
+    pub fn new(
+        key: QpKey,
+        ru: &RuQp,
+        entry: u32,
+        (qpn, job_id): (RuNumber, u32),
+        since: Time,
+    ) -> Self {
         let wqe = ru.sends.wqe(entry);
         let nowhere = Remote { address: 0, key: 0 };
         let (opcode, remote, header_data) = match wqe.wr.operation {
@@ -152,6 +170,8 @@ impl Message {
             mtu: ru.mtu(),
             follows_reads: wqe.wr.flags.contains(SendFlags::FENCE)
                 || ru.semantics.order.follows_reads(&wqe.wr.operation),
+            since,
+            was_redirected: false,
             put_off_at: None,
             needs_packets: false,
             is_lost: false,
@@ -166,7 +186,7 @@ impl Message {
             opcode: Opcode::NO_OP,
             position: Position::First { header_data: None },
             buffer_offset: 0,
-            key: 0,
+            key: vendor::OPENING_KEY,
             length: 0,
             ..self.first
         };
@@ -184,6 +204,10 @@ impl Message {
 
     pub fn is_opening(&self) -> bool {
         self.first.opcode == Opcode::NO_OP
+    }
+
+    pub fn has_immediate(&self) -> bool {
+        matches!(self.first.position, Position::First { header_data: Some(_) })
     }
 
     pub fn is_read(&self) -> bool {
@@ -247,7 +271,8 @@ impl Message {
     pub fn complete(self, peer: IpAddr, qps: &mut Qps) {
         let Some((key, entry)) = self.owner else { return };
         let RuQp { qp, sends, .. } = &mut qps[key];
-        let status = self.attempt.failure.map_or(Status::Success, Failure::status);
+        let status =
+            self.attempt.failure.map_or(Status::Success, |failure| failure.status(&self.first));
         if let Some(failure) = self.attempt.failure {
             let explanation = Explanation { message: &self, failure, peer };
             qp.explain(sends.wqe(entry).wr.wr_id, status, format_args!("{explanation}"));
@@ -274,11 +299,20 @@ impl fmt::Display for Explanation<'_> {
         let peer = format!("QP {:#x} at {peer}", number_of(first).get());
         match failure {
             Failure::Refused(code) => {
-                write!(f, "{peer} {} (job {job_id}, {} bytes", refusal(*code).1, first.length)?;
+                write!(
+                    f,
+                    "{peer} {} (job {job_id}, {} bytes",
+                    refusal_of(first, *code).1,
+                    first.length
+                )?;
                 if first.opcode != Opcode::SEND {
                     write!(f, " at {:#x}, rkey {:#x}", first.buffer_offset, first.key)?;
                 }
-                write!(f, ", return code {:#x})", code.0)
+                write!(f, ", return code {:#x})", code.0)?;
+                if *code == ReturnCode::OPERATION_VIOLATION && first.length > *mtu {
+                    write!(f, "; or its path MTU is not our {mtu}")?;
+                }
+                Ok(())
             }
             Failure::Denied(error) => error.fmt(f),
             Failure::ShortData(theirs) => {

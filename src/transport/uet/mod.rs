@@ -1,4 +1,4 @@
-//! Ultra Ethernet Transport: RU queue pairs over RUD and ROD.
+//! Ultra Ethernet Transport: RU queue pairs over RUD and ROD, and the target's side of RUDI and UUD.
 //!
 //! An [`Endpoint`] holds the RU QPs of one PIDonFEP, and so of one PD, with the packet delivery
 //! contexts (PDCs) that they share. A PDC opens with its first packet and closes when it has been
@@ -7,10 +7,13 @@
 
 mod atomic;
 mod channel;
+mod connectionless;
 mod directory;
 mod endpoint;
 mod entropy;
+mod execute;
 mod finder;
+mod foreign;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inbound;
@@ -22,7 +25,9 @@ mod outbound;
 mod pdc;
 mod placement;
 mod qps;
+mod read;
 mod receiver;
+mod starts;
 mod table;
 mod target;
 #[cfg(test)]
@@ -30,7 +35,7 @@ mod tests;
 
 pub use directory::Directory;
 pub use endpoint::{Config, Endpoint};
-pub use finder::{Finder, addressee};
+pub use finder::{Finder, syn_claim};
 pub use qps::QpKey;
 
 use crate::host::clock::Time;

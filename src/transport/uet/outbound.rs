@@ -27,6 +27,8 @@ const MIN_CHARGE: u32 = 1024;
 /// What a nominal byte costs the peer's window, as `packet_cost` reckons for a full packet.
 const COST: u32 = 2;
 const MIN_REORDERING: u64 = 3;
+/// How often NACKs bring about a further resend at once, while nothing gets through.
+const QUICK_RESENDS: u8 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -53,6 +55,13 @@ pub struct Outbound<T> {
     base: Psn,
     packets: VecDeque<Sent<T>>,
     peer_window: u32,
+    /// The peer's window starts after this PSN. It has said so of the second, which is earlier while we
+    /// count on a Clear.
+    window_after: Psn,
+    peer_cack: Psn,
+    /// A cumulative PSN tells only that packets have arrived, and not that they have succeeded.
+    pub needs_each_ack: bool,
+    quick_resends: u8,
     in_flight: u32,
     full_packet: u32,
     lost: u32,
@@ -81,6 +90,10 @@ impl<T: Copy> Outbound<T> {
             base: start,
             packets: VecDeque::new(),
             peer_window: OPENING_WINDOW,
+            window_after: start - 1,
+            peer_cack: start - 1,
+            needs_each_ack: false,
+            quick_resends: 0,
             in_flight: 0,
             full_packet,
             lost: 0,
@@ -101,6 +114,17 @@ impl<T: Copy> Outbound<T> {
     /// The peer is known to have the PDC.
     pub fn establish(&mut self) {
         self.peer_window = self.peer_window.max(UNSTATED_WINDOW);
+    }
+
+    /// Forgets what was sent before the PDC is open, unless the peer asks for that again and again.
+    pub fn restart(&mut self, start: Psn) -> bool {
+        let may_resend = self.may_resend_at_once(true);
+        if may_resend {
+            self.packets.clear();
+            (self.base, self.first_lost, self.in_flight, self.lost) = (start, start, 0, 0);
+            (self.window_after, self.peer_cack) = (start - 1, start - 1);
+        }
+        may_resend
     }
 
     pub fn next_psn(&self) -> Psn {
@@ -165,14 +189,29 @@ impl<T: Copy> Outbound<T> {
 
     /// Whether a new packet may leave.
     pub fn has_room(&self) -> bool {
-        self.lost == 0 && self.packets.len() < self.peer_window as usize && self.fits(1)
+        self.lost == 0 && self.psns_left() > 0 && self.fits(1)
+    }
+
+    /// The PSN to clear, if nothing else makes room in the peer's window. The caller has to send it.
+    #[inline]
+    pub fn take_clear(&mut self) -> Option<Psn> {
+        (self.psns_left() <= 0 && self.clear_psn() != self.window_after).then(|| {
+            self.window_after = self.clear_psn();
+            self.window_after
+        })
+    }
+
+    #[inline]
+    fn psns_left(&self) -> i32 {
+        (self.window_after + self.peer_window + 1).since(self.next_psn())
     }
 
     /// Whether the next packet should ask for an ACK, to keep the window moving.
     pub fn needs_ack(&self) -> bool {
         self.since_ack_request + self.full_packet >= self.nscc.window() / 4
             || !self.fits(2)
-            || self.packets.len() + 1 >= self.peer_window as usize
+            || self.psns_left() <= 1
+            || self.needs_each_ack
     }
 
     /// The packet with [`Outbound::next_psn`] has left.
@@ -242,8 +281,9 @@ impl<T: Copy> Outbound<T> {
             let state = if has_result { State::Done } else { State::Arrived };
             acked_bytes += self.advance(index, state, &mut resolved);
         }
+        let implied = if self.needs_each_ack { State::Arrived } else { State::Done };
         for index in 0..self.index(ack.cack_psn).map_or(0, |last| last + 1) {
-            acked_bytes += self.advance(index, State::Done, &mut resolved);
+            acked_bytes += self.advance(index, implied, &mut resolved);
         }
         if let Some(state) = &ack.state {
             if state.window != 0 {
@@ -260,6 +300,8 @@ impl<T: Copy> Outbound<T> {
         }
         self.drop_done();
         self.detect_losses();
+        self.peer_cack = self.peer_cack.later(ack.cack_psn.earlier(self.clear_psn()));
+        self.window_after = self.window_after.later(self.peer_cack);
 
         let report = ack.state.and_then(|state| state.nscc).unwrap_or_default();
         let service_time = Duration::from_nanos(128 * u64::from(report.service_time));
@@ -305,7 +347,10 @@ impl<T: Copy> Outbound<T> {
             let Some(missing) = self.index(Psn(nack.payload)) else { return };
             let early = &self.packets[index];
             let is_current = nack.retransmitted == (early.transmissions > 1);
-            if is_current && self.packets[missing].order < early.order {
+            if is_current
+                && self.packets[missing].order < early.order
+                && self.may_resend_at_once(nack.retransmitted)
+            {
                 self.lose(missing);
                 for index in missing + 1..self.packets.len() {
                     self.mark_lost(index);
@@ -313,21 +358,30 @@ impl<T: Copy> Outbound<T> {
             }
             return;
         }
+        let Sent { state, transmissions, charge, .. } = self.packets[index];
         match nack.code.meaning() {
-            NackMeaning::Trimmed => {
-                if let Some(charge) = self.mark_lost(index) {
-                    self.nscc.on_trim(charge, self.in_flight, now);
-                }
-            }
-            NackMeaning::Lost if self.packets[index].state == State::Arrived => {
+            // A Clear has been lost.
+            _ if nack.code == NackCode::BEYOND_WINDOW => self.window_after = self.peer_cack,
+            NackMeaning::Lost if state == State::Arrived => {
                 self.packets[index].state = State::InFlight;
-                self.in_flight += u32::from(self.packets[index].charge);
+                self.in_flight += u32::from(charge);
                 self.mark_lost(index);
             }
-            NackMeaning::Lost => self.lose(index),
             // The time-out is the delay that a busy receiver asks for.
             NackMeaning::Busy | NackMeaning::Fatal | NackMeaning::Nothing => {}
+            _ if state != State::InFlight || !self.may_resend_at_once(transmissions > 1) => {}
+            NackMeaning::Trimmed => {
+                self.mark_lost(index);
+                self.nscc.on_trim(charge.into(), self.in_flight, now);
+            }
+            NackMeaning::Lost => self.lose(index),
         }
+    }
+
+    /// After a NACK. If not, the resend waits for the time-out.
+    fn may_resend_at_once(&mut self, was_resent: bool) -> bool {
+        self.quick_resends = self.quick_resends.saturating_add(was_resent.into());
+        !was_resent || self.quick_resends <= QUICK_RESENDS
     }
 
     #[inline]
@@ -335,7 +389,7 @@ impl<T: Copy> Outbound<T> {
         self.timer.deadline().min(self.share.as_ref().map_or(Time::NEVER, WindowShare::deadline))
     }
 
-    /// After a time-out, lets the oldest packet that may be missing leave again.
+    /// Ends a wait that has run out.
     pub fn expire(
         &mut self,
         limit: Limit,
@@ -345,12 +399,18 @@ impl<T: Copy> Outbound<T> {
         let expiry = self.timer.expire(io.now, limit, peer, io.cx)?;
         io.cx.count(Counter::Timeouts);
         self.entropy.change();
+        (self.window_after, self.quick_resends) = (self.peer_cack, QUICK_RESENDS - 1);
+        self.probe();
+        Some(expiry)
+    }
+
+    /// Lets the oldest packet that may be missing leave again.
+    pub fn probe(&mut self) {
         let missing = |sent: &Sent<T>| matches!(sent.state, State::InFlight | State::Lost);
         if let Some(index) = self.packets.iter().position(missing) {
             self.mark_lost(index).inspect(|&charge| self.nscc.on_loss(charge));
             self.probing = true;
         }
-        Some(expiry)
     }
 
     /// The oldest packets that have arrived and whose results are missing for no visible reason.
@@ -430,6 +490,7 @@ impl<T: Copy> Outbound<T> {
             resolved(packet.content);
         }
         self.timer.progress();
+        self.quick_resends = 0;
         charge
     }
 

@@ -1,10 +1,10 @@
 //! One packet delivery context in any of its roles: which packets are its own, and its timers.
 
 use super::channel::{self, Arrival, Channel};
-use super::initiator::{Initiator, Phase};
+use super::initiator::Initiator;
 use super::message::Failure;
 use super::table::Flow;
-use super::target::Target;
+use super::target::{Returned, Target};
 use super::{Blocked, Io};
 use crate::host::clock::Time;
 use crate::host::tuning::{PDC_CLOSE, PDC_FORGET, PDC_TRIM, RESEND_SLACK};
@@ -86,8 +86,10 @@ impl Pdc {
         match &mut self.role {
             Role::Target(_) if request.mode != channel.mode => return Err(NackCode::MODE_MISMATCH),
             Role::Target(target) => target.on_request(channel, request, arrival, io),
-            Role::Initiator(initiator, _) => initiator.on_data(channel, request, arrival, io),
-            Role::Closing { .. } => {}
+            Role::Initiator(initiator, _) if initiator.has_target() => {
+                initiator.on_data(channel, request, arrival, io)
+            }
+            Role::Initiator(..) | Role::Closing { .. } => {}
             Role::Ended => return Err(NackCode::UNKNOWN_PDC),
         }
         Ok(())
@@ -113,13 +115,17 @@ impl Pdc {
                 }
             }
             (Role::Initiator(initiator, _), ControlKind::CLEAR_REQUEST) => {
-                let clear_psn = initiator.outbound.clear_psn();
-                channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, io.cx);
+                channel.send_clear(initiator.outbound.clear_psn(), io.cx);
             }
             (Role::Initiator(initiator, _), ControlKind::CLOSE_REQUEST) => {
                 channel.on_control(control, cause, io);
                 let _ = channel.send_owed_ack(io);
                 initiator.drain();
+            }
+            (Role::Target(target), _) => {
+                channel.on_control(control, cause, io);
+                // One that takes up a PSN may have filled a gap.
+                target.release_early(channel, io);
             }
             _ => channel.on_control(control, cause, io),
         }
@@ -129,7 +135,7 @@ impl Pdc {
     #[inline]
     pub fn on_ack(&mut self, ack: &pds::Ack, arrival: &Arrival<'_>, io: &mut Io<impl Context>) {
         let is_plausible = match &mut self.role {
-            Role::Initiator(initiator, _) if initiator.phase == Phase::Broken => false,
+            Role::Initiator(initiator, _) if !initiator.has_target() => false,
             Role::Initiator(initiator, _) => initiator.outbound.is_plausible(ack),
             Role::Target(target) => target.outbound.is_plausible(ack),
             Role::Closing { psn, .. } => ack.subject == Subject::Packet(*psn),
@@ -150,13 +156,14 @@ impl Pdc {
             _ if !is_recognised => {}
             (Role::Initiator(initiator, _), _) => {
                 channel.heard_at = io.now;
+                channel.is_foreign &= !ack.state.is_some_and(|state| state.is_from_ferrule);
                 initiator.outbound.note_path(ack.ecn_marked, arrival.envelope.src_port);
                 initiator.on_ack(channel, ack, arrival, io);
             }
             (Role::Target(target), _) => {
                 channel.heard_at = io.now;
                 target.outbound.note_path(ack.ecn_marked, arrival.envelope.src_port);
-                target.outbound.acknowledge(ack, true, io.now, drop);
+                target.on_ack(ack, io.now);
             }
             _ => self.end(io),
         }
@@ -164,7 +171,7 @@ impl Pdc {
 
     pub fn on_nack(&mut self, nack: &pds::Nack, arrival: &Arrival<'_>, io: &mut Io<impl Context>) {
         let is_plausible = match &self.role {
-            Role::Initiator(initiator, _) if initiator.phase == Phase::Broken => false,
+            Role::Initiator(initiator, _) if !initiator.has_target() => false,
             Role::Initiator(initiator, _) => initiator.outbound.unresolved(nack.psn).is_some(),
             Role::Target(target) => target.outbound.unresolved(nack.psn).is_some(),
             Role::Closing { psn, .. } => nack.psn == *psn,
@@ -179,13 +186,13 @@ impl Pdc {
         match &mut self.role {
             Role::Initiator(initiator, _) => {
                 initiator.outbound.note_path(congested, arrival.envelope.src_port);
-                initiator.on_nack(&self.channel, nack, io);
+                initiator.on_nack(&mut self.channel, nack, io);
             }
-            _ if is_fatal => self.end(io),
-            Role::Target(target) => {
+            Role::Target(target) if !target.is_fatal(nack) => {
                 target.outbound.note_path(congested, arrival.envelope.src_port);
                 target.outbound.refuse(nack, io.now);
             }
+            _ if is_fatal => self.end(io),
             _ => {}
         }
     }
@@ -211,12 +218,10 @@ impl Pdc {
     /// Takes a turn at sending, and says whether it needs another.
     #[inline]
     pub fn transmit(&mut self, io: &mut Io<impl Context>) -> Result<bool, Blocked> {
-        let channel = &self.channel;
+        let channel = &mut self.channel;
         match &mut self.role {
             Role::Initiator(initiator, flow) => {
-                initiator.start_burst();
-                initiator.begin_local_turn(channel, io);
-                initiator.outbound.begin_turn(channel.known_path(), io.now, io.cx);
+                initiator.begin_turn(channel, flow.pid_on_fep, io);
                 let more = take_turn(|| initiator.send_next(channel, flow.pid_on_fep, io));
                 initiator.clear(channel, false, io.cx);
                 initiator.end_turn(io.now);
@@ -256,10 +261,10 @@ impl Pdc {
     pub fn close(&mut self, io: &mut Io<impl Context>) {
         self.role = match &self.role {
             Role::Initiator(initiator, _)
-                if initiator.phase != Phase::Broken && self.channel.remote_id.is_some() =>
+                if initiator.has_target() && self.channel.remote_id.is_some() =>
             {
                 let psn = initiator.outbound.next_psn();
-                self.channel.send_control(ControlKind::CLOSE, psn, 0, io.cx);
+                self.channel.send_sequenced(ControlKind::CLOSE, psn, false, io.cx);
                 self.channel.heard_at = io.now;
                 Role::Closing { psn, tries: 1 }
             }
@@ -316,7 +321,7 @@ impl Pdc {
                 self.trimmed_at = io.now;
             }
             Role::Target(target) if target.is_idle() => {
-                match target.awaits_stalled_peer(channel, io) {
+                match target.outlasts_silence(channel, io) {
                     true => channel.heard_at = io.now,
                     false => self.end(io),
                 }
@@ -326,14 +331,14 @@ impl Pdc {
                 match outbound.expire(READ_DATA_LIMIT, peer, io) {
                     Some(Expiry::GiveUp { .. }) => self.end(io),
                     Some(Expiry::Resend) => {
-                        channel.query_results(outbound, |chunk| chunk.read_id, io.cx)
+                        channel.query_results(outbound, Returned::message_id, io.cx)
                     }
                     None => {}
                 }
             }
             Role::Closing { psn, tries } if *tries < CLOSE_TRIES => {
                 *tries += 1;
-                channel.send_control(ControlKind::CLOSE, *psn, 0, io.cx);
+                channel.send_sequenced(ControlKind::CLOSE, *psn, true, io.cx);
             }
             _ => self.end(io),
         }

@@ -13,7 +13,7 @@ use crate::verbs::exec::{self, Delivery, Range, Receive};
 use crate::verbs::{AccessError, RuNumber, RuQp, Status, Usage};
 use crate::wire::uet::Ses;
 use crate::wire::uet::pds::Mode;
-use crate::wire::uet::ses::{self, Opcode, Position, ResponseOpcode, ReturnCode};
+use crate::wire::uet::ses::{self, Format, Opcode, Position, ResponseOpcode, ReturnCode};
 use arrayvec::ArrayVec;
 use std::net::IpAddr;
 
@@ -25,6 +25,9 @@ const MAX_PARTIAL: usize = 256;
 pub enum Refusal {
     Code(ReturnCode),
     Exec(exec::Error),
+    /// This delivery mode does not carry such a request.
+    Unserved(&'static str),
+    NotIdempotent,
 }
 
 impl From<ReturnCode> for Refusal {
@@ -45,6 +48,8 @@ impl Refusal {
         let error = match self {
             Self::Code(code) => return code,
             Self::Exec(error) => error,
+            Self::Unserved(_) => return C::UNSUPPORTED_OPERATION,
+            Self::NotIdempotent => return C::OPERATION_VIOLATION,
         };
         match error {
             NoReceive => C::NO_MATCH,
@@ -76,7 +81,17 @@ impl Refusal {
                 cx.count(Counter::RefusedRequests);
                 return code;
             }
+            Self::Code(ReturnCode::UNSUPPORTED_OPERATION) => {
+                format!("the verbs cannot receive this operation: {}", operation(request))
+            }
             Self::Code(_) => format!("the QP {}", refusal(code).1),
+            Self::Unserved(mode) => {
+                format!("{mode} cannot carry this operation: {}", operation(request))
+            }
+            Self::NotIdempotent => {
+                "RUDI may repeat a request, and so needs a region whose chosen rkey has bit 63"
+                    .into()
+            }
             Self::Exec(error) => {
                 stale::on_refusal(number, from, &error);
                 error.to_string()
@@ -86,6 +101,26 @@ impl Refusal {
         warning!("refused a request for QP {number:#x} from {from} in job {job}: {reason}");
         code
     }
+
+    /// For the packets of a message that are all refused alike. One explanation will do.
+    pub fn report_once(
+        self,
+        request: &ses::Request,
+        from: IpAddr,
+        cx: &impl Context,
+    ) -> ReturnCode {
+        if request.offset() == 0 { self.report(request, from, cx) } else { self.code() }
+    }
+}
+
+fn operation(request: &ses::Request) -> String {
+    let detail = match (request.format, request.position) {
+        (Format::Small, _) => " with a small header",
+        (Format::Medium, _) => " with a medium header",
+        (_, Position::First { header_data: Some(_) }) => " with an immediate",
+        _ => "",
+    };
+    format!("{}{detail}", request.opcode)
 }
 
 /// The memory that a write or a read names.
@@ -140,6 +175,23 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// Whether the request's packets carry a message, which an abort may end. Tagged ones are refused.
+    #[inline]
+    pub fn takes(request: &ses::Request) -> bool {
+        use Opcode as O;
+        request.format == Format::Standard
+            && matches!(
+                request.opcode,
+                O::WRITE
+                    | O::SEND
+                    | O::DEFERRABLE_SEND
+                    | O::TAGGED_SEND
+                    | O::DEFERRABLE_TAGGED_SEND
+                    | O::NO_OP
+                    | O::ABORT
+            )
+    }
+
     /// Executes a packet; also says whether it was the last of its message to arrive.
     #[inline]
     pub fn execute(
@@ -161,7 +213,10 @@ impl Placement {
                 let mut code = refusal.report(request, from, *cx);
                 if mode == Mode::Rod && code == ReturnCode::NO_MATCH {
                     code = ReturnCode::DISABLED_GENERATION;
-                    self.generation = self.generation.wrapping_add(1);
+                }
+                // The initiator tries again after either.
+                if matches!(code, ReturnCode::DISABLED_GENERATION | ReturnCode::BAD_PID) {
+                    self.generation = self.generation.wrapping_add((mode == Mode::Rod).into());
                 }
                 message.fail(code, qps);
             }
@@ -274,7 +329,6 @@ impl Partial {
         match request.opcode {
             Opcode::SEND | Opcode::DEFERRABLE_SEND => self.send(key, request, payload, qps),
             Opcode::WRITE => self.write(key, request, payload, qps),
-
             _ => Err(ReturnCode::UNSUPPORTED_OPERATION.into()),
         }
     }

@@ -2,6 +2,7 @@
 
 use super::directory::{Directory, Opening};
 use super::pdc::Pdc;
+use crate::host::clock::Time;
 use crate::transport::RingId;
 use crate::verbs::RuNumber;
 use crate::wire::ip::Protocol;
@@ -181,7 +182,7 @@ impl Table {
     }
 
     /// An initiator's flow must have ended before.
-    pub fn remove(&mut self, key: usize) {
+    pub fn remove(&mut self, key: usize, now: Time) {
         let channel = self.pdcs.remove(key).channel;
         let peer = channel.path.envelope.reversed();
         self.by_id.remove(&(peer.src, channel.local_id));
@@ -191,6 +192,9 @@ impl Table {
         if was_target {
             self.by_opening.remove(&opening);
         }
-        self.directory.end(peer.src, channel.local_id, was_target.then_some(opening));
+        if was_target && channel.is_foreign {
+            self.directory.release_claim(&peer, opening.spdcid);
+        }
+        self.directory.end(peer.src, channel.local_id, was_target.then_some(opening), now);
     }
 }

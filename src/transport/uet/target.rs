@@ -1,94 +1,54 @@
 //! The end of a PDC that executes messages, and sends the data of reads the other way.
 
-use super::channel::{Arrival, Channel, Reply, nominal_size};
+use super::channel::{Arrival, Channel, nominal_size};
+use super::execute::execute;
+use super::foreign::Foreign;
 use super::inbound::Cause;
-use super::message::number_of;
 use super::outbound::Outbound;
-use super::placement::{Placement, Refusal, Rejection, range_of, response};
+use super::placement::{Placement, Rejection};
 use super::qps::{QpKey, Qps};
+use super::read::ReadChunk;
 use super::receiver::Receiver;
-use super::{Blocked, Io, MAX_ACK_DATA, WINDOW, atomic};
+use super::{Blocked, Io, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::memory::Source;
-use crate::transport::{Context, NotSent, Path, Process};
-use crate::verbs::RuNumber;
-use crate::verbs::exec::{self, Range};
-use crate::wire::uet::pds::{self, Mode, NackCode};
-use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
+use crate::transport::{Context, Path, Process};
+use crate::wire::uet::pds::{self, ControlKind, Mode, NackCode, NackMeaning};
+use crate::wire::uet::ses::{self, Opcode};
 use crate::wire::uet::{self, Psn, Ses};
-use arrayvec::ArrayVec;
 use std::collections::VecDeque;
 
 /// The most packets of read data that wait to leave.
 const MAX_QUEUED: usize = WINDOW as usize;
 
-/// One packet of read data. Its bytes are fetched each time that it is sent.
+/// A packet of the return direction.
 #[derive(Clone, Copy)]
-pub struct ReadChunk {
-    number: RuNumber,
-    job_id: u32,
-    /// Of the whole read.
-    range: Range,
-    offset: u32,
-    len: u16,
-    pub read_id: u16,
+pub enum Returned {
+    Data(ReadChunk),
+    /// From another endpoint, by its key in [`Foreign::data`].
+    ForwardedData {
+        key: usize,
+        read_id: u16,
+    },
+    CloseRequest,
 }
 
-impl ReadChunk {
-    fn new(request: &ses::Request, qps: &Qps) -> Result<Self, Refusal> {
-        let number = number_of(request);
-        let ru = &qps[qps.addressed(number, request.job_id)?];
-        let (job_id, range, offset) = (request.job_id, range_of(request), request.offset());
-        let rest = range.len.checked_sub(offset).ok_or(ReturnCode::BAD_ADDRESS)?;
-        let len = match request.position {
-            Position::Later { payload_len: len @ 1.., .. } => len.into(),
-            _ => rest.min(ru.mtu()),
-        };
-        if len > rest || (len > ru.mtu() && len > ru.qp.pd.adapter().info.active_mtu()) {
-            return Err(ReturnCode::UNSUPPORTED_SIZE.into());
+impl Returned {
+    pub fn message_id(self) -> u16 {
+        match self {
+            Self::Data(ReadChunk { read_id, .. }) | Self::ForwardedData { read_id, .. } => read_id,
+            Self::CloseRequest => 0,
         }
-        let (len, read_id) = (len as u16, request.message_id);
-        Ok(Self { number, job_id, range, offset, len, read_id })
-    }
-
-    /// Checks the whole read, and lends this packet's part of it to `take`, which must not
-    /// allocate.
-    #[inline]
-    fn with_data<R>(&self, qps: &Qps, take: impl FnOnce(Source<'_>) -> R) -> Result<R, Refusal> {
-        let qp = &qps[qps.addressed(self.number, self.job_id)?].qp;
-        let part = self.offset as usize..self.offset as usize + usize::from(self.len);
-        Ok(exec::read(qp, Some(self.job_id), self.range, |whole| take(whole.slice(part)))?)
-    }
-
-    /// A read counts with its last part.
-    fn count(&self, qps: &Qps) -> Result<(), Refusal> {
-        if self.offset + u32::from(self.len) == self.range.len {
-            qps[qps.addressed(self.number, self.job_id)?].qp.count_message(self.range.len);
-        }
-        Ok(())
-    }
-
-    fn header(&self, code: ReturnCode) -> Ses {
-        let succeeded = code == ReturnCode::OK;
-        Ses::Data(ses::Data {
-            code,
-            // The reference implementation finds the read by this id.
-            response_id: self.read_id,
-            job_id: self.job_id,
-            read_id: self.read_id,
-            payload_len: if succeeded { self.len } else { 0 },
-            modified_length: if succeeded { self.range.len } else { 0 },
-            offset: self.offset,
-        })
     }
 }
 
 pub struct Target {
-    pub outbound: Outbound<ReadChunk>,
+    pub outbound: Outbound<Returned>,
     pub placement: Placement,
     pub receiver: Receiver,
-    reads: VecDeque<ReadChunk>,
+    pub(super) queue: VecDeque<Returned>,
+    /// Unless the initiator is Ferrule.
+    pub(super) foreign: Option<Box<Foreign>>,
     /// In ROD, the last packet that was dropped since one arrived in order.
     last_early: Option<Psn>,
     /// When the initiator's process was last asked whether it is stalled, and its answer.
@@ -97,14 +57,15 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(mut outbound: Outbound<ReadChunk>) -> Self {
+    pub fn new(mut outbound: Outbound<Returned>, foreign: Option<Foreign>) -> Self {
         outbound.establish();
-        let (placement, receiver, reads) = Default::default();
+        let (placement, receiver, queue) = Default::default();
         Self {
             outbound,
             placement,
             receiver,
-            reads,
+            queue,
+            foreign: foreign.map(Box::new),
             last_early: None,
             probed_at: None,
             was_stalled: false,
@@ -125,29 +86,48 @@ impl Target {
         let cause = arrival.cause(pds.psn, pds.retransmitted, io.now);
         channel.inbound.clear(pds.clear_psn);
         self.on_arrival();
-        if !channel.admit(&cause, request.message_id, io)
-            || !self.is_in_order(channel, &cause, pds.ack_requested, io.cx)
-        {
+        if !channel.admit(&cause, request.message_id, io) {
             return;
         }
-        let origin = (channel.mode, arrival.envelope.src);
-        let outcome = match request.opcode {
-            Opcode::READ if self.reads.len() == MAX_QUEUED => Err(Rejection::NoRoom),
-            Opcode::READ | Opcode::ATOMIC | Opcode::FETCHING_ATOMIC => {
-                Ok((self.serve(channel, request, arrival.payload, io), false))
-            }
-            _ => self.placement.execute(request, arrival.payload, origin, io),
+        if self.foreign.is_some() {
+            self.on_foreign_request(channel, pds, request, arrival, io);
+        } else if self.is_in_order(channel, &cause, pds.ack_requested, io.cx) {
+            self.execute(channel, (cause, pds.ack_requested), request, arrival, io);
+        }
+    }
+
+    /// Executes a packet that is new and in order, and records it.
+    #[inline]
+    pub(super) fn execute(
+        &mut self,
+        channel: &mut Channel,
+        (cause, asked): (Cause, bool),
+        request: &ses::Request,
+        arrival: &Arrival<'_>,
+        io: &mut Io<impl Context>,
+    ) {
+        let (packet, origin) = ((request, arrival.payload), (channel.mode, arrival.envelope.src));
+        let outcome = if request.opcode == Opcode::READ && self.is_queue_full() {
+            Err(Rejection::NoRoom)
+        } else {
+            let send_later = |chunk| self.queue.push_back(Returned::Data(chunk));
+            execute(&mut self.placement, packet, origin, io, send_later)
         };
         match outcome {
             Ok((reply, ends_message)) => {
-                channel.accept(cause, arrival.len, reply, (pds.ack_requested, ends_message), io);
+                channel.accept(cause, arrival.len, reply, (asked, ends_message), io);
             }
             Err(Rejection::Malformed) => io.cx.count(Counter::MalformedPackets),
             Err(Rejection::NoRoom) => channel.send_nack(&cause, NackCode::NO_MESSAGE_STATE, io.cx),
         }
     }
 
-    /// ROD drops a packet that comes early. One NACK serves a whole round of those.
+    pub(super) fn is_queue_full(&self) -> bool {
+        self.queue.len() >= MAX_QUEUED
+    }
+
+    /// ROD drops a packet that comes early, since Ferrule goes back to the gap. One NACK serves a whole
+    /// round of those.
     #[inline]
     fn is_in_order(
         &mut self,
@@ -168,67 +148,49 @@ impl Target {
         false
     }
 
-    /// Answers a read or an atomic, whose packets need no reassembly.
-    fn serve(
-        &mut self,
-        channel: &Channel,
-        request: &ses::Request,
-        payload: Source<'_>,
-        Io { qps, cx, .. }: &mut Io<impl Context>,
-    ) -> Reply {
-        let generation = self.placement.generation;
-        let served = self.placement.check_generation(channel.mode, request).and_then(|()| {
-            match request.opcode {
-                Opcode::READ => self.read(request, qps),
-                _ => atomic::execute(request, payload, generation, qps),
+    /// Takes in a plausible ACK.
+    #[inline]
+    pub fn on_ack(&mut self, ack: &pds::Ack, now: Time) {
+        let Self { outbound, foreign, .. } = self;
+        foreign.iter_mut().for_each(|foreign| foreign.has_shown_our_id(outbound.next_psn()));
+        outbound.acknowledge(ack, true, now, |returned| {
+            if let (Returned::ForwardedData { key, .. }, Some(foreign)) = (returned, &mut *foreign)
+            {
+                foreign.data.remove(key);
             }
         });
-        served.unwrap_or_else(|refusal| {
-            // Every packet of a read is refused alike; one explanation will do.
-            let from = channel.path.envelope.dst;
-            let code = if request.offset() == 0 {
-                refusal.report(request, from, *cx)
-            } else {
-                refusal.code()
-            };
-            Reply::Guaranteed(response(request, code, generation), ArrayVec::new())
-        })
     }
 
-    fn read(&mut self, request: &ses::Request, qps: &Qps) -> Result<Reply, Refusal> {
-        let chunk = ReadChunk::new(request, qps)?;
-        if request.length as usize > MAX_ACK_DATA {
-            chunk.with_data(qps, |_| ())?;
-            chunk.count(qps)?;
-            self.reads.push_back(chunk);
-            return Ok(Reply::Plain(response(request, ReturnCode::OK, self.placement.generation)));
-        }
-        let bytes = chunk.with_data(qps, |data| {
-            data.read_start(&mut [0; MAX_ACK_DATA]).iter().copied().collect()
-        })?;
-        chunk.count(qps)?;
-        Ok(Reply::Guaranteed(chunk.header(ReturnCode::OK), bytes))
+    pub fn is_fatal(&self, nack: &pds::Nack) -> bool {
+        let may_lack_our_id = |foreign: &Foreign| foreign.may_have_lacked_our_id(nack.psn);
+        nack.code.meaning() == NackMeaning::Fatal
+            && !(nack.code == NackCode::PDC_MISMATCH
+                && self.foreign.as_deref().is_some_and(may_lack_our_id))
     }
 
-    /// Sends one packet of read data if it can, and says whether it did.
+    /// Sends one packet of the return direction if it can, and says whether it did.
     #[inline]
     pub fn send_next(
         &mut self,
         channel: &Channel,
         io: &mut Io<impl Context>,
     ) -> Result<bool, Blocked> {
-        if let Some((psn, chunk)) = self.outbound.next_lost() {
-            self.emit(channel, psn, &chunk, true, io)?;
+        channel.open_window(&mut self.outbound, io.cx);
+        if let Some((psn, returned)) = self.outbound.next_lost() {
+            self.emit(channel, psn, &returned, true, io)?;
             self.outbound.resent(psn, io);
             return Ok(true);
         }
-        let Some(&chunk) = self.reads.front().filter(|_| self.outbound.has_room()) else {
+        let Some(&next) = self.queue.front().filter(|_| self.outbound.has_room()) else {
             return Ok(false);
         };
-        let asks = self.outbound.needs_ack() || self.reads.len() == 1;
-        let size = self.emit(channel, self.outbound.next_psn(), &chunk, asks, io)?;
-        self.outbound.sent(chunk, size, asks, io.now);
-        self.reads.pop_front();
+        // The reference implementation has no timer for an ACK that was not asked for.
+        let asks = self.outbound.needs_ack()
+            || self.queue.len() == 1
+            || channel.is_foreign && !matches!(next, Returned::Data(chunk) if !chunk.is_last());
+        let size = self.emit(channel, self.outbound.next_psn(), &next, asks, io)?;
+        self.outbound.sent(next, size, asks, io.now);
+        self.queue.pop_front();
         Ok(true)
     }
 
@@ -238,28 +200,37 @@ impl Target {
         &self,
         channel: &Channel,
         psn: Psn,
-        chunk: &ReadChunk,
+        returned: &Returned,
         asks: bool,
         io: &mut Io<impl Context>,
     ) -> Result<u32, Blocked> {
         let (path, pds) = channel.request(&self.outbound, psn, asks);
-        let (header, len) = (uet::headers(&pds, &chunk.header(ReturnCode::OK)), chunk.len.into());
+        let len = match (returned, &self.foreign) {
+            (Returned::Data(chunk), _) => chunk.send((&path, &pds), io.qps, io.cx)?,
+            (&Returned::ForwardedData { key, .. }, Some(foreign)) => {
+                let kept = &foreign.data[key];
+                let header = uet::headers(&pds, &kept.ses);
+                io.cx.send_bytes(&path, &header, kept.payload()).map_err(|_| Blocked)?;
+                header.len() + kept.payload().len()
+            }
+            _ => {
+                let is_resent = psn != self.outbound.next_psn();
+                channel.send_sequenced(ControlKind::CLOSE_REQUEST, psn, is_resent, io.cx);
+                0
+            }
+        };
+        Ok(nominal_size(&path.envelope, len))
+    }
 
-        io.cx.set_sender(Some(chunk.number.get()));
-        // The keys are locked inside the link's lock, as by every sender. The other order would
-        // deadlock as soon as a registration waited for them.
-        let sent = io
-            .cx
-            .send(&path, &header, len, |dest| chunk.with_data(io.qps, |data| dest.copy_from(data)));
-        io.cx.set_sender(None);
-        match sent {
-            Ok(()) => Ok(nominal_size(&path.envelope, header.len() + len)),
-            Err(NotSent::Blocked) => Err(Blocked),
-            // The region or the QP has gone since the request was accepted.
-            Err(NotSent::Failed(refusal)) => {
-                let header = uet::headers(&pds, &chunk.header(refusal.code()));
-                io.cx.send_bytes(&path, &header, Source::EMPTY).map_err(|_| Blocked)?;
-                Ok(nominal_size(&path.envelope, header.len()))
+    /// Asks the initiator to close the PDC as soon as it can.
+    pub fn request_close(&mut self, channel: &mut Channel, io: &mut Io<impl Context>) {
+        match &mut self.foreign {
+            None => channel.request_close(io),
+            // The reference implementation ignores the flag in an ACK.
+            Some(foreign) => {
+                if foreign.must_ask_to_close(channel) {
+                    self.queue.push_back(Returned::CloseRequest);
+                }
             }
         }
     }
@@ -283,11 +254,22 @@ impl Target {
 
     #[inline]
     pub fn has_more(&self) -> bool {
-        !self.reads.is_empty()
+        !self.queue.is_empty()
+    }
+
+    /// After a long silence: whether to keep the PDC for as long again.
+    pub fn outlasts_silence(&mut self, channel: &mut Channel, io: &mut Io<impl Context>) -> bool {
+        if self.foreign.is_none() {
+            return self.awaits_stalled_peer(channel, io);
+        }
+        // Another implementation may never close a PDC, and would lose its next message.
+        self.cancel(None, io.qps);
+        self.request_close(channel, io);
+        self.has_more()
     }
 
     /// Whether a silent initiator may merely be stopped, perhaps in the middle of a message.
-    pub fn awaits_stalled_peer(&mut self, channel: &Channel, io: &Io<impl Context>) -> bool {
+    fn awaits_stalled_peer(&mut self, channel: &Channel, io: &Io<impl Context>) -> bool {
         let Path { envelope, slot: Some(slot) } = channel.path else { return false };
         let before = self.probed_at.replace(io.now).unwrap_or(io.now);
         let since = io.cx.stalled_since(envelope.dst, Process::InSlot(slot));
@@ -300,12 +282,12 @@ impl Target {
     pub fn trim(&mut self) {
         self.outbound.trim();
         self.placement.trim();
-        self.reads.shrink_to_fit();
+        self.queue.shrink_to_fit();
     }
 
     #[cfg(test)]
     pub fn heap_size(&self) -> usize {
-        let reads = self.reads.capacity() * size_of::<ReadChunk>();
-        self.outbound.heap_size() + self.placement.heap_size() + reads
+        let queue = self.queue.capacity() * size_of::<Returned>();
+        self.outbound.heap_size() + self.placement.heap_size() + queue
     }
 }

@@ -1,7 +1,7 @@
 //! What an RU queue pair can promise, and what one has asked for.
 
 use crate::host::settings::Features;
-use crate::host::{Result, ensure};
+use crate::host::{Result, ensure, settings};
 use crate::verbs::{Adapter, Operation};
 
 bitflags::bitflags! {
@@ -68,6 +68,15 @@ pub struct Semantics {
     pub usage: Usage,
 }
 
+/// The port's MTU, or half of it where the interface has no room to spare for encryption.
+fn max_pdu(adapter: &Adapter) -> u32 {
+    /// IPv6, UDP, TSS with its tag, PDS and SES.
+    const HEADERS: u32 = 40 + 8 + 32 + 12 + 44;
+    let mtu = adapter.info.active_mtu();
+    let is_too_long = mtu > 256 && mtu + HEADERS > adapter.info.interface_mtu();
+    mtu >> u32::from(is_too_long && settings::get().encryption.is_some())
+}
+
 impl Semantics {
     /// `ibv_query_qp_semantics`
     pub fn query(adapter: &Adapter, port: u32, sgid_index: u8) -> Result<Self> {
@@ -85,7 +94,7 @@ impl Semantics {
             max_raw_size: any_size,
             max_war_size: any_size,
             max_waw_size: any_size,
-            max_pdu: adapter.info.active_mtu(),
+            max_pdu: max_pdu(adapter),
             imm_data_size: 64,
             usage: Usage::all(),
         }

@@ -293,6 +293,35 @@ impl Request {
     }
 }
 
+impl Response {
+    /// The default response to a packet of read data.
+    pub fn to_data(data: &Data) -> Self {
+        Self {
+            opcode: ResponseOpcode::DEFAULT,
+            code: ReturnCode::OK,
+            message_id: data.response_id,
+            generation: 0,
+            job_id: data.job_id,
+            modified_length: data.modified_length,
+        }
+    }
+}
+
+impl Data {
+    /// For `len` bytes that belong to no job.
+    pub fn bare(id: u16, len: u16) -> Self {
+        Self {
+            code: ReturnCode::OK,
+            response_id: id,
+            job_id: 0,
+            read_id: id,
+            payload_len: len,
+            modified_length: len.into(),
+            offset: 0,
+        }
+    }
+}
+
 impl Ses {
     pub(super) fn next_header(&self) -> u8 {
         match self {

@@ -12,9 +12,7 @@ fn crc(src: IpAddr, dst: IpAddr, framing: &[u8], packet: &[u8]) -> u32 {
 }
 
 fn hex(text: &str) -> Vec<u8> {
-    let digits: String = text.split_whitespace().collect();
-    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    (0..digits.len()).step_by(2).map(byte).collect()
+    hex::decode(String::from_iter(text.split_whitespace())).unwrap()
 }
 
 fn emit(packet: &Packet) -> Vec<u8> {

@@ -27,7 +27,8 @@ pub fn run(input: &[u8]) {
         let id = if script.flag() { IpId::exactly(0) } else { IpId::hidden(&envelope) };
         let mut bytes = 0;
         let packets = splitter.split(Datagram { envelope, id, segment }, &burst, &mut |packet| {
-            bytes += packet.bytes.len() + TRAILER
+            let is_encrypted = tss::is_encrypted(&envelope, packet.head);
+            bytes += packet.bytes.len() + if is_encrypted { 0 } else { TRAILER }
         }) as usize;
         assert!(bytes <= burst.len(), "a packet came twice");
         // Without the length of a segment, crafted content can pass for a trailer.

@@ -129,7 +129,7 @@ impl Endpoint {
         is_short(wqe)
             && !ru.qp.has_failed()
             && ru.has_same_route(wqe)
-            && self.add_short(key, ShortMessage { qp, entry, to, job_id })
+            && self.add_short(key, ShortMessage { qp, entry, to, job_id, since: Time(0) })
     }
 
     /// Returns false if the PDC does not take it.

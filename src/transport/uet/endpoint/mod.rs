@@ -1,12 +1,14 @@
 //! The RU queue pairs and PDCs of one PIDonFEP, and the way from a request to its PDC.
 
 mod descriptors;
+mod open;
 mod receive;
 mod schedule;
 
 use super::Io;
 use super::channel::{self, Channel};
 use super::directory::Directory;
+use super::foreign::Delegates;
 use super::initiator::Initiator;
 use super::initiator::short::{ShortMessage, is_short};
 use super::message::Message;
@@ -26,6 +28,8 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+/// Among the timers, in place of a PDC's key.
+const DELEGATES: usize = usize::MAX;
 /// The PDS and SES headers of a request.
 const REQUEST_HEADERS: usize = 56;
 /// All but the payload of a request over IPv6.
@@ -41,13 +45,19 @@ pub struct Config {
     pub local_window: u32,
     pub remote_window: u32,
     pub seed: u64,
+    /// See [`crate::host::clock::identity`].
+    pub clock: u64,
+    pub is_encrypted: bool,
 }
 
 pub struct Endpoint {
     config: Config,
     random: fastrand::Rng,
     qps: Qps,
+    /// Since when it has had a QP without a break, and so has held its PIDonFEP.
+    held_since: Time,
     pub(super) table: Table,
+    delegates: Delegates,
     /// PDCs that something has happened to.
     ready: VecDeque<usize>,
     /// PDCs that have only short messages to answer, and to send.
@@ -81,6 +91,8 @@ impl Endpoint {
             config,
             random: fastrand::Rng::with_seed(config.seed),
             qps: Qps::new(config.pid_on_fep),
+            held_since: Time::NEVER,
+            delegates: Delegates::default(),
             ready: VecDeque::new(),
             short_targets: Vec::new(),
             short_initiators: Vec::new(),
@@ -93,7 +105,11 @@ impl Endpoint {
         }
     }
 
-    pub fn add_qp(&mut self, qp: RuQp) -> QpKey {
+    pub fn add_qp(&mut self, qp: RuQp, now: Time) -> QpKey {
+        if self.qps.is_empty() {
+            self.held_since = now;
+            self.table.directory.add_holder(self.config.pid_on_fep);
+        }
         self.qps.insert(qp)
     }
 
@@ -134,6 +150,8 @@ impl Endpoint {
         if self.qps.is_empty() {
             // The PIDonFEP's next holder may be another process, which only a new PDC would find.
             self.wind_down(now, cx, |_| true);
+            self.table.directory.remove_holder(self.config.pid_on_fep);
+            self.delegates = Delegates::default();
         }
         qp
     }
@@ -144,7 +162,7 @@ impl Endpoint {
         for (key, pdc) in self.table.pdcs.iter_mut().filter(|(_, pdc)| chosen(pdc)) {
             match &mut pdc.role {
                 Role::Initiator(initiator, _) => initiator.drain(),
-                Role::Target(_) => pdc.channel.request_close(&mut io),
+                Role::Target(target) => target.request_close(&mut pdc.channel, &mut io),
                 Role::Closing { .. } | Role::Ended => {}
             }
             enlist(&mut self.ready, key, pdc);
@@ -158,6 +176,7 @@ impl Endpoint {
 
     /// Makes every PDC let go of a QP's requests and receives. Their ids limit how many there are.
     fn release(&mut self, qp: QpKey) {
+        self.delegates.cancel(qp, &mut self.qps);
         for (key, pdc) in &mut self.table.pdcs {
             let has_changed = match &mut pdc.role {
                 Role::Initiator(initiator, _) if !initiator.is_idle() => {
@@ -212,17 +231,15 @@ impl Endpoint {
         };
         if !is_lost
             && is_short(self.qps[qp].sends.wqe(entry))
-            && self.add_short(key, ShortMessage { qp, entry, to, job_id })
+            && self.add_short(key, ShortMessage { qp, entry, to, job_id, since: now })
         {
             return;
         }
         let pdc = &mut self.table.pdcs[key];
         if let Role::Initiator(initiator, _) = &mut pdc.role {
-            if initiator.is_idle() {
-                pdc.channel.heard_at = now;
-            }
+            initiator.on_post(&mut pdc.channel, now);
             initiator.lengthen(&self.qps);
-            let mut message = Message::new(qp, &self.qps[qp], entry, (to, job_id));
+            let mut message = Message::new(qp, &self.qps[qp], entry, (to, job_id), now);
             (message.is_lost, message.needs_packets) = (is_lost, is_lost);
             // The active MTU leaves room for RoCE's headers, and over IPv6 a request's are longer.
             let Envelope { src, dst, .. } = pdc.channel.path.envelope;
@@ -276,7 +293,12 @@ impl Endpoint {
     ) -> usize {
         let Flow { src, dst, protocol, traffic_class, .. } = flow;
         let mode = if flow.ordered.is_some() { Mode::Rod } else { Mode::Rud };
-        let start = Psn(self.random.u32(..));
+        let start = match self.random.u32(..) {
+            random if self.config.is_encrypted => {
+                self.table.directory.with_starts(|starts| starts.propose(random))
+            }
+            random => Psn(random),
+        };
         #[cfg(test)]
         let start = self.start_psn.take().unwrap_or(start);
         let mut envelope = Envelope { protocol, src, dst, src_port: 0, traffic_class, hop_limit };

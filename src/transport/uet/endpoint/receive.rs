@@ -1,19 +1,22 @@
-//! Finding the PDC of a packet, or opening one for it.
+//! Handing a packet to its PDC, or serving it without one.
 
-use super::{Endpoint, enlist};
+use super::{DELEGATES, Endpoint, enlist};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::transport::uet::channel::{self, Arrival, Channel};
-use crate::transport::uet::directory::Opening;
+use crate::transport::uet::channel::Arrival;
+use crate::transport::uet::foreign::Forwarding;
 use crate::transport::uet::pdc::{self, Pdc, Role};
-use crate::transport::uet::placement::{Refusal, response};
-use crate::transport::uet::target::Target;
-use crate::transport::uet::{Io, WINDOW};
+use crate::transport::uet::{Io, connectionless};
 use crate::transport::{Context, Handled, Packet, RingId};
 use crate::verbs::Origin;
-use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode};
-use crate::wire::uet::ses::{self, Opcode, Position, ReturnCode};
+use crate::wire::ip;
+use crate::wire::uet::pds::{self, ControlKind, Destination, NackCode, Subject};
+use crate::wire::uet::ses::{self, Opcode, Position};
+use crate::wire::uet::vendor::{self, Forwarder};
 use crate::wire::uet::{self, Pds, Ses};
+
+/// Of a request whose completion waits for no ACK of ours.
+const NO_PDC: Origin = Origin { sender: u32::MAX >> 1, psn: 0 };
 
 impl Endpoint {
     #[inline]
@@ -43,16 +46,13 @@ impl Endpoint {
             Pds::Ack(pds::Ack { dpdcid, .. }) | Pds::Nack(pds::Nack { dpdcid, .. }) => {
                 (Destination::Pdc(dpdcid), None)
             }
-            Pds::Rudi(_) | Pds::Uud => {
-                cx.count(Counter::MalformedPackets);
-                return Handled::Done;
-            }
+            Pds::Rudi(_) | Pds::Uud => return self.receive_alone(&pds, &arrival, now, cx),
         };
         let found = match destination {
             Destination::Pdc(id) => {
                 self.table.find(envelope.src, id).map(Some).ok_or(NackCode::UNKNOWN_PDC)
             }
-            Destination::Syn { offset } => self.open_target(&pds, offset, &arrival, now, cx),
+            Destination::Syn { offset } => self.on_syn(&pds, offset, &arrival, now, cx),
         };
 
         let mut io = Io { now, cx, qps: &mut self.qps };
@@ -66,7 +66,19 @@ impl Endpoint {
                     io.qps.origin = Origin { sender: key as u32, psn: request.psn.0 };
                     pdc.on_request(request, &arrival, &mut io)?;
                 }
-                Pds::Ack(ack) => pdc.on_ack(ack, &arrival, &mut io),
+                Pds::Ack(ack) if ack.spdcid == 0 && pdc.channel.remote_id.is_some() => {
+                    if let Role::Initiator(initiator, _) = &mut pdc.role
+                        && ack.subject == Subject::Packet(pdc.channel.start)
+                    {
+                        initiator.on_holder(&pdc.channel, &arrival, self.config.clock, &mut io);
+                    }
+                }
+                Pds::Ack(ack) => {
+                    pdc.on_ack(ack, &arrival, &mut io);
+                    if let (Some(next), Role::Ended) = (ack.next_start, &pdc.role) {
+                        self.table.directory.with_starts(|starts| starts.raise(next));
+                    }
+                }
                 Pds::Nack(nack) => pdc.on_nack(nack, &arrival, &mut io),
                 Pds::Control(control) => pdc.on_control(control, &arrival, &mut io)?,
                 Pds::Rudi(_) | Pds::Uud => {}
@@ -78,54 +90,68 @@ impl Endpoint {
         }
         match ses {
             Ses::Request(request) if is_one_sided(&request) => Handled::OneSided,
+            // The program does not poll for what is forwarded.
+            Ses::Request(request) if request.pid_on_fep != self.qps.pid_on_fep => Handled::OneSided,
             _ => Handled::Done,
         }
     }
 
-    /// Finds or makes the PDC of a SYN packet; `None` if the packet was answered without one.
-    fn open_target(
+    /// Takes a packet of RUDI or UUD.
+    #[cold]
+    fn receive_alone(
         &mut self,
         pds: &Pds,
-        offset: u16,
         arrival: &Arrival<'_>,
         now: Time,
         cx: &mut impl Context,
-    ) -> Result<Option<usize>, NackCode> {
-        let (Pds::Request(pds::Request { psn, spdcid, mode, retransmitted, .. })
-        | Pds::Control(pds::Control { psn, spdcid, mode, retransmitted, .. })) = *pds
-        else {
-            return Err(NackCode::INVALID_SYN);
-        };
-        let start = psn - u32::from(offset);
-        let opening = Opening::of(arrival.envelope, spdcid, start);
-        if let Some(key) = self.table.opened_by(&opening) {
-            return Ok(Some(key));
+    ) -> Handled {
+        self.qps.origin = NO_PDC;
+        let is_local = arrival.envelope.src == arrival.envelope.dst;
+        let io = &mut Io { now, cx, qps: &mut self.qps };
+        match (pds, arrival.ses) {
+            (Pds::Uud, Ses::Request(request)) => {
+                connectionless::serve_uud(request, arrival, io);
+                return Handled::Done;
+            }
+            (Pds::Rudi(rudi), Ses::Request(request))
+                if !(rudi.is_response || is_local && request.opcode == vendor::FORWARDED) =>
+            {
+                connectionless::serve_rudi(rudi, request, arrival, io)
+            }
+            (Pds::Rudi(rudi), _) if is_local => self.receive_forwarded(rudi, arrival, now, cx),
+            _ => cx.count(Counter::MalformedPackets),
         }
-        // A control packet does not say which process it is for.
-        let Ses::Request(request) = arrival.ses else { return Err(NackCode::INVALID_SYN) };
-        if spdcid == 0 || u32::from(offset) >= WINDOW || self.table.directory.has_ended(&opening) {
-            return Err(NackCode::INVALID_SYN);
-        }
-        let path = arrival.reply_path(spdcid);
-        if !self.qps.has_pid(request.pid_on_fep) {
-            let code = Refusal::Code(ReturnCode::BAD_PID).report(request, arrival.envelope.src, cx);
-            let ack =
-                channel::plain_ack(&arrival.cause(psn, retransmitted, now), start - 1, (0, spdcid));
-            channel::send_bare(cx, &path, &Pds::Ack(ack), &response(request, code, 0));
-            return Ok(None);
-        }
+        Handled::OneSided
+    }
 
-        let target = Target::new(self.outbound(&path.envelope, mode, start, now));
-        let mut channel = Channel::new(path, mode, start, now);
-        channel.establish(spdcid);
-        let key =
-            self.table.add_target(opening, Pdc::new(channel, Role::Target(target)), cx.waker());
-        if key.is_none() {
-            self.table.directory.report_shortage(path.envelope.dst, now);
-            return Err(NackCode::NO_PDC);
+    fn receive_forwarded(
+        &mut self,
+        rudi: &pds::Rudi,
+        arrival: &Arrival<'_>,
+        now: Time,
+        cx: &mut impl Context,
+    ) {
+        let bytes = arrival.payload.to_vec();
+        let Some(forwarding) = Forwarding::parse(&bytes) else {
+            return cx.count(Counter::MalformedPackets);
+        };
+        let io = &mut Io { now, cx, qps: &mut self.qps };
+        if !rudi.is_response {
+            let was_empty = self.delegates.is_empty();
+            self.delegates.on_request((rudi, arrival), &forwarding, self.random.u32(..), io);
+            if was_empty {
+                self.timers.set(DELEGATES, self.delegates.deadline());
+            }
+            return;
         }
-        cx.count(Counter::PdcsOpened);
-        Ok(key)
+        let initiator = ip::address_of(forwarding.header.initiator);
+        let Some(key) = self.table.find(initiator, Forwarder::of(rudi.id).pdc) else { return };
+        let pdc = &mut self.table.pdcs[key];
+        enlist(&mut self.ready, key, pdc);
+        if let Pdc { role: Role::Target(target), channel, .. } = pdc {
+            io.qps.origin.sender = key as u32;
+            target.on_forwarded_answer(channel, &forwarding, io);
+        }
     }
 }
 

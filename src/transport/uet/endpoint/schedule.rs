@@ -1,6 +1,6 @@
 //! Which PDC acts when: ACKs, timers, and turns at sending.
 
-use super::{Endpoint, enlist};
+use super::{DELEGATES, Endpoint, enlist};
 use crate::host::clock::{Clock, Time};
 use crate::host::counters::Counter;
 use crate::host::tuning::PDC_RECLAIM;
@@ -33,6 +33,11 @@ impl Transport for Endpoint {
 
     fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
         while let Some(key) = self.timers.pop_due(now) {
+            if key == DELEGATES {
+                self.delegates.expire(now, &mut self.qps);
+                self.timers.set(DELEGATES, self.delegates.deadline());
+                continue;
+            }
             let pdc = &mut self.table.pdcs[key];
             pdc.timer = Time::NEVER;
             pdc.expire(&mut Io { now, cx, qps: &mut self.qps });
@@ -159,7 +164,7 @@ impl Endpoint {
         let pdc = &mut self.table.pdcs[key];
         pdc.is_short = !pdc.is_blocked && pdc.takes_short();
         if matches!(pdc.role, Role::Ended) {
-            self.remove_pdc(key, cx);
+            self.remove_pdc(key, now, cx);
         } else if let deadline = pdc.deadline(now).min(retry_at)
             && deadline < pdc.timer
         {
@@ -180,7 +185,7 @@ impl Endpoint {
                 .is_some()
     }
 
-    fn remove_pdc(&mut self, key: usize, cx: &mut impl Context) {
+    fn remove_pdc(&mut self, key: usize, now: Time, cx: &mut impl Context) {
         let pdc = &self.table.pdcs[key];
         if pdc.is_blocked {
             self.blocked.retain(|&other| other != key);
@@ -189,7 +194,7 @@ impl Endpoint {
             cx.count(Counter::PdcsClosed);
         }
         self.timers.set(key, Time::NEVER);
-        self.table.remove(key);
+        self.table.remove(key, now);
         // Its route may lead to a process that no other PDC talks to, and would keep that one's ring.
         cx.forget_routes();
     }

@@ -9,7 +9,7 @@ use crate::host::counters::Counter;
 use crate::memory::{Dest, Incoming, Loan};
 use crate::transport::local::{self, LEAST_LOAN};
 use crate::transport::uet::channel::Channel;
-use crate::transport::uet::message::{Attempt, Failure, Message, number_of};
+use crate::transport::uet::message::{Attempt, Message, number_of};
 use crate::transport::uet::qps::Qps;
 use crate::transport::uet::{Blocked, Io};
 use crate::transport::{Context, Form, NotSent};
@@ -97,7 +97,7 @@ impl Sender {
 }
 
 impl Initiator {
-    pub fn begin_local_turn(&mut self, channel: &Channel, io: &mut Io<impl Context>) {
+    pub(super) fn begin_local_turn(&mut self, channel: &Channel, io: &mut Io<impl Context>) {
         let path = channel.known_path().filter(|_| channel.rings.has_answered);
         self.local.form = path.map_or(Form::Packet, |path| io.cx.best_form(path));
         if self.local.unsent > 0 {
@@ -144,7 +144,7 @@ impl Initiator {
             Ok(Some(len)) => {
                 let message = &mut self.waiting[index];
                 if !is_partial {
-                    message.attempt = Attempt::default();
+                    (message.attempt, message.since) = (Attempt::default(), io.now);
                 }
                 self.local.sent(message, len);
             }
@@ -199,7 +199,7 @@ impl Initiator {
             self.lengthen(io.qps);
         }
         if kind == Descriptor::UNKNOWN {
-            return self.on_unknown_pdc(channel, sequence, io.qps);
+            return self.on_unknown_pdc(channel, sequence, io);
         }
         self.on_local_ack(channel, sequence, io.qps, io.now);
         if kind == Descriptor::STOP {
@@ -265,14 +265,14 @@ impl Initiator {
 
     /// Neither the descriptor `sequence` nor a later one was executed, so a successor of the target's
     /// process can have the messages that start with those.
-    fn on_unknown_pdc(&mut self, channel: &Channel, sequence: u16, qps: &mut Qps) {
+    fn on_unknown_pdc(&mut self, channel: &Channel, sequence: u16, io: &mut Io<impl Context>) {
         let place = |sequence: u16| sequence.wrapping_sub(self.local.unanswered);
         let is_earlier =
             |message: &&Message| place(message.attempt.last_descriptor) < place(sequence);
         let kept = self.waiting.range(..self.local.begun).take_while(is_earlier).count();
         // The next may have begun earlier, but has not been delivered.
         self.take_back(kept);
-        self.break_off(channel, Failure::PdcLost, qps);
+        self.on_pdc_gone(channel, io);
     }
 
     /// Makes the messages that have begun `active`, so that they fail with the PDC.

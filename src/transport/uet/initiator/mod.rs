@@ -3,6 +3,7 @@
 
 mod local;
 pub mod short;
+mod succession;
 
 use super::channel::{Arrival, Channel, Reply, nominal_size};
 use super::message::{Attempt, Chunk, Failure, Message};
@@ -11,13 +12,15 @@ use super::qps::{QpKey, Qps};
 use super::{Blocked, Io, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::host::tuning::{RU_GIVE_UP, RU_RNR_FIRST, RU_RNR_GIVE_UP, RU_RNR_LONGEST, STOPPED};
+use crate::host::tuning::{
+    RU_GIVE_UP, RU_REPLACEMENT, RU_RNR_FIRST, RU_RNR_GIVE_UP, RU_RNR_LONGEST, STOPPED,
+};
 use crate::memory::{Dest, Source};
 use crate::transport::retry::{Expiry, Limit};
 use crate::transport::{Context, NotSent, Process};
 use crate::wire::Slot;
-use crate::wire::uet::pds::{self, ControlKind, Mode, NackCode, NackMeaning, Subject};
-use crate::wire::uet::ses::{self, Position, ResponseOpcode, ReturnCode};
+use crate::wire::uet::pds::{self, Mode, NackCode, NackMeaning, Subject};
+use crate::wire::uet::ses::{self, ResponseOpcode, ReturnCode};
 use crate::wire::uet::{self, Psn, Ses};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -33,6 +36,8 @@ pub enum Phase {
     Open,
     /// It finishes the messages that have begun, and the rest move to a new PDC.
     Draining,
+    /// The target does not have the PDC. The messages that have begun wait to hear since when.
+    Lost,
     /// The target does not have the PDC, so there is nothing to close.
     Broken,
 }
@@ -66,6 +71,7 @@ pub struct Initiator {
     /// Where the opening goes. It is looked up again after each time-out.
     opening_slot: Option<Slot>,
     local: local::Sender,
+    queries: succession::Queries,
 }
 
 impl Initiator {
@@ -82,7 +88,13 @@ impl Initiator {
             uncleared: None,
             opening_slot: None,
             local: local::Sender::default(),
+            queries: Default::default(),
         }
+    }
+
+    /// Whether the PDC's own packets still count.
+    pub fn has_target(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Draining)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -106,18 +118,26 @@ impl Initiator {
         }
     }
 
-    /// The reference implementation loses an immediate whose packet is overtaken by another of its
-    /// message, so those take the same path until it has arrived.
     #[inline]
-    pub fn start_burst(&mut self) {
-        let keeps_path = self.active.back().is_some_and(|Message { first, attempt, .. }| {
-            matches!(first.position, Position::First { header_data: Some(_) })
-                && !attempt.all_sent
-                && self.outbound.unresolved(attempt.first_psn).is_some()
-        });
-        if !keeps_path {
-            self.outbound.entropy.start_burst();
+    pub fn begin_turn(
+        &mut self,
+        channel: &mut Channel,
+        pid_on_fep: u16,
+        io: &mut Io<impl Context>,
+    ) {
+        // TSS keeps a PDC from coming back to its own PSNs.
+        if self.outbound.next_psn().since(channel.start) < 0 {
+            self.drain();
         }
+        if channel.rings.outgoing.take_if(|writer| writer.is_gone()).is_some() {
+            self.queries.plan(io.now, Duration::ZERO);
+        }
+        if io.now >= self.queries.due {
+            self.ask_holder(channel, pid_on_fep, io);
+        }
+        self.outbound.entropy.start_burst();
+        self.begin_local_turn(channel, io);
+        self.outbound.begin_turn(channel.known_path(), io.now, io.cx);
     }
 
     #[inline]
@@ -127,8 +147,8 @@ impl Initiator {
             || self.active.back().is_some_and(|last| !last.attempt.all_sent);
         let is_local = self.local.is_busy();
         self.outbound.end_turn(
-            has_more && !is_local,
-            self.data_awaited > 0 || is_local,
+            has_more && !is_local && self.has_target(),
+            self.data_awaited > 0 || is_local || self.phase == Phase::Lost,
             LIMIT,
             now,
         );
@@ -142,9 +162,10 @@ impl Initiator {
         pid_on_fep: u16,
         io: &mut Io<impl Context>,
     ) -> Result<bool, Blocked> {
-        if self.phase == Phase::Broken {
+        if !self.has_target() {
             return Ok(false);
         }
+        channel.open_window(&mut self.outbound, io.cx);
         if let Some((psn, chunk)) = self.outbound.next_lost() {
             if self.emit(channel, psn, chunk, io)?.is_some() {
                 self.outbound.resent(psn, io);
@@ -177,7 +198,10 @@ impl Initiator {
             self.retire(channel, io);
             return Ok(true);
         }
-        if message.is_read() && self.data_awaited >= MAX_DATA_AWAITED {
+        if message.is_read() && self.data_awaited >= MAX_DATA_AWAITED
+            || leads_alone(message, channel)
+                && self.outbound.unresolved(message.attempt.first_psn).is_some()
+        {
             return Ok(false);
         }
         let chunk = Chunk { message_id: message.first.message_id, offset, aborts };
@@ -206,6 +230,7 @@ impl Initiator {
         }
         let may_begin = self.phase == Phase::Open
             && !self.put_off.blocks_others
+            && !self.outbound.timer.has_been_silent(RU_GIVE_UP / 2)
             && self.active.len() < MAX_ACTIVE
             && self
                 .waiting
@@ -217,7 +242,7 @@ impl Initiator {
             self.active.push_back(message);
             let message = &mut self.active[index];
             message.first.message_id = self.first_id.wrapping_add(index as u16);
-            message.first.generation = self.generation;
+            (message.first.generation, message.since) = (self.generation, now);
             message.attempt = Attempt { first_psn: self.outbound.next_psn(), ..Attempt::default() };
         }
         may_begin
@@ -225,6 +250,8 @@ impl Initiator {
 
     fn may_retry(&self) -> bool {
         match self.put_off.blocks_others {
+            // They wait for the next PDC, together with those that will yet be put off.
+            _ if self.phase != Phase::Open => false,
             true => self.active.is_empty(),
             false => !self.put_off.messages.is_empty(),
         }
@@ -250,7 +277,9 @@ impl Initiator {
         let message = &mut self.active[chunk.message_id.wrapping_sub(self.first_id).into()];
         let (request, len) = message.packet(chunk);
         // Its data tells us soon enough that a read has arrived.
-        let asks = (request.last && !message.is_read()) || self.outbound.needs_ack();
+        let asks = (request.last && !message.is_read())
+            || self.outbound.needs_ack()
+            || chunk.offset == 0 && leads_alone(message, channel);
         let (mut path, pds) = channel.request(&self.outbound, psn, asks);
         if path.slot.is_none() {
             let look_up = || io.cx.slot_with_pid(path.envelope.dst, request.pid_on_fep);
@@ -293,7 +322,7 @@ impl Initiator {
         let clear_psn = self.outbound.clear_psn();
         if clear_psn != cleared && (at_leisure || self.outbound.awaiting_results().next().is_some())
         {
-            channel.send_control(ControlKind::CLEAR, Psn(0), clear_psn.0, cx);
+            channel.send_clear(clear_psn, cx);
             self.uncleared = latest.is_after(clear_psn).then_some((latest, clear_psn));
         }
     }
@@ -307,6 +336,8 @@ impl Initiator {
         arrival: &Arrival<'_>,
         io: &mut Io<impl Context>,
     ) {
+        // In ROD the reference implementation's CACK covers packets that it has not yet executed.
+        self.outbound.needs_each_ack = channel.is_foreign && channel.mode == Mode::Rod;
         let mut has_result = false;
         if let Subject::Packet(psn) = ack.subject
             && let Some(chunk) = self.outbound.unresolved(psn)
@@ -393,51 +424,45 @@ impl Initiator {
         {
             self.active[data.read_id.wrapping_sub(self.first_id).into()].attempt.unresolved -= 1;
         }
-        let response = Ses::Response(ses::Response {
-            opcode: ResponseOpcode::DEFAULT,
-            code: ReturnCode::OK,
-            message_id: data.response_id,
-            generation: 0,
-            job_id: data.job_id,
-            modified_length: data.modified_length,
-        });
+        let response = Ses::Response(ses::Response::to_data(data));
         let timing = (request.ack_requested, self.data_awaited == 0);
         channel.accept(cause, arrival.len, Reply::Plain(response), timing, io);
         self.retire(channel, io);
     }
 
     /// Takes in a NACK of a packet that has no result.
-    pub fn on_nack(&mut self, channel: &Channel, nack: &pds::Nack, io: &mut Io<impl Context>) {
-        if nack.code.meaning() != NackMeaning::Fatal {
-            return self.outbound.refuse(nack, io.now);
+    pub fn on_nack(&mut self, channel: &mut Channel, nack: &pds::Nack, io: &mut Io<impl Context>) {
+        let start = Psn(nack.payload);
+        if nack.code.meaning() == NackMeaning::Fatal {
+            self.on_fatal_nack(channel, nack, io);
+        } else if nack.code != NackCode::NEW_START {
+            self.outbound.refuse(nack, io.now);
+        } else if channel.remote_id.is_none() && self.outbound.restart(start) {
+            // Only the opening has left.
+            channel.restart(start);
+            self.take_back_active(|_| true);
         }
-        // If a packet's first transmission found the PDC gone, then neither it nor any later one
-        // was executed, unless one overtook it. A successor of that process can have those
-        // messages.
-        let is_gone = matches!(nack.code, NackCode::UNKNOWN_PDC | NackCode::PDC_MISMATCH);
-        if is_gone
-            && !nack.retransmitted
-            && channel.remote_id.is_some()
-            && self.outbound.is_untouched_from(nack.psn)
-        {
-            while self.active.back().is_some_and(|last| !nack.psn.is_after(last.attempt.first_psn))
-            {
-                let message = self.active.pop_back().filter(|message| message.owner.is_some());
-                message.into_iter().for_each(|message| self.waiting.push_front(message));
-            }
+    }
+
+    /// The target has been silent for too long.
+    fn give_up(&mut self, channel: &Channel, now: Time, qps: &mut Qps) {
+        let failure = if self.phase == Phase::Lost { Failure::PdcLost } else { Failure::Silence };
+        self.abandon_local(qps);
+        if self.phase == Phase::Open {
+            // The others have waited too, and would only wait again. The very latest may be meant for a
+            // successor.
+            self.requeue_put_off();
+            let waited =
+                self.waiting.iter().take_while(|it| now - it.since > RU_GIVE_UP / 4).count();
+            self.waiting.iter_mut().for_each(|message| message.attempt = Attempt::default());
+            self.active.extend(self.waiting.drain(..waited));
         }
-        self.break_off(channel, Failure::PdcLost, io.qps);
+        self.break_off(channel, failure, qps);
     }
 
     /// Ends the PDC, and with it the messages that have begun.
     pub fn break_off(&mut self, channel: &Channel, failure: Failure, qps: &mut Qps) {
         self.abandon_local(qps);
-        if failure == Failure::Silence && self.phase == Phase::Open {
-            // The others have waited as long, and would only wait again.
-            self.requeue_put_off();
-            self.waiting.iter_mut().for_each(|message| message.attempt = Attempt::default());
-            self.active.append(&mut self.waiting);
-        }
         self.phase = Phase::Broken;
         for mut message in self.active.drain(..) {
             if !message.is_finished() || message.attempt.failure.is_some_and(Failure::is_put_off) {
@@ -466,6 +491,16 @@ impl Initiator {
                         continue;
                     }
                     put_off.backoff = Duration::ZERO;
+                }
+                // The PDC is draining, and the next one finds the PIDonFEP's new holder.
+                Some(Failure::Refused(ReturnCode::BAD_PID))
+                    if message.owner.is_some()
+                        && !channel.is_foreign
+                        && !message.was_redirected =>
+                {
+                    message.was_redirected = true;
+                    put_off.messages.push_back(message);
+                    continue;
                 }
                 None if message.put_off_at.is_some() => {
                     (put_off.served_at, put_off.backoff) = (io.now, Duration::ZERO);
@@ -496,7 +531,7 @@ impl Initiator {
         if self.is_idle() {
             return None;
         }
-        let answer = self.outbound.deadline();
+        let answer = self.outbound.deadline().min(self.queries.due);
         let retries = self.may_retry() && self.put_off.until > now;
         Some(if retries { answer.min(self.put_off.until) } else { answer })
     }
@@ -504,17 +539,23 @@ impl Initiator {
     pub fn expire(&mut self, channel: &Channel, pid_on_fep: u16, io: &mut Io<impl Context>) {
         let process = channel.path.slot.map_or(Process::WithPid(pid_on_fep), Process::InSlot);
         match self.outbound.expire(LIMIT, (channel.path.envelope.dst, Some(process)), io) {
-            Some(Expiry::GiveUp { .. }) => {
-                return self.break_off(channel, Failure::Silence, io.qps);
+            Some(Expiry::GiveUp { .. }) => return self.give_up(channel, io.now, io.qps),
+            Some(Expiry::Resend) if self.phase == Phase::Lost => {
+                self.queries.plan(io.now, Duration::ZERO)
             }
             Some(Expiry::Resend) => {
+                if channel.remote_id.is_some() && io.now - channel.heard_at >= RU_REPLACEMENT {
+                    self.queries.plan(io.now, Duration::ZERO);
+                }
                 self.opening_slot = None;
                 self.query_local();
                 channel.query_results(&self.outbound, |chunk| chunk.message_id, io.cx)
             }
             None => {}
         }
-        self.retire(channel, io);
+        if self.has_target() {
+            self.retire(channel, io);
+        }
     }
 
     pub fn trim(&mut self) {
@@ -533,6 +574,13 @@ impl Initiator {
             [&self.waiting, &self.active, &self.put_off.messages].map(VecDeque::capacity);
         self.outbound.heap_size() + messages.iter().sum::<usize>() * size_of::<Message>()
     }
+}
+
+/// Whether the rest of a message waits until its first packet has its result. The reference implementation
+/// loses an immediate whose packet is not the first to arrive.
+#[inline]
+fn leads_alone(message: &Message, channel: &Channel) -> bool {
+    channel.is_foreign && channel.mode == Mode::Rud && message.has_immediate()
 }
 
 impl PutOff {

@@ -20,6 +20,8 @@ pub struct ShortMessage {
     pub entry: u32,
     pub to: RuNumber,
     pub job_id: u32,
+    /// See [`Message::since`].
+    pub since: Time,
 }
 
 #[inline(always)]
@@ -57,9 +59,10 @@ impl Initiator {
         qps: &Qps,
         now: impl Clock,
     ) -> Option<Time> {
-        let count = self.local.unsent as u64;
-        local::send_each(writer, count, |sink, run| self.send_short(channel, sink, qps, run))?;
-        self.outbound.timer.start_as_usual(now(), || LIMIT);
+        // A time that was read afterwards would not prove that they had missed the target.
+        let (count, now) = (self.local.unsent as u64, now());
+        local::send_each(writer, count, |sink, run| self.send_short(channel, sink, qps, run, now))?;
+        self.outbound.timer.start_as_usual(now, || LIMIT);
         Some(self.outbound.timer.deadline())
     }
 
@@ -70,9 +73,13 @@ impl Initiator {
         sink: &dyn ShortSink,
         qps: &Qps,
         run: Option<&mut CopyRun>,
+        now: Time,
     ) -> Option<()> {
         let local = &mut self.local;
-        let message = local.short.nth_last(local.unsent).filter(|_| local.outstanding() < MOST)?;
+        let has_room = local.outstanding() < MOST;
+        let message = local.short.nth_last_mut(local.unsent).filter(|_| has_room)?;
+        message.since = now;
+        let message = *message;
         let RuQp { qp, sends, src_id, .. } = &qps[message.qp];
         let wqe = sends.wqe(message.entry);
         let data = (qp, sends.payload(message.entry), wqe.len as usize);
@@ -135,10 +142,10 @@ impl Initiator {
     pub fn lengthen(&mut self, qps: &Qps) {
         let local = &mut self.local;
         let sent = local.short.len() - std::mem::take(&mut local.unsent);
-        for (index, ShortMessage { qp, entry, to, job_id }) in
+        for (index, ShortMessage { qp, entry, to, job_id, since }) in
             std::iter::from_fn(|| local.short.pop()).enumerate()
         {
-            let mut message = Message::new(qp, &qps[qp], entry, (to, job_id));
+            let mut message = Message::new(qp, &qps[qp], entry, (to, job_id), since);
             if index < sent {
                 message.attempt.last_descriptor = local.next.wrapping_sub((sent - index) as u16);
                 (message.attempt.offset, message.attempt.all_sent) = (message.first.length, true);

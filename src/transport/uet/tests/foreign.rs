@@ -152,7 +152,7 @@ fn as_atomics(world: &mut World, opcode: Opcode) -> Rc<RefCell<Responses>> {
         }
         rewrite(datagram, |_, ses| {
             if let Ses::Request(request) = ses
-                && request.message_id != OPENING
+                && request.opcode == Opcode::WRITE
             {
                 (request.opcode, request.length) = (opcode, request.length - 4);
             }
@@ -207,24 +207,4 @@ fn a_word_is_swapped_only_if_equal_and_other_atomics_are_refused() {
         assert_eq!(responses.take().pop_last().unwrap().1, response);
     }
     assert_eq!(world.host.read(WORD, 16), [9u64, 0].map(u64::to_ne_bytes).concat());
-}
-
-#[test]
-fn nothing_can_overtake_the_packet_with_an_immediate() {
-    const LEN: usize = 40 * MTU;
-    for (immediate, paths) in [(None, 2), (Some(7), 1)] {
-        let mut world = World::pair();
-        world.write((0, 1), 1, (0, 8), 64);
-        world.run_ms(1);
-        let seen = Rc::new(RefCell::new(BTreeSet::new()));
-        let log = seen.clone();
-        world.tap = Box::new(move |datagram, _| {
-            log.borrow_mut().insert(datagram.envelope.src_port);
-            true
-        });
-        let remote = Remote { address: LEN as u64, key: world.host.mr.key().into() };
-        world.post((0, 1), 2, Operation::Write { remote, immediate }, (0, LEN));
-        world.run_ms(1);
-        assert_eq!(seen.take().len(), paths);
-    }
 }

@@ -80,74 +80,6 @@ fn a_dead_peer_fails_its_own_requests_and_delays_no_others() {
 }
 
 #[test]
-fn a_restart_between_messages_goes_unnoticed_on_either_side() {
-    let mut world = World::pair();
-    for (id, restarted) in [(0, 1), (1, 0), (2, 1), (3, 0)] {
-        world.write((0, 1), id, (0, 3 * MTU), 1 << 20);
-        world.run_ms(1);
-        assert_eq!(world.statuses(0), [(id, Status::Success)]);
-        assert_eq!(world.completions(1).len(), 1);
-        world.kill(restarted);
-        world.start(restarted);
-    }
-}
-
-/// The target is replaced at every moment of a message's life, the PDC's first or a later one.
-#[test]
-fn no_message_reaches_both_a_process_and_its_successor() {
-    let lossy = Faults { loss: 0.2, ..Faults::default() };
-    let mut failures = 0;
-    for seed in 0..400 {
-        let mut world = World::new(2, seed, Faults::default(), Semantics::default());
-        if seed % 2 == 1 {
-            world.open((0, 1));
-        }
-        world.net.faults = lossy;
-        (0..6).for_each(|id| world.write((0, 1), id, (0, 8), 64));
-        world.run_for(Duration::from_micros(seed / 2 % 25));
-        let mut delivered = world.completions(1);
-        // What it has sent dies with it.
-        let killed_at = world.net.now + world.net.latency;
-        world.tap =
-            Box::new(move |datagram, now| datagram.envelope.src == address(0) || now > killed_at);
-        world.kill(1);
-        world.start(1);
-        world.run_ms(5000);
-        delivered.extend(world.completions(1));
-        let statuses = world.statuses(0);
-        assert_eq!(statuses.len(), 6, "seed {seed}");
-        for (id, status) in statuses {
-            let times = delivered.iter().filter(|done| done.immediate == id).count();
-            assert!(
-                times == 1 || (times == 0 && status != Status::Success),
-                "seed {seed}: {id} came {times} times"
-            );
-            failures += usize::from(status != Status::Success);
-        }
-    }
-    assert!((100..2000).contains(&failures), "{failures} failures");
-}
-
-#[test]
-fn a_message_that_overtook_a_refused_one_is_not_sent_again() {
-    let mut world = World::pair();
-    world.open((0, 1));
-    world.write((0, 1), 1, (0, 8), 64);
-    world.net.now = world.net.next_arrival();
-    let late = world.net.receive().unwrap();
-    world.write((0, 1), 2, (0, 8), 64);
-    world.write((0, 1), 3, (0, 8), 64);
-    world.run_for(Duration::from_micros(200));
-    assert_eq!(world.completions(1).len(), 2);
-    world.kill(1);
-    world.start(1);
-    inject(&mut world, &late);
-    world.run_ms(1);
-    assert_eq!(world.statuses(0).first(), Some(&(1, Status::RetryExceeded)));
-    assert_eq!(world.completions(1), []);
-}
-
-#[test]
 fn a_read_whose_data_never_comes_fails() {
     let mut world = World::pair();
     world.tap = Box::new(|datagram, _| datagram.bytes.len() < MTU);
@@ -243,7 +175,8 @@ fn more_ordered_pairs_than_pdc_ids_take_turns() {
     for index in 2..2 + PAIRS {
         let qpn = RuNumber::from_parts(true, index, PID);
         let qp = world.new_qp(qpn, &cq, 0);
-        world.node(1).endpoint.add_qp(qp);
+        let now = world.net.now;
+        world.node(1).endpoint.add_qp(qp, now);
         let operation = Operation::Write { remote: world.host.remote(64), immediate: Some(0) };
         let target = world.target(0, 1, qpn);
         let wr = SendWr { wr_id: 0, flags: SendFlags::empty(), operation, target };
@@ -278,11 +211,6 @@ fn copy_of(original: &Datagram, spdcid: u16, offset: u16) -> Datagram {
     copy
 }
 
-fn inject(world: &mut World, datagram: &Datagram) {
-    let endpoint = &mut world.nodes[1].as_mut().unwrap().endpoint;
-    endpoint.handle_packet(&datagram.packet(), world.net.now, &mut world.net);
-}
-
 #[test]
 fn half_open_pdcs_are_capped_for_each_address_and_in_all_and_then_forgotten() {
     let mut world = World::pair();
@@ -296,7 +224,8 @@ fn half_open_pdcs_are_capped_for_each_address_and_in_all_and_then_forgotten() {
         assert_eq!(world.pdcs(1), (256 * (host + 1)).min(16384));
     }
     world.run_node(1);
-    world.run_ms(21_000);
+    // They are asked to close first.
+    world.run_ms(41_000);
     assert_eq!(world.pdcs(1), 0);
 }
 

@@ -5,6 +5,7 @@ mod lifetime;
 mod local;
 mod reliability;
 mod semantics;
+mod succession;
 
 use super::{Config, Directory, Endpoint, QpKey};
 use crate::host::clock::Time;
@@ -45,6 +46,8 @@ struct World {
     timers: BTreeSet<(Time, usize)>,
     tap: Tap,
     semantics: Semantics,
+    /// For the nodes that start from now on.
+    config: Config,
     job: Arc<Job>,
     key: Arc<JobKey>,
     host: Host,
@@ -72,6 +75,12 @@ fn rewrite(datagram: &mut Datagram, change: impl FnOnce(&mut Pds, &mut uet::Ses)
     datagram.bytes = [&uet::headers(&packet.pds, &packet.ses), packet.payload].concat();
 }
 
+/// Hands node 1 a packet at once.
+fn inject(world: &mut World, datagram: &Datagram) {
+    let endpoint = &mut world.nodes[1].as_mut().unwrap().endpoint;
+    endpoint.handle_packet(&datagram.packet(), world.net.now, &mut world.net);
+}
+
 fn bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
@@ -89,6 +98,7 @@ impl World {
             timers: BTreeSet::new(),
             tap: Box::new(|_, _| true),
             semantics,
+            config: Config::default(),
             key: JobKey::new(&host.pd, &job).unwrap(),
             job,
             host,
@@ -111,12 +121,18 @@ impl World {
 
     fn start(&mut self, node: usize) {
         let (slot, seed) = (Slot::new(node % Slot::COUNT).unwrap(), self.net.random.u64(..));
-        let config =
-            Config { pid_on_fep: PID, mtu: MTU as u32, local_window: 48, remote_window: 48, seed };
+        let config = Config {
+            pid_on_fep: PID,
+            mtu: MTU as u32,
+            local_window: 48,
+            remote_window: 48,
+            seed,
+            ..self.config
+        };
         let directory = Arc::new(Directory::new(slot, seed as u8));
         let cq = Cq::new(self.host.pd.adapter(), 2047, CqOptions::default(), Box::new(drop));
         let (mut endpoint, cq) = (Endpoint::new(config, directory), cq.unwrap());
-        let qp = endpoint.add_qp(self.new_qp(number(node), &cq, node as u32));
+        let qp = endpoint.add_qp(self.new_qp(number(node), &cq, node as u32), self.net.now);
         self.nodes[node] = Some(Node { endpoint, qp, cq, wakes_at: Time::NEVER });
     }
 

@@ -1,0 +1,175 @@
+//! Executing the requests that another endpoint forwards from a foreign PDC, each once.
+
+use super::Forwarding;
+use crate::host::clock::Time;
+use crate::host::counters::Counter;
+use crate::host::tuning::PDC_FORGET;
+use crate::transport::Context;
+use crate::transport::uet::channel::{Arrival, Reply};
+use crate::transport::uet::execute::execute;
+use crate::transport::uet::placement::{Placement, Refusal, Rejection, response};
+use crate::transport::uet::qps::{QpKey, Qps};
+use crate::transport::uet::{Io, WINDOW};
+use crate::wire::ip;
+use crate::wire::uet::pds::{self, Subject};
+use crate::wire::uet::ses::{self, ReturnCode};
+use crate::wire::uet::vendor::{Forwarded, Forwarder};
+use crate::wire::uet::{self, Pds, Psn, Ses};
+use arrayvec::ArrayVec;
+use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
+use std::net::IpAddr;
+
+/// The most PDCs of other endpoints that one serves.
+const MAX_DELEGATES: usize = 1024;
+
+/// By the initiator's address, the forwarder and the start PSN.
+#[derive(Default)]
+pub struct Delegates(FxHashMap<(IpAddr, u32, Psn), Delegate>);
+
+/// Our part of one PDC.
+struct Delegate {
+    /// Never 0.
+    name: u32,
+    placement: Placement,
+    /// The forwarder has the answers up to this PSN.
+    clear_psn: Psn,
+    /// Those after it, but for reads, which are executed again.
+    answers: FxHashMap<Psn, Reply>,
+    heard_at: Time,
+}
+
+impl Delegates {
+    pub fn on_request(
+        &mut self,
+        (rudi, arrival): (&pds::Rudi, &Arrival<'_>),
+        forwarding: &Forwarding<'_>,
+        random: u32,
+        io: &mut Io<impl Context>,
+    ) {
+        let &Forwarding { header, packet } = forwarding;
+        let (Pds::Request(pds), Ses::Request(request)) = (packet.pds, packet.ses) else {
+            return io.cx.count(Counter::MalformedPackets);
+        };
+        let (from, has_room) = (ip::address_of(header.initiator), self.0.len() < MAX_DELEGATES);
+        let delegate = match self.0.entry((from, rudi.id, Psn(header.start.get()))) {
+            _ if !io.qps.has_pid(request.pid_on_fep) => Err(ReturnCode::BAD_PID),
+            Entry::Occupied(known) if [0, known.get().name].contains(&header.delegate.get()) => {
+                Ok(known.into_mut())
+            }
+            Entry::Vacant(_) if !has_room => return,
+            Entry::Vacant(free) if header.delegate == 0 => Ok(free.insert(Delegate {
+                name: random.max(1),
+                placement: Placement::default(),
+                clear_psn: pds.clear_psn,
+                answers: FxHashMap::default(),
+                heard_at: io.now,
+            })),
+            // Our predecessor may have executed it, or the start of its message.
+            _ => Err(ReturnCode::UNDELIVERABLE),
+        };
+        let (name, answer) = match delegate {
+            Ok(delegate) => {
+                (delegate.name, delegate.answer(&pds, &request, packet.payload, from, io))
+            }
+            Err(code) => {
+                Refusal::Code(code).report_once(&request, from, io.cx);
+                (
+                    0,
+                    Some(Answer::of(Reply::Guaranteed(
+                        response(&request, code, 0),
+                        ArrayVec::new(),
+                    ))),
+                )
+            }
+        };
+        let Some(Answer { is_guaranteed, ses, data }) = answer else { return };
+        let ack = Pds::Ack(pds::Ack {
+            ecn_marked: false,
+            retransmitted: pds.retransmitted,
+            close_requested: false,
+            clear_requested: is_guaranteed,
+            cack_psn: pds.psn,
+            subject: Subject::Packet(pds.psn),
+            spdcid: 0,
+            dpdcid: pds.spdcid,
+            state: None,
+            next_start: None,
+        });
+        let header = Forwarded { delegate: name.into(), ..header };
+        let path = arrival.reply_path(Forwarder::of(rudi.id).pdc);
+        Forwarding { header, packet: uet::Packet { pds: ack, ses, payload: &data } }.send(
+            (&path, pds::Rudi { is_response: true, ..*rudi }),
+            |len| Ses::Data(ses::Data::bare(0, len as u16)),
+            io.cx,
+        );
+    }
+
+    /// Fails the messages for `qp`.
+    pub fn cancel(&mut self, qp: QpKey, qps: &mut Qps) {
+        self.0.values_mut().for_each(|delegate| delegate.placement.cancel(Some(qp), qps));
+    }
+
+    /// Forgets the PDCs that have long been silent.
+    pub fn expire(&mut self, now: Time, qps: &mut Qps) {
+        let silent = self.0.extract_if(|_, delegate| now >= delegate.heard_at + PDC_FORGET);
+        silent.for_each(|(_, mut delegate)| delegate.placement.cancel(None, qps));
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.0.values().map(|it| it.heard_at + PDC_FORGET).min().unwrap_or(Time::NEVER)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+struct Answer {
+    is_guaranteed: bool,
+    ses: Ses,
+    data: Vec<u8>,
+}
+
+impl Answer {
+    fn of(reply: Reply) -> Self {
+        match reply {
+            Reply::Plain(ses) => Self { is_guaranteed: false, ses, data: Vec::new() },
+            Reply::Guaranteed(ses, data) => Self { is_guaranteed: true, ses, data: data.to_vec() },
+        }
+    }
+}
+
+impl Delegate {
+    /// `None` if the packet is treated as if it had not arrived.
+    fn answer(
+        &mut self,
+        pds: &pds::Request,
+        request: &ses::Request,
+        payload: &[u8],
+        from: IpAddr,
+        io: &mut Io<impl Context>,
+    ) -> Option<Answer> {
+        (self.heard_at, self.clear_psn) = (io.now, self.clear_psn.later(pds.clear_psn));
+        self.answers.retain(|psn, _| psn.is_after(self.clear_psn));
+        if !(1..=WINDOW as i32).contains(&pds.psn.since(self.clear_psn)) {
+            return None;
+        }
+        if let Some(reply) = self.answers.get(&pds.psn) {
+            io.cx.count(Counter::DuplicatePackets);
+            return Some(Answer::of(reply.clone()));
+        }
+        let (packet, mut read) = ((request, payload.into()), None);
+        let outcome =
+            execute(&mut self.placement, packet, (pds.mode, from), io, |chunk| read = Some(chunk));
+        if let Err(Rejection::Malformed) = outcome {
+            io.cx.count(Counter::MalformedPackets);
+        }
+        let (reply, _) = outcome.ok()?;
+        if let Some((ses, data)) = read.map(|chunk| chunk.fetch(io.qps)) {
+            return Some(Answer { is_guaranteed: false, ses, data });
+        }
+        self.answers.insert(pds.psn, reply.clone());
+        Some(Answer::of(reply))
+    }
+}
