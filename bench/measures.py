@@ -6,6 +6,7 @@ Latencies are in microseconds, bandwidths in GB/s and rates in millions of messa
 import json
 import os
 import re
+import secrets
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -167,6 +168,13 @@ class Tools:
         if not 0 < figure < inf:
             raise Failed(f"perftest measured nothing:\n{output}")
         return figure if test.endswith("lat") else in_unit(size, figure)
+
+    def key_file(self) -> Path:
+        """A new key for --uet-key."""
+        path = self.folder / "uet-key"
+        path.touch(mode=0o600)
+        path.write_text(secrets.token_hex(32))
+        return path
 
     def ru(self, link: str, test: str, size: int, count: int, options: str = "") -> float:
         arguments = f"perf {test} --json -s {size} -n {count} {options}"

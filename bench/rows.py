@@ -91,6 +91,8 @@ def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
     lossless = partial(tools.ru, link, "write_bw", MIB, 500)
     lossy = partial(lossless, options="--drop 1% --seed 1")
     yield row("RU write 1 MiB, 1% loss", "GB/s", lossy, "no loss", lossless, 0.7)
+    encrypted = partial(lossless, options=f"--uet-key {tools.key_file()}")
+    yield row("RU write 1 MiB, encrypted", "GB/s", encrypted, "plain", lossless, 0.6)
     if link == "udp":
         ucx = partial(tools.ucx, "tcp", "tag_lat", 8, 10000)
         yield row("ib_send_lat 8 B", "us", send, "UCX tcp", ucx, None)

@@ -54,7 +54,7 @@ counters! {
     QkeyViolations "qkey_violations" "Datagrams dropped for a wrong Q_Key",
     DuplicatePackets "duplicate_packets" "Requests that had arrived before",
     OutOfSequencePackets "out_of_sequence_packets" "Packets that arrived after a gap",
-    NoReceiveDrops "no_receive_drops" "UC and UD messages that found no posted receive",
+    NoReceiveDrops "no_receive_drops" "UC, UD and UUD messages that found no posted receive",
     BusyQpPackets "busy_qp_packets" "Packets kept for later because a thread was inside their QP, or its program was behind",
     BusyQpDrops "busy_qp_drops" "Packets dropped because their QP stayed busy",
     RnrNaksSent "rnr_naks_sent" "Reliable messages put off for lack of a posted receive",

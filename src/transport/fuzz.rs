@@ -118,6 +118,8 @@ pub fn meddle<P: Peers>(peers: &mut P, best_form: Form, script: &mut Script<'_>)
 fn forge(datagram: &mut Datagram, headers: usize, script: &mut Script<'_>) {
     let Datagram { envelope, bytes, form, .. } = datagram;
     for _ in 0..=script.below(3) {
+        // A packet to its own address is forwarded, and has another inside.
+        let headers = if envelope.src == envelope.dst { 2 * headers } else { headers };
         let (at, change) = (script.below(headers), script.byte());
         match (script.below(12), bytes.get_mut(at)) {
             (0..4, Some(byte)) => *byte ^= change,

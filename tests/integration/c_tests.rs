@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
-use crate::{discovery, engine, given_up, local, networks, profiles, sockets, survival};
+use crate::{
+    discovery, encryption, engine, given_up, local, networks, profiles, ru_succession, sockets,
+    survival,
+};
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
 pub fn verbs_tests(host: &Host, cases: &str) -> Run {
@@ -73,11 +76,13 @@ fn every_topic_is_run() {
         SET_APART,
         DEBUGGING,
         discovery::TOPICS,
+        encryption::TOPICS,
         engine::TOPICS,
         given_up::TOPICS,
         local::TOPICS,
         networks::TOPICS,
         profiles::TOPICS,
+        ru_succession::TOPICS,
         sockets::TOPICS,
         survival::TOPICS,
     ];

@@ -86,3 +86,22 @@ impl State {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::settings::{Key, KeyMode};
+
+    #[test]
+    fn a_copy_in_another_process_goes_its_own_way() {
+        let settings = Encryption { key: Key::new([7; 32]), mode: KeyMode::Direct, rekey_mask: 0 };
+        let [parent, child] = [0, 1].map(|offset| {
+            let sealer = Sealer::starting_at(&settings, 0);
+            let mut state = sealer.0.lock();
+            state.process += offset;
+            state.next_header(None)
+        });
+        assert_eq!((parent.ssi, parent.epoch), (Some(0), 0));
+        assert_ne!((child.ssi, child.epoch), (Some(0), 0));
+    }
+}

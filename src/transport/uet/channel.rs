@@ -308,9 +308,13 @@ impl Channel {
         self.inbound.arrive(cause.psn, nominal_size(&self.path.envelope, len));
         match reply {
             // The sender learns from the flags of a packet's own ACK. And behind a guaranteed
-            // response, nothing else tells its result.
+            // response, nothing else tells its result. Only Ferrule is known to make do with less than it
+            // has asked for.
             Reply::Plain(response)
-                if cause.retransmitted || cause.ecn_marked || self.inbound.has_guaranteed() =>
+                if cause.retransmitted
+                    || cause.ecn_marked
+                    || self.inbound.has_guaranteed()
+                    || asked && self.is_foreign =>
             {
                 self.send_own_ack(cause, response, io)
             }

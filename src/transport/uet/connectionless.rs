@@ -71,12 +71,14 @@ fn execute_rudi(
 
 /// Nothing is answered, not even an error.
 pub fn serve_uud(request: &ses::Request, arrival: &Arrival<'_>, io: &mut Io<impl Context>) {
-    let from = arrival.envelope.src;
+    let (from, qp) = (arrival.envelope.src, io.qps.addressed(number_of(request), request.job_id));
     let is_send = matches!(request.opcode, Opcode::SEND | Opcode::DATAGRAM_SEND);
     if !is_send || request.format != Format::Standard {
         Refusal::Unserved("UUD").report(request, from, io.cx);
     } else if request.offset() != 0 || request.length as usize != arrival.payload.len() {
         io.cx.count(Counter::MalformedPackets);
+    } else if qp.is_ok_and(|key| !io.qps[key].qp.has_receive()) {
+        io.cx.count(Counter::NoReceiveDrops);
     } else {
         let send = ses::Request { opcode: Opcode::SEND, ..*request };
         let _ = Placement::default().execute(&send, arrival.payload, (Mode::Rud, from), io);

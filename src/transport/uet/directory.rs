@@ -26,8 +26,8 @@ const MAX_TARGETS: usize = 1 << 14;
 const REMEMBERED: usize = 4096;
 /// So many of the latest foreign PDCs have a claim, which takes three descriptors.
 const MAX_CLAIMS: usize = 32;
-/// The most packets that are kept for foreign PDCs, less one for each of those.
-const MAX_KEPT: usize = MAX_TARGETS / 4;
+/// The most packets that are kept for foreign PDCs. Each such PDC counts as one too.
+const MAX_KEPT: usize = 4096;
 
 /// What the SYN packets of one PDC have in common. The start PSN tells a restarted initiator from
 /// its predecessor.

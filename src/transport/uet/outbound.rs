@@ -192,12 +192,16 @@ impl<T: Copy> Outbound<T> {
         self.lost == 0 && self.psns_left() > 0 && self.fits(1)
     }
 
-    /// The PSN to clear, if nothing else makes room in the peer's window. The caller has to send it.
+    /// The PSN to clear, if nothing else makes room in the peer's window. The caller has to send it. Since
+    /// it may be lost, one packet follows, whose ACK tells.
     #[inline]
     pub fn take_clear(&mut self) -> Option<Psn> {
-        (self.psns_left() <= 0 && self.clear_psn() != self.window_after).then(|| {
-            self.window_after = self.clear_psn();
-            self.window_after
+        let is_needed = self.psns_left() <= 0
+            && self.clear_psn() != self.window_after
+            && (self.window_after == self.peer_cack || self.packets.is_empty());
+        is_needed.then(|| {
+            self.window_after += 1;
+            self.clear_psn()
         })
     }
 

@@ -92,6 +92,14 @@ impl PidHold {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+impl crate::verbs::Pd {
+    /// Lets one PD stand for those of several endpoints.
+    pub fn forget_pid(&self) {
+        *self.pid.lock() = None;
+    }
+}
+
 /// Numbers an RU QP. `slot` is this process's. A number that we choose is relative if the QP has a job.
 pub(super) fn assign(qp: &mut Qp, wanted: Option<u32>, has_job: bool, slot: Slot) -> Result<()> {
     let wanted = wanted.map(RuNumber::new).transpose()?;

@@ -243,7 +243,7 @@ impl RequestLayout {
         let start = bytes.split_off(..format.layout_len()).ok_or(Error::Truncated)?;
         let mut layout = Self::new_zeroed();
         layout.as_mut_bytes()[..start.len()].copy_from_slice(start);
-        // Header data takes the place of the offset.
+        // In a medium one, header data takes the place of the offset.
         (layout.position, layout.length) =
             (layout.buffer_offset, u32::from(length & PAYLOAD_LEN_MASK).into());
         Ok((format, layout))

@@ -21,7 +21,7 @@ pub fn fields(host: &Host, file: &Path, filter: &str, names: &str) -> Vec<String
 }
 
 /// The IP packets of a capture.
-fn packets(file: &Path) -> Vec<Vec<u8>> {
+pub fn packets(file: &Path) -> Vec<Vec<u8>> {
     let (bytes, mut packets) = (fs::read(file).unwrap(), Vec::new());
     let mut rest = &bytes[24..];
     while !rest.is_empty() {

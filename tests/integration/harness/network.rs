@@ -63,6 +63,11 @@ impl Network {
         Self::of(server, client, "192.0.2.1".into())
     }
 
+    /// For a server that listens on its device's address alone.
+    pub fn with_tcp_on_device(self) -> Self {
+        Self { tcp_address: self.server.address.clone(), ..self }
+    }
+
     /// The client moves in with the server.
     pub fn on_one_host(self) -> Self {
         Self { client: self.server.clone(), ..self }

@@ -71,7 +71,12 @@ impl Endpoint {
         let is_foreign = !vendor::is_ferrule_syn(request);
         // A foreign PDC serves other PIDonFEPs too.
         if !is_holder && (!is_foreign || self.qps.is_empty()) {
-            let code = Refusal::Code(ReturnCode::BAD_PID).report(request, arrival.envelope.src, cx);
+            let refusal = Refusal::Code(ReturnCode::BAD_PID);
+            let code = refusal.report_once(request, arrival.envelope.src, cx);
+            // It would take the ACK for that of a PDC. Another process may yet open one.
+            if is_foreign {
+                return Err(NackCode::NO_PDC);
+            }
             channel::send_bare(cx, &path, &ack_from_no_pdc, &response(request, code, 0));
             return Ok(None);
         }

@@ -17,6 +17,7 @@ use super::target::Target;
 use crate::host::counters::Counter;
 use crate::memory::Source;
 use crate::transport::Context;
+use crate::wire::MAX_PAYLOAD;
 use crate::wire::uet::pds::{self, Destination, Mode, NackCode};
 use crate::wire::uet::{Psn, Ses, ses};
 use rustc_hash::FxHashMap;
@@ -130,6 +131,8 @@ impl Target {
         io: &mut Io<impl Context>,
     ) {
         match &mut self.foreign {
+            // No Payload MTU of ours is so long, and it would fit no forwarded packet.
+            _ if arrival.payload.len() > MAX_PAYLOAD => io.cx.count(Counter::MalformedPackets),
             Some(foreign) if request.pid_on_fep != io.qps.pid_on_fep => {
                 // It counts as missing until its answer comes.
                 foreign.known_gap = Some(cause.psn);

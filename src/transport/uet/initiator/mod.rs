@@ -230,7 +230,8 @@ impl Initiator {
         }
         let may_begin = self.phase == Phase::Open
             && !self.put_off.blocks_others
-            && !self.outbound.timer.has_been_silent(RU_GIVE_UP / 2)
+            // It would have to fail if the PDC did, even though a successor could take it.
+            && (self.active.is_empty() || !self.outbound.timer.has_been_silent(RU_GIVE_UP / 2))
             && self.active.len() < MAX_ACTIVE
             && self
                 .waiting

@@ -148,6 +148,7 @@ impl Initiator {
         io: &mut Io<impl Context>,
     ) {
         match arrival.ses {
+            _ if channel.is_foreign => {}
             Ses::Data(_) => {
                 let mut bytes = [0; size_of::<Absence>()];
                 let Ok(absence) = Absence::read_from_bytes(arrival.payload.read_start(&mut bytes))

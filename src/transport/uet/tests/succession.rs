@@ -174,3 +174,19 @@ fn a_request_that_finds_the_qp_gone_tries_its_successor_and_keeps_its_place() {
     assert_eq!(world.statuses(0), [(1, Status::Success), (2, Status::Success)]);
     assert_eq!(Vec::from_iter(world.completions(1).iter().map(|it| it.immediate)), [1, 2]);
 }
+
+#[test]
+fn an_encrypted_pdc_opens_under_loss_and_with_a_late_target() {
+    for seed in 0..100 {
+        let mut world = World::new(2, seed, HARSH, Semantics::default());
+        world.config.is_encrypted = true;
+        (0..2).for_each(|node| world.kill(node));
+        world.start(0);
+        (0..3).for_each(|id| world.write((0, 1), id, (0, 2 * MTU), 1 << 20));
+        world.run_ms(25 * seed);
+        world.start(1);
+        world.run_ms(3000);
+        assert_eq!(world.statuses(0), [0, 1, 2].map(|id| (id, Status::Success)), "seed {seed}");
+        assert_eq!(world.completions(1).len(), 3);
+    }
+}
