@@ -47,6 +47,9 @@ foreach(header infiniband/verbs.h ferrule/faults.h ferrule/ultra_ethernet.h)
   configure_file("${generated}/include/${header}" "${STAGE}/include/ferrule/${header}" COPYONLY)
 endforeach()
 
+# Not among Wireshark's plug-ins, where it would clash with a user's own copy.
+configure_file("${SOURCE}/src/bin/ferrule/dissector/uet.lua" "${STAGE}/share/ferrule/uet.lua" COPYONLY)
+
 # The command describes itself.
 function(complete shell to)
   execute_process(COMMAND "${command}" completions ${shell}

@@ -3,6 +3,7 @@
 mod check;
 mod child;
 mod cluster;
+mod dissector;
 mod doctor;
 mod exec;
 mod fault;
@@ -54,6 +55,11 @@ enum Command {
     Perf(perf::Perf),
     /// Show the live processes with their queue pairs and counters, or sum up a --stats-dir
     Stats(stats::Stats),
+    /// Print a Lua script with which Wireshark and tshark decode Ultra Ethernet Transport
+    ///
+    /// Save it as uet.lua in ~/.local/lib/wireshark/plugins, or anywhere else for
+    /// `tshark -X lua_script:uet.lua`. The protocol's name in filters is `uet`.
+    Dissector,
     /// While programs run: lose packets, fail ports, queue pairs and requests, part or kill hosts
     Fault(fault::Fault),
     /// Try libibverbs, the links and the offloads on loopback, and say how to cure what fails
@@ -100,6 +106,7 @@ fn main() -> ExitCode {
         Command::Job(job) => job.execute(),
         Command::Perf(perf) => perf.execute(),
         Command::Stats(stats) => stats.execute(),
+        Command::Dissector => dissector::execute(),
         Command::Fault(fault) => fault.execute(),
         Command::Doctor(doctor) => doctor.execute(),
         Command::Provider(provider) => provider.execute(),
