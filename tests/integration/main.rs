@@ -14,6 +14,7 @@ mod containers;
 mod debugging;
 mod devinfo;
 mod discovery;
+mod dissector;
 mod encryption;
 mod engine;
 mod files;

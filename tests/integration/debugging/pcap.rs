@@ -20,20 +20,21 @@ pub fn fields(host: &Host, file: &Path, filter: &str, names: &str) -> Vec<String
     tshark.args(["-Y", filter]).args(names).run().stdout.lines().map(String::from).collect()
 }
 
-/// The IP packets of a capture.
+/// The IP packets of a capture of Ethernet or of cooked frames.
 pub fn packets(file: &Path) -> Vec<Vec<u8>> {
     let (bytes, mut packets) = (fs::read(file).unwrap(), Vec::new());
+    let link_header = if bytes[20] == 1 { 14 } else { 16 };
     let mut rest = &bytes[24..];
     while !rest.is_empty() {
         let len = u32::from_le_bytes(rest[8..12].try_into().unwrap()) as usize;
-        packets.push(rest[16..][16..len].to_vec());
+        packets.push(rest[16..][link_header..len].to_vec());
         rest = &rest[16 + len..];
     }
     packets
 }
 
 /// Checks a trailer by the specifications' words, and not with the library's code.
-fn has_valid_trailer(packet: &[u8]) -> bool {
+pub fn has_valid_trailer(packet: &[u8]) -> bool {
     let (body, trailer) = packet.split_last_chunk::<4>().unwrap();
     let (addresses, protocol, udp) =
         if body[0] >> 4 == 4 { (12, body[9], 20) } else { (8, body[6], 40) };
@@ -50,7 +51,7 @@ fn has_valid_trailer(packet: &[u8]) -> bool {
     crc32fast::hash(&[&[0xff; 8], &masked[..]].concat()) == u32::from_le_bytes(*trailer)
 }
 
-fn files_in(dir: &Path) -> Vec<PathBuf> {
+pub fn files_in(dir: &Path) -> Vec<PathBuf> {
     fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
