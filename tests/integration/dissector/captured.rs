@@ -1,10 +1,11 @@
 //! Captures of real traffic: our own, and those of another implementation.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
 use ferrule::wire::ip::Protocol;
+use ferrule::wire::uet::tss;
 
 use super::frame::Frame;
 use super::parsed;
@@ -13,13 +14,19 @@ use crate::debugging::{cases, pcap};
 use crate::harness::{Finished, Host, Link, checkout, scratch_dir, variants};
 use crate::ru_tools::tool;
 
-/// Each UET packet with its fields. Only one with a bad CRC may be malformed or unknown.
+/// A changed bit can also make its type that of TSS, which has no CRC.
+fn is_damaged(fields: &Fields) -> bool {
+    let has_our_sdi = fields.get("tss.sdi") == Some(&tss::SDI.to_string());
+    fields.contains_key("crc.bad") || fields.contains_key("tss") && !has_our_sdi
+}
+
+/// Each UET packet with its fields. Only a damaged one may be malformed or unknown.
 fn decode(capture: &Path) -> Vec<(Frame, Fields)> {
     let frames: Vec<_> = pcap::packets(capture).into_iter().map(Frame::captured).collect();
     let shown = parsed::compare(capture, &frames);
     let mut packets: Vec<_> = frames.into_iter().zip(shown).collect();
     packets.retain(|(frame, _)| frame.protocol() != Protocol::Roce);
-    for (_, fields) in packets.iter().filter(|(_, fields)| !fields.contains_key("crc.bad")) {
+    for (_, fields) in packets.iter().filter(|(_, fields)| !is_damaged(fields)) {
         assert!(fields.contains_key("pds.type"), "{fields:?}");
         assert!(!fields.contains_key(MALFORMED) && !fields.contains_key("unknown"), "{fields:?}");
     }
@@ -37,22 +44,13 @@ fn capture(link: Link, run: impl FnOnce(&Host, &str) -> Vec<Finished>) -> Vec<(F
     let counted = sum(link.counter()) + sum("rx_packets");
     let range = counted..=counted + sum("relayed_packets");
     assert!(range.contains(&packets.len()), "{} packets, not {range:?}", packets.len());
-    let damaged = packets.iter().filter(|(_, fields)| fields.contains_key("crc.bad"));
+    let damaged = packets.iter().filter(|(_, fields)| is_damaged(fields));
     assert_eq!(damaged.count(), sum("injected_corruptions"));
     packets
 }
 
 fn capture_cases(link: Link, names: &str) -> Vec<(Frame, Fields)> {
     capture(link, |host, pcap| vec![cases(host, names).options(pcap).run()])
-}
-
-/// Both sides of `ferrule perf`, on UDP.
-fn capture_perf(line: &str, options: &str) -> Vec<(Frame, Fields)> {
-    capture(Link::Udp, |host, pcap| {
-        let perf = || tool(host, "perf --check").line(line).options(options).options(pcap);
-        let server = perf().spawn();
-        vec![perf().arg(&host.address).run(), server.finish()]
-    })
 }
 
 /// Each of `wanted` is `name=value`, or a name alone.
@@ -77,7 +75,7 @@ fn every_operation((link, protocol): (Link, Protocol)) {
     assert_seen(
         &packets,
         "pds.type=2 pds.type=8 pds.syn=1 ses.opcode=1 ses.opcode=2 ses.opcode=5 ses.header_data \
-         ses.message_offset ses.response_id crc.status=1",
+         ses.message_offset ses.response_id ses.ferrule pds.ferrule=1 crc.status=1",
     );
 }
 variants!(every_operation {
@@ -98,10 +96,40 @@ fn refusals() {
 
 #[test]
 fn ordered_delivery_under_loss_and_damage() {
-    let faults = "--drop 5% --corrupt 5% --seed 1";
-    let packets = capture_perf("write_bw --ordered -n 40 -s 1000 -m 256", faults);
+    let packets = capture(Link::Udp, |host, pcap| {
+        let options = format!("--drop 5% --corrupt 5% --seed 1 {pcap}");
+        let perf =
+            || tool(host, "perf write_bw --check --ordered -n 40 -s 1000 -m 256").options(&options);
+        let server = perf().spawn();
+        vec![perf().arg(&host.address).run(), server.finish()]
+    });
     assert_seen(&packets, "pds.type=3 pds.retx=1 pds.nack_code=13 crc.bad");
 }
+
+fn encrypted((link, case): (Link, &str)) {
+    let dir = scratch_dir();
+    let key = dir.path().join("key");
+    let packets = capture(link, |host, pcap| {
+        let script = r#"umask 077 && printf %064d 7 >"$0""#;
+        host.command_as(host.user, "sh -c").arg(script).arg(&key).run();
+        vec![cases(host, case).options(&format!("--uet-key {} {pcap}", key.display())).run()]
+    });
+    // The process talks to itself, so a packet that is shown twice must be the same both times.
+    let mut by_counter = BTreeMap::new();
+    for (_, fields) in &packets {
+        let name = ["tss.ssi", "tss.epoch", "tss.counter"].map(|name| &fields[name]);
+        let first = by_counter.entry(name).or_insert(fields);
+        assert_eq!(first["tss.tag"], fields["tss.tag"], "{name:?}");
+    }
+    assert!(by_counter.len() < packets.len());
+    // The payload of 1 byte, with its headers.
+    assert_seen(&packets, "payload_length=57");
+}
+variants!(encrypted {
+    udp: (Link::Udp, "ru_gids.udp"),
+    native: (Link::Raw, "ru_gids.native"),
+    shm: (Link::Auto, "ru_gids.udp"),
+});
 
 #[test]
 fn another_implementation() {
@@ -115,7 +143,7 @@ fn another_implementation() {
     let capture = dir.path().join("all.pcap");
     fs::write(&capture, all).unwrap();
     let packets = decode(&capture);
-    assert!(packets.iter().all(|(_, fields)| !fields.contains_key("crc.bad")));
+    assert!(packets.iter().all(|(_, fields)| !is_damaged(fields)));
     assert_seen(
         &packets,
         "tss.sp=0 tss.ssi=1001 pds.type=3 pds.type=4 pds.type=5 pds.type=6 pds.type=7 pds.type=9 \

@@ -107,9 +107,7 @@ const EXAMPLES: [(&str, &str, &str); 18] = [
 ];
 
 fn bytes(text: &str) -> Vec<u8> {
-    let digits: String = text.split_whitespace().collect();
-    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    (0..digits.len()).step_by(2).map(byte).collect()
+    hex::decode(String::from_iter(text.split_whitespace())).unwrap()
 }
 
 fn frames() -> Vec<Frame> {
