@@ -11,7 +11,7 @@ use crate::link::Links;
 use crate::link::fault::{self, Injection};
 use crate::transport::roce::RoceQp;
 use crate::transport::uet;
-use crate::verbs::{Qp, QpState, RuQp};
+use crate::verbs::{JobListing, PeerAttr, Qp, QpState, RuQp};
 use serde_json::{Map, Value, json};
 use std::sync::OnceLock;
 
@@ -21,6 +21,9 @@ pub type Describer = OnceLock<fn(&str, &mut Value)>;
 /// What only later modules know. Each sets its own once it has any.
 pub static OBJECTS: Describer = OnceLock::new();
 pub static CM_IDS: Describer = OnceLock::new();
+
+/// The most entries of a job's table in an answer, which keeps the progress thread from its packets.
+const MAX_LISTED_PEERS: usize = 4096;
 
 pub(super) type Roce = Endpoint<RoceQp, Host>;
 pub(super) type Ru = Endpoint<uet::Endpoint, Host>;
@@ -58,7 +61,10 @@ impl Engine<Host> {
         let name = &self.adapter.info.name;
         match request["command"].as_str().unwrap_or_default() {
             "stats" => {
-                let device = self.describe();
+                let mut device = self.describe();
+                let jobs = self.adapter.jobs.all();
+                device["jobs"] = jobs.iter().map(|job| self.describe_job(job)).collect();
+                device["pdcs"] = self.describe_pdcs();
                 self.count_ring_bytes();
                 let counters = counters::snapshot().map(|(name, n)| (name.into(), n.into()));
                 Ok(json!({ "counters": counters.collect::<Map<_, _>>(), "device": device }))
@@ -86,6 +92,48 @@ impl Engine<Host> {
             qp["path_mtu"] = attr.mtu().into();
         }
         qp
+    }
+
+    fn describe_job(&self, job: &JobListing) -> Value {
+        let describe = |(index, PeerAttr { ah, qpn }): (u32, PeerAttr)| {
+            let peer = self.adapter.address_of(ah.dgid);
+            json!({ "index": index, "peer": peer, "peer_qp": qpn, "gid_index": ah.sgid_index })
+        };
+        let mut peers = job.peers();
+        let table: Vec<_> = peers.by_ref().take(MAX_LISTED_PEERS).map(describe).collect();
+        json!({
+            "id": job.attr.id,
+            "keys": job.keys,
+            "max_entries": job.attr.max_addr_entries,
+            "entries": table.len() + peers.count(),
+            "table": table,
+        })
+    }
+
+    fn describe_pdcs(&self) -> Value {
+        let mut pdcs = Vec::new();
+        for id in self.endpoint_ids().into_iter().filter(|id| matches!(id, EndpointId::Ru(_))) {
+            let _ = self.with_endpoint(id, |it: &mut Ru| pdcs.extend(it.transport.describe_pdcs()));
+        }
+        pdcs.sort_by_key(|pdc| (pdc.pid_on_fep, pdc.peer, pdc.role, pdc.peer_pid_on_fep, pdc.id));
+        let described = pdcs.into_iter().map(|pdc| {
+            let (qp, peer_qp) = pdc.qps.map(|(ours, theirs)| (ours.get(), theirs.get())).unzip();
+            json!({
+                "id": pdc.id,
+                "pid_on_fep": pdc.pid_on_fep,
+                "qp": qp,
+                "role": pdc.role,
+                "mode": format!("{:?}", pdc.mode).to_uppercase(),
+                "state": pdc.state,
+                "link": self.links.name_of_link(Some(pdc.peer)),
+                "peer": pdc.peer,
+                "peer_id": pdc.peer_id,
+                "peer_pid_on_fep": pdc.peer_pid_on_fep,
+                "peer_qp": peer_qp,
+                "outstanding": pdc.outstanding,
+            })
+        });
+        described.collect()
     }
 
     pub(super) fn endpoint_ids(&self) -> Vec<EndpointId> {
@@ -128,6 +176,7 @@ impl Engine<Host> {
 fn describe_ru(ru: &RuQp) -> Value {
     let mut qp = describe_qp(&ru.qp, ru.sends.outstanding() as u64);
     (qp["job_id"], qp["path_mtu"]) = (ru.job_id.into(), ru.mtu().into());
+    (qp["jkey"], qp["pid_on_fep"]) = (ru.jkey().into(), ru.number().pid_on_fep().into());
     qp
 }
 

@@ -1,6 +1,7 @@
 //! What one process's objects on a device share: the port, the limits and the key space.
 
 use super::adversary::Adversary;
+use super::job_list::JobList;
 use super::keys::Keys;
 use super::ru::PidHold;
 use crate::host::claim::{self, Claims, Kernel};
@@ -49,6 +50,7 @@ pub struct Adapter {
     key_indices: Mutex<FxHashSet<u32>>,
     qp_numbers: Mutex<FxHashSet<u32>>,
     pub(super) job_keys: Mutex<Quota>,
+    pub jobs: JobList,
     /// The multicast GIDs that QPs are attached to, by the IP group that carries each.
     pub mgids: RwLock<FxHashMap<IpAddr, [u8; 16]>>,
 }
@@ -82,6 +84,7 @@ impl Adapter {
             key_indices: Mutex::default(),
             qp_numbers: Mutex::default(),
             job_keys,
+            jobs: JobList::default(),
             mgids: RwLock::default(),
         })
     }

@@ -2,9 +2,10 @@
 
 use super::adapter::{Adapter, KeyLease, PORT, Pd};
 use super::address::{AddressVector, AhAttr};
+use super::job_list::JobListing;
 use super::ru::RuNumber;
 use crate::host::fd::Fd;
-use crate::host::settings::Features;
+use crate::host::settings::{Features, Limits};
 use crate::host::shared_job::{Exporter, Record, SharedJob, Watch};
 use crate::host::{Error, Result, ensure, error, interfaces};
 use crate::wire::ip::Protocol;
@@ -20,6 +21,18 @@ pub struct JobAttr {
     /// 0 means the first.
     pub port_num: u32,
     pub sgid_index: u8,
+}
+
+impl JobAttr {
+    /// The rules that need no look at a device's port.
+    pub fn check(&self, limits: &Limits) -> Result<()> {
+        let Self { id, max_addr_entries: entries, .. } = *self;
+        ensure!(id <= JOB_ID_MASK, EINVAL, "JobID {id:#x} does not fit the 24 bits of a request");
+        let most = limits.max_addr_entries;
+        let fits = (1..=most).contains(&entries);
+        ensure!(fits, EINVAL, "max_addr_entries is {entries}; it must be from 1 to {most}");
+        Ok(())
+    }
 }
 
 /// `struct ibv_ah_attr_ex`: an RU queue pair somewhere.
@@ -61,7 +74,7 @@ impl PeerAttr {
         [(gid >> 64) as u64, gid as u64, numbers, u64::from_be_bytes(bytes), ah.dlid.into()]
     }
 
-    fn from_record([gid_high, gid_low, numbers, bytes, dlid]: Record) -> Option<Self> {
+    pub(super) fn from_record([gid_high, gid_low, numbers, bytes, dlid]: Record) -> Option<Self> {
         let [port_num, sgid_index, hop_limit, traffic_class, sl, src_path_bits, static_rate, _] =
             bytes.to_be_bytes();
         let ah = AhAttr {
@@ -100,22 +113,23 @@ impl Job {
         let JobAttr { id, max_addr_entries: entries, port_num, sgid_index } = *attr;
         adapter.require(Features::RU)?;
         check_privilege(adapter)?;
-        ensure!(id <= JOB_ID_MASK, EINVAL, "JobID {id:#x} does not fit the 24 bits of a request");
-        let most = adapter.limits.max_addr_entries;
-        let fits = (1..=most).contains(&entries);
-        ensure!(fits, EINVAL, "max_addr_entries is {entries}; it must be from 1 to {most}");
+        attr.check(&adapter.limits)?;
         adapter.check_port(port_num.max(PORT))?;
         adapter.source_gid(sgid_index)?;
         let (device, limit) = (adapter.info.primary(), adapter.limits.max_job_ids);
-        let shared = SharedJob::create(device, id, sgid_index, entries, limit)?;
-        Ok(Arc::new(Self { shared, adapter: adapter.clone() }))
+        Ok(Self::hold(adapter, SharedJob::create(device, id, sgid_index, entries, limit)?))
     }
 
     /// Leaves `fd` open.
     pub fn import(adapter: &Arc<Adapter>, fd: RawFd) -> Result<Arc<Self>> {
         adapter.require(Features::RU)?;
-        let shared = SharedJob::import(adapter.info.primary(), fd)?;
-        Ok(Arc::new(Self { shared, adapter: adapter.clone() }))
+        Ok(Self::hold(adapter, SharedJob::import(adapter.info.primary(), fd)?))
+    }
+
+    fn hold(adapter: &Arc<Adapter>, shared: SharedJob) -> Arc<Self> {
+        let job = Self { shared, adapter: adapter.clone() };
+        adapter.jobs.add_handle(JobListing::new(job.attr(), job.shared.table.clone()));
+        Arc::new(job)
     }
 
     /// A descriptor that can be imported while `exporter` lasts; a context has one for its life.
@@ -140,21 +154,21 @@ impl Job {
     pub fn insert(&self, index: u32, peer: &PeerAttr) -> Result<()> {
         check_privilege(&self.adapter)?;
         peer.resolve(&self.adapter)?;
-        self.shared.write(index, peer.to_record()).ok_or_else(|| self.beyond_table(index))
+        self.shared.table.write(index, peer.to_record()).ok_or_else(|| self.beyond_table(index))
     }
 
     pub fn remove(&self, index: u32) -> Result<()> {
         check_privilege(&self.adapter)?;
-        self.shared.write(index, Record::default()).ok_or_else(|| self.beyond_table(index))
+        self.shared.table.write(index, Record::default()).ok_or_else(|| self.beyond_table(index))
     }
 
     pub fn query(&self, index: u32) -> Result<PeerAttr> {
-        self.peer_in(index, self.shared.read(index))
+        self.peer_in(index, self.shared.table.read(index))
     }
 
     /// The same, with the means to tell whether that still holds.
     pub(super) fn watch(&self, index: u32) -> Result<(PeerAttr, Option<Watch>)> {
-        let watch = self.shared.watch(index);
+        let watch = self.shared.table.watch(index);
         Ok((self.peer_in(index, watch.as_ref().map(|watch| watch.record))?, watch))
     }
 
@@ -167,6 +181,12 @@ impl Job {
     fn beyond_table(&self, index: u32) -> Error {
         let SharedJob { id, entries, .. } = self.shared;
         error!(EINVAL, "addr_idx is {index}, but job {id} has {entries} entries")
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.adapter.jobs.remove_handle(self.id());
     }
 }
 
@@ -189,6 +209,7 @@ impl JobKey {
         }
         let lease = adapter.new_key();
         pd.keys_mut().jobs.insert(lease.key, job.clone());
+        adapter.jobs.add_key(job.id(), lease.key);
         Ok(Arc::new(Self { pd: pd.clone(), lease, job_id: job.id() }))
     }
 
@@ -206,6 +227,7 @@ impl JobKey {
 
 impl Drop for JobKey {
     fn drop(&mut self) {
+        self.pd.adapter().jobs.remove_key(self.job_id, self.lease.key);
         self.pd.keys_mut().jobs.remove(&self.lease.key);
         self.pd.adapter().note_route_change();
         self.pd.adapter().job_keys.lock().give_back();

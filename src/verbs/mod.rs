@@ -14,6 +14,7 @@ mod dm;
 pub mod exec;
 mod fifo;
 mod job;
+mod job_list;
 mod keys;
 mod last_key;
 mod messages;
@@ -38,6 +39,7 @@ pub use cq::{Arming, Completion, CompletionFlags, CompletionOpcode, Cq, CqOption
 pub use dm::DeviceMemory;
 pub use fifo::Fifo;
 pub use job::{Job, JobAttr, JobKey, PeerAttr, RuPeer};
+pub use job_list::JobListing;
 pub use keys::Keys;
 pub use mr::{Mr, MrChange, MrOptions, MrSpec};
 pub use mw::{Bind, Mw, MwKind};

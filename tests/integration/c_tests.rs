@@ -61,7 +61,8 @@ topics!(
 );
 
 /// The topics that `debugging` runs.
-const DEBUGGING: &[&str] = &["explanations", "faults", "imitation", "injection", "outages"];
+const DEBUGGING: &[&str] =
+    &["explanations", "faults", "imitation", "injection", "outages", "ru_listed"];
 
 /// The topics that the tests below run in some other way.
 const SET_APART: &[&str] =

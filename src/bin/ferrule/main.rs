@@ -53,7 +53,7 @@ enum Command {
     Job(job::Job),
     /// Measure RU queue pairs: start a server, then a client with the same options and its address
     Perf(perf::Perf),
-    /// Show the live processes with their queue pairs and counters, or sum up a --stats-dir
+    /// Show the live processes with their queue pairs, jobs and counters, or sum up a --stats-dir
     Stats(stats::Stats),
     /// Print a Lua script with which Wireshark and tshark decode Ultra Ethernet Transport
     ///

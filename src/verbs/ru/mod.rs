@@ -80,7 +80,7 @@ pub struct RuQp {
     last_route: Option<LastRoute>,
     /// The keys of the regions that are attached to it.
     attached: FxHashSet<u32>,
-    _job_key: Option<Arc<JobKey>>,
+    job_key: Option<Arc<JobKey>>,
 }
 
 impl RuQp {
@@ -99,7 +99,7 @@ impl RuQp {
         // Last, because the PD keeps its PIDonFEP.
         number::assign(&mut qp, ru.number, job_id.is_some(), slot)?;
         qp.observers.iter_mut().for_each(|observers| observers.set_semantics(&semantics));
-        let RuInit { src_id, job_key: _job_key, .. } = ru;
+        let RuInit { src_id, job_key, .. } = ru;
         Ok(Self {
             qp,
             sends,
@@ -108,12 +108,17 @@ impl RuQp {
             job_id,
             last_route: None,
             attached: FxHashSet::default(),
-            _job_key,
+            job_key,
         })
     }
 
     pub fn number(&self) -> RuNumber {
         RuNumber::of(&self.qp)
+    }
+
+    /// The key that it was created with.
+    pub fn jkey(&self) -> Option<u32> {
+        self.job_key.as_ref().map(|key| key.value())
     }
 
     /// The largest payload of its packets.

@@ -6,6 +6,7 @@ mod injection;
 mod messages;
 pub mod pcap;
 mod reference;
+mod ru_stats;
 
 use crate::harness::{Host, Run, User, prefix};
 

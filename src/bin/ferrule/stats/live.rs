@@ -1,6 +1,7 @@
-//! `ferrule stats`: each live process with its devices, queue pairs, CM ids and counters.
+//! `ferrule stats`: each live process with its devices and counters.
 
-use super::text::{align, plain};
+use super::device::{self, ShownTables};
+use super::text::{items, plain};
 use super::{Stats, bad_input};
 use crate::{Failure, print};
 use ferrule::host::identity;
@@ -65,11 +66,12 @@ fn render(options: &Stats, place: &str, round: &Round, previous: Option<&Round>)
         let all = Value::from(&round.processes[..]);
         return if options.watch { format!("{all}\n") } else { format!("{all:#}\n") };
     }
+    let mut shown = ShownTables::new();
     let texts = round.processes.iter().map(|process| {
         let before = previous.and_then(|previous| {
             Some((previous.find(&process["pid"])?, round.time - previous.time))
         });
-        process_lines(process, before).join("\n") + "\n"
+        process_lines(process, before, &mut shown).join("\n") + "\n"
     });
     let mut text = texts.collect::<Vec<_>>().join("\n");
     if text.is_empty() && (options.watch || options.subjects.is_empty()) {
@@ -134,11 +136,11 @@ fn gather(replies: Vec<Reply>) -> Vec<Value> {
     by_process.map(describe).collect()
 }
 
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn process_lines(process: &Value, before: Option<(&Value, Duration)>) -> Vec<String> {
+fn process_lines(
+    process: &Value,
+    before: Option<(&Value, Duration)>,
+    shown: &mut ShownTables,
+) -> Vec<String> {
     let [pid, command, uid] = ["pid", "command", "uid"].map(|key| plain(&process[key]));
     let host = process["host"].as_str().map(|host| format!(" on {host}")).unwrap_or_default();
     let title = format!("process {pid} ({command}, uid {uid}){host}");
@@ -147,7 +149,9 @@ fn process_lines(process: &Value, before: Option<(&Value, Duration)>) -> Vec<Str
         Some("silent") => format!("{title} {}", NoAnswer::Silent.explanation()),
         _ => title,
     }];
-    lines.extend(items(&process["devices"]).iter().flat_map(device_lines));
+    for device in items(&process["devices"]) {
+        lines.extend(device::lines(process, device, shown));
+    }
     for (name, value) in process["counters"].as_object().into_iter().flatten() {
         let Some(count) = value.as_u64().filter(|&count| count > 0) else { continue };
         let rate = before.and_then(|(before, elapsed)| {
@@ -161,46 +165,4 @@ fn process_lines(process: &Value, before: Option<(&Value, Duration)>) -> Vec<Str
         ));
     }
     lines
-}
-
-fn device_lines(device: &Value) -> Vec<String> {
-    const QPS: &[(&str, &str)] = &[
-        ("QP", "number"),
-        ("TYPE", "type"),
-        ("STATE", "state"),
-        ("LINK", "link"),
-        ("PEER", "peer"),
-        ("PEER QP", "peer_qp"),
-        ("MTU", "path_mtu"),
-        ("SENDS", "sends"),
-        ("RECVS", "receives"),
-    ];
-    const CM_IDS: &[(&str, &str)] = &[
-        ("CM ID", "handle"),
-        ("TYPE", "qp_type"),
-        ("STATE", "state"),
-        ("LOCAL", "local"),
-        ("REMOTE", "remote"),
-        ("QP", "qp"),
-    ];
-    let [name, netdev, addresses, slot, port, local, remote] =
-        ["name", "netdev", "addresses", "slot", "port", "local_link", "remote_link"]
-            .map(|key| plain(&device[key]));
-    let links = if local == remote { local } else { format!("{local} and {remote}") };
-    let title = format!("  {name} on {netdev} ({addresses}): port {port}, slot {slot}, {links}");
-    [vec![title], table(&device["qps"], QPS), table(&device["cm_ids"], CM_IDS)].concat()
-}
-
-/// A row for each object, under headings if there is any. A column is a heading and a key.
-fn table(objects: &Value, columns: &[(&str, &str)]) -> Vec<String> {
-    let cell = |object: &Value, key: &str| match object[key].as_u64() {
-        Some(number) if matches!(key, "number" | "peer_qp" | "qp") => format!("{number:#08x}"),
-        _ => plain(&object[key]),
-    };
-    let row = |object| columns.iter().map(|(_, key)| cell(object, key)).collect();
-    let mut rows: Vec<Vec<String>> = items(objects).iter().map(row).collect();
-    if !rows.is_empty() {
-        rows.insert(0, columns.iter().map(|&(heading, _)| heading.into()).collect());
-    }
-    align(&rows, columns.len()).iter().map(|line| format!("    {line}")).collect()
 }

@@ -1,5 +1,6 @@
 //! `ferrule stats`: the processes that are alive, or those that have left counters in a folder.
 
+mod device;
 mod folder;
 mod live;
 mod text;

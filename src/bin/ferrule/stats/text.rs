@@ -12,6 +12,10 @@ pub fn plain(value: &Value) -> String {
     }
 }
 
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
 /// A line for each row, with the columns from `first_number` on set to the right.
 pub fn align(rows: &[Vec<String>], first_number: usize) -> Vec<String> {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();

@@ -1,5 +1,6 @@
 //! The RU queue pairs and PDCs of one PIDonFEP, and the way from a request to its PDC.
 
+mod describe;
 mod descriptors;
 mod open;
 mod receive;
