@@ -46,6 +46,15 @@ def test_commands_get_their_host_settings_and_streams(ferrule_cluster, tmp_path)
         host.run("sleep 1000", timeout=0.1)
 
 
+@pytest.mark.ferrule_cluster(2, job=42, entries=8)
+def test_commands_get_the_job(ferrule_cluster):
+    host = ferrule_cluster[1]
+    host.start([ferrule.find_command(), "perf", "send_bw"])
+    host.wait_for_qp()
+    [job] = host.stats()[0]["devices"][0]["jobs"]
+    assert (job["id"], job["max_entries"]) == (42, 8)
+
+
 def test_a_command_can_be_stopped(ferrule_cluster):
     command = ferrule_cluster[1].start("sh -c 'echo $$; exec sleep 1000'", stdout=subprocess.PIPE)
     status = Path(f"/proc/{int(command.stdout.readline())}/status")

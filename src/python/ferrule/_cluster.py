@@ -159,7 +159,7 @@ class Host(Target):
 class Cluster(Target):
     """Hosts that last until `close`, or until this process ends. It is a sequence of them.
 
-    Other keywords are options of `ferrule cluster`, such as `nics=2` or `peer_timeout=1`.
+    Other keywords are options of `ferrule cluster`, such as `nics=2`, `job=42` or `drop="1%"`.
     With `require_traffic`, `close` raises if no message has gone through Ferrule, or if
     it is a number of bytes, no process has had as many.
     """

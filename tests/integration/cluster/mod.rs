@@ -4,6 +4,7 @@ mod containers;
 mod endings;
 mod exec;
 mod hosts;
+pub mod jobs;
 pub mod mpi;
 mod programs;
 

@@ -3,7 +3,7 @@
 mod glibc;
 mod releases;
 
-use crate::cluster::{Kind, mpi};
+use crate::cluster::{Kind, jobs, mpi};
 use crate::harness::{Host, Link, checkout, scratch_dir, tools};
 
 #[test]
@@ -20,4 +20,10 @@ fn open_mpi_5_runs_across_a_cluster() {
     let compiler = compiler.arg(prefix.join("bin/mpicc")).env("OMPI_CC", "cc");
     let program = mpi::compile(compiler, folder.path());
     mpi::allreduce(&machine, Kind::Isolated, 4, &prefix.join("bin/mpirun"), &program);
+}
+
+#[test]
+fn the_ranks_of_open_mpi_5_have_the_clusters_job() {
+    let mpirun = tools().join("openmpi-5.0/bin/mpirun");
+    jobs::ranks_have_the_job(&Host::new(Link::Auto), Kind::Isolated, &mpirun);
 }

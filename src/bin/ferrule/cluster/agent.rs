@@ -5,7 +5,7 @@ use super::layout::Layout;
 use super::network::HostNetwork;
 use super::remote::{self, Start};
 use super::supervisor::cannot_start;
-use super::{Plan, namespaces, processes};
+use super::{Plan, job, namespaces, processes};
 use crate::child::Parent;
 use crate::signals::{self, Signals};
 use ferrule::host::fd::{self, Fd};
@@ -65,8 +65,10 @@ impl<'a> Agent<'a> {
                 }
             }
             let listener = listen(&cluster.socket_path(rank.into())).map_err(cannot_start)?;
-            let environment =
-                Environment { layout, rank, folder: cluster.folder(), of_cluster: &plan.variables };
+            let job = plan.job.map(|job| job.allocate(layout, rank));
+            let job = job.transpose().map_err(cannot_start)?;
+            let (folder, of_cluster) = (cluster.folder(), &plan.variables);
+            let environment = Environment { layout, rank, folder, of_cluster, job };
             let (clients, commands) = Default::default();
             supervisor.report(Ok(shared.into()));
             Ok(Self { layout, rank, signals, environment, network, listener, clients, commands })
@@ -111,6 +113,7 @@ impl<'a> Agent<'a> {
     fn handle(&mut self, client: Channel, request: Value, fds: &[Fd]) {
         let outcome = match request["command"].as_str() {
             Some("survey") => return self.survey(client, request),
+            Some(job::REQUEST) => return job::answer(&client, self.environment.job),
             Some("kill") => self.kill(),
             Some("cut") => self.cut(&request["hosts"]),
             _ => match self.start(&request, fds) {

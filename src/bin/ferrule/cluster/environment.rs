@@ -2,6 +2,7 @@
 
 use super::layout::{Layout, NETDEV};
 use super::mpi;
+use crate::job::{DESCRIPTOR_VARIABLE, ID_VARIABLE, InheritedJob};
 use crate::run::Variables;
 use ferrule::host::{Error, Result, proof};
 use ferrule::link::cluster::{self, Cluster};
@@ -19,7 +20,9 @@ pub fn is_ours(name: &OsStr) -> bool {
 pub fn leave_cluster_around() {
     let Some(folder) = env::var_os(cluster::VARIABLE) else { return };
     let is_isolated = Cluster::open(folder.as_ref()).is_ok_and(|it| it.is_isolated);
-    let defaults = mpi::variables(is_isolated, folder.as_ref());
+    let defaults =
+        [mpi::variables(is_isolated, folder.as_ref()), mpi::job_variables(folder.as_ref())]
+            .concat();
     let unchanged = env::vars_os().filter(|it| {
         defaults.contains(it) || mpi::names_temporary_folder(folder.as_ref(), &it.0, &it.1)
     });
@@ -35,6 +38,7 @@ pub struct Environment<'a> {
     pub folder: &'a Path,
     /// The launcher's settings, and all else that it adds for its own commands.
     pub of_cluster: &'a Variables,
+    pub job: Option<InheritedJob>,
 }
 
 impl Environment<'_> {
@@ -46,6 +50,7 @@ impl Environment<'_> {
         options: &[String],
     ) -> Result<HashMap<OsString, OsString>> {
         let mut defaults = mpi::variables(self.layout.is_isolated(), self.folder);
+        defaults.extend(self.job.iter().flat_map(|_| mpi::job_variables(self.folder)));
         let temporary = mpi::temporary_folder(self.folder, self.rank);
         defaults.push((mpi::TEMPORARY_FOLDER_VARIABLE.into(), temporary.into()));
         of_client.retain(|(name, value)| !mpi::names_temporary_folder(self.folder, name, value));
@@ -66,6 +71,12 @@ impl Environment<'_> {
         let nics = self.layout.chosen_nics(&netdev.to_string_lossy());
         let nics = nics.map_err(|reason| Error::new(libc::ENODEV, format_args!("{reason}")))?;
         all.extend(self.layout.variables(self.rank, &nics, self.folder));
+        // The client's descriptors do not come along.
+        if all.remove(OsStr::new(DESCRIPTOR_VARIABLE)).is_some() {
+            all.remove(OsStr::new(ID_VARIABLE));
+        }
+        let of_job = self.job.into_iter().flat_map(InheritedJob::variables);
+        all.extend(of_job.map(|(name, value)| (name.into(), value.into())));
         Ok(all)
     }
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 
 pub const MAX_HOSTS: u8 = 128;
 pub const MAX_NICS: u8 = 8;
+pub const RANK: &str = "FERRULE_RANK";
 pub const NETDEV: &str = "FERRULE_NETDEV";
 
 #[derive(Clone, Copy)]
@@ -90,7 +91,7 @@ impl Layout {
             Some(_) => self.ipv4(rank, nic).to_string(),
         };
         let mut variables = vec![
-            ("FERRULE_RANK", rank.to_string()),
+            (RANK, rank.to_string()),
             ("FERRULE_SIZE", self.size.to_string()),
             ("FERRULE_HOSTS", hosts.join(",")),
             (cluster::VARIABLE, folder.display().to_string()),

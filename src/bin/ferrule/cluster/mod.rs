@@ -9,6 +9,7 @@ mod commands;
 pub mod environment;
 mod folder;
 mod inherited;
+pub mod job;
 mod labels;
 mod layout;
 mod mpi;
@@ -28,6 +29,7 @@ use commands::Commands;
 use ferrule::host::fd;
 use ferrule::host::settings::Link;
 use ferrule::link::cluster;
+use job::JobPlan;
 use labels::Labels;
 use layout::{Layout, MAX_HOSTS, MAX_NICS};
 use rustix::fs::FileType;
@@ -49,6 +51,12 @@ pub struct Launch {
     #[arg(long, value_name = "K", default_value = "1", allow_negative_numbers = true,
           value_parser = |text: &str| count(text, MAX_NICS))]
     nics: u8,
+    /// Give every host the Ultra Ethernet job with this JobID, as `ferrule job` does on one
+    #[arg(long, value_name = "ID")]
+    job: Option<u32>,
+    /// The size of that job's address table. Default: the largest
+    #[arg(long, value_name = "N", requires = "job")]
+    entries: Option<u32>,
     /// Run the command on host 0 alone, as for mpirun
     #[arg(long)]
     head: bool,
@@ -85,6 +93,7 @@ pub struct Plan {
     devices: Vec<String>,
     /// Our settings and what we add for our commands, which hold for those of `ferrule exec` too.
     variables: Variables,
+    job: Option<JobPlan>,
     needs_raw_sockets: bool,
     library: PathBuf,
     /// Each host must find the paths in these where we do.
@@ -108,6 +117,7 @@ impl Launch {
         let layout = Layout { size: self.hosts, nics: self.nics, loopback: None };
         let netdev = env::var(layout::NETDEV).unwrap_or_default();
         let nics = layout.chosen_nics(&netdev).map_err(|message| Failure { message, status: 2 })?;
+        let job = self.job.map(|id| JobPlan::new(id, self.entries, &settings)).transpose()?;
 
         let library = library::find()?;
         let mut variables = run::environment(&settings, &library)?;
@@ -123,6 +133,7 @@ impl Launch {
             layout,
             devices,
             variables,
+            job,
             needs_raw_sockets: settings.link == Link::Raw,
             library,
             words,

@@ -11,13 +11,22 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+/// Open MPI closes all descriptors before it starts a rank, so in a cluster with a job it runs this
+/// script instead. It also looks for a program in the working folder.
+const START_RANK: &str = "start-rank";
+const START_RANK_TEXT: &str = r#"program=$1
+shift
+command -v "$program" >/dev/null || program=./$program
+exec "${0%/*}/ferrule" job -- "$program" "$@"
+"#;
 const OPEN_MPI_HOSTS: &str = "open-mpi-hosts";
 const HYDRA_HOSTS: &str = "hosts";
 const TEMPORARY_FOLDERS: &str = "open-mpi";
 pub const TEMPORARY_FOLDER_VARIABLE: &str = "OMPI_MCA_orte_tmpdir_base";
 
 pub fn write_files(layout: Layout, folder: &Path) -> io::Result<()> {
-    symlink(env::current_exe()?, folder.join(RSH))?;
+    [RSH, "ferrule"].iter().try_for_each(|name| symlink(env::current_exe()?, folder.join(name)))?;
+    folder::write(folder, START_RANK, START_RANK_TEXT)?;
     let name = |rank: u8| match layout.is_isolated() {
         true => host_name(rank.into()),
         false => layout.ipv4(rank, 0).to_string(),
@@ -38,6 +47,13 @@ pub fn temporary_folder(folder: &Path, rank: u8) -> PathBuf {
 /// Whether a variable names that folder for one of the cluster's hosts.
 pub fn names_temporary_folder(folder: &Path, name: &OsStr, value: &OsStr) -> bool {
     name == TEMPORARY_FOLDER_VARIABLE && Path::new(value).starts_with(folder)
+}
+
+/// More defaults, for a cluster with a job.
+pub fn job_variables(folder: &Path) -> Variables {
+    let agent = format!("/bin/sh {}", folder.join(START_RANK).display());
+    let names = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"];
+    names.into_iter().map(|name| (name.into(), (&agent).into())).collect()
 }
 
 /// Defaults, which the user's own variables and options override.
