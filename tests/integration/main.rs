@@ -22,6 +22,7 @@ mod given_up;
 mod guest;
 mod loading;
 mod local;
+mod man_pages;
 mod middleware;
 mod network_rules;
 mod networks;

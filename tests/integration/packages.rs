@@ -54,6 +54,7 @@ fn is_complete(prefix: &Path) {
     let preloaded = command("").arg(&ferrule).line("run -- printenv LD_PRELOAD").run().stdout;
     assert_eq!(Path::new(preloaded.trim()), prefix.join("lib/libferrule.so"));
     runs_devinfo_and_perftest(&ferrule);
+    crate::man_pages::are_in(prefix);
     crate::dissector::is_installed(prefix);
 
     let program = dir.path().join("by-pkg-config");

@@ -1,0 +1,15 @@
+# Copies the written man pages into STAGE. Each further name on a page's NAME line gets a file that
+# refers to the page, since a wheel can have no links.
+file(GLOB pages RELATIVE "${SOURCE}/man" "${SOURCE}/man/man[0-9]/*.[0-9]")
+foreach(page IN LISTS pages)
+  file(READ "${SOURCE}/man/${page}" text)
+  file(WRITE "${STAGE}/share/man/${page}" "${text}")
+  string(REGEX MATCH "\n\\.SH NAME\n[^\n]* \\\\- " names "${text}")
+  string(REGEX MATCHALL ", [a-z0-9_]+" further "${names}")
+  list(TRANSFORM further REPLACE "^, " "")
+  cmake_path(GET page PARENT_PATH folder)
+  cmake_path(GET page EXTENSION LAST_ONLY section)
+  foreach(name IN LISTS further)
+    file(WRITE "${STAGE}/share/man/${folder}/${name}${section}" ".so ${page}\n")
+  endforeach()
+endforeach()
