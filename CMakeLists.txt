@@ -64,7 +64,8 @@ install(DIRECTORY "${stage}/share/" DESTINATION "${top}share")
 install(DIRECTORY "${stage}/lib/cmake" "${stage}/lib/pkgconfig" DESTINATION "${top}lib")
 install(DIRECTORY "${stage}/include/ferrule" DESTINATION "${top}include")
 install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${top}share/doc/ferrule")
-install(FILES examples/ru_hello.c DESTINATION "${top}share/doc/ferrule/examples")
+install(FILES examples/ru_hello.c examples/ru_launcher.c
+  DESTINATION "${top}share/doc/ferrule/examples")
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/packages.cmake)

@@ -48,6 +48,7 @@ add_executable(header-c11 header/c11.c)
 add_executable(header-cxx17 header/cxx17.cpp)
 
 add_executable(ru_hello ../examples/ru_hello.c)
+add_executable(ru_launcher ../examples/ru_launcher.c)
 
 # The topics that go through stock librdmacm.
 pkg_check_modules(RDMACM REQUIRED IMPORTED_TARGET librdmacm)

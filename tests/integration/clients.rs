@@ -1,10 +1,10 @@
-//! Programs that users would write: the example, the header's languages and a Rust client.
+//! Programs that users would write: the examples, the header's languages and a Rust client.
 
 use std::path::Path;
 
 use crate::harness::{
-    Host, Link, Network, c_program, checkout, on_each_link, prefix, rdma_sys_client, scratch_dir,
-    variants,
+    Finished, Host, Link, Network, both_cores, c_program, checkout, on_each_link, prefix,
+    rdma_sys_client, scratch_dir, variants,
 };
 
 fn check_the_ru_example(program: &Path, server: &Host, client: &Host) {
@@ -43,6 +43,28 @@ variants!(the_ru_example {
     raw_ipv6: &Network::veth(Link::Raw, Family::V6),
     udp_ipv6: &Network::veth(Link::Udp, Family::V6),
 });
+
+/// Its ranks compare every byte and immediate themselves.
+fn run_the_launcher_example(host: &Host, options: &str) -> Finished {
+    let launcher = host.ferrule("").options(options).arg(c_program("ru_launcher"));
+    let _cores = both_cores();
+    let finished = launcher.run();
+    assert_eq!(finished.stdout.matches("was killed and replaced\n").count(), 2, "{finished}");
+    assert!(finished.stdout.ends_with("round 8: all 4 ranks have the right data\n"), "{finished}");
+    assert_eq!(finished.counters.processes, 1 + 4 + 2, "{finished}");
+    finished.counters.assert_only(host.link);
+    finished
+}
+
+fn the_launcher_example(link: Link) {
+    assert_eq!(run_the_launcher_example(&Host::new(link).checked(), "").stderr, "");
+}
+
+fn the_launcher_example_under_loss(link: Link) {
+    let finished = run_the_launcher_example(&Host::new(link), "--drop 5%");
+    assert!(finished.counters["injected_drops"] > 0, "{finished}");
+}
+on_each_link!(the_launcher_example, the_launcher_example_under_loss);
 
 #[test]
 fn the_header_serves_c11_and_cxx17() {
