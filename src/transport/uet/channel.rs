@@ -244,8 +244,9 @@ impl Channel {
         message_id: impl Fn(T) -> u16,
         cx: &mut impl Context,
     ) {
-        const AT_ONCE: usize = 16;
-        let mut awaiting = outbound.awaiting_results().take(AT_ONCE).peekable();
+        // As a rule, a few answers move the cumulative PSN past the rest.
+        let at_once = if outbound.needs_each_ack { 128 } else { 16 };
+        let mut awaiting = outbound.awaiting_results().take(at_once).peekable();
         if awaiting.peek().is_some() {
             self.send_clear(outbound.clear_psn(), cx);
         }

@@ -61,6 +61,8 @@ pub struct Outbound<T> {
     peer_cack: Psn,
     /// A cumulative PSN tells only that packets have arrived, and not that they have succeeded.
     pub needs_each_ack: bool,
+    /// Whether the peer is known to say which transmission an ACK answers.
+    echoes_retx: bool,
     quick_resends: u8,
     in_flight: u32,
     full_packet: u32,
@@ -93,6 +95,7 @@ impl<T: Copy> Outbound<T> {
             window_after: start - 1,
             peer_cack: start - 1,
             needs_each_ack: false,
+            echoes_retx: false,
             quick_resends: 0,
             in_flight: 0,
             full_packet,
@@ -279,6 +282,7 @@ impl<T: Copy> Outbound<T> {
             Subject::Packet(psn) => self.index(psn),
             Subject::Probe { .. } => None,
         };
+        self.echoes_retx |= ack.retransmitted || ack.state.is_some_and(|it| it.is_from_ferrule);
         let rtt = subject.and_then(|index| self.time_subject(index, ack.retransmitted, now));
         let mut acked_bytes = 0;
         if let Some(index) = subject {
@@ -455,12 +459,14 @@ impl<T: Copy> Outbound<T> {
     /// certain which transmission was answered.
     fn time_subject(&mut self, index: usize, resent: bool, now: Time) -> Option<Duration> {
         let packet = &self.packets[index];
-        if resent && packet.transmissions > 1 && packet.order > self.newest_arrival.0 {
+        // Of a peer that never says so, nothing else would reveal the rest of a run of losses.
+        let may_be_resent = resent || !self.echoes_retx;
+        if may_be_resent && packet.transmissions > 1 && packet.order > self.newest_arrival.0 {
             self.newest_arrival = (packet.order, packet.sent_at);
         }
         let is_news = matches!(packet.state, State::InFlight | State::Lost);
         if !is_news || packet.transmissions != 1 + u8::from(resent) {
-            if is_news && !resent {
+            if is_news && !may_be_resent {
                 // The original arrived after all. Unless a time-out sent the copy, it was overtaken.
                 self.reordering += u64::from(!self.timer.has_expired() && self.reordering < 64);
             }
