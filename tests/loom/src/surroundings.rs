@@ -141,6 +141,7 @@ pub mod memory {
 pub mod wire {
     pub const MAX_HEADER: usize = 0;
     pub const MAX_PAYLOAD: usize = 1;
+    pub const MAX_PACKET: usize = MAX_HEADER + MAX_PAYLOAD;
 
     pub mod local {
         pub const MAX_DATA: u32 = 1;

@@ -2,6 +2,7 @@
 //! tries again those that found no receive.
 
 mod local;
+mod put_off;
 pub mod short;
 mod succession;
 
@@ -12,9 +13,7 @@ use super::qps::{QpKey, Qps};
 use super::{Blocked, Io, WINDOW};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
-use crate::host::tuning::{
-    RU_GIVE_UP, RU_REPLACEMENT, RU_RNR_FIRST, RU_RNR_GIVE_UP, RU_RNR_LONGEST, STOPPED,
-};
+use crate::host::tuning::{RU_GIVE_UP, RU_REPLACEMENT, RU_RNR_GIVE_UP};
 use crate::memory::{Dest, Source};
 use crate::transport::retry::{Expiry, Limit};
 use crate::transport::{Context, NotSent, Process};
@@ -42,19 +41,6 @@ pub enum Phase {
     Broken,
 }
 
-/// Messages that wait to be tried again.
-#[derive(Default)]
-struct PutOff {
-    messages: VecDeque<Message>,
-    until: Time,
-    backoff: Duration,
-    /// When the target last took a message that it had put off before.
-    served_at: Time,
-    refused_at: Time,
-    /// In ROD nothing may overtake them.
-    blocks_others: bool,
-}
-
 pub struct Initiator {
     pub outbound: Outbound<Chunk>,
     pub phase: Phase,
@@ -62,7 +48,7 @@ pub struct Initiator {
     /// Messages that have begun, with consecutive ids. They complete in this order.
     active: VecDeque<Message>,
     first_id: u16,
-    put_off: PutOff,
+    put_off: put_off::PutOff,
     /// What ROD requests must carry since the target last put one off.
     generation: u8,
     data_awaited: u32,
@@ -82,7 +68,7 @@ impl Initiator {
             waiting: VecDeque::new(),
             active: VecDeque::new(),
             first_id: 1,
-            put_off: PutOff::default(),
+            put_off: Default::default(),
             generation: 0,
             data_awaited: 0,
             uncleared: None,
@@ -247,22 +233,6 @@ impl Initiator {
             message.attempt = Attempt { first_psn: self.outbound.next_psn(), ..Attempt::default() };
         }
         may_begin
-    }
-
-    fn may_retry(&self) -> bool {
-        match self.put_off.blocks_others {
-            // They wait for the next PDC, together with those that will yet be put off.
-            _ if self.phase != Phase::Open => false,
-            true => self.active.is_empty(),
-            false => !self.put_off.messages.is_empty(),
-        }
-    }
-
-    fn requeue_put_off(&mut self) {
-        self.put_off.blocks_others = false;
-        while let Some(message) = self.put_off.messages.pop_back() {
-            self.waiting.push_front(message);
-        }
     }
 
     /// Gives the packet's nominal size and whether it asked for an ACK, or `None` if its data could
@@ -582,24 +552,4 @@ impl Initiator {
 #[inline]
 fn leads_alone(message: &Message, channel: &Channel) -> bool {
     channel.is_foreign && channel.mode == Mode::Rud && message.has_immediate()
-}
-
-impl PutOff {
-    /// For how long the target has refused a message. Of a pause in which one of the two processes was
-    /// stopped, only the start counts.
-    fn on_refusal(&mut self, first_refused: Time, now: Time) -> Duration {
-        let since = self.served_at.max(first_refused);
-        let pause = now - std::mem::replace(&mut self.refused_at, now).max(since);
-        if pause > STOPPED {
-            self.served_at = since + (pause - STOPPED);
-        }
-        now - self.served_at.max(since)
-    }
-    fn add(&mut self, message: Message, now: Time) {
-        if self.messages.is_empty() {
-            self.backoff = (2 * self.backoff).clamp(RU_RNR_FIRST, RU_RNR_LONGEST);
-            self.until = now + self.backoff;
-        }
-        self.messages.push_back(message);
-    }
 }
