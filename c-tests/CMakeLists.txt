@@ -50,6 +50,11 @@ add_executable(header-cxx17 header/cxx17.cpp)
 add_executable(ru_hello ../examples/ru_hello.c)
 add_executable(ru_launcher ../examples/ru_launcher.c)
 
+# The program that the scripted UET peer talks to.
+add_executable(ru-driver uet/driver.c
+  support/buffer.c support/check.c support/child.c support/endpoint.c support/job.c)
+target_compile_definitions(ru-driver PRIVATE _GNU_SOURCE)
+
 # The topics that go through stock librdmacm.
 pkg_check_modules(RDMACM REQUIRED IMPORTED_TARGET librdmacm)
 file(GLOB sources CONFIGURE_DEPENDS cm/*.c support/*.c)

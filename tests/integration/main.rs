@@ -44,3 +44,4 @@ mod settings;
 mod sockets;
 mod soft_roce;
 mod survival;
+mod uet_peer;
