@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 const enum ibv_qp_type RELIABLE_TYPES[] = { IBV_QPT_RC, IBV_QPT_RU };
@@ -180,6 +181,9 @@ int thread_count(void)
 int rings_holding(uint32_t seed, size_t length)
 {
 	FILE *maps = MUST(fopen("/proc/self/maps", "r"));
+	/* A ring is unmapped whenever its peer leaves, so it is read through the kernel. */
+	static uint8_t copy[MIB];
+	struct iovec ours = { copy, sizeof(copy) };
 	uint8_t pattern[length + 1], *start, *end;
 	int count = 0;
 	fill_pattern(pattern, length, seed);
@@ -187,7 +191,10 @@ int rings_holding(uint32_t seed, size_t length)
 		if (!strstr(line, "ferrule-ring"))
 			continue;
 		CHECK_EQ(sscanf(line, "%p-%p", (void **)&start, (void **)&end), 2);
-		count += length == 0 || memmem(start, end - start, pattern, length);
+		struct iovec ring = { start, end - start };
+		ssize_t size = length ? process_vm_readv(getpid(), &ours, 1, &ring, 1, 0) : 0;
+		CHECK(size >= 0 || errno == EFAULT);
+		count += length == 0 || (size > 0 && memmem(copy, size, pattern, length));
 	}
 	CHECK_OK(fclose(maps));
 	return count;

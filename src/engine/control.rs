@@ -6,7 +6,7 @@ use super::Engine;
 use super::endpoint::{Endpoint, EndpointId};
 use super::host::Host;
 use crate::host::log::debug;
-use crate::host::{Result, counters};
+use crate::host::{Result, counters, settings};
 use crate::link::Links;
 use crate::link::fault::{self, Injection};
 use crate::transport::roce::RoceQp;
@@ -156,6 +156,7 @@ impl Engine<Host> {
         }
         qps.sort_by_key(|qp| qp["number"].as_u64());
 
+        let encryption = settings::get().encryption.as_ref();
         let interface = self.adapter.info.last_seen().interface;
         let mut device = json!({
             "name": self.adapter.info.name,
@@ -165,6 +166,7 @@ impl Engine<Host> {
             "port": if self.port.is_active() { "active" } else { "down" },
             "local_link": self.links.name_of_link(Some(self.adapter.info.primary())),
             "remote_link": self.links.name_of_link(None),
+            "uet_key_mode": encryption.map(|it| format!("{:?}", it.mode).to_lowercase()),
             "qps": qps,
             "cm_ids": [],
         });

@@ -194,3 +194,15 @@ fn a_bad_key_is_refused_with_its_cause_and_never_shown() {
     let refused = host.ferrule("true").options("--uet-key-mode direct").run_to_failure();
     assert!(refused.stderr.contains("encrypts nothing"), "{refused}");
 }
+
+#[test]
+fn stats_show_that_there_is_a_key_and_none_of_it() {
+    let (host, folder) = (Host::new(Link::Auto), scratch_dir());
+    let key = key_file(&host, folder.path(), "key", KEY);
+    let mut server = tool(&host, "perf send_lat --uet-key").arg(key).spawn();
+    server.wait_until_listening(TCP_PORT);
+    for (line, shown) in [("stats", "RU encrypted (cluster)"), ("stats --json", "\"cluster\"")] {
+        let stats = host.command("").arg(prefix().join("bin/ferrule")).line(line).run();
+        assert!(stats.stdout.contains(shown) && !stats.stdout.contains(&KEY[..8]), "{stats}");
+    }
+}

@@ -8,7 +8,7 @@ import pytest
 from initiator import Initiator
 from link import NATIVE, UDP
 from program import BLANK, RECV, pattern, received, written
-from wire import IDEMPOTENT, KEY, Code, Control, Cp, Nack, Op, Reason, Rudi, Standard, Uud
+from wire import IDEMPOTENT, KEY, Ack, Code, Control, Cp, Nack, Op, Reason, Rudi, Standard, Uud
 
 each_order = pytest.mark.parametrize("ordered", [False, True], ids=["rud", "rod"])
 plain_and_encrypted = pytest.mark.parametrize("is_encrypted", [False, True], ids=["crc", "tss"])
@@ -183,6 +183,60 @@ def test_a_successor_is_reached_by_the_next_pdc(link, qps, start, job_fd):
         initiator.write(0, b"third", pid=pid)
         assert set(initiator.finish()) == {Code.OK}
     assert successor.load(0, 5) == b"third"
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["destroyed", "killed"])
+def test_a_forwarded_syn_is_executed_once_though_its_forwarder_leaves(link, qps, is_killed):
+    initiator = Initiator(link, timeout=None)
+    qps[3].store(COUNTER, bytes(8))
+    link.lose_received = lambda _: True
+    initiator.write(0, b"first", pid=4)
+    link.run_until(lambda: link.received)
+    initiator.fetch_add(COUNTER, 1, pid=3)
+    link.run_until(
+        lambda: any(
+            it.cack == initiator.start + 1 or it.psn == initiator.start + 1 for it in link.seen(Ack)
+        )
+    )
+    if is_killed:
+        qps[4].program.kill()
+    else:
+        qps[4].destroy()
+    link.roles.clear()
+    link.drain()
+    answers = len(link.seen(Ack) + link.seen(Nack))
+    initiator.transmit(1)
+    link.run_until(lambda: len(link.seen(Ack) + link.seen(Nack)) > answers)
+    assert qps[3].load(COUNTER, 8) == struct.pack("=Q", 1)
+
+
+def test_a_first_forwarded_request_reaches_one_holder(link, start, job_fd):
+    """Whatever the first holder sends is lost."""
+    owner, mute = start(job_fd=job_fd).open(1), start("--drop", "100%", job_fd=job_fd).open(3)
+    initiator = Initiator(link, timeout=None)
+    initiator.write(0, b"first", pid=1)
+    initiator.finish()
+    mute.receive(1, 0, 8)
+    message = initiator.send(b"once", pid=3)
+    mute.program.await_count("injected_drops", 1)
+    assert mute.poll() is None
+    mute.program.kill()
+    successor = start(job_fd=job_fd).open(3)
+    successor.receive(1, 0, 8)
+    initiator.transmit(1)
+    link.run_until(lambda: message.is_done)
+    assert successor.completions(1) == [received(1, 4)]
+    assert owner.load(0, 5) == b"first"
+
+
+def test_pdcs_that_have_closed_make_room_for_more(link, qps):
+    for number in range(1100):
+        link.roles.clear()
+        initiator = Initiator(link, pdcid=1 + number % 60, start=number << 16)
+        for pid in (1, 3):
+            initiator.write(0, b"x", pid=pid)
+            assert set(initiator.finish()) == {Code.OK}
+        initiator.close()
 
 
 def test_a_send_that_finds_no_receive_in_another_process(link, qps):

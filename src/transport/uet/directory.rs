@@ -12,7 +12,7 @@ use crate::wire::Slot;
 use crate::wire::ip::Envelope;
 use crate::wire::uet::pds::{self, Destination};
 use crate::wire::uet::{Pds, Psn};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
@@ -93,12 +93,27 @@ struct Records {
     forgotten_until: Time,
     /// The endpoints that have a QP.
     holders: BTreeSet<u16>,
-    claims: VecDeque<(String, AnyClaim)>,
+    /// By the initiator's address and id.
+    claims: VecDeque<((IpAddr, u16), AnyClaim)>,
     starts: Starts,
     /// The peer for which ids last ran out, and when.
     shortage: Option<(IpAddr, Time)>,
     /// Of the endpoints that have had a PDC.
     wakers: FxHashMap<u16, Waker>,
+}
+
+impl Records {
+    fn note_ended(&mut self, opening: Opening, now: Time) {
+        if self.ended.insert(opening, now).is_none() {
+            self.ended_in_order.push_back(opening);
+        }
+        if self.ended_in_order.len() > REMEMBERED
+            && let Some(oldest) = self.ended_in_order.pop_front()
+        {
+            self.forgotten_until =
+                self.forgotten_until.max(self.ended.remove(&oldest).unwrap_or(now));
+        }
+    }
 }
 
 impl Directory {
@@ -132,9 +147,11 @@ impl Directory {
     pub(super) fn remove_holder(&self, endpoint: u16) {
         let records = &mut *self.records.lock();
         records.holders.remove(&endpoint);
-        // We could open no PDC for the packets that they bring.
+        // We could open no further PDC for the packets that they bring.
         if records.holders.is_empty() {
-            records.claims.clear();
+            let open =
+                FxHashSet::from_iter(records.by_opening.keys().map(|it| (it.initiator, it.spdcid)));
+            records.claims.retain(|(initiator, _)| open.contains(initiator));
         }
     }
 
@@ -146,21 +163,16 @@ impl Directory {
 
     /// Whether this process is the one to open the foreign PDC of a SYN.
     pub(super) fn claim(&self, envelope: &Envelope, spdcid: u16, cx: &impl Context) -> bool {
-        let (name, claims) = (claim_name(envelope, spdcid), &mut self.records.lock().claims);
-        if claims.iter().any(|(held, _)| *held == name) {
+        let (initiator, claims) = ((envelope.src, spdcid), &mut self.records.lock().claims);
+        if claims.iter().any(|(held, _)| *held == initiator) {
             return true;
         }
-        let Some(claim) = cx.claim(&name) else { return false };
+        let Some(claim) = cx.claim(&claim_name(envelope, spdcid)) else { return false };
         if claims.len() == MAX_CLAIMS {
             claims.pop_front();
         }
-        claims.push_back((name, claim));
+        claims.push_back((initiator, claim));
         true
-    }
-
-    pub(super) fn release_claim(&self, envelope: &Envelope, spdcid: u16) {
-        let name = claim_name(envelope, spdcid);
-        self.records.lock().claims.retain(|(held, _)| *held != name);
     }
 
     pub(super) fn with_starts<T>(&self, action: impl FnOnce(&mut Starts) -> T) -> T {
@@ -213,13 +225,13 @@ impl Directory {
         self.endings.fetch_add(1, SeqCst);
         let Some(opening) = opening else { return };
         records.by_opening.remove(&opening);
-        if records.ended_in_order.len() == REMEMBERED
-            && let Some(oldest) = records.ended_in_order.pop_front()
-        {
-            records.forgotten_until = records.ended.remove(&oldest).unwrap_or(now);
-        }
-        records.ended.insert(opening, now);
-        records.ended_in_order.push_back(opening);
+        records.claims.retain(|(initiator, _)| *initiator != (opening.initiator, opening.spdcid));
+        records.note_ended(opening, now);
+    }
+
+    /// For a PDC that another endpoint has.
+    pub(super) fn refuse_from_now(&self, opening: Opening, now: Time) {
+        self.records.lock().note_ended(opening, now);
     }
 
     pub(super) fn has_ended(&self, opening: &Opening) -> bool {

@@ -84,6 +84,9 @@ pub fn refusal(code: ReturnCode) -> (Status, &'static str) {
 fn refusal_of(request: &ses::Request, code: ReturnCode) -> (Status, &'static str) {
     match (request.opcode, code) {
         (Opcode::WRITE, ReturnCode::UNSUPPORTED_SIZE) => refusal(ReturnCode::BAD_ADDRESS),
+        (Opcode::SEND, ReturnCode::OPERATION_VIOLATION) => {
+            (Status::RemoteInvalidRequest, "finds the request invalid")
+        }
         _ => refusal(code),
     }
 }

@@ -192,9 +192,6 @@ impl Table {
         if was_target {
             self.by_opening.remove(&opening);
         }
-        if was_target && channel.is_foreign {
-            self.directory.release_claim(&peer, opening.spdcid);
-        }
         self.directory.end(peer.src, channel.local_id, was_target.then_some(opening), now);
     }
 }

@@ -15,7 +15,7 @@ pub const HOLDER_QUERY: Opcode = Opcode(0x30);
 
 /// Takes a request of a foreign PDC to the holder of its PIDonFEP, on the same address. It is a RUDI
 /// request whose id is a [`Forwarder`], and whose payload is a [`Forwarded`] and the packet. The
-/// response has the same before the packet's ACK.
+/// response has the same before the packet's ACK, or before the packet itself if that named no delegate.
 pub const FORWARDED: Opcode = Opcode(0x31);
 
 /// Whether a SYN with this request comes from Ferrule.

@@ -56,7 +56,8 @@ pub fn lines(process: &Value, device: &Value, shown: &mut ShownTables) -> Vec<St
         ["name", "netdev", "addresses", "slot", "port", "local_link", "remote_link"]
             .map(|key| plain(&device[key]));
     let links = if local == remote { local } else { format!("{local} and {remote}") };
-    let qps = items(&device["qps"]);
+    let encryption = device["uet_key_mode"].as_str().map(|mode| format!(", RU encrypted ({mode})"));
+    let (links, qps) = (links + &encryption.unwrap_or_default(), items(&device["qps"]));
     let mut body = table(qps, QPS);
     for pdcs in items(&device["pdcs"]).chunk_by(|a, b| a["pid_on_fep"] == b["pid_on_fep"]) {
         let pid = &pdcs[0]["pid_on_fep"];

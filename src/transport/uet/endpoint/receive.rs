@@ -138,7 +138,8 @@ impl Endpoint {
         let io = &mut Io { now, cx, qps: &mut self.qps };
         if !rudi.is_response {
             let was_empty = self.delegates.is_empty();
-            self.delegates.on_request((rudi, arrival), &forwarding, self.random.u32(..), io);
+            let ours = (&*self.table.directory, self.random.u32(..));
+            self.delegates.on_request((rudi, arrival), &forwarding, ours, io);
             if was_empty {
                 self.timers.set(DELEGATES, self.delegates.deadline());
             }

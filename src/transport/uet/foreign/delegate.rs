@@ -6,6 +6,7 @@ use crate::host::counters::Counter;
 use crate::host::tuning::PDC_FORGET;
 use crate::transport::Context;
 use crate::transport::uet::channel::{Arrival, Reply};
+use crate::transport::uet::directory::{Directory, Opening};
 use crate::transport::uet::execute::execute;
 use crate::transport::uet::placement::{Placement, Refusal, Rejection, response};
 use crate::transport::uet::qps::{QpKey, Qps};
@@ -17,20 +18,19 @@ use crate::wire::uet::vendor::{Forwarded, Forwarder};
 use crate::wire::uet::{self, Pds, Psn, Ses};
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
-use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 
-/// The most PDCs of other endpoints that one serves.
+/// The most PDCs of other endpoints that one remembers. It is not told when they close.
 const MAX_DELEGATES: usize = 1024;
 
-/// By the initiator's address, the forwarder and the start PSN.
 #[derive(Default)]
-pub struct Delegates(FxHashMap<(IpAddr, u32, Psn), Delegate>);
+pub struct Delegates(FxHashMap<Opening, Delegate>);
 
 /// Our part of one PDC.
 struct Delegate {
     /// Never 0.
     name: u32,
+    forwarder: u32,
     placement: Placement,
     /// The forwarder has the answers up to this PSN.
     clear_psn: Psn,
@@ -44,28 +44,40 @@ impl Delegates {
         &mut self,
         (rudi, arrival): (&pds::Rudi, &Arrival<'_>),
         forwarding: &Forwarding<'_>,
-        random: u32,
+        (directory, random): (&Directory, u32),
         io: &mut Io<impl Context>,
     ) {
         let &Forwarding { header, packet } = forwarding;
         let (Pds::Request(pds), Ses::Request(request)) = (packet.pds, packet.ses) else {
             return io.cx.count(Counter::MalformedPackets);
         };
-        let (from, has_room) = (ip::address_of(header.initiator), self.0.len() < MAX_DELEGATES);
-        let delegate = match self.0.entry((from, rudi.id, Psn(header.start.get()))) {
-            _ if !io.qps.has_pid(request.pid_on_fep) => Err(ReturnCode::BAD_PID),
-            Entry::Occupied(known) if [0, known.get().name].contains(&header.delegate.get()) => {
-                Ok(known.into_mut())
+        let (from, start) = (ip::address_of(header.initiator), Psn(header.start.get()));
+        let (opening, named) =
+            (Opening { initiator: from, spdcid: pds.spdcid, start }, header.delegate);
+        let is_holder = io.qps.has_pid(request.pid_on_fep);
+        if is_holder && named == 0 && !self.0.contains_key(&opening) {
+            self.make_room(io.qps);
+            // Should the forwarder end, a SYN of that PDC must not have us execute its request again.
+            directory.refuse_from_now(opening, io.now);
+            self.0.insert(opening, Delegate::new(random.max(1), rudi.id, &pds, io.now));
+        }
+        let path = arrival.reply_path(Forwarder::of(rudi.id).pdc);
+        let respond = |name: u32, packet: uet::Packet<'_>, cx: &mut _| {
+            Forwarding { header: Forwarded { delegate: name.into(), ..header }, packet }.send(
+                (&path, pds::Rudi { is_response: true, ..*rudi }),
+                |len| Ses::Data(ses::Data::bare(0, len as u16)),
+                cx,
+            )
+        };
+        let delegate = match self.0.get_mut(&opening).filter(|known| known.forwarder == rudi.id) {
+            _ if !is_holder => Err(ReturnCode::BAD_PID),
+            Some(known) if named == 0 => {
+                known.heard_at = io.now;
+                return respond(known.name, packet, io.cx);
             }
-            Entry::Vacant(_) if !has_room => return,
-            Entry::Vacant(free) if header.delegate == 0 => Ok(free.insert(Delegate {
-                name: random.max(1),
-                placement: Placement::default(),
-                clear_psn: pds.clear_psn,
-                answers: FxHashMap::default(),
-                heard_at: io.now,
-            })),
-            // Our predecessor may have executed it, or the start of its message.
+            Some(known) if named == known.name => Ok(known),
+            // It may have been executed, or the start of its message, by our predecessor or for another
+            // forwarder.
             _ => Err(ReturnCode::UNDELIVERABLE),
         };
         let (name, answer) = match delegate {
@@ -96,13 +108,16 @@ impl Delegates {
             state: None,
             next_start: None,
         });
-        let header = Forwarded { delegate: name.into(), ..header };
-        let path = arrival.reply_path(Forwarder::of(rudi.id).pdc);
-        Forwarding { header, packet: uet::Packet { pds: ack, ses, payload: &data } }.send(
-            (&path, pds::Rudi { is_response: true, ..*rudi }),
-            |len| Ses::Data(ses::Data::bare(0, len as u16)),
-            io.cx,
-        );
+        respond(name, uet::Packet { pds: ack, ses, payload: &data }, io.cx);
+    }
+
+    fn make_room(&mut self, qps: &mut Qps) {
+        if self.0.len() == MAX_DELEGATES
+            && let Some((&oldest, _)) = self.0.iter().min_by_key(|(_, it)| it.heard_at)
+            && let Some(mut delegate) = self.0.remove(&oldest)
+        {
+            delegate.placement.cancel(None, qps);
+        }
     }
 
     /// Fails the messages for `qp`.
@@ -141,6 +156,11 @@ impl Answer {
 }
 
 impl Delegate {
+    fn new(name: u32, forwarder: u32, first: &pds::Request, now: Time) -> Self {
+        let (placement, answers) = Default::default();
+        Self { name, forwarder, placement, clear_psn: first.clear_psn, answers, heard_at: now }
+    }
+
     /// `None` if the packet is treated as if it had not arrived.
     fn answer(
         &mut self,

@@ -2,6 +2,9 @@
 //!
 //! The PDC stays with one endpoint, which treats a request as missing until it has the answer. If either
 //! is lost, the initiator sends the request again, so forwarding needs no timer of its own.
+//!
+//! A holder executes only what names its state for the PDC. It returns any other request with that name,
+//! so no copy of a request can be executed by its successor too.
 
 use super::Foreign;
 use crate::host::clock::Time;
@@ -12,6 +15,7 @@ use crate::transport::uet::channel::{Arrival, Channel, Reply};
 use crate::transport::uet::inbound::{Cause, Novelty};
 use crate::transport::uet::target::{Returned, Target};
 use crate::transport::{Context, Path};
+use crate::wire::MAX_PAYLOAD;
 use crate::wire::ip::{self, Envelope, Protocol};
 use crate::wire::uet::pds::{self, Destination, Subject};
 use crate::wire::uet::ses::{self, Response};
@@ -34,7 +38,19 @@ pub struct Forwarding<'a> {
 impl<'a> Forwarding<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, packet) = Forwarded::read_from_prefix(bytes).ok()?;
-        Some(Self { header, packet: uet::Packet::parse(packet).ok()? })
+        let packet = uet::Packet::parse(packet).ok()?;
+        (packet.payload.len() <= MAX_PAYLOAD).then_some(Self { header, packet })
+    }
+
+    fn send_request(&self, channel: &Channel, io: &mut Io<impl Context>) {
+        let (ours, pid_on_fep) = (channel.path.envelope.src, self.header.pid_on_fep.get());
+        let protocol = Protocol::UetUdp;
+        let envelope = Envelope { protocol, dst: ours, src_port: 0, ..channel.path.envelope };
+        let path = Path { envelope, slot: io.cx.slot_with_pid(ours, pid_on_fep) };
+        let id = Forwarder { pdc: channel.local_id, pid_on_fep: io.qps.pid_on_fep }.id();
+        let rudi = pds::Rudi { is_response: false, ecn_marked: false, retransmitted: false, id };
+        let outer = ses::Request::bare(vendor::FORWARDED, pid_on_fep);
+        self.send((&path, rudi), |length| Ses::Request(ses::Request { length, ..outer }), io.cx);
     }
 
     /// If the link has no room, that is one more loss.
@@ -60,8 +76,7 @@ impl Foreign {
         arrival: &Arrival<'_>,
         io: &mut Io<impl Context>,
     ) {
-        let (pid_on_fep, Envelope { src: ours, dst: theirs, .. }) =
-            (request.pid_on_fep, channel.path.envelope);
+        let (pid_on_fep, theirs) = (request.pid_on_fep, channel.path.envelope.dst);
         // The holder forgets its state a while after we have.
         self.holders.retain(|_, holder| io.now - holder.last_used < PDC_FORGET / 2);
         let delegate = self.holders.get_mut(&pid_on_fep).map_or(0, |holder| {
@@ -88,15 +103,7 @@ impl Foreign {
             destination: Destination::Pdc(channel.local_id),
         });
         let packet = uet::Packet { pds, ses: *arrival.ses, payload: &arrival.payload.to_vec() };
-
-        let protocol = Protocol::UetUdp;
-        let envelope = Envelope { protocol, dst: ours, src_port: 0, ..channel.path.envelope };
-        let path = Path { envelope, slot: io.cx.slot_with_pid(ours, pid_on_fep) };
-        let id = Forwarder { pdc: channel.local_id, pid_on_fep: io.qps.pid_on_fep }.id();
-        let rudi = pds::Rudi { is_response: false, ecn_marked: false, retransmitted: false, id };
-        let outer = ses::Request::bare(vendor::FORWARDED, pid_on_fep);
-        let outer = |length| Ses::Request(ses::Request { length, ..outer });
-        Forwarding { header, packet }.send((&path, rudi), outer, io.cx);
+        Forwarding { header, packet }.send_request(channel, io);
     }
 }
 
@@ -108,12 +115,21 @@ impl Target {
         io: &mut Io<impl Context>,
     ) {
         let is_queue_full = self.is_queue_full();
-        let (Some(foreign), Pds::Ack(ack @ pds::Ack { subject: Subject::Packet(psn), .. })) =
-            (&mut self.foreign, packet.pds)
+        let Some(foreign) = self.foreign.as_mut().filter(|_| header.start == channel.start.0)
         else {
             return;
         };
-        if header.start != channel.start.0 || channel.inbound.novelty(psn) != Novelty::New {
+        let (pid_on_fep, delegate) = (header.pid_on_fep.get(), header.delegate.get());
+        if matches!(packet.pds, Pds::Request(_)) && delegate != 0 {
+            let new = Holder { delegate, last_used: io.now };
+            let delegate = foreign.holders.entry(pid_on_fep).or_insert(new).delegate.into();
+            let header = Forwarded { delegate, ..*header };
+            return Forwarding { header, packet: *packet }.send_request(channel, io);
+        }
+        let Pds::Ack(ack @ pds::Ack { subject: Subject::Packet(psn), .. }) = packet.pds else {
+            return;
+        };
+        if channel.inbound.novelty(psn) != Novelty::New {
             return;
         }
         let reply = match (packet.ses, packet.payload.try_into()) {
@@ -127,10 +143,7 @@ impl Target {
             }
             (ses, _) => Reply::Plain(ses),
         };
-        let (pid_on_fep, delegate) = (header.pid_on_fep.get(), header.delegate.get());
-        if delegate != 0 {
-            foreign.holders.insert(pid_on_fep, Holder { delegate, last_used: io.now });
-        } else if foreign.holders.contains_key(&pid_on_fep) {
+        if delegate == 0 && foreign.holders.contains_key(&pid_on_fep) {
             // The holder has ended, and only a new PDC can reach its successor.
             self.request_close(channel, io);
         }

@@ -6,7 +6,7 @@
 
 use super::{Initiator, Phase};
 use crate::host::clock::Time;
-use crate::host::tuning::{PDC_TRIM, RESEND_SLACK_AFTER_LOSS, RU_REPLACEMENT};
+use crate::host::tuning::{RESEND_SLACK_AFTER_LOSS, RU_GIVE_UP, RU_REPLACEMENT};
 use crate::transport::uet::Io;
 use crate::transport::uet::channel::{Arrival, Channel, send_bare};
 use crate::transport::uet::message::{Failure, Message};
@@ -26,13 +26,13 @@ pub struct Queries {
     last_sent: Time,
     /// The message id of the last. The opening had 1.
     id: u16,
-    /// How many pauses have been taken as a reason. Each must be twice as long as the one before.
-    pauses: u8,
+    /// How many silences have lately been taken as a reason.
+    silences: u8,
 }
 
 impl Default for Queries {
     fn default() -> Self {
-        Self { due: Time::NEVER, planned_at: Time(0), last_sent: Time(0), id: 1, pauses: 0 }
+        Self { due: Time::NEVER, planned_at: Time(0), last_sent: Time(0), id: 1, silences: 0 }
     }
 }
 
@@ -48,22 +48,27 @@ impl Initiator {
     /// time-out.
     #[inline]
     pub fn on_post(&mut self, channel: &mut Channel, now: Time) {
+        let silence = now - channel.heard_at;
         if self.is_idle() {
-            let pause = now - std::mem::replace(&mut channel.heard_at, now);
-            if pause >= RU_REPLACEMENT {
-                self.on_pause(pause, now);
-            }
-        } else if self.outbound.timer.has_expired() {
+            channel.heard_at = now;
+        }
+        if self.outbound.timer.has_expired() {
             self.queries.plan(now, Duration::ZERO);
+        } else if silence >= RU_REPLACEMENT {
+            self.on_silence(silence, now);
         }
     }
 
+    /// Peers on a crowded machine are often silent, so the next silence has to be twice as long.
     #[cold]
-    fn on_pause(&mut self, pause: Duration, now: Time) {
-        let least = RU_REPLACEMENT * (1 << self.queries.pauses);
-        if pause >= least.min(PDC_TRIM) {
-            self.queries.pauses += u8::from(least < PDC_TRIM);
-            self.queries.plan(now, self.outbound.timer.round_trip() + RESEND_SLACK_AFTER_LOSS);
+    fn on_silence(&mut self, silence: Duration, now: Time) {
+        let queries = &mut self.queries;
+        if now - queries.planned_at >= RU_GIVE_UP / 4 {
+            queries.silences = 0;
+        }
+        if silence >= RU_REPLACEMENT * (1 << queries.silences.min(10)) {
+            queries.silences = queries.silences.saturating_add(1);
+            queries.plan(now, self.outbound.timer.round_trip() + RESEND_SLACK_AFTER_LOSS);
         }
     }
 
@@ -134,7 +139,8 @@ impl Initiator {
         if channel.is_foreign || self.active.iter().all(|message| message.owner.is_none()) {
             return self.break_off(channel, Failure::PdcLost, io.qps);
         }
-        self.phase = Phase::Lost;
+        // The answer to an earlier query may be older than some of the messages.
+        (self.phase, self.queries.id) = (Phase::Lost, self.queries.id.wrapping_add(1));
         self.outbound.timer.on_loss();
         self.queries.plan(io.now, Duration::ZERO);
     }

@@ -3,6 +3,8 @@
 use super::*;
 use crate::transport::Form;
 use crate::wire::uet::pds;
+use std::cell::RefCell;
+use std::rc::Rc;
 
 #[test]
 fn a_restart_between_messages_goes_unnoticed_on_either_side() {
@@ -189,4 +191,39 @@ fn an_encrypted_pdc_opens_under_loss_and_with_a_late_target() {
         assert_eq!(world.statuses(0), [0, 1, 2].map(|id| (id, Status::Success)), "seed {seed}");
         assert_eq!(world.completions(1).len(), 3);
     }
+}
+
+/// It says that there was no successor yet, and is overtaken by a NACK.
+#[test]
+fn an_old_answer_fails_no_later_request() {
+    let mut world = World::pair();
+    world.open((0, 1));
+    world.kill(1);
+    world.start(1);
+    let World { nodes, net, .. } = &mut world;
+    let node = nodes[1].as_mut().unwrap();
+    let qp = node.endpoint.remove_qp(node.qp, net.now, net);
+    let answers = Rc::new(RefCell::new(Vec::new()));
+    let held = answers.clone();
+    world.tap = Box::new(move |datagram, _| {
+        held.borrow_mut().extend((datagram.envelope.dst == address(0)).then(|| datagram.clone()));
+        datagram.envelope.dst == address(1)
+    });
+    world.write((0, 1), 1, (0, 8), 64);
+    while !answers.borrow().iter().any(|it| matches!(pds(it), Pds::Ack(_))) {
+        world.run_for(Duration::from_micros(50));
+    }
+    let now = world.net.now;
+    world.node(1).endpoint.add_qp(qp, now);
+    world.run_for(Duration::from_micros(1));
+    world.write((0, 1), 2, (0, 8), 64);
+
+    let mut answers = answers.take().split_off(1);
+    answers.sort_by_key(|it| matches!(pds(it), Pds::Ack(_)));
+    let World { nodes, net, .. } = &mut world;
+    answers.iter().for_each(|it| net.deliver(it, &mut nodes[0].as_mut().unwrap().endpoint));
+    world.tap = Box::new(|_, _| true);
+    world.run_node(0);
+    world.run_ms(100);
+    assert_eq!(world.statuses(0), [(1, Status::RetryExceeded), (2, Status::Success)]);
 }
