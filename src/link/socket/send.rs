@@ -204,11 +204,8 @@ impl SendBatch {
             envelope.src_port = src_port;
         }
         // The tag covers the source port.
-        if let Some((sealer, _)) = &self.tss {
-            for packet in 0..self.ends.len() {
-                let range = self.start(packet)..self.ends[packet];
-                sealer.seal(&envelope, &mut self.bytes[range]);
-            }
+        if let Some((sealer, owner)) = &self.tss {
+            sealer.seal_all(&envelope, *owner, &mut self.bytes, (HEADROOM, &self.ends));
         }
         let is_busy = port.wants_bursts(self.ends.len(), now);
 

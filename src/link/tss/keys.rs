@@ -4,7 +4,6 @@ use crate::host::settings::{Encryption, KeyMode};
 use crate::wire::ip::Envelope;
 use crate::wire::uet::tss::Header;
 use aes::Aes256;
-use arrayvec::ArrayVec;
 use cmac::{Cmac, KeyInit, Mac};
 use ring::aead::{AES_256_GCM, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use rustc_hash::FxHashMap;
@@ -15,8 +14,45 @@ const KEY_LEN: usize = 32;
 /// Beyond this many derived keys, all are forgotten.
 const MAX_KEYS: usize = 256;
 
-/// What a key is derived from; nothing in direct mode.
-pub type Context = ArrayVec<u8, 26>;
+/// What a key is derived from; always the same in direct mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Context {
+    epoch: u16,
+    rekey: u32,
+    /// An SSI takes the place of an IPv4 address.
+    identity: IpAddr,
+}
+
+impl Context {
+    #[inline]
+    pub fn of(settings: &Encryption, header: &Header, envelope: &Envelope, way: Direction) -> Self {
+        let Encryption { mode, rekey_mask: mask, .. } = *settings;
+        let (rekey, address) = match (mode, way) {
+            (KeyMode::Direct, _) => return Self { epoch: 0, rekey: 0, identity: [0; 4].into() },
+            (KeyMode::Cluster, _) => {
+                ((header.counter & mask).unbounded_shr(mask.trailing_zeros()) as u32, envelope.src)
+            }
+            (KeyMode::Server, Direction::Incoming) | (KeyMode::Client, Direction::Outgoing) => {
+                (0, envelope.src)
+            }
+            (KeyMode::Server | KeyMode::Client, _) => (0, envelope.dst),
+        };
+        let ssi = header.ssi.filter(|_| address.is_ipv4());
+        Self {
+            epoch: header.epoch,
+            rekey,
+            identity: ssi.map_or(address, |it| it.to_be_bytes().into()),
+        }
+    }
+
+    fn to_bytes(self) -> Vec<u8> {
+        let (epoch, rekey) = (self.epoch.to_be_bytes(), self.rekey.to_be_bytes());
+        match self.identity {
+            IpAddr::V4(identity) => [&epoch[..], &rekey, &identity.octets()].concat(),
+            IpAddr::V6(address) => [&[0; 4][..], &epoch, &rekey, &address.octets()].concat(),
+        }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -25,11 +61,13 @@ pub enum Direction {
 }
 
 pub struct PacketKey {
+    context: Context,
     pub cipher: LessSafeKey,
     iv_mask: [u8; NONCE_LEN],
 }
 
 impl PacketKey {
+    #[inline]
     pub fn iv(&self, header: &Header, src: IpAddr) -> Nonce {
         let identity = header.ssi.unwrap_or(match src {
             IpAddr::V4(address) => address.to_bits(),
@@ -40,58 +78,41 @@ impl PacketKey {
     }
 }
 
-/// Those of one secure domain.
-pub struct Keys {
-    settings: Encryption,
-    derived: FxHashMap<Context, Arc<PacketKey>>,
-}
+/// Those that have lately been derived.
+#[derive(Default)]
+pub struct Keys(FxHashMap<Context, Arc<PacketKey>>);
 
 impl Keys {
-    pub fn new(settings: &Encryption) -> Self {
-        Self { settings: settings.clone(), derived: FxHashMap::default() }
-    }
-
-    pub fn get(&mut self, header: &Header, envelope: &Envelope, way: Direction) -> &Arc<PacketKey> {
-        if self.derived.len() == MAX_KEYS {
-            self.derived.clear();
+    pub fn get(&mut self, settings: &Encryption, context: Context) -> Arc<PacketKey> {
+        if self.0.len() == MAX_KEYS {
+            self.0.clear();
         }
-        let (context, Encryption { key, mode, .. }) =
-            (self.context(header, envelope, way), &self.settings);
-        self.derived.entry(context).or_insert_with_key(|context| {
-            let (key, iv_mask) = match mode {
-                KeyMode::Direct => (*key.bytes(), [0; NONCE_LEN]),
-                KeyMode::Cluster => derive(key.bytes(), b"U1", context),
-                KeyMode::Server | KeyMode::Client => derive(key.bytes(), b"U2", context),
+        let new = || {
+            let (key, iv_mask) = match (settings.mode, settings.key.bytes()) {
+                (KeyMode::Direct, key) => (*key, [0; NONCE_LEN]),
+                (KeyMode::Cluster, key) => derive(key, b"U1", &context.to_bytes()),
+                (KeyMode::Server | KeyMode::Client, key) => derive(key, b"U2", &context.to_bytes()),
             };
             let key = UnboundKey::new(&AES_256_GCM, &key).expect("it has 256 bits");
-            Arc::new(PacketKey { cipher: LessSafeKey::new(key), iv_mask })
-        })
-    }
-
-    pub fn context(&self, header: &Header, envelope: &Envelope, way: Direction) -> Context {
-        let Encryption { mode, rekey_mask, .. } = self.settings;
-        let (rekey, address) = match (mode, way) {
-            (KeyMode::Direct, _) => return Context::new(),
-            (KeyMode::Cluster, _) => {
-                let rekey =
-                    (header.counter & rekey_mask).unbounded_shr(rekey_mask.trailing_zeros());
-                (rekey as u32, envelope.src)
-            }
-            (KeyMode::Server, Direction::Incoming) | (KeyMode::Client, Direction::Outgoing) => {
-                (0, envelope.src)
-            }
-            (KeyMode::Server | KeyMode::Client, _) => (0, envelope.dst),
+            Arc::new(PacketKey { context, cipher: LessSafeKey::new(key), iv_mask })
         };
-        let mut context = Context::new();
-        let mut append = |bytes: &[u8]| context.try_extend_from_slice(bytes).expect("IPv6 fits");
-        append(if address.is_ipv6() { &[0; 4] } else { &[] });
-        append(&header.epoch.to_be_bytes());
-        append(&rekey.to_be_bytes());
-        match address {
-            IpAddr::V4(address) => append(&header.ssi.unwrap_or(address.to_bits()).to_be_bytes()),
-            IpAddr::V6(address) => append(&address.octets()),
-        }
-        context
+        self.0.entry(context).or_insert_with(new).clone()
+    }
+}
+
+/// The key of a run of packets.
+#[derive(Default)]
+pub struct LastKey(Option<Arc<PacketKey>>);
+
+impl LastKey {
+    #[inline]
+    pub fn get(
+        &mut self,
+        context: Context,
+        look_up: impl FnOnce() -> Arc<PacketKey>,
+    ) -> &PacketKey {
+        self.0.take_if(|key| key.context != context);
+        self.0.get_or_insert_with(look_up)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Decrypting packets, and counting and explaining those that are dropped.
 
-use super::keys::{Direction, Keys};
+use super::keys::{Context, Direction, Keys, LastKey};
 use crate::host::counters::{Counter, Counters};
 use crate::host::log::warning;
 use crate::host::settings::Encryption;
@@ -25,14 +25,17 @@ pub enum Rejection {
 }
 
 pub struct Opener {
+    settings: Encryption,
     keys: Keys,
+    last_key: LastKey,
     /// A ring can change under us, and a relay needs the packet as it came.
     copy: Box<[u8; MAX_PACKET]>,
 }
 
 impl Opener {
     pub fn new(settings: &Encryption) -> Self {
-        Self { keys: Keys::new(settings), copy: Box::new([0; MAX_PACKET]) }
+        let (settings, (keys, last_key)) = (settings.clone(), Default::default());
+        Self { settings, keys, last_key, copy: Box::new([0; MAX_PACKET]) }
     }
 
     /// Gives the packet in clear, without its TSS header and tag.
@@ -44,7 +47,8 @@ impl Opener {
         if header.sdi != tss::SDI || header.uses_second_key {
             return Err(Rejection::OtherDomain);
         }
-        let key = self.keys.get(&header, &envelope, Direction::Incoming);
+        let context = Context::of(&self.settings, &header, &envelope, Direction::Incoming);
+        let key = self.last_key.get(context, || self.keys.get(&self.settings, context));
         let (clear, rest) = copy.split_at_mut(header.size());
         let covered = Aad::from(tss::associated_data(&envelope, clear, len));
         let text = key.cipher.open_in_place(key.iv(&header, envelope.src), covered, rest);

@@ -1,4 +1,4 @@
-use super::keys::{Direction, Keys, derive};
+use super::keys::{Context, Direction, Keys, derive};
 use super::replay::{MAX_SENDERS, WINDOW};
 use super::*;
 use crate::host::settings::{Encryption, Key, KeyMode};
@@ -131,7 +131,7 @@ fn no_key_and_iv_are_used_twice_and_cluster_keys_never_return() {
     for mode in [Direct, Cluster, Server, Client] {
         for envelope in [envelope(), Envelope { src: v6, dst: v6, ..envelope() }] {
             let (settings, mut used) = (settings(mode), HashSet::new());
-            let keys = &mut Keys::new(&settings);
+            let keys = &mut Keys::default();
             // The last runs over the end of its 32 bits.
             let senders = (0..20).map(|_| Sealer::new(&settings).unwrap());
             for sealer in
@@ -140,10 +140,9 @@ fn no_key_and_iv_are_used_twice_and_cluster_keys_never_return() {
                 let mut contexts = Vec::new();
                 for _ in 0..768 {
                     let header = Header::parse(&sealed(&sealer, &envelope)).unwrap();
-                    let context = keys.context(&header, &envelope, Direction::Outgoing);
-                    let iv =
-                        keys.get(&header, &envelope, Direction::Outgoing).iv(&header, envelope.src);
-                    assert!(used.insert((context.clone(), *iv.as_ref())));
+                    let context = Context::of(&settings, &header, &envelope, Direction::Outgoing);
+                    let iv = keys.get(&settings, context).iv(&header, envelope.src);
+                    assert!(used.insert((context, *iv.as_ref())));
                     contexts.push(context);
                 }
                 contexts.dedup();
@@ -151,9 +150,10 @@ fn no_key_and_iv_are_used_twice_and_cluster_keys_never_return() {
             }
         }
     }
-    let (keys, header) = (Keys::new(&settings(Cluster)), header_with(0));
-    let context =
-        |counter| keys.context(&Header { counter, ..header }, &envelope(), Direction::Outgoing);
+    let (settings, header) = (settings(Cluster), header_with(0));
+    let context = |counter| {
+        Context::of(&settings, &Header { counter, ..header }, &envelope(), Direction::Outgoing)
+    };
     assert!((8..32).all(|bit| context(1 << bit) != context(0)));
 }
 
@@ -167,7 +167,8 @@ fn an_epoch_more_than_16_behind_is_refused() {
     for (epoch, is_taken) in [(0x7fff, true), (0xfff0, true), (0xffef, false), (0x8000, false)] {
         let (header, mut text) = (Header { epoch, ..header_with(0) }, bytes(SEND));
         let covered = uet::tss::associated_data(&envelope, &header.emit(), text.len() + OVERHEAD);
-        let key = Keys::new(&settings).get(&header, &envelope, Direction::Outgoing).clone();
+        let context = Context::of(&settings, &header, &envelope, Direction::Outgoing);
+        let key = Keys::default().get(&settings, context);
         let iv = key.iv(&header, envelope.src);
         key.cipher.seal_in_place_append_tag(iv, ring::aead::Aad::from(covered), &mut text).unwrap();
         let packet = [&header.emit()[..], &text].concat();

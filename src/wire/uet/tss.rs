@@ -81,11 +81,14 @@ impl Header {
         })
     }
 
+    #[inline]
     pub fn emit(&self) -> ArrayVec<u8, HEADER_LEN> {
         let flags = flag(self.ssi.is_some(), HAS_SSI) | flag(self.uses_second_key, SECOND_KEY);
-        let mut bytes = ArrayVec::from_iter((TYPE << 27 | flags | self.sdi).to_be_bytes());
-        bytes.extend(self.ssi.iter().flat_map(|ssi| ssi.to_be_bytes()));
-        bytes.extend(self.stamp().to_be_bytes());
+        let (word, stamp) =
+            (u128::from(TYPE << 27 | flags | self.sdi) << 96, u128::from(self.stamp()));
+        let rest = self.ssi.map_or(stamp << 32, |ssi| u128::from(ssi) << 64 | stamp);
+        let mut bytes = ArrayVec::from((word | rest).to_be_bytes());
+        bytes.truncate(self.size());
         bytes
     }
 
@@ -109,6 +112,7 @@ impl Header {
 }
 
 /// What the tag covers in clear, for a packet of `len` bytes from its `header` to the end of its tag.
+#[inline]
 pub fn associated_data(envelope: &Envelope, header: &[u8], len: usize) -> ArrayVec<u8, 56> {
     let mut bytes = covered_headers(envelope.src, envelope.dst, &envelope.framing(len));
     bytes.try_extend_from_slice(header).expect("it has room for a TSS header");
