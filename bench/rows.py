@@ -91,8 +91,6 @@ def sockets(tools: Tools, link: str, veth: Network) -> Iterator[Row]:
     lossless = partial(tools.ru, link, "write_bw", MIB, 500)
     lossy = partial(lossless, options="--drop 1% --seed 1")
     yield row("RU write 1 MiB, 1% loss", "GB/s", lossy, "no loss", lossless, 0.7)
-    encrypted = partial(lossless, options=f"--uet-key {tools.key_file()}")
-    yield row("RU write 1 MiB, encrypted", "GB/s", encrypted, "plain", lossless, 0.6)
     if link == "udp":
         ucx = partial(tools.ucx, "tcp", "tag_lat", 8, 10000)
         yield row("ib_send_lat 8 B", "us", send, "UCX tcp", ucx, None)
@@ -112,6 +110,11 @@ def every_link(tools: Tools, path: str, link: str) -> Iterator[Row]:
         yield row(name, unit, ru, "RC", rc, target)
     ru, rc = (partial(tool, link, "write_bw", MIB, 1000) for tool in (tools.ru, tools.perftest))
     yield row("RU write 1 MiB", "GB/s", ru, "RC", rc, 0.8)
+    key, latency = f"--uet-key {tools.key_file()}", partial(tools.pair, link, "ru", "lat", 20000)
+    # Plain messages on shared memory are no packets, and so no peer to hold these to.
+    least = None if path == "shm" else 0.6
+    yield row("RU write 1 MiB, encrypted", "GB/s", partial(ru, key), "plain", ru, least)
+    yield row("RU send latency 8 B, encrypted", "us", partial(latency, key), "plain", latency, None)
     incast = partial(tools.many_to_one, link, SMALL_BUFFER)
     one = partial(incast, 1, 1, 2048)
     yield row("1000 QPs", "GB/s", partial(incast, 1, 1000, 1000), "one QP", one, 0.7)

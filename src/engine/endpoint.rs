@@ -155,7 +155,7 @@ impl<T: Transport, P: Platform> Endpoint<T, P> {
     /// Lets `post` add requests and count them. They leave now, or wait a moment for more.
     #[inline(always)]
     pub fn post(&mut self, engine: &Engine<P>, post: impl FnOnce(&mut T) -> u32) {
-        // Reading the clock takes a tenth of a short message's latency, so that leaves first.
+        // Reading the clock takes a tenth of a short message's latency, so that leaves first if it can.
         let reading = Cell::new(Time::NEVER);
         let began = || {
             if reading.get() == Time::NEVER {

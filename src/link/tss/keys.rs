@@ -3,9 +3,8 @@
 use crate::host::settings::{Encryption, KeyMode};
 use crate::wire::ip::Envelope;
 use crate::wire::uet::tss::Header;
-use aes::Aes256;
-use cmac::{Cmac, KeyInit, Mac};
-use ring::aead::{AES_256_GCM, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::aead::{AES_256_GCM, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::cmac;
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -123,10 +122,11 @@ pub fn derive(
     context: &[u8],
 ) -> ([u8; KEY_LEN], [u8; NONCE_LEN]) {
     const BITS: u16 = 8 * (KEY_LEN + NONCE_LEN) as u16;
-    let keyed = Cmac::<Aes256>::new(domain_key.into());
+    let key = cmac::Key::new(cmac::AES_256, domain_key).expect("it has 256 bits");
     let blocks = [1, 2, 3].map(|number| -> [u8; 16] {
-        let input = [&[number][..], label, &[0], context, &BITS.to_be_bytes()];
-        input.iter().fold(keyed.clone(), Mac::chain_update).finalize().into_bytes().into()
+        let input = [&[number][..], label, &[0], context, &BITS.to_be_bytes()].concat();
+        let tag = cmac::sign(&key, &input).expect("CMAC takes any input");
+        tag.as_ref().try_into().expect("it is one block")
     });
     let bytes = blocks.as_flattened();
     (std::array::from_fn(|at| bytes[at]), std::array::from_fn(|at| bytes[KEY_LEN + at]))

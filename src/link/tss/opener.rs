@@ -7,7 +7,7 @@ use crate::host::settings::Encryption;
 use crate::transport::Packet;
 use crate::wire::MAX_PACKET;
 use crate::wire::uet::tss::{self, Header};
-use ring::aead::Aad;
+use aws_lc_rs::aead::Aad;
 use std::net::IpAddr;
 
 /// How far a packet's epoch may be behind the domain's, which no key manager ever moves from 0.

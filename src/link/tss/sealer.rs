@@ -10,7 +10,7 @@ use crate::host::sync::Mutex;
 use crate::wire::ip::Envelope;
 use crate::wire::uet::Owner;
 use crate::wire::uet::tss::{self, HEADER_LEN, Header, TAG_LEN};
-use ring::aead::Aad;
+use aws_lc_rs::aead::Aad;
 use rustix::rand::{GetRandomFlags, getrandom};
 use std::{io, process};
 

@@ -170,7 +170,9 @@ fn an_epoch_more_than_16_behind_is_refused() {
         let context = Context::of(&settings, &header, &envelope, Direction::Outgoing);
         let key = Keys::default().get(&settings, context);
         let iv = key.iv(&header, envelope.src);
-        key.cipher.seal_in_place_append_tag(iv, ring::aead::Aad::from(covered), &mut text).unwrap();
+        key.cipher
+            .seal_in_place_append_tag(iv, aws_lc_rs::aead::Aad::from(covered), &mut text)
+            .unwrap();
         let packet = [&header.emit()[..], &text].concat();
         let rejection = Opener::new(&settings).open(&Packet::new(envelope, &packet)).err();
         assert_eq!(rejection, (!is_taken).then_some(Rejection::OldEpoch));
