@@ -462,6 +462,10 @@ impl<P: Platform, S: PacketSink> Context for EndpointContext<'_, P, S> {
         self.engine.adapter.counters.increment(counter);
     }
 
+    fn read_clock(&self) -> Time {
+        self.engine.platform.now()
+    }
+
     fn peer(&self, path: &Path) -> Arc<Peer> {
         self.engine.peers.get(path, || self.engine.links.capacity(path))
     }

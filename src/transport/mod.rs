@@ -110,6 +110,9 @@ pub enum Process {
 pub trait Context: PacketSink {
     fn count(&self, counter: Counter);
 
+    /// The time that a call is given was read before its packets were. This is later than any of them.
+    fn read_clock(&self) -> Time;
+
     /// What all that send along `path` have in common.
     fn peer(&self, path: &Path) -> Arc<Peer>;
 

@@ -192,6 +192,10 @@ impl Network {
 impl Context for Network {
     fn count(&self, _: Counter) {}
 
+    fn read_clock(&self) -> Time {
+        self.now
+    }
+
     fn peer(&self, path: &Path) -> Arc<Peer> {
         self.peers.get(path, || self.capacity)
     }

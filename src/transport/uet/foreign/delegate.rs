@@ -16,7 +16,6 @@ use crate::wire::uet::pds::{self, Subject};
 use crate::wire::uet::ses::{self, ReturnCode};
 use crate::wire::uet::vendor::{Forwarded, Forwarder};
 use crate::wire::uet::{self, Pds, Psn, Ses};
-use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
 
@@ -86,13 +85,8 @@ impl Delegates {
             }
             Err(code) => {
                 Refusal::Code(code).report_once(&request, from, io.cx);
-                (
-                    0,
-                    Some(Answer::of(Reply::Guaranteed(
-                        response(&request, code, 0),
-                        ArrayVec::new(),
-                    ))),
-                )
+                let (ses, data) = (response(&request, code, 0), Vec::new());
+                (0, Some(Answer { is_guaranteed: true, ses, data }))
             }
         };
         let Some(Answer { is_guaranteed, ses, data }) = answer else { return };

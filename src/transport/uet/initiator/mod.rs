@@ -111,7 +111,7 @@ impl Initiator {
         pid_on_fep: u16,
         io: &mut Io<impl Context>,
     ) {
-        // TSS keeps a PDC from coming back to its own PSNs.
+        // It closes after 2³¹ PSNs, as TSS demands.
         if self.outbound.next_psn().since(channel.start) < 0 {
             self.drain();
         }

@@ -161,7 +161,7 @@ impl Initiator {
                 else {
                     return;
                 };
-                self.hand_over(channel, our_time(&absence, clock, io.now), io.qps);
+                self.hand_over(channel, our_time(&absence, clock, io.cx.read_clock()), io.qps);
             }
             // Nobody was found to hold it. That alone is no proof that the target has ended.
             Ses::Response(response)
@@ -189,10 +189,11 @@ impl Initiator {
 }
 
 /// When an absence began, or later. Processes under one kernel have one clock. Between others, the answer
-/// is taken to have needed no time, and the holder's clock to run fast by a thousandth.
+/// is taken to have needed no time, and the holder's clock to run fast by a thousandth. `now` has to be
+/// later than the answer.
 fn our_time(absence: &Absence, clock: u64, now: Time) -> Time {
     let (since, answered_at) = (Time(absence.since.get()), Time(absence.now.get()));
-    if absence.clock == clock && answered_at <= now + RESEND_SLACK_AFTER_LOSS {
+    if absence.clock == clock && answered_at <= now {
         return since;
     }
     let age = answered_at.0.saturating_sub(since.0);
