@@ -149,19 +149,27 @@ fn hook_sources() -> Result<Vec<PathBuf>> {
     Ok(sources)
 }
 
-/// Links the hooks into `libferrule.so` and nothing else: the command and the tests keep libc's.
+/// Links the hooks into `libferrule.so`. The tests keep libc's functions, and so does the command,
+/// but for those of crypto.c.
 fn link_hooks(objects: &[PathBuf], out: &Path) -> Result {
     let link =
         |argument: &dyn std::fmt::Display| println!("cargo::rustc-cdylib-link-arg={argument}");
     // For the script that links, below.
     let quoted: String = objects.iter().map(|object| format!("{object:?}\n")).collect();
     fs::write(out.join("hooks.txt"), quoted)?;
-    // See `WRAP` in hook.h.
-    for source in hook_sources()? {
+    for (source, object) in hook_sources()?.iter().zip(objects) {
+        let is_for_command = source.ends_with("crypto.c");
+        if is_for_command {
+            println!("cargo::rustc-link-arg-bins={}", object.display());
+        }
+        // See `WRAP` in hook.h.
         let text = fs::read_to_string(source)?;
         let definitions = text.lines().filter(|line| line.starts_with("WRAP"));
         for name in definitions.filter_map(|line| line.split(", ").nth(1)) {
             link(&format!("-Wl,--wrap={name}"));
+            if is_for_command {
+                println!("cargo::rustc-link-arg-bins=-Wl,--wrap={name}");
+            }
         }
     }
     // Rustc passes a version script of its own, and GNU ld refuses a second. So we link with LLD,

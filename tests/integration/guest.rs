@@ -151,3 +151,12 @@ fn the_library_calls_no_cancellation_point_and_makes_no_socket_through_libc() {
     let found: Vec<_> = called.iter().filter(is_forbidden).filter(is_bare).collect();
     assert!(found.is_empty(), "use rustix for {found:?}, or see src/standin/hooks/imports.c");
 }
+
+#[test]
+fn a_variable_for_the_programs_openssl_does_not_reach_our_cryptographic_library() {
+    // No CPU has all of these features.
+    let every_feature = "0xffffffffffffffff";
+    let command = Host::new(Link::Auto).ferrule("").line("ibv_devinfo");
+    let finished = command.env("OPENSSL_ia32cap", every_feature).run();
+    assert!(finished.stdout.contains("ferrule0"), "{finished}");
+}

@@ -2,7 +2,7 @@
  * The functions of libc that Rust's standard library, our dependencies and we must not reach as they
  * are. The linker sends every call of these names here.
  *
- * All but the last two are cancellation points. A thread that was cancelled under a Rust frame
+ * All but the last are cancellation points. A thread that was cancelled under a Rust frame
  * would abort the process.
  */
 #include <fcntl.h>
@@ -84,9 +84,3 @@ WRAP_UNCANCELLED(int, pthread_cond_timedwait, (void *cond, void *mutex, const vo
  * takes the loader's lock, which a constructor that opens a device holds while it waits for our thread.
  */
 WRAP(int, __cxa_thread_atexit_impl, (void (*end)(void *), void *value, void *library));
-
-/*
- * Also left undefined. The cryptographic library would free with it wherever jemalloc is loaded, even
- * if `malloc` is another allocator's.
- */
-WRAP(void, sdallocx, (void *block, size_t size, int flags));
