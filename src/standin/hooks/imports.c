@@ -2,8 +2,8 @@
  * The functions of libc that Rust's standard library, our dependencies and we must not reach as they
  * are. The linker sends every call of these names here.
  *
- * All but the last are cancellation points. A thread that was cancelled under a Rust frame
- * would abort the process.
+ * All but the last are cancellation points. A thread that was cancelled under a Rust frame would
+ * abort the process.
  */
 #include <fcntl.h>
 #include <poll.h>

@@ -12,7 +12,7 @@ use crate::transport::{Context, Path};
 use crate::verbs::exec::{self, Range};
 use crate::wire::uet::Pds;
 use crate::wire::uet::pds::{self, Mode};
-use crate::wire::uet::ses::{self, Format, IDEMPOTENT_KEY, Opcode, Position, ReturnCode};
+use crate::wire::uet::ses::{self, Format, IDEMPOTENT_KEY, Opcode, ReturnCode};
 
 pub fn serve_rudi(
     rudi: &pds::Rudi,
@@ -38,9 +38,8 @@ fn execute_rudi(
     payload: Source<'_>,
     qps: &Qps,
 ) -> Result<Option<ReadChunk>, Refusal> {
-    let has_immediate = matches!(request.position, Position::First { header_data: Some(_) });
     let is_access = matches!(request.opcode, Opcode::WRITE | Opcode::READ);
-    if !is_access || has_immediate || request.format != Format::Standard {
+    if !is_access || request.has_immediate() || request.format != Format::Standard {
         return Err(Refusal::Unserved("RUDI"));
     }
     if request.initiator_error {

@@ -209,10 +209,6 @@ impl Message {
         self.first.opcode == Opcode::NO_OP
     }
 
-    pub fn has_immediate(&self) -> bool {
-        matches!(self.first.position, Position::First { header_data: Some(_) })
-    }
-
     pub fn is_read(&self) -> bool {
         self.first.opcode == Opcode::READ
     }

@@ -114,11 +114,11 @@ impl Refusal {
 }
 
 fn operation(request: &ses::Request) -> String {
-    let detail = match (request.format, request.position) {
-        (Format::Small, _) => " with a small header",
-        (Format::Medium, _) => " with a medium header",
-        (_, Position::First { header_data: Some(_) }) => " with an immediate",
-        _ => "",
+    let detail = match request.format {
+        Format::Small => " with a small header",
+        Format::Medium => " with a medium header",
+        Format::Standard if request.has_immediate() => " with an immediate",
+        Format::Standard => "",
     };
     format!("{}{detail}", request.opcode)
 }

@@ -1,5 +1,6 @@
 //! One packet's part of a read, at the target.
 
+use super::Blocked;
 use super::message::number_of;
 use super::placement::{Refusal, range_of};
 use super::qps::Qps;
@@ -9,8 +10,6 @@ use crate::verbs::RuNumber;
 use crate::verbs::exec::{self, Range};
 use crate::wire::uet::ses::{self, Position, ReturnCode};
 use crate::wire::uet::{self, Pds, Ses};
-
-use super::Blocked;
 
 /// Its bytes are fetched each time that it is sent.
 #[derive(Clone, Copy)]

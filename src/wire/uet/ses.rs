@@ -284,6 +284,10 @@ impl Request {
         }
     }
 
+    pub fn has_immediate(&self) -> bool {
+        matches!(self.position, Position::First { header_data: Some(_) })
+    }
+
     /// Where in the message this packet's bytes begin.
     pub fn offset(&self) -> u32 {
         match self.position {

@@ -5,17 +5,16 @@ use crate::host::clock::Time;
 use crate::host::counters::Counter;
 use crate::host::tuning::PDC_FORGET;
 use crate::transport::Context;
-use crate::transport::uet::channel::{Arrival, Reply};
+use crate::transport::uet::channel::{Arrival, Reply, plain_ack};
 use crate::transport::uet::directory::{Directory, Opening};
 use crate::transport::uet::execute::execute;
 use crate::transport::uet::placement::{Placement, Refusal, Rejection, response};
 use crate::transport::uet::qps::{QpKey, Qps};
 use crate::transport::uet::{Io, WINDOW};
 use crate::wire::ip;
-use crate::wire::uet::pds::{self, Subject};
 use crate::wire::uet::ses::{self, ReturnCode};
 use crate::wire::uet::vendor::{Forwarded, Forwarder};
-use crate::wire::uet::{self, Pds, Psn, Ses};
+use crate::wire::uet::{self, Pds, Psn, Ses, pds};
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
 
@@ -90,18 +89,9 @@ impl Delegates {
             }
         };
         let Some(Answer { is_guaranteed, ses, data }) = answer else { return };
-        let ack = Pds::Ack(pds::Ack {
-            ecn_marked: false,
-            retransmitted: pds.retransmitted,
-            close_requested: false,
-            clear_requested: is_guaranteed,
-            cack_psn: pds.psn,
-            subject: Subject::Packet(pds.psn),
-            spdcid: 0,
-            dpdcid: pds.spdcid,
-            state: None,
-            next_start: None,
-        });
+        let cause = arrival.cause(pds.psn, pds.retransmitted, io.now);
+        let ack = plain_ack(&cause, pds.psn, (0, pds.spdcid));
+        let ack = Pds::Ack(pds::Ack { ecn_marked: false, clear_requested: is_guaranteed, ..ack });
         respond(name, uet::Packet { pds: ack, ses, payload: &data }, io.cx);
     }
 

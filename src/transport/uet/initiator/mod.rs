@@ -551,5 +551,5 @@ impl Initiator {
 /// loses an immediate whose packet is not the first to arrive.
 #[inline]
 fn leads_alone(message: &Message, channel: &Channel) -> bool {
-    channel.is_foreign && channel.mode == Mode::Rud && message.has_immediate()
+    channel.is_foreign && channel.mode == Mode::Rud && message.first.has_immediate()
 }
