@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "support/work.h"
 
@@ -22,6 +23,7 @@ struct program {
 	enum ibv_qp_type type;
 	size_t cell;
 	bool is_misconnected;
+	bool is_on_demand; /* then a wrong range or local key is a hole instead */
 	uint64_t next_id;
 	struct endpoint *from, *to;
 	struct ibv_mr *forbidden; /* all of the target's buffer, without rights */
@@ -70,6 +72,15 @@ static int scatter(struct program *p, const struct buffer *buffer, size_t at, si
 	return count;
 }
 
+static void spoil(const struct program *p, const struct endpoint *owner, struct ibv_sge *sge,
+		  uint32_t wrong_key)
+{
+	if (p->is_on_demand)
+		sge->addr = (uintptr_t)owner->buffer.data + owner->buffer.length;
+	else
+		sge->lkey = wrong_key;
+}
+
 static void post_receive(struct program *p, size_t index, size_t length, enum fault fault)
 {
 	struct ibv_sge sge[MAX_SGE];
@@ -81,7 +92,7 @@ static void post_receive(struct program *p, size_t index, size_t length, enum fa
 	else
 		count = scatter(p, &p->to->buffer, at, room, sge);
 	if (fault == RECEIVE_KEY && count > 0)
-		sge[below(p, count)].lkey = p->forbidden->lkey;
+		spoil(p, p->to, &sge[below(p, count)], p->forbidden->lkey);
 	/* The id says where the receive is. */
 	if (fault != NO_RECEIVE || p->type != IBV_QPT_RC)
 		printf("receive: %d\n", try_post_recv(p->to, at, sge, count));
@@ -116,16 +127,17 @@ static struct request prepare(struct program *p, size_t index, enum fault fault)
 					  request.sge);
 	request.remote_addr += cell_at(p, REMOTE, p->type == IBV_QPT_RU ? index : below(p, 2));
 	request.remote_addr += below(p, p->cell - length) & (is_atomic && fault != RANGE ? ~7 : ~0);
-	if (length <= MAX_INLINE && opcode < IBV_WR_RDMA_READ && one_in(p, 2))
+	if (length <= MAX_INLINE && opcode < IBV_WR_RDMA_READ && fault != LKEY && one_in(p, 2))
 		request.flags |= IBV_SEND_INLINE;
 
 	if (fault == LKEY && request.num_sge > 0)
-		request.sge[below(p, request.num_sge)].lkey = ~0;
+		spoil(p, p->from, &request.sge[below(p, request.num_sge)], ~0);
 	if (fault == RKEY)
 		request.rkey = ~request.rkey & UINT32_MAX;
+	/* A hole that lies further in lets some of a write be stored. */
 	if (fault == RANGE && !is_atomic)
-		request.remote_addr =
-			p->from->peer.buffer + p->to->buffer.length - below(p, length + 1);
+		request.remote_addr = p->from->peer.buffer + p->to->buffer.length -
+				      below(p, length < MIB ? length + 1 : MIB);
 	if (fault == RIGHTS)
 		request.rkey = remote_key(p->type, p->forbidden);
 
@@ -247,6 +259,18 @@ static void run_batch(struct program *p)
 	CHECK_OK(ibv_dereg_mr(p->forbidden));
 }
 
+/* The region has a hole behind the buffer. */
+static void put_on_demand(struct endpoint *end)
+{
+	struct buffer *buffer = &end->buffer;
+	size_t length = buffer->length + 2 * MIB;
+	buffer->data = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK_OK(mprotect(buffer->data, buffer->length, PROT_READ | PROT_WRITE));
+	CHECK_OK(ibv_dereg_mr(buffer->mr));
+	buffer->mr =
+		MUST(ibv_reg_mr(end->pd, buffer->data, length, FULL_ACCESS | IBV_ACCESS_ON_DEMAND));
+}
+
 static void open_endpoints(struct program *p)
 {
 	struct options near = default_options(p->type);
@@ -269,6 +293,10 @@ static void open_endpoints(struct program *p)
 	       far.attr.path_mtu, near.attr.sq_psn, far.attr.rq_psn);
 	p->from = endpoint_open(&near);
 	p->to = endpoint_open(&far);
+	if (p->is_on_demand) {
+		put_on_demand(p->from);
+		put_on_demand(p->to);
+	}
 	pair_connect(p->from, p->to);
 	fill_pattern(p->from->buffer.data, near.buffer_size, 1);
 	fill_pattern(p->to->buffer.data, near.buffer_size, 2);
@@ -280,6 +308,7 @@ static void run_program(unsigned int seed)
 						  IBV_QPT_RC, IBV_QPT_RU, IBV_QPT_UD };
 	struct program p = { .random = seed, .type = types[seed % COUNT(types)] };
 	p.cell = is_reliable(&p) && one_in(&p, 16) ? MIB + 256 * KIB : 96 * KIB;
+	p.is_on_demand = one_in(&p, 4);
 	note("seed %u", seed);
 	printf("seed %u: ", seed);
 	open_endpoints(&p);

@@ -62,7 +62,6 @@ TEST(bad_registrations)
 	CHECK_REFUSED(ibv_reg_mr(pd, data, page, IBV_ACCESS_REMOTE_WRITE), EINVAL);
 	CHECK_REFUSED(ibv_reg_mr(pd, data, page, IBV_ACCESS_REMOTE_ATOMIC), EINVAL);
 	CHECK_REFUSED(ibv_reg_mr(pd, data, page, 1 << 15), EINVAL);
-	CHECK_REFUSED(ibv_reg_mr(pd, data, page, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_reg_mr(pd, data, SIZE_MAX, 0), EINVAL);
 
 	CHECK_OK(mprotect(data + page, page, PROT_READ));

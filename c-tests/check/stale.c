@@ -129,6 +129,22 @@ TEST(innocent_if_it_is_registered_again)
 	COMPLETE(pair.a, &request, IBV_WC_SUCCESS);
 }
 
+TEST(innocent_if_it_is_on_demand)
+{
+	struct pair pair = chosen_pair();
+	int access = FULL_ACCESS | IBV_ACCESS_ON_DEMAND;
+	struct ibv_mr *mr = MUST(ibv_reg_mr(pair.a->pd, memory_new(SIZE), SIZE, access));
+	struct request request = request_from(pair, IBV_WR_SEND, mr);
+	for (int i = 0; i < 2; i++) {
+		post_recv_at(pair.b, RECV_ID, i * KIB, KIB);
+		COMPLETE(pair.a, &request, IBV_WC_SUCCESS);
+		give_up(mr);
+	}
+	/* A NIC refuses a hole too, so the completion says all. */
+	CHECK_OK(mprotect(mr->addr, SIZE, PROT_NONE));
+	COMPLETE(pair.a, &request, IBV_WC_LOC_PROT_ERR);
+}
+
 TEST(innocent_use_of_the_pages_that_are_left)
 {
 	struct pair pair = chosen_pair();

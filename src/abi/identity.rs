@@ -5,7 +5,7 @@ use crate::host::counters::{self, Counter};
 use crate::host::interfaces::DeviceInfo;
 use crate::host::profile::Profile;
 use crate::host::settings::{Features, Limits};
-use crate::verbs::QpAttr;
+use crate::verbs::{Operation, QpAttr, QpType, Remote};
 use std::ffi::c_int;
 
 /// There is no subnet manager, but a port that is active always names one.
@@ -58,6 +58,38 @@ pub fn capabilities(limits: &Limits) -> impl Iterator<Item = (&'static str, u64)
 
 pub fn capability_flags(limits: &Limits) -> u64 {
     capabilities(limits).fold(0, |all, (_, bit)| all | bit)
+}
+
+/// `enum ibv_odp_transport_cap_bits`: a type of QP has on-demand paging for all that it can do.
+fn on_demand_operations(limits: &Limits, kind: QpType) -> u32 {
+    // Older headers lack these two.
+    const FLUSH: u32 = 1 << 6;
+    const ATOMIC_WRITE: u32 = 1 << 7;
+
+    let (remote, none) = (Remote { address: 0, key: 0 }, Features::empty());
+    let sends = [
+        (IBV_ODP_SUPPORT_SEND, Operation::Send { immediate: None }),
+        (IBV_ODP_SUPPORT_WRITE, Operation::Write { remote, immediate: None }),
+        (IBV_ODP_SUPPORT_READ, Operation::Read { remote }),
+        (IBV_ODP_SUPPORT_ATOMIC, Operation::FetchAdd { remote, add: 0 }),
+        (FLUSH, Operation::Flush { remote, len: 0, placement: 0, selectivity: 0 }),
+        (ATOMIC_WRITE, Operation::AtomicWrite { remote }),
+    ];
+    let sends = sends.into_iter().filter(|(_, operation)| operation.is_valid_on(kind));
+    let receives = [(IBV_ODP_SUPPORT_RECV, none), (IBV_ODP_SUPPORT_SRQ_RECV, Features::SRQS)];
+    (sends.map(|(bit, operation)| (bit, operation.feature().unwrap_or(none))).chain(receives))
+        .filter(|&(_, needed)| limits.has(Features::ON_DEMAND | kind.feature() | needed))
+        .fold(0, |all, (bit, _)| all | bit)
+}
+
+fn odp_caps(limits: &Limits) -> ibv_odp_caps {
+    let general = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
+    let mut caps = ibv_odp_caps::default();
+    caps.general_caps = if limits.has(Features::ON_DEMAND) { general.into() } else { 0 };
+    caps.per_transport_caps.rc_odp_caps = on_demand_operations(limits, QpType::Rc);
+    caps.per_transport_caps.uc_odp_caps = on_demand_operations(limits, QpType::Uc);
+    caps.per_transport_caps.ud_odp_caps = on_demand_operations(limits, QpType::Ud);
+    caps
 }
 
 pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
@@ -113,6 +145,7 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
         .for_each(|(place, byte)| *place = byte as _);
     ibv_device_attr_ex {
         orig_attr,
+        odp_caps: odp_caps(limits),
         completion_timestamp_mask: if has_clock { u64::MAX } else { 0 },
         hca_core_clock: if has_clock { CLOCK_KHZ } else { 0 },
         device_cap_flags_ex: capabilities,

@@ -15,6 +15,7 @@ mod context;
 mod cq;
 mod cq_ex;
 mod dm;
+mod dmah;
 pub(crate) mod entry;
 mod events;
 mod faults;

@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::dm;
+use super::dmah::DmaHandle;
 use super::entry::{self, input, only};
 use super::gids;
 use super::handle::{Object, next_number};
@@ -12,18 +13,20 @@ use super::provider;
 use super::sys::*;
 use super::users::Description;
 use crate::host::sync::{Mutex, MutexGuard};
-use crate::host::{Error, Result, ensure, error};
+use crate::host::{Error, Result, bail, ensure, error};
 use crate::memory::Region;
 use crate::verbs::check::portable;
-use crate::verbs::{Access, DeviceMemory, Mr, MrChange, MrOptions, MrSpec};
+use crate::verbs::{Access, Advice, DeviceMemory, Mr, MrChange, MrOptions, MrSpec, Pd, Sge};
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::offset_of;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 pub struct Registration {
     mr: Mutex<Mr>,
     domain: Mutex<Hold>,
     device_memory: Option<Arc<DeviceMemory>>,
+    _dma_handle: Hold,
 }
 
 impl Object for Registration {
@@ -50,7 +53,7 @@ impl Registration {
 
 /// What is registered.
 enum Backing {
-    Application { address: *mut c_void, len: usize },
+    Application { address: *mut c_void, len: usize, access: c_int, dma_handle: Hold },
     Device { memory: Arc<DeviceMemory>, len: usize },
     Nothing,
 }
@@ -58,17 +61,20 @@ enum Backing {
 /// # Safety
 /// `pd` is a live domain of ours.
 unsafe fn publish(pd: *mut ibv_pd, mr: Mr, backing: Backing) -> Result<*mut ibv_mr> {
-    /// Libibverbs keeps a private `enum ibv_mr_type` behind the public members. Unless that is
-    /// zero, it neither re-registers the region nor undoes its protection from `fork`.
+    /// Libibverbs keeps a private `enum ibv_mr_type` behind the public members, and then the access
+    /// flags. Unless the type is zero, it does not re-register the region. Then, and on demand, it
+    /// does not undo a protection from `fork`.
     const TYPE_OFFSET: usize = (offset_of!(ibv_mr, rkey) + 4).next_multiple_of(size_of::<usize>());
-    const TYPE_NULL: u32 = 1;
+    const TYPE_NULL: c_int = 1;
 
-    let (addr, length, kind, device_memory) = match backing {
-        Backing::Application { address, len } => (address, len, 0, None),
-        Backing::Device { memory, len } => (std::ptr::null_mut(), len, TYPE_NULL, Some(memory)),
-        Backing::Nothing => (std::ptr::null_mut(), usize::MAX, TYPE_NULL, None),
+    let (addr, length, private, device_memory, _dma_handle) = match backing {
+        Backing::Application { address, len, access, dma_handle } => {
+            (address, len, [0, access], None, dma_handle)
+        }
+        Backing::Device { memory, len } => (null_mut(), len, [TYPE_NULL, 0], Some(memory), None),
+        Backing::Nothing => (null_mut(), usize::MAX, [TYPE_NULL, 0], None, None),
     };
-    // SAFETY: the caller's promise; the private word lies in the gap.
+    // SAFETY: the caller's promise; the private words lie in the gap.
     unsafe {
         let context = (*pd).context;
         let public = ibv_mr {
@@ -84,21 +90,31 @@ unsafe fn publish(pd: *mut ibv_pd, mr: Mr, backing: Backing) -> Result<*mut ibv_
             ..Default::default()
         };
         let domain = Mutex::new(Domain::trusted(pd).hold());
-        let state = Registration { mr: Mutex::new(mr), domain, device_memory };
+        let state = Registration { mr: Mutex::new(mr), domain, device_memory, _dma_handle };
         let public = state.publish(Context::of(context)?, public);
-        public.byte_add(TYPE_OFFSET).cast::<u32>().write(kind);
+        public.byte_add(TYPE_OFFSET).cast::<[c_int; 2]>().write(private);
         Ok(public)
     }
 }
 
 /// # Safety
 /// That of [`Region::of_application`].
-unsafe fn spec(address: *mut c_void, len: usize, iova: u64, access: c_int) -> Result<MrSpec> {
-    let access = Access::from_bits_retain(access as u32);
-    MrSpec::check_access(access)?;
-    let writable = access.contains(Access::LOCAL_WRITE);
+unsafe fn spec(
+    pd: &Pd,
+    address: *mut c_void,
+    len: usize,
+    iova: u64,
+    access: c_int,
+) -> Result<MrSpec> {
+    let (start, access) = (address as usize, Access::from_bits_retain(access as u32));
+    MrSpec::check_access(pd.adapter(), access)?;
     // SAFETY: the caller's promise.
-    let memory = unsafe { Region::of_application(address as usize, len, writable) }?;
+    let memory = unsafe {
+        match access.contains(Access::ON_DEMAND) {
+            true => Region::on_demand(start, len),
+            false => Region::of_application(start, len, access.contains(Access::LOCAL_WRITE)),
+        }
+    }?;
     Ok(MrSpec { memory, iova, access }).inspect(portable::check_region)
 }
 
@@ -111,12 +127,13 @@ pub unsafe extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     // SAFETY: the verb's contract.
     entry::object("ibv_reg_mr", || unsafe {
-        let mr = Mr::new(&Domain::usable(pd)?.pd, spec(address, len, iova, access)?)?;
-        publish(pd, mr, Backing::Application { address, len })
+        let domain = &Domain::usable(pd)?.pd;
+        let mr = Mr::new(domain, spec(domain, address, len, iova, access)?)?;
+        publish(pd, mr, Backing::Application { address, len, access, dma_handle: None })
     })
 }
 
-const STOCK_MASK: u32 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA;
+const STOCK_MASK: u32 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_DMAH;
 const ULTRA_ETHERNET_MASK: u32 = IBV_REG_MR_MASK_JKEY
     | IBV_REG_MR_MASK_RKEY
     | IBV_REG_MR_MASK_CUR_MR
@@ -140,11 +157,16 @@ unsafe fn register(
         };
         ensure!(one_source, EINVAL, "comp_mask needs either ADDR, or FD with FD_OFFSET and IOVA");
         only("comp_mask", (*attr).comp_mask, supported)?;
-        let (address, len) = ((*attr).addr, (*attr).length);
+        let (address, len, access) = ((*attr).addr, (*attr).length, (*attr).access);
         let iova = if has(IBV_REG_MR_MASK_IOVA) { (*attr).iova } else { address as u64 };
-        let spec = spec(address, len, iova, (*attr).access)?;
-
         let (domain, context) = (Domain::usable(pd)?, (*pd).context);
+        let spec = spec(&domain.pd, address, len, iova, access)?;
+
+        let dma_handle =
+            has(IBV_REG_MR_MASK_DMAH).then(|| DmaHandle::within(context, (*attr).dmah));
+        let dma_handle = dma_handle.transpose()?.map(|handle| handle.users.clone());
+        let is_both = dma_handle.is_some() && spec.memory.is_on_demand();
+        ensure!(!is_both, EOPNOTSUPP, "an on-demand region takes no DMA handle");
         let job_key = has(IBV_REG_MR_MASK_JKEY).then(|| Key::within(context, (*attr).job_key));
         let parent =
             has(IBV_REG_MR_MASK_CUR_MR).then(|| Registration::within(context, (*attr).cur_mr));
@@ -156,7 +178,7 @@ unsafe fn register(
             parent: parent.as_deref(),
         };
         let mr = Mr::with_options(&domain.pd, spec, options)?;
-        publish(pd, mr, Backing::Application { address, len })
+        publish(pd, mr, Backing::Application { address, len, access, dma_handle })
     }
 }
 
@@ -176,14 +198,16 @@ pub unsafe extern "C" fn ferrule_reg_mr_ex(
     // SAFETY: the verb's contract.
     entry::object("ibv_reg_mr_ex", || unsafe {
         let (library, context) = (Library::get()?, input(pd, "pd")?.context);
-        let &ibv_mr_init_attr { addr, length, comp_mask, .. } = input(attr, "mr_init_attr")?;
+        let &ibv_mr_init_attr { addr, length, access, comp_mask, .. } =
+            input(attr, "mr_init_attr")?;
         if !provider::is_ours(context) {
             only("comp_mask", comp_mask, !u64::from(ULTRA_ETHERNET_MASK))?;
             let missing = || error!(EOPNOTSUPP, "libibverbs has it from rdma-core 59").expected();
             return Ok(library.reg_mr_ex.ok_or_else(missing)?(pd, attr));
         }
         let public = register(pd, attr, STOCK_MASK | ULTRA_ETHERNET_MASK)?;
-        if (library.dontfork_range)(addr, length) != 0 {
+        let is_pinned = access as u32 & IBV_ACCESS_ON_DEMAND == 0;
+        if is_pinned && (library.dontfork_range)(addr, length) != 0 {
             let cause = std::io::Error::last_os_error();
             Registration::destroy(public, |_| Ok(()))?;
             return Err(Error::system(&cause, format_args!("cannot keep the range from children")));
@@ -228,8 +252,9 @@ pub unsafe extern "C" fn rereg_mr(
         let state = Registration::usable(mr)?;
         let domain = changes(IBV_REREG_MR_CHANGE_PD).then(|| Domain::within((*mr).context, pd));
         let domain = domain.transpose()?;
+        // The access flags, old or new, then say whether it has to be there.
         let memory = changes(IBV_REREG_MR_CHANGE_TRANSLATION)
-            .then(|| Region::of_application(address as usize, len, false));
+            .then(|| Region::on_demand(address as usize, len));
         state.lock().change(MrChange {
             pd: domain.map(|domain| domain.pd.clone()),
             memory: memory.transpose()?,
@@ -240,6 +265,29 @@ pub unsafe extern "C" fn rereg_mr(
             *state.domain.lock() = domain.hold();
         }
         Ok(())
+    })
+}
+
+pub unsafe extern "C" fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: c_uint,
+    flags: u32,
+    list: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    const FLUSH: u32 = 1 << 0;
+    // SAFETY: the verb's contract.
+    entry::status("ibv_advise_mr", || unsafe {
+        let advice = match advice {
+            0 => Advice::Prefetch,
+            1 => Advice::PrefetchWrite,
+            2 => Advice::PrefetchNoFault,
+            _ => bail!(EOPNOTSUPP, "advice {advice} is not supported"),
+        };
+        ensure!(flags & !FLUSH == 0, EINVAL, "flags {:#x} are unknown", flags & !FLUSH);
+        ensure!(!list.is_null(), EINVAL, "sg_list is NULL");
+        let list = std::slice::from_raw_parts(list, count as usize).iter().map(Sge::from);
+        Domain::usable(pd)?.pd.advise(advice, &Vec::from_iter(list), flags == FLUSH)
     })
 }
 

@@ -4,7 +4,7 @@ use super::context::{self, Context};
 use super::library::{self, Library};
 use super::sys::*;
 use super::vtable::{self, Layout};
-use super::{ah, cq, dm, entry, mr, mw, pd, plain, post, qp, sanitized, srq};
+use super::{ah, cq, dm, dmah, entry, mr, mw, pd, plain, post, qp, sanitized, srq};
 use crate::host::fd::Fd;
 use crate::host::{Error, Result, error, interfaces, sanitizer};
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -21,7 +21,8 @@ const FUNCTIONS: &[(&str, *const ())] = {
     slots! {
         context: async_event free_context query_device_ex query_port query_port_speed query_rt_values;
         pd: alloc_pd alloc_parent_domain dealloc_pd alloc_td dealloc_td;
-        mr: reg_mr reg_mr_ex alloc_null_mr reg_dm_mr rereg_mr dereg_mr;
+        mr: reg_mr reg_mr_ex alloc_null_mr reg_dm_mr rereg_mr dereg_mr advise_mr;
+        dmah: alloc_dmah dealloc_dmah;
         dm: alloc_dm free_dm;
         mw: alloc_mw bind_mw dealloc_mw;
         ah: create_ah destroy_ah;

@@ -22,8 +22,8 @@ pub fn pages_of(range: &Range<usize>) -> Range<usize> {
     range.start & !mask..range.end.saturating_add(mask) & !mask
 }
 
-/// Faults the pages in, as pinning would. Fails on missing rights, before Linux 5.14, and where the
-/// advice is accepted and ignored, as by qemu-user.
+/// Faults the pages in, as pinning would. Fails where an access would raise a signal. Its error is
+/// `Unsupported` before Linux 5.14, and where the advice is accepted and ignored, as by qemu-user.
 pub fn populate(range: &Range<usize>, write: bool) -> io::Result<()> {
     static IS_HEEDED: AtomicBool = AtomicBool::new(false);
     let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
@@ -32,12 +32,26 @@ pub fn populate(range: &Range<usize>, write: bool) -> io::Result<()> {
         |pages: Range<usize>| unsafe { syscall!(SYS_madvise, pages.start, pages.len(), advice) };
     if !IS_HEEDED.load(Relaxed) {
         // Nothing is mapped at address zero.
-        if advise(0..page_size()).is_ok() {
+        if !advise(0..page_size()).is_err_and(|error| error.raw_os_error() == Some(libc::ENOMEM)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         IS_HEEDED.store(true, Relaxed);
     }
-    advise(pages_of(range)).map(drop)
+    // The very last page has no end address.
+    let pages = Some(pages_of(range)).filter(|pages| pages.end >= range.end);
+    advise(pages.ok_or(io::Error::from_raw_os_error(libc::ENOMEM))?).map(drop)
+}
+
+/// Whether the memory map has all of `range`, with the right. `None` without `/proc`.
+pub fn is_mapped(range: &Range<usize>, write: bool) -> Option<bool> {
+    let mut covered = range.start;
+    for_each_area(range, |area| {
+        if area.range.start == covered && area.is_readable && (area.is_writable || !write) {
+            covered = area.range.end;
+        }
+    })
+    .ok()?;
+    Some(covered == range.end)
 }
 
 /// A line of `/proc/self/maps`.

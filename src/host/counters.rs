@@ -39,6 +39,7 @@ counters! {
     ShmRxDescriptors "shm_rx_descriptors" "Descriptors received through shared memory in place of packets",
     PulledBytes "pulled_bytes" "Bytes copied straight from the memory of another process",
     CopyThreadBytes "copy_thread_bytes" "The part of those that a second thread copied",
+    OnDemandAccesses "on_demand_accesses" "Times that pages of an on-demand region were faulted in, or found to be there",
     RelayedPackets "relayed_packets" "Packets passed on to the process that owns them",
     TxErrors "tx_errors" "Packets that a link could not send",
     Retransmits "retransmits" "Packets sent again",

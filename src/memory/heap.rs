@@ -4,7 +4,8 @@
 //! A block with a mapping of its own goes when it is freed. Any other leaves its pages in a heap,
 //! and a registration there stays good, as the caches of UCX and MPI expect. But any later `free`
 //! in that heap may trim them off its top. So from then on each of those keeps the registration's
-//! copies out, and looks afterwards at where the heap ends.
+//! copies out, and looks afterwards at where the heap ends. Every `free` keeps out those of
+//! on-demand regions.
 
 use super::mappings::{Change, Effect};
 use super::pages::{Call, Loss, Pages};
@@ -76,7 +77,8 @@ impl Block {
     #[inline]
     pub fn unwatched_range(&self) -> Option<(Range<usize>, u64)> {
         registry::peek(|[in_use, freed @ ..]| {
-            if matches!(self.home, Home::Heap(class) if registry::has(class)) {
+            let is_watched = |class| registry::has(class) || registry::has(Class::OnDemand);
+            if matches!(self.home, Home::Heap(class) if is_watched(class)) {
                 return None;
             }
             let gap = in_use.gap_around(&self.bytes)?;
@@ -187,7 +189,8 @@ fn program_break() -> usize {
 }
 
 fn without_copies(classes: &[Class], act: impl FnOnce()) {
-    let gates = || classes.iter().filter_map(|class| class.gate());
+    let on_demand = Some(Class::OnDemand).filter(|&class| registry::has(class));
+    let gates = || classes.iter().chain(&on_demand).filter_map(|class| class.gate());
     for gate in gates() {
         gate.let_copies_go_first();
         gate.begin_call();

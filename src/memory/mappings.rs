@@ -61,11 +61,15 @@ impl Change {
         if !self.concerns_a_region() {
             return;
         }
+        let range = self.start..self.end;
+        // An on-demand region has nothing to lose.
+        let is_pinned = registry::may_overlap_in(&Class::PINNED, &range);
+        let effect = if is_pinned { effect } else { Effect::Nothing };
         let loss = match effect {
             Effect::Nothing | Effect::Protected { .. } => call.unseen(),
             _ => call.here(),
         };
-        let (registry, range) = (Registry::lock(), self.start..self.end);
+        let registry = Registry::lock();
         let lose =
             |part: Range<usize>| self.mark(&registry, &part, |pages| pages.lose(&part, loss));
         let protect = |part: Range<usize>, rights| {
@@ -104,7 +108,7 @@ impl Change {
     }
 
     fn mark(&self, registry: &Registry, part: &Range<usize>, mark: impl Fn(&Pages)) {
-        registry.for_each(&Class::ALL, part, |node, pages| {
+        registry.for_each(&Class::PINNED, part, |node, pages| {
             if node.serial() < self.began && !part.is_empty() {
                 mark(pages);
                 node.value.guard.recall();

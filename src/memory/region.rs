@@ -1,11 +1,12 @@
-//! Ranges of memory that were found accessible when they were registered, and the way into them.
+//! Ranges of registered memory, and the way into them.
 
 use super::gate::{Copying, Gate};
+use super::on_demand::{self, Hole};
 use super::pages::LostPage;
 use super::registry::{Class, Registration};
 use super::shortcut::{ReadShortcut, Shortcut, WriteShortcut};
 use super::{Dest, Guard, Loan, Source, heap, stack};
-use crate::host::address_space::{self, populate};
+use crate::host::address_space::{is_mapped, populate};
 use crate::host::{Result, ensure};
 use std::ops::Range;
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub enum Unreachable {
     /// It is outside the region, or the region is not for writing.
     Outside,
     Lost(LostPage),
+    Hole(Hole),
     /// A call of the program's that may give its pages up does not end.
     Changing,
 }
@@ -49,15 +51,29 @@ impl Region {
     /// While this region or a part of it is in use, the application gives the range up only through
     /// calls that the hooks see.
     pub unsafe fn of_application(start: usize, len: usize, writable: bool) -> Result<Self> {
+        Self::register(start, len, writable, false)
+    }
+
+    /// Whatever the application has mapped there at the time of each access.
+    ///
+    /// # Safety
+    /// As for `of_application`.
+    pub unsafe fn on_demand(start: usize, len: usize) -> Result<Self> {
+        Self::register(start, len, false, true)
+    }
+
+    fn register(start: usize, len: usize, writable: bool, is_on_demand: bool) -> Result<Self> {
         ensure!(
             start.checked_add(len).is_some(),
             EINVAL,
             "{len} bytes from {start:#x} wrap around"
         );
-        check(start, len, writable)?;
-        let backing = Backing::Application(Arc::new(Registration::new(start..start + len)?));
+        if !is_on_demand {
+            check(start, len, writable)?;
+        }
+        let registration = Registration::new(start..start + len, is_on_demand)?;
         stack::watch_this_thread();
-        Ok(Self { start, len, writable, backing })
+        Ok(Self { start, len, writable, backing: Backing::Application(Arc::new(registration)) })
     }
 
     /// Memory of the application's that it never gives up.
@@ -77,9 +93,35 @@ impl Region {
         }
     }
 
+    /// The same range, on demand or with the pages that it has now.
+    pub fn with_paging(self, is_on_demand: bool) -> Result<Self> {
+        if is_on_demand == self.is_on_demand() {
+            return Ok(self);
+        }
+        let is_applications = matches!(self.backing, Backing::Application(_));
+        ensure!(is_applications, EINVAL, "device memory has no on-demand paging");
+        Self::register(self.start, self.len, false, is_on_demand)
+    }
+
+    pub fn is_on_demand(&self) -> bool {
+        self.class() == Class::OnDemand
+    }
+
+    fn class(&self) -> Class {
+        match &self.backing {
+            Backing::Application(registration) => registration.entry().class(),
+            Backing::Own { .. } => Class::InUse,
+        }
+    }
+
+    /// Faults in all the pages of an on-demand region.
+    pub fn prefetch(&self, write: bool) -> Result<(), Hole> {
+        on_demand::fault_in(self.start..self.start + self.len, write)
+    }
+
     /// The same range, checked for writing.
     pub fn to_writable(&self) -> Result<Self> {
-        if !self.writable {
+        if !self.writable && !self.is_on_demand() {
             check(self.start, self.len, true)?;
         }
         Ok(Self { writable: true, ..self.clone() })
@@ -114,11 +156,22 @@ impl Region {
         len: u64,
         read: impl FnOnce(Source<'_>) -> T,
     ) -> Result<T, Unreachable> {
-        let start = self.locate(offset, len).ok_or(Unreachable::Outside)?;
-        let _copying = self.begin_copy(start..start + len as usize, false)?;
-        // SAFETY: `locate` keeps the span inside the region, which is readable, and `begin_copy`
-        // keeps it so.
-        Ok(read(unsafe { Source::from_raw(start as *const u8, len as usize) }))
+        self.read_part((offset, len), 0..len as usize, read)
+    }
+
+    /// Checks a request for `len` bytes, and shows a `part` of them, which must lie within.
+    #[inline(always)]
+    pub fn read_part<T>(
+        &self,
+        (offset, len): (u64, u64),
+        part: Range<usize>,
+        read: impl FnOnce(Source<'_>) -> T,
+    ) -> Result<T, Unreachable> {
+        let (whole, part) = self.locate_part((offset, len), part)?;
+        let _copying = self.begin_copy(whole, part.clone(), false)?;
+        // SAFETY: `locate_part` keeps the span inside the region. `begin_copy` has found it readable,
+        // and keeps it so.
+        Ok(read(unsafe { Source::from_raw(part.start as *const u8, part.end - part.start) }))
     }
 
     /// Shows `len` bytes to `write`, on the same terms.
@@ -129,12 +182,36 @@ impl Region {
         len: u64,
         write: impl FnOnce(Dest<'_>) -> T,
     ) -> Result<T, Unreachable> {
-        let start =
-            self.locate(offset, len).filter(|_| self.writable).ok_or(Unreachable::Outside)?;
-        let _copying = self.begin_copy(start..start + len as usize, true)?;
-        // SAFETY: `locate` keeps the span inside the region, which was checked for writing, and
-        // `begin_copy` keeps it so.
-        Ok(write(unsafe { Dest::from_raw(start as *mut u8, len as usize) }))
+        self.write_part((offset, len), 0..len as usize, write)
+    }
+
+    #[inline(always)]
+    pub fn write_part<T>(
+        &self,
+        (offset, len): (u64, u64),
+        part: Range<usize>,
+        write: impl FnOnce(Dest<'_>) -> T,
+    ) -> Result<T, Unreachable> {
+        let (whole, part) = self.locate_part((offset, len), part)?;
+        if !self.writable {
+            return Err(Unreachable::Outside);
+        }
+        let _copying = self.begin_copy(whole, part.clone(), true)?;
+        // SAFETY: `locate_part` keeps the span inside the region. `begin_copy` has found it writable,
+        // and keeps it so.
+        Ok(write(unsafe { Dest::from_raw(part.start as *mut u8, part.end - part.start) }))
+    }
+
+    /// The addresses of a request, and of a part of it.
+    #[inline(always)]
+    fn locate_part(
+        &self,
+        (offset, len): (u64, u64),
+        part: Range<usize>,
+    ) -> Result<(Range<usize>, Range<usize>), Unreachable> {
+        let start = self.locate(offset, len).ok_or(Unreachable::Outside)?;
+        assert!(part.start <= part.end && part.end <= len as usize);
+        Ok((start..start + len as usize, start + part.start..start + part.end))
     }
 
     /// Lets another process pull `len` bytes, for as long as `guard` and the region's own stand.
@@ -142,9 +219,8 @@ impl Region {
     pub fn lend(&self, offset: u64, len: u64, guard: &Guard) -> Option<Loan> {
         let start = self.locate(offset, len)?;
         let bytes = start..start + len as usize;
-        let _copying = self.begin_copy(bytes.clone(), false).ok()?;
-        let is_freed =
-            matches!(&self.backing, Backing::Application(it) if it.entry().class() != Class::InUse);
+        let _copying = self.begin_copy(bytes.clone(), bytes.clone(), false).ok()?;
+        let is_freed = !matches!(self.class(), Class::InUse | Class::OnDemand);
         (!is_freed).then(|| Loan::new(bytes, [self.guard().stamp(), guard.stamp()]))
     }
 
@@ -187,6 +263,7 @@ impl Region {
     fn begin_copy(
         &self,
         range: Range<usize>,
+        part: Range<usize>,
         write: bool,
     ) -> Result<[Option<Copying<'_>>; 2], Unreachable> {
         let Backing::Application(registration) = &self.backing else { return Ok([None, None]) };
@@ -195,7 +272,7 @@ impl Region {
         if entry.class() == Class::InUse && registration.pages().is_unchanged_from(range.start) {
             return Ok([None, Some(copying)]);
         }
-        check_pages(registration, copying, range, write)
+        check_pages(registration, copying, (range, part), write)
     }
 }
 
@@ -203,7 +280,7 @@ impl Region {
 fn check_pages<'a>(
     registration: &'a Registration,
     copying: Copying<'a>,
-    range: Range<usize>,
+    (range, part): (Range<usize>, Range<usize>),
     write: bool,
 ) -> Result<[Option<Copying<'a>>; 2], Unreachable> {
     let (entry, mut copying) = (registration.entry(), [None, Some(copying)]);
@@ -212,6 +289,11 @@ fn check_pages<'a>(
         drop(copying);
         let enter = |gate: &'a Gate| gate.begin_copy().ok_or(Unreachable::Changing);
         copying = [Some(enter(heap)?), Some(enter(&entry.gate)?)];
+        if entry.class() == Class::OnDemand {
+            return on_demand::prepare(&range, part, write)
+                .map(|()| copying)
+                .map_err(Unreachable::Hole);
+        }
         heap::look_for_unseen_trim(entry.class(), registration.pages(), &range);
     }
     registration.pages().check(&range, write).map_err(Unreachable::Lost)?;
@@ -234,18 +316,6 @@ fn is_accessible(range: &Range<usize>, write: bool) -> bool {
         Err(error) if error.raw_os_error() == Some(libc::EFAULT) => false,
         _ => is_mapped(range, write).unwrap_or_else(|| populate(range, write).is_ok()),
     }
-}
-
-/// Returns `None` without `/proc`.
-fn is_mapped(range: &Range<usize>, write: bool) -> Option<bool> {
-    let mut covered = range.start;
-    address_space::for_each_area(range, |area| {
-        if area.range.start == covered && area.is_readable && (area.is_writable || !write) {
-            covered = area.range.end;
-        }
-    })
-    .ok()?;
-    Some(covered == range.end)
 }
 
 #[cfg(test)]

@@ -21,10 +21,14 @@ pub enum Class {
     FreedInMainHeap,
     /// A block has, in a heap that glibc mapped for threads.
     FreedInThreadHeap,
+    /// It has no pages of its own, and so may lie in any heap.
+    OnDemand,
 }
 
 impl Class {
-    pub const ALL: [Self; 3] = [Self::InUse, Self::FreedInMainHeap, Self::FreedInThreadHeap];
+    pub const PINNED: [Self; 3] = [Self::InUse, Self::FreedInMainHeap, Self::FreedInThreadHeap];
+    pub const ALL: [Self; 4] =
+        [Self::InUse, Self::FreedInMainHeap, Self::FreedInThreadHeap, Self::OnDemand];
 
     /// What every `free` in the class's heaps passes, since any may trim them.
     #[inline]
@@ -63,7 +67,8 @@ impl Entry {
         match self.class.load(Relaxed) {
             0 => Class::InUse,
             1 => Class::FreedInMainHeap,
-            _ => Class::FreedInThreadHeap,
+            2 => Class::FreedInThreadHeap,
+            _ => Class::OnDemand,
         }
     }
 }
@@ -75,7 +80,7 @@ pub type Node = intervals::Node<Entry>;
 #[unsafe(export_name = "standin_registry_version")]
 static VERSION: AtomicU64 = AtomicU64::new(0);
 static TREES: [Tree<Entry>; Class::ALL.len()] = [const { Tree::new() }; Class::ALL.len()];
-static HEAP_GATES: [Gate; 2] = [const { Gate::new() }; 2];
+static HEAP_GATES: [Gate; Class::ALL.len() - 1] = [const { Gate::new() }; _];
 static SPARE: Tree<Entry> = Tree::new();
 static IS_LOCKED: AtomicBool = AtomicBool::new(false);
 
@@ -86,7 +91,9 @@ pub fn has(class: Class) -> bool {
 
 /// Reads the trees without the lock; gives the answer and the version for which it holds.
 #[inline]
-pub fn peek<T>(read: impl FnOnce(&[Tree<Entry>; 3]) -> Option<T>) -> Option<(T, u64)> {
+pub fn peek<T>(
+    read: impl FnOnce(&[Tree<Entry>; Class::ALL.len()]) -> Option<T>,
+) -> Option<(T, u64)> {
     let version = VERSION.load(Acquire); // pairs with the end of `change`
     let answer = read(&TREES).filter(|_| version.is_multiple_of(2))?;
     fence(Acquire); // pairs with the fence in `change`
@@ -96,10 +103,17 @@ pub fn peek<T>(read: impl FnOnce(&[Tree<Entry>; 3]) -> Option<T>) -> Option<(T, 
 /// False if no registration overlaps `range`.
 #[inline]
 pub fn may_overlap(range: &Range<usize>) -> bool {
+    may_overlap_in(&Class::ALL, range)
+}
+
+/// The same for some classes.
+#[inline]
+pub fn may_overlap_in(classes: &[Class], range: &Range<usize>) -> bool {
     let is_clear = |tree: &Tree<Entry>| tree.gap_around(range).is_some();
     !range.is_empty()
         && !fork::is_early_in_child()
-        && peek(|trees| trees.iter().all(is_clear).then_some(())).is_none()
+        && peek(|trees| classes.iter().all(|&it| is_clear(&trees[it as usize])).then_some(()))
+            .is_none()
 }
 
 /// The lock. Its holder allocates nothing, and waits for nothing but copies.
@@ -195,7 +209,7 @@ pub struct Registration {
 }
 
 impl Registration {
-    pub fn new(range: Range<usize>) -> Result<Self> {
+    pub fn new(range: Range<usize>, is_on_demand: bool) -> Result<Self> {
         // Not a `Once`, which a fork could leave running. The handler may as well run twice.
         static IS_WATCHING: AtomicBool = AtomicBool::new(false);
         let generation = Generation::current();
@@ -204,7 +218,9 @@ impl Registration {
             unsafe { libc::pthread_atfork(None, None, Some(forget_all)) };
             IS_WATCHING.store(true, Release);
         }
-        let pages = Pages::new(&range).map(Box::new);
+        let (class, kept) =
+            if is_on_demand { (Class::OnDemand, 0..0) } else { (Class::InUse, range.clone()) };
+        let pages = Pages::new(&kept).map(Box::new);
         let pages =
             pages.ok_or_else(|| error!(ENOMEM, "no memory to register {} bytes", range.len()))?;
 
@@ -212,9 +228,9 @@ impl Registration {
         let node = registry.take_node().inspect(|&node| {
             node.assign(range, registry.now());
             node.value.gate.forget_calls();
-            node.value.class.store(Class::InUse as u8, Relaxed);
+            node.value.class.store(class as u8, Relaxed);
             node.value.pages.store((&raw const *pages).cast_mut(), Relaxed);
-            registry.change(|| TREES[Class::InUse as usize].insert(node));
+            registry.change(|| TREES[class as usize].insert(node));
         });
         drop(registry);
         Ok(Self { node: node?, pages, generation })

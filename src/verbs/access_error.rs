@@ -1,7 +1,7 @@
 //! Why an access to memory was refused, and the words for it.
 
 use super::types::Access;
-use crate::memory::{LostPage, Recalled, Region, Unreachable};
+use crate::memory::{Hole, LostPage, Recalled, Region, Unreachable};
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,11 @@ pub enum AccessError {
         size: u64,
         page: LostPage,
     },
+    /// In an on-demand region.
+    Hole {
+        key: u64,
+        hole: Hole,
+    },
     Changing {
         key: u64,
     },
@@ -62,6 +67,7 @@ impl AccessError {
             Unreachable::Lost(page) => {
                 Self::Lost { key, start: memory.address(), size: memory.len(), page }
             }
+            Unreachable::Hole(hole) => Self::Hole { key, hole },
             Unreachable::Changing => Self::Changing { key },
         }
     }
@@ -87,6 +93,9 @@ impl fmt::Display for AccessError {
                 "the region of key {key:#x} is {start:#x}..{:#x}, and {page}",
                 start + size
             ),
+            Self::Hole { key, hole } => {
+                write!(f, "the region of key {key:#x} is on demand, and {hole}")
+            }
             Self::Changing { key } => {
                 write!(f, "a call that may give up the pages of key {key:#x} does not end")
             }

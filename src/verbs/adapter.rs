@@ -13,6 +13,7 @@ use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::host::trace::Trace;
 use crate::host::{self, Error, Result, ensure, error, settings};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -47,7 +48,8 @@ pub struct Adapter {
     snapshot: RwLock<Snapshot>,
     /// How often those have changed, or a job key has ended.
     route_changes: AtomicU64,
-    key_indices: Mutex<FxHashSet<u32>>,
+    /// By their upper 24 bits.
+    keys: Mutex<FxHashMap<u32, u32>>,
     qp_numbers: Mutex<FxHashSet<u32>>,
     pub(super) job_keys: Mutex<Quota>,
     pub jobs: JobList,
@@ -81,7 +83,7 @@ impl Adapter {
             adversary,
             used: Default::default(),
             route_changes: AtomicU64::new(0),
-            key_indices: Mutex::default(),
+            keys: Mutex::default(),
             qp_numbers: Mutex::default(),
             job_keys,
             jobs: JobList::default(),
@@ -169,14 +171,19 @@ impl Adapter {
     /// An unpredictable key whose upper 24 bits no live key of this adapter has. It leaves the
     /// small numbers to programs that choose their own.
     pub(super) fn new_key(self: &Arc<Self>) -> KeyLease {
-        let mut indices = self.key_indices.lock();
+        let mut keys = self.keys.lock();
         // The limits leave half of the indices free, so this takes two tries on average.
         loop {
             let key = host::random() as u32;
-            if key >> 24 != 0 && indices.insert(key >> 8) {
-                return KeyLease { adapter: self.clone(), key };
+            if let (1.., Entry::Vacant(place)) = (key >> 24, keys.entry(key >> 8)) {
+                return KeyLease { adapter: self.clone(), key: *place.insert(key) };
             }
         }
+    }
+
+    /// Whether `new_key` has given it to an object of any PD.
+    pub(super) fn has_key(&self, key: u32) -> bool {
+        self.keys.lock().get(&(key >> 8)) == Some(&key)
     }
 }
 
@@ -202,7 +209,7 @@ pub(super) struct KeyLease {
 
 impl Drop for KeyLease {
     fn drop(&mut self) {
-        self.adapter.key_indices.lock().remove(&(self.key >> 8));
+        self.adapter.keys.lock().remove(&(self.key >> 8));
     }
 }
 

@@ -14,7 +14,7 @@ use super::recv::RecvWqe;
 use super::send::{Operation, Payload, Remote, SendWqe};
 use super::types::{Access, QpType, Sge};
 use crate::host::settings::Features;
-use crate::memory::{Dest, Incoming, Loan, Source};
+use crate::memory::{Incoming, Loan, Source};
 use std::fmt::{self, Display};
 use std::sync::atomic::{self, AtomicU64, Ordering::SeqCst};
 
@@ -183,11 +183,8 @@ pub fn write(
         Some(observers) => observe_write(qp, observers, by, range, (offset, data))?,
         None => (offset, data),
     };
-    let store = |mut dest: Dest<'_>| {
-        dest.take(offset as usize);
-        data.deliver(0, dest.take(data.len()))
-    };
-    let stored = qp.pd.keys().write_remote(key, (address, len.into()), needed, by, store);
+    let bytes = ((address, len.into()), offset as usize..offset as usize + data.len());
+    let stored = qp.pd.keys().write_remote(key, bytes, needed, by, |dest| data.deliver(0, dest));
     stored.and_then(|delivered| Ok(delivered?)).map_err(Error::RemoteKey)
 }
 
@@ -208,7 +205,8 @@ fn observe_write<'a>(
         return Ok((offset, data));
     };
     let (keys, needed) = (qp.pd.keys(), Access::REMOTE_WRITE);
-    keys.write_remote(key, (address, len.into()), needed, by, |_| ()).map_err(Error::RemoteKey)?;
+    let bytes = ((address, len.into()), offset as usize..offset as usize + data.len());
+    keys.write_remote(key, bytes, needed, by, |_| ()).map_err(Error::RemoteKey)?;
     let late = match keys.relaxed_part(key, address + u64::from(offset), data.len() as u64) {
         Some(place) => adversary.put_off(place, data),
         None => {
@@ -253,6 +251,23 @@ pub fn read<T>(
     range: Range,
     take: impl FnOnce(Source<'_>) -> T,
 ) -> Result<T, Error> {
+    read_part(qp, job, range, 0..range.len as usize, take)
+}
+
+/// Makes the checks of [`read`] alone.
+pub fn check_read(qp: &Qp, job: Option<u32>, range: Range) -> Result<(), Error> {
+    read_part(qp, job, range, 0..0, |_| ())
+}
+
+/// Checks a whole read, and shows a `part` that lies within it.
+#[inline]
+pub fn read_part<T>(
+    qp: &Qp,
+    job: Option<u32>,
+    range: Range,
+    part: std::ops::Range<usize>,
+    take: impl FnOnce(Source<'_>) -> T,
+) -> Result<T, Error> {
     let (Range { key, address, len }, needed) = (range, Access::REMOTE_READ);
     let by = accessor(qp, job, needed)?;
     if len > qp.pd.adapter().limits.max_msg_size {
@@ -261,7 +276,8 @@ pub fn read<T>(
     if len == 0 {
         return Ok(take(Source::EMPTY));
     }
-    qp.pd.keys().read_remote(key, (address, len.into()), needed, by, take).map_err(Error::RemoteKey)
+    let bytes = ((address, len.into()), part);
+    qp.pd.keys().read_remote(key, bytes, needed, by, take).map_err(Error::RemoteKey)
 }
 
 /// Lends the bytes of a read. `None` if they have to be copied, or if [`read`] would refuse.
@@ -297,7 +313,7 @@ pub fn atomic(qp: &Qp, job: Option<u32>, remote: Remote, atomic: Atomic) -> Resu
     let original = qp
         .pd
         .keys()
-        .write_remote(key, (address, 8), needed, by, |dest| dest.into_atomic().map(apply));
+        .write_remote(key, ((address, 8), 0..8), needed, by, |dest| dest.into_atomic().map(apply));
     original.map_err(Error::RemoteKey)?.ok_or(Error::Misaligned { address })
 }
 
@@ -307,7 +323,7 @@ pub fn flush(qp: &Qp, range: Range, needed: Access, is_whole_region: bool) -> Re
     let (by, keys) = (accessor(qp, None, needed)?, qp.pd.keys());
     let whole = keys.remote_extent(range.key).filter(|_| is_whole_region);
     let extent = whole.unwrap_or((range.address, range.len.into()));
-    keys.read_remote(range.key, extent, needed, by, |_| ()).map_err(Error::RemoteKey)?;
+    keys.read_remote(range.key, (extent, 0..0), needed, by, |_| ()).map_err(Error::RemoteKey)?;
     atomic::fence(SeqCst);
     Ok(())
 }

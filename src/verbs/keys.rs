@@ -170,32 +170,36 @@ impl Keys {
         Ok((&mr_entry.memory, mr_entry.admit(key, mr_entry.iova, address, len, needed)?))
     }
 
-    /// Shows `read` the bytes that a peer wants to read or flush. See [`Region::read`].
+    /// Shows `read` a part of what a peer wants to read or flush. See [`Region::read_part`].
     #[inline(always)]
     pub(super) fn read_remote<T>(
         &self,
         key: u64,
-        range: (u64, u64),
+        (range, part): ((u64, u64), Range<usize>),
         needed: Access,
         by: Accessor,
         read: impl FnOnce(Source<'_>) -> T,
     ) -> Result<T, AccessError> {
         let (memory, offset) = self.remote(key, range, needed, by)?;
-        memory.read(offset, range.1, read).map_err(|why| AccessError::of(key, memory, why))
+        memory
+            .read_part((offset, range.1), part, read)
+            .map_err(|why| AccessError::of(key, memory, why))
     }
 
-    /// Shows `write` the bytes that a peer wants to change. See [`Region::write`].
+    /// Shows `write` a part of what a peer wants to change.
     #[inline(always)]
     pub(super) fn write_remote<T>(
         &self,
         key: u64,
-        range: (u64, u64),
+        (range, part): ((u64, u64), Range<usize>),
         needed: Access,
         by: Accessor,
         write: impl FnOnce(Dest<'_>) -> T,
     ) -> Result<T, AccessError> {
         let (memory, offset) = self.remote(key, range, needed, by)?;
-        memory.write(offset, range.1, write).map_err(|why| AccessError::of(key, memory, why))
+        memory
+            .write_part((offset, range.1), part, write)
+            .map_err(|why| AccessError::of(key, memory, why))
     }
 
     /// Lends the bytes that a peer wants to read. See [`Region::lend`].
@@ -210,15 +214,19 @@ impl Keys {
         memory.lend(offset, range.1, guard)
     }
 
-    /// The size of the region behind a key that a peer may use, from its first address.
+    /// The first address of the region behind a key that a peer may use, and how many bytes it pins.
     pub(super) fn remote_extent(&self, key: u64) -> Option<(u64, u64)> {
-        let mr_entry = self.find_remote(key)?.mr_entry.as_ref()?;
-        Some((mr_entry.iova, mr_entry.memory.len()))
+        let MrEntry { iova, memory, .. } = self.find_remote(key)?.mr_entry.as_ref()?;
+        Some((*iova, if memory.is_on_demand() { 0 } else { memory.len() }))
     }
 
     /// Checks a whole local entry. `None` stands for the null region.
     #[inline(always)]
-    fn local(&self, sge: &Sge, needed: Access) -> Result<Option<(&Region, u64)>, AccessError> {
+    pub(super) fn local(
+        &self,
+        sge: &Sge,
+        needed: Access,
+    ) -> Result<Option<(&Region, u64)>, AccessError> {
         let Sge { address, len, key } = *sge;
         let mr_entry = match self.find(key) {
             Some(Entry { holder: Holder::Region, mr_entry: Some(mr_entry), .. }) => mr_entry,
@@ -297,8 +305,8 @@ impl Keys {
         list.iter().filter(|sge| sge.len > 0).try_for_each(|sge| {
             let Some((memory, start)) = self.local(sge, needed)? else { return Ok(()) };
             let checked = match needed.contains(Access::LOCAL_WRITE) {
-                true => memory.write(start, sge.len.into(), |_| ()),
-                false => memory.read(start, sge.len.into(), |_| ()),
+                true => memory.write_part((start, sge.len.into()), 0..0, |_| ()),
+                false => memory.read_part((start, sge.len.into()), 0..0, |_| ()),
             };
             checked.map_err(|why| AccessError::of(sge.key, memory, why))
         })

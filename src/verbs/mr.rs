@@ -21,13 +21,14 @@ pub struct MrSpec {
 
 impl MrSpec {
     /// The rules for access flags, which come before any look at the memory.
-    pub fn check_access(access: Access) -> Result<()> {
+    pub fn check_access(adapter: &Adapter, access: Access) -> Result<()> {
         let unknown = access.bits() & !Access::all().bits();
         ensure!(unknown == 0, EINVAL, "access flags {unknown:#x} are unknown");
-        if access.intersects(Access::ON_DEMAND | Access::FLUSH_PERSISTENT) {
-            return Err(
-                error!(EOPNOTSUPP, "there is no on-demand paging or persistent memory").expected()
-            );
+        if access.contains(Access::FLUSH_PERSISTENT) {
+            return Err(error!(EOPNOTSUPP, "there is no persistent memory").expected());
+        }
+        if access.contains(Access::ON_DEMAND) {
+            adapter.require(Features::ON_DEMAND)?;
         }
         ensure!(
             access.contains(Access::LOCAL_WRITE) || !access.intersects(Access::REMOTE_CHANGE),
@@ -38,9 +39,9 @@ impl MrSpec {
         Ok(())
     }
 
-    fn into_mr_entry(self) -> Result<MrEntry> {
+    fn into_mr_entry(self, adapter: &Adapter) -> Result<MrEntry> {
         let Self { memory, iova, access } = self;
-        Self::check_access(access)?;
+        Self::check_access(adapter, access)?;
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
         let len = memory.len();
         ensure!(
@@ -48,6 +49,7 @@ impl MrSpec {
             EINVAL,
             "{len} bytes from iova {iova:#x} wrap around"
         );
+        let memory = memory.with_paging(access.contains(Access::ON_DEMAND))?;
         let memory =
             if access.contains(Access::LOCAL_WRITE) { memory.to_writable()? } else { memory };
         Ok(MrEntry { memory, iova, access, qp: None, job: None })
@@ -72,6 +74,8 @@ impl MrEntry {
             (Access::ZERO_BASED | Access::HUGETLB | Access::OPTIONAL, derived.memory.len());
         let extra = derived.access - self.access - hints;
         ensure!(extra.is_empty(), EINVAL, "cur_mr lacks the access flags {:#x}", extra.bits());
+        let is_alike = derived.memory.is_on_demand() == self.memory.is_on_demand();
+        ensure!(is_alike, EINVAL, "cur_mr is on demand, so a region derived from it must be too");
         let is_inside = |start, outer| start >= outer && start + len <= outer + self.memory.len();
         let (address, iova) = (derived.memory.address(), derived.iova);
         let fits = is_inside(address, self.memory.address());
@@ -109,11 +113,12 @@ pub struct Mr {
     _ticket: Ticket,
 }
 
-/// Counts a region's memory as registered.
+/// Counts the memory that a NIC would pin for a region.
 fn lock(adapter: &Arc<Adapter>, memory: &Region) -> Result<Ticket> {
     let (len, most) = (memory.len(), adapter.limits.max_mr_size);
-    ensure!(len <= most, EINVAL, "length is {len}; max_mr_size is {most}");
-    adapter.take(Resource::LockedMemory, len)
+    let is_implicit = len == u64::MAX;
+    ensure!(len <= most || is_implicit, EINVAL, "length is {len}; max_mr_size is {most}");
+    adapter.take(Resource::LockedMemory, if memory.is_on_demand() { 0 } else { len })
 }
 
 impl Mr {
@@ -128,7 +133,7 @@ impl Mr {
         }
         ensure!(rkey != Some(0), EINVAL, "a chosen rkey cannot be 0");
         let job = job_key.as_ref().map(|key| key.job_id_in(pd)).transpose()?;
-        let mr_entry = MrEntry { job, ..spec.into_mr_entry()? };
+        let mr_entry = MrEntry { job, ..spec.into_mr_entry(pd.adapter())? };
         let locked = match parent {
             None => Some(lock(pd.adapter(), &mr_entry.memory)?),
             Some(parent) => {
@@ -232,14 +237,17 @@ impl Mr {
         let adapter = self.pd.adapter();
         let pd = change.pd.unwrap_or_else(|| self.pd.clone());
         ensure!(Arc::ptr_eq(pd.adapter(), adapter), EINVAL, "the new PD is of another device");
-        let locked = change.memory.as_ref().map(|new| lock(adapter, new));
-        let locked = locked.transpose()?;
+        let has_new_memory = change.memory.is_some();
         let spec = MrSpec {
             iova: change.memory.as_ref().map_or(old.iova, Region::address),
             memory: change.memory.unwrap_or_else(|| old.memory.clone()),
             access: change.access.unwrap_or(old.access),
         };
-        let mr_entry = Some(spec.into_mr_entry()?);
+        let mr_entry = spec.into_mr_entry(adapter)?;
+        let pins_anew =
+            has_new_memory || mr_entry.memory.is_on_demand() != old.memory.is_on_demand();
+        let locked = pins_anew.then(|| lock(adapter, &mr_entry.memory)).transpose()?;
+        let mr_entry = Some(mr_entry);
 
         let is_moving = !Arc::ptr_eq(&pd, &self.pd);
         let mut keys = pd.keys_mut();

@@ -15,7 +15,7 @@ use super::{check, keys, ru};
 use crate::host::call_stack::Stack;
 use crate::host::counters::Counter;
 use crate::host::log::warning;
-use crate::host::settings::{Features, Limits};
+use crate::host::settings::Limits;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::{Guard, Source};
 use std::cell::OnceCell;
@@ -141,12 +141,7 @@ impl Qp {
             notify,
         } = init;
         let adapter = pd.adapter();
-        match kind {
-            QpType::Rc => {}
-            QpType::Uc => adapter.require(Features::UC)?,
-            QpType::Ud => adapter.require(Features::UD)?,
-            QpType::Ru => adapter.require(Features::RU)?,
-        }
+        adapter.require(kind.feature())?;
         let mut others = [&send_cq, &recv_cq].map(|cq| cq.adapter()).to_vec();
         others.extend(srq.as_ref().map(|srq| srq.pd().adapter()));
         let one_device = others.iter().all(|other| Arc::ptr_eq(other, adapter));

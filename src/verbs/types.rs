@@ -1,5 +1,7 @@
 //! Small types that several objects share.
 
+use crate::host::settings::Features;
+
 bitflags::bitflags! {
     /// `enum ibv_access_flags`
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +40,18 @@ pub enum QpType {
     Uc = 3,
     Ud = 4,
     Ru = 11,
+}
+
+impl QpType {
+    /// What a NIC must have for it.
+    pub fn feature(self) -> Features {
+        match self {
+            Self::Rc => Features::empty(),
+            Self::Uc => Features::UC,
+            Self::Ud => Features::UD,
+            Self::Ru => Features::RU,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

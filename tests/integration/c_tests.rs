@@ -45,6 +45,7 @@ topics!(
     events,
     job_sharing,
     objects,
+    on_demand,
     posting,
     processes,
     regions,

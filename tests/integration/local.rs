@@ -26,6 +26,7 @@ fn random_programs_see_the_same_on_every_path() {
     for outcome in ["RNR retry", "transport retry", "bad response", "local length", "event: "] {
         assert!(wire.stdout.contains(outcome), "no program ends with {outcome}");
     }
+    assert!(wire.counters["on_demand_accesses"] > 1000, "{:?}", wire.counters);
     for (options, pulls) in [("", true), ("--single-copy off", false)] {
         let local = run(Link::Auto, options);
         assert!(local.counters["shm_rx_descriptors"] > 5000, "{:?}", local.counters);

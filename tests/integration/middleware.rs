@@ -71,6 +71,25 @@ variants!(ucx {
     udp_veth: &Network::veth(Link::Udp, Family::V4),
 });
 
+/// Not with `UCX_IB_REG_METHODS=odp`, after which UCX 1.13 crashes as it ends (its issue 8735).
+fn ucx_on_demand(network: &Network) {
+    for (test, prefetches) in [("ucp_put_bw -s 4096", "y"), ("ucp_get -s 100000", "n")] {
+        let line = format!("ucx_perftest -n {ITERATIONS} -w 10 -B -t {test}");
+        let [server, client] = network.run_pair_with(13337, |host| {
+            let command = host.ferrule(&line).env("UCX_TLS", "rc_verbs,ud_verbs");
+            command.env("UCX_IB_ODP_MAX_SIZE", "inf").env("UCX_IB_ODP_PREFETCH", prefetches)
+        });
+        assert!(client.stdout.contains("Final:"), "{client}");
+        assert!(server.counters["on_demand_accesses"] >= ITERATIONS, "{server}");
+        [server, client].iter().for_each(Finished::assert_quiet);
+    }
+}
+variants!(ucx_on_demand {
+    auto_loopback: &Network::loopback(Link::Auto),
+    raw_veth: &Network::veth(Link::Raw, Family::V4),
+    udp_veth: &Network::veth(Link::Udp, Family::V4),
+});
+
 /// Two ranks on each host. `mpirun` starts all four, and two of them change namespace.
 fn open_mpi(network: &Network) {
     let program = c_program("mpi-allreduce");

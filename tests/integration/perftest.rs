@@ -30,6 +30,8 @@ fn run(network: &Network, tests: &str, options: &str) {
         assert!(matches!(rows(&client)[..], [(_, count)] if count >= ITERATIONS), "{client}");
         assert!(client.counters["tx_packets"] >= ITERATIONS, "{client}");
         assert!(server.counters["rx_packets"] >= ITERATIONS, "{server}");
+        let is_on_demand = server.counters["on_demand_accesses"] >= ITERATIONS;
+        assert_eq!(is_on_demand, options.contains("--odp"), "{server}");
     }
 }
 
@@ -70,6 +72,10 @@ fn unreliable_datagram(network: &Network) {
     run(network, "send_bw send_lat", "-c UD");
 }
 
+fn on_demand(network: &Network) {
+    run(network, "write_bw read_bw send_lat", "--odp");
+}
+
 on_each_network!(
     defaults,
     all_sizes,
@@ -79,6 +85,7 @@ on_each_network!(
     shared_receive_queue,
     unreliable_connected,
     unreliable_datagram,
+    on_demand,
 );
 
 fn all_but_the_sizes(network: &Network) {
@@ -93,6 +100,7 @@ fn all_but_the_sizes(network: &Network) {
     shared_receive_queue(network);
     unreliable_connected(network);
     unreliable_datagram(network);
+    on_demand(network);
 }
 variants!(all_but_the_sizes {
     checked: &Network::loopback(Link::Auto).checked(),

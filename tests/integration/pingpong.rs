@@ -14,6 +14,8 @@ fn run(network: &Network, kind: &str, options: &str) {
         assert!(!side.stdout.contains("invalid data"), "{side}");
         assert_eq!(side.stderr, "", "{side}");
         assert!(side.counters[network.link.counter()] >= ITERATIONS, "{side}");
+        let is_on_demand = side.counters["on_demand_accesses"] >= ITERATIONS;
+        assert_eq!(is_on_demand, options.contains("-o"), "{side}");
     }
 }
 
@@ -37,12 +39,20 @@ fn builders_timestamps_and_device_memory(network: &Network) {
     }
 }
 
-on_each_network!(polling, events, builders_timestamps_and_device_memory);
+/// Prefetched, and implicit.
+fn on_demand(network: &Network) {
+    for options in ["-o -P", "-o -O"] {
+        run(network, "rc", options);
+    }
+}
+
+on_each_network!(polling, events, builders_timestamps_and_device_memory, on_demand);
 
 fn in_every_way(network: &Network) {
     polling(network);
     events(network);
     builders_timestamps_and_device_memory(network);
+    on_demand(network);
 }
 variants!(in_every_way {
     checked: &Network::loopback(Link::Udp).checked(),

@@ -7,16 +7,14 @@ use std::time::Duration;
 use crate::harness::{Family, Link, Network, Run, User, checkout, on_each_link, tools};
 
 /// Words of each reason for a skip, and the absent feature that `docs/verbs.md` must list for it.
-const ABSENT: [(&str, &str); 13] = [
+const ABSENT: [(&str, &str); 11] = [
     ("XRCD", "XRC"),
-    ("ODP", "On-demand paging"),
-    ("huge pages", "On-demand paging"),
+    ("huge pages", "huge pages"),
     ("QP type 8", "Raw packet QPs"),
     ("Raw Packet QP", "Raw packet QPs"),
     ("dmabuf", "dma-buf"),
     ("/dev/dri", "dma-buf"),
     ("CC_DMA_BOUNCE", "bounce buffers"),
-    ("DMA Handle", "DMA handles"),
     ("No PHC", "PTP clock"),
     ("Extended CQ", "Tag matching"),
     ("Importing a device", "Importing"),

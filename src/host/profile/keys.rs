@@ -102,6 +102,8 @@ pub const ALL: &[Key] = &[
     feature!("parent_domains", PARENT_DOMAINS),
     feature!("null_mr", NULL_MR),
     feature!("rereg_mr", REREG_MR),
+    feature!("odp", ON_DEMAND),
+    feature!("dma_handles", DMA_HANDLES),
     key!("gids", "length", |it, value| table(it).len = number(value, 4..=MAX_GID_TABLE_LEN)?),
     key!("gids", "first_index", |it, value| table(it).first_index = number(value, 0..=254)?),
     key!("gids", "link_local", |it, value| table(it).has_link_local = switch(value)?),

@@ -3,7 +3,7 @@
 bitflags::bitflags! {
     /// What Ferrule has and some NICs lack.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Features: u16 {
+    pub struct Features: u32 {
         const UC = 1 << 0;
         const UD = 1 << 1;
         const RU = 1 << 2;
@@ -16,6 +16,8 @@ bitflags::bitflags! {
         const PARENT_DOMAINS = 1 << 9;
         const NULL_MR = 1 << 10;
         const REREG_MR = 1 << 11;
+        const ON_DEMAND = 1 << 16;
+        const DMA_HANDLES = 1 << 17;
         // A limit of 0 takes these away.
         const SRQS = 1 << 12;
         const WINDOWS = 1 << 13;
@@ -40,6 +42,8 @@ impl Features {
             Self::PARENT_DOMAINS => "parent or thread domains",
             Self::NULL_MR => "null MR",
             Self::REREG_MR => "re-registration",
+            Self::ON_DEMAND => "on-demand paging",
+            Self::DMA_HANDLES => "DMA handles",
             Self::SRQS => "SRQs",
             Self::WINDOWS => "memory windows",
             Self::DEVICE_MEMORY => "device memory",

@@ -50,7 +50,7 @@ fn execute_rudi(
     // A sender may add the bit to the key of a region that lacks it.
     let plain = Range { key: range.key & !IDEMPOTENT_KEY, ..range };
     let allows = |range| match request.opcode {
-        Opcode::READ => exec::read(qp, job, range, |_| ()).is_ok(),
+        Opcode::READ => exec::check_read(qp, job, range).is_ok(),
         _ => exec::check_write(qp, job, range).is_ok(),
     };
     if range.key == plain.key || !allows(range) && allows(plain) {

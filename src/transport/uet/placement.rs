@@ -59,7 +59,9 @@ impl Refusal {
             ReceiveTooShort { .. } => C::TOO_LONG,
             ReceiveKey(_) => C::HOST_ACCESS_FAILED,
             RemoteKey(Key::UnknownKey { .. } | Key::Qp { .. }) | Invalidation { .. } => C::BAD_KEY,
-            RemoteKey(Key::Lost { .. } | Key::Changing { .. } | Key::Recalled) => C::NO_TRANSLATION,
+            RemoteKey(
+                Key::Lost { .. } | Key::Hole { .. } | Key::Changing { .. } | Key::Recalled,
+            ) => C::NO_TRANSLATION,
             RemoteKey(Key::Rights { .. }) => C::PERMISSION_VIOLATION,
             RemoteKey(Key::Range { .. } | Key::Ambiguous { .. }) => C::BAD_ADDRESS,
             RemoteKey(Key::Job { .. }) => C::BAD_JOB,

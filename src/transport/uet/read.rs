@@ -37,7 +37,7 @@ impl ReadChunk {
         if len > rest || (len > ru.mtu() && len > ru.qp.pd.adapter().info.active_mtu()) {
             return Err(ReturnCode::UNSUPPORTED_SIZE.into());
         }
-        exec::read(&ru.qp, Some(job_id), range, |_| ())?;
+        exec::check_read(&ru.qp, Some(job_id), range)?;
         if len == rest {
             ru.qp.count_message(range.len);
         }
@@ -57,7 +57,7 @@ impl ReadChunk {
     ) -> Result<R, Refusal> {
         let qp = &qps[qps.addressed(self.number, self.job_id)?].qp;
         let part = self.offset as usize..self.offset as usize + usize::from(self.len);
-        Ok(exec::read(qp, Some(self.job_id), self.range, |whole| take(whole.slice(part)))?)
+        Ok(exec::read_part(qp, Some(self.job_id), self.range, part, take)?)
     }
 
     /// The header and a copy of the bytes, of which there are none if the read fails now.

@@ -185,7 +185,7 @@ impl Receiver {
         {
             return None;
         }
-        exec::read(&ru.qp, job, Range { key, address, len: length }, |_| ()).ok()?;
+        exec::check_read(&ru.qp, job, Range { key, address, len: length }).ok()?;
         let range = Range { key, address: address.wrapping_add(offset.into()), len };
         let kind = Descriptor::DATA | Descriptor::PART;
         let answer = channel.descriptor(kind, (self.epoch, self.next), (qps.pid_on_fep, self.peer));

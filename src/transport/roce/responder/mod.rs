@@ -542,6 +542,6 @@ fn one_sided(qp: &Qp, headers: &Headers, payload: Incoming<'_>) -> Result<Reply,
 
 fn read(qp: &Qp, headers: &Headers) -> Result<Reply, Refusal> {
     let rest = range_of(headers);
-    exec::read(qp, None, rest, |_| ())?;
+    exec::check_read(qp, None, rest)?;
     Ok(Reply::Read { rest, first: true })
 }

@@ -1,0 +1,56 @@
+//! On-demand paging: regions that have whatever the program has mapped at the time of an access.
+//!
+//! Nothing is kept for a page. Each access asks the kernel to fault its pages in, inside the gates
+//! that hold off the calls which could take them away again.
+
+use crate::host::address_space::{is_mapped, page_size, populate};
+use crate::host::counters::{Counter, PROCESS};
+use std::io::ErrorKind;
+use std::ops::Range;
+
+/// A request that is refused within so many bytes stores none, however it is cut into packets. To
+/// look further ahead would not be a bounded step.
+const LOOK_AHEAD: usize = 1 << 20;
+
+/// The first page that cannot be read or, for a write, written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hole {
+    pub page: usize,
+    pub is_write: bool,
+}
+
+impl std::fmt::Display for Hole {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let access = if self.is_write { "written" } else { "read" };
+        write!(f, "nothing that can be {access} is mapped at {:#x}", self.page)
+    }
+}
+
+/// Before a `part` of a `whole` request is copied.
+pub(super) fn prepare(whole: &Range<usize>, part: Range<usize>, write: bool) -> Result<(), Hole> {
+    let ahead = if part.start == whole.start { whole.len().min(LOOK_AHEAD) } else { 0 };
+    fault_in(part.start..part.end.max(part.start + ahead), write)
+}
+
+/// It allocates nothing.
+pub(super) fn fault_in(range: Range<usize>, is_write: bool) -> Result<(), Hole> {
+    let is_present = |end| match populate(&(range.start..end), is_write) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            is_mapped(&(range.start..end), is_write) == Some(true)
+        }
+        outcome => outcome.is_ok(),
+    };
+    if range.is_empty() {
+        return Ok(());
+    }
+    PROCESS.increment(Counter::OnDemandAccesses);
+    if is_present(range.end) {
+        return Ok(());
+    }
+    let (mut present, mut absent) = (range.start, range.end);
+    while absent - present > 1 {
+        let middle = present.midpoint(absent);
+        *if is_present(middle) { &mut present } else { &mut absent } = middle;
+    }
+    Err(Hole { page: present - present % page_size(), is_write })
+}
