@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "support/outside.h"
 #include "support/work.h"
 
 enum { PROGRAMS = 400, BATCHES = 4, BATCH = 4, FIRST_PSN = 0xffff80 };
@@ -280,8 +281,10 @@ static void open_endpoints(struct program *p)
 	near.attr.path_mtu = IBV_MTU_256 + below(p, 5);
 	near.attr.sq_psn = near.attr.rq_psn = FIRST_PSN;
 	near.attr.min_rnr_timer = near.attr.rnr_retry = 1;
+	near.attr.pkey_index = p->type != IBV_QPT_RU && one_in(p, 4);
 
 	struct options far = near;
+	far.attr.pkey_index *= 1 + below(p, 2);
 	p->is_misconnected = p->type != IBV_QPT_UD && p->type != IBV_QPT_RU && one_in(p, 5);
 	if (p->is_misconnected && one_in(p, 3)) {
 		far.attr.rq_psn += one_in(p, 2) ? 100 : -100;
@@ -331,6 +334,7 @@ static void run_program(unsigned int seed)
 TEST(random_programs)
 {
 	unsigned int first = getenv("SEED") ? atoi(getenv("SEED")) : 0;
+	use_setting("PKEYS", "0xffff,0x8001,0x0001");
 	/* Keeps the device open. */
 	device_open(0);
 	for (unsigned int seed = first; seed < first + PROGRAMS; seed++)

@@ -84,8 +84,8 @@ fn on_demand_operations(limits: &Limits, kind: QpType) -> u32 {
 
 fn odp_caps(limits: &Limits) -> ibv_odp_caps {
     let general = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
-    let mut caps = ibv_odp_caps::default();
-    caps.general_caps = if limits.has(Features::ON_DEMAND) { general.into() } else { 0 };
+    let general_caps = if limits.has(Features::ON_DEMAND) { general.into() } else { 0 };
+    let mut caps = ibv_odp_caps { general_caps, ..Default::default() };
     caps.per_transport_caps.rc_odp_caps = on_demand_operations(limits, QpType::Rc);
     caps.per_transport_caps.uc_odp_caps = on_demand_operations(limits, QpType::Uc);
     caps.per_transport_caps.ud_odp_caps = on_demand_operations(limits, QpType::Ud);
@@ -133,7 +133,7 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
         max_srq: int(limits.max_srq),
         max_srq_wr: int(limits.max_srq_wr),
         max_srq_sge: int(limits.max_srq_sge),
-        max_pkeys: 1,
+        max_pkeys: info.pkeys.len() as u16,
         local_ca_ack_delay: ACK_DELAY,
         phys_port_cnt: 1,
         ..Default::default()
@@ -179,7 +179,7 @@ pub fn port_attr(info: &DeviceInfo, limits: &Limits, is_up: bool) -> ibv_port_at
         lid: info.lid(),
         sm_lid: sm_lid(profile),
         max_msg_sz: limits.max_msg_size,
-        pkey_tbl_len: 1,
+        pkey_tbl_len: info.pkeys.len() as u16,
         // Of this process.
         bad_pkey_cntr: count(Counter::PkeyViolations),
         qkey_viol_cntr: count(Counter::QkeyViolations),

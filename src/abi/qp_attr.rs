@@ -60,7 +60,6 @@ pub fn from_c(attr: &ibv_qp_attr, mask: i32) -> Result<(QpAttr, AttrMask)> {
         ah: (&attr.ah_attr).into(),
         pkey_index: attr.pkey_index,
         en_sqd_async_notify: attr.en_sqd_async_notify != 0,
-        sq_draining: false,
         max_rd_atomic: attr.max_rd_atomic,
         max_dest_rd_atomic: attr.max_dest_rd_atomic,
         min_rnr_timer: attr.min_rnr_timer,
@@ -68,6 +67,7 @@ pub fn from_c(attr: &ibv_qp_attr, mask: i32) -> Result<(QpAttr, AttrMask)> {
         timeout: attr.timeout,
         retry_cnt: attr.retry_cnt,
         rnr_retry: attr.rnr_retry,
+        ..QpAttr::default()
     };
     Ok((attr, mask))
 }

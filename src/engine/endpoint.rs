@@ -53,14 +53,14 @@ impl EndpointId {
 
     /// Of a descriptor's [`local::addressee`].
     pub fn of_descriptor(addressee: u32) -> Self {
-        if addressee < local::RU {
-            Self::Qp(addressee)
+        if addressee & local::RU == 0 {
+            Self::Qp(Qpn::new(addressee).get())
         } else {
             Self::Ru(addressee as u16 % RuNumber::PIDS)
         }
     }
 
-    /// The index of that, or of some other endpoint if the addressee is malformed.
+    /// The index of that if the descriptor can be short. Otherwise it is some other endpoint's, or none's.
     #[inline(always)]
     pub fn index_of_descriptor(addressee: u32) -> usize {
         (addressee % Qpn::PER_SLOT) as usize + (addressee / local::RU) as usize * Self::FIRST_RU

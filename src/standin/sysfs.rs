@@ -154,9 +154,11 @@ fn add_port(nodes: &mut Nodes, device: &DeviceInfo, folder: &str, gids: Range<us
         ("lid_mask_count", "0"),
         ("sm_lid", &format!("{:#x}", identity::sm_lid(profile))),
         ("sm_sl", "0"),
-        ("pkeys/0", "0xffff"),
     ];
     add_files(nodes, folder, &files);
+    for (index, pkey) in device.pkeys.iter().enumerate() {
+        add_files(nodes, folder, &[(&format!("pkeys/{index}"), &pkey.to_string())]);
+    }
     let mut add = |name: &str, live| nodes.insert(format!("{folder}/{name}"), Node::Live(live));
     if profile.is_infiniband {
         add("lid", Live::Lid);

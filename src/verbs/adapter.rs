@@ -12,6 +12,7 @@ use crate::host::settings::{Features, Limits};
 use crate::host::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::host::trace::Trace;
 use crate::host::{self, Error, Result, ensure, error, settings};
+use crate::wire::roce::Pkey;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
@@ -94,6 +95,13 @@ impl Adapter {
     pub fn check_port(&self, port: u32) -> Result<()> {
         ensure!(port == PORT, EINVAL, "port {port} does not exist; {} has port 1", self.info.name);
         Ok(())
+    }
+
+    pub(super) fn pkey(&self, index: u16) -> Result<Pkey> {
+        let (table, name) = (&self.info.pkeys, &self.info.name);
+        table.get(usize::from(index)).copied().ok_or_else(|| {
+            error!(EINVAL, "pkey_index is {index}; the last of {name} is {}", table.len() - 1)
+        })
     }
 
     /// Fails if the NIC that is imitated lacks the feature.

@@ -342,6 +342,12 @@ impl Qp {
         }
         let adapter = self.pd.adapter();
         let mut attr = QpAttr { state: to, ..self.attr.updated(new, mask, adapter)? };
+        let is_refused = self.kind == QpType::Ru && attr.pkey_index != 0;
+        ensure!(
+            !is_refused,
+            EOPNOTSUPP,
+            "RU has jobs in place of partitions; pkey_index must be 0"
+        );
         if (from, to) == (QpState::Rts, QpState::Sqd) {
             // Each drain asks for its own event.
             attr.en_sqd_async_notify &= mask.contains(AttrMask::EN_SQD_ASYNC_NOTIFY);

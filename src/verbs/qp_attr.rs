@@ -4,6 +4,7 @@ use super::adapter::Adapter;
 use super::address::AhAttr;
 use super::types::{Access, QpState, QpType};
 use crate::host::{Result, bail, ensure};
+use crate::wire::roce::Pkey;
 
 bitflags::bitflags! {
     /// `enum ibv_qp_attr_mask`
@@ -61,6 +62,8 @@ pub struct QpAttr {
     pub access: Access,
     pub ah: AhAttr,
     pub pkey_index: u16,
+    /// What the port's table has there.
+    pub pkey: Pkey,
     pub en_sqd_async_notify: bool,
     pub sq_draining: bool,
     pub max_rd_atomic: u8,
@@ -185,8 +188,10 @@ impl QpAttr {
         if mask.contains(AttrMask::PORT) {
             adapter.check_port(new.port_num.into())?;
         }
-        let (pkey_index, access) = (merged.pkey_index, merged.access.bits());
-        ensure!(pkey_index == 0, EINVAL, "pkey_index is {pkey_index}; the port has one P_Key");
+        if mask.contains(AttrMask::PKEY_INDEX) {
+            merged.pkey = adapter.pkey(new.pkey_index)?;
+        }
+        let access = merged.access.bits();
         ensure!(
             Access::from_bits(access).is_some(),
             EINVAL,

@@ -10,10 +10,13 @@ pub const MAX_DATA: u32 = 16 << 10;
 /// The most data of a short descriptor: the smallest MTU, so that it always stands for one packet.
 pub const MAX_SHORT_DATA: u32 = 256;
 
-/// Where every descriptor has its *addressee*: a QP number, or [`RU`] and a PIDonFEP.
+/// Where every descriptor has its *addressee*: [`RU`] and a PIDonFEP, or a QP number that may have
+/// [`EXTENDED`] with it.
 pub const ADDRESSEE_OFFSET: usize = 4;
 
 pub const RU: u32 = 1 << 24;
+/// A [`RoceExtension`] follows the descriptor, which is therefore never a short one.
+pub const EXTENDED: u32 = 2 << 24;
 
 #[inline(always)]
 pub fn addressee(head: &[u8]) -> Option<u32> {
@@ -53,6 +56,14 @@ impl RoceDescriptor {
     pub fn of(head: &[u8]) -> Option<Self> {
         Self::read_from_prefix(head).ok().map(|(descriptor, _)| descriptor)
     }
+}
+
+/// What only some RoCE descriptors need.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RoceExtension {
+    pub pkey: u16,
+    pub reserved: [u8; 6],
 }
 
 /// Stands for a run of packets of one RU message, or answers such descriptors. Those of a PDC are

@@ -66,8 +66,17 @@ const DEBUGGING: &[&str] =
     &["explanations", "faults", "imitation", "injection", "outages", "ru_listed"];
 
 /// The topics that the tests below run in some other way.
-const SET_APART: &[&str] =
-    &["cluster", "device", "jobs", "limits", "malformed", "ru_gids", "ru_habits", "ru_patience"];
+const SET_APART: &[&str] = &[
+    "cluster",
+    "device",
+    "jobs",
+    "limits",
+    "malformed",
+    "pkeys",
+    "ru_gids",
+    "ru_habits",
+    "ru_patience",
+];
 
 #[test]
 fn every_topic_is_run() {
@@ -125,7 +134,16 @@ fn ru_patience(link: Link) {
     verbs_tests(&Host::new(link), "ru_patience").run().counters.assert_only(link);
 }
 
-on_each_link!(over_ipv6, ru_gids, ru_patience);
+fn pkeys(link: Link) {
+    let counters = verbs_tests(&Host::new(link), "pkeys").run().counters;
+    match link {
+        // Multicast takes a socket.
+        Link::Auto => assert!(counters["shm_rx_descriptors"] > 500, "{counters:?}"),
+        _ => counters.assert_only(link),
+    }
+}
+
+on_each_link!(over_ipv6, pkeys, ru_gids, ru_patience);
 
 fn without_offload(link: Link) {
     let command = verbs_tests(&Host::new(link), "bytes").options("--offload off");

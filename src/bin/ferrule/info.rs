@@ -67,6 +67,7 @@ fn describe(device: &DeviceInfo, limits: &Limits) -> Value {
         "netdev": device.interface.name,
         "node_guid": format!("{:#018x}", device.guid()),
         "active_mtu": device.active_mtu(),
+        "pkeys": device.pkeys.iter().map(ToString::to_string).collect::<Vec<_>>(),
         "limits": by_name,
         "capabilities": identity::capabilities(limits).map(|(name, _)| name).collect::<Vec<_>>(),
         "gids": gids.collect::<Vec<_>>(),
@@ -102,7 +103,7 @@ fn plain(value: &Value) -> String {
 fn as_text(device: &Value) -> String {
     let items = |key: &str| device[key].as_array().into_iter().flatten();
     let mut lines = vec![plain(&device["name"])];
-    for key in ["netdev", "node_guid", "active_mtu"] {
+    for key in ["netdev", "node_guid", "active_mtu", "pkeys"] {
         lines.push(format!("  {key:<24}{}", plain(&device[key])));
     }
     for key in ["like", "limits"] {

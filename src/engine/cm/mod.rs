@@ -9,6 +9,7 @@ use super::Device;
 use crate::host::claim::{self, AnyClaim, SignedClaim};
 use crate::host::clock::Time;
 use crate::host::counters::Counter;
+use crate::host::log::warning;
 use crate::host::tuning::{self, CM_LISTEN_GRACE};
 use crate::host::{Result, error, interfaces};
 use crate::link::Links;
@@ -19,6 +20,7 @@ use crate::verbs::Adapter;
 use crate::wire::Slot;
 use crate::wire::cm::{self, MAD_LEN, Mad};
 use crate::wire::ip::{Envelope, Protocol};
+use crate::wire::roce::Pkey;
 use prober::{Inquiries, PeerProber};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -41,6 +43,7 @@ pub struct CmState {
 /// A message with what it takes to relay it.
 struct PendingMad {
     mad: Mad,
+    pkey: Pkey,
     envelope: Envelope,
     packet: Vec<u8>,
     was_relayed: bool,
@@ -80,7 +83,7 @@ fn listener_of(
 
 /// The slot of the listener or the connection that a packet for QP 1 is for.
 pub fn owner_of(adapter: &Adapter, packet: &Packet<'_>) -> Option<Slot> {
-    let (mad, envelope) = (roce::with_arrival(packet, parse)?.ok()?, packet.envelope);
+    let ((mad, _), envelope) = (roce::with_arrival(packet, parse)?.ok()?, packet.envelope);
     match Service::of(&mad, envelope.dst) {
         // Our interface may be gone, and with it our knowledge of who shares the address.
         Some(service) => {
@@ -169,14 +172,24 @@ impl CmState {
                 self.look_again = self.look_again.min(now + tuning::retry_delay(now - *arrived));
                 self.early.push(pending);
             }
-            None => self.manager.receive(envelope, mad, now),
+            None => self.take(&pending, now),
         }
+    }
+
+    /// QP 1 is in every partition of its port (IBTA 10.9.8).
+    fn take(&mut self, PendingMad { mad, pkey, envelope, .. }: &PendingMad, now: Time) {
+        let (table, from) = (&self.adapter.info.pkeys, envelope.src);
+        let Some(ours) = pkey.best_match(table) else {
+            self.adapter.counters.increment(Counter::PkeyViolations);
+            return warning!("rdma_cm drops a message from {from}: {}", pkey.why_not(table));
+        };
+        self.manager.receive(envelope, ours, mad, now);
     }
 }
 
 /// The counter says why a packet is no CM message.
-fn parse(arrival: &Arrival<'_>) -> Result<Mad, Counter> {
-    let expected = cm::headers(arrival.headers.psn);
+fn parse(arrival: &Arrival<'_>) -> Result<(Mad, Pkey), Counter> {
+    let expected = cm::headers(arrival.headers.pkey, arrival.headers.psn);
     let bytes = arrival.payload.to_array::<MAD_LEN>();
     let bytes = bytes
         .filter(|_| arrival.headers.opcode == expected.opcode)
@@ -184,16 +197,17 @@ fn parse(arrival: &Arrival<'_>) -> Result<Mad, Counter> {
     if arrival.headers.qkey != expected.qkey {
         return Err(Counter::QkeyViolations);
     }
-    Mad::parse(&bytes).ok_or(Counter::MalformedPackets)
+    Ok((Mad::parse(&bytes).ok_or(Counter::MalformedPackets)?, expected.pkey))
 }
 
 impl Transport for CmState {
     fn handle_packet(&mut self, packet: &Packet<'_>, now: Time, cx: &mut impl Context) -> Handled {
         let &Packet { envelope, was_relayed, .. } = packet;
         match roce::with_arrival(packet, parse).unwrap_or(Err(Counter::MalformedPackets)) {
-            Ok(mad) => self.route(
+            Ok((mad, pkey)) => self.route(
                 PendingMad {
                     mad,
+                    pkey,
                     envelope,
                     packet: packet.bytes.to_vec(),
                     was_relayed,

@@ -81,7 +81,7 @@ impl<C: Context> Surroundings for PeerProber<'_, C> {
             };
             let (mut buffer, probe) =
                 ([0; MAX_HEADERS_LEN], Mad::probe(CommId::UNKNOWN, CommId::UNKNOWN));
-            let header = cm::headers(Psn::default()).emit(MAD_LEN, &mut buffer);
+            let header = cm::headers(route.pkey, Psn::default()).emit(MAD_LEN, &mut buffer);
             inquiry.socket.send(&[header, &probe.emit()].concat());
             inquiry.last_sent = self.now;
         }

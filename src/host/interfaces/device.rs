@@ -7,6 +7,7 @@ use crate::host::fork::DescriptorChange;
 use crate::host::profile::{PciPath, Profile};
 use crate::host::settings;
 use crate::host::sync::Mutex;
+use crate::wire::roce::Pkey;
 use crate::wire::{infiniband, ip};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -23,6 +24,8 @@ pub struct DeviceInfo {
     pub interface: Interface,
     /// Whether RU can send without UDP, which needs raw sockets.
     pub has_native_uet: bool,
+    /// The port's table, which is never empty.
+    pub pkeys: Arc<[Pkey]>,
     /// `--netdev` has named its address, so it takes no other.
     pub(super) is_narrowed: bool,
     /// Its primary address does not tell it from other devices.
@@ -82,6 +85,7 @@ impl DeviceInfo {
             profile,
             number,
             has_native_uet,
+            pkeys: [Pkey::DEFAULT].into(),
             is_narrowed: false,
             shares_primary: false,
             index: LiveIndex(Arc::new(interface.index.into())),

@@ -93,6 +93,7 @@ pub fn discover(settings: &settings::Settings) -> Result<Vec<DeviceInfo>> {
     let describe = |(number, interface)| {
         let mut device = DeviceInfo::like(settings.profile.clone(), number, interface, native);
         device.is_narrowed = matches!(settings.netdev.get(number), Some(Netdev::Address(_)));
+        device.pkeys = settings.pkeys.of_host(super::identity::rank()).into();
         device.follow(&all);
         device.shares_primary = device.needs_scope(device.primary());
         device

@@ -3,12 +3,14 @@
 mod encryption;
 mod faults;
 mod limits;
+mod pkeys;
 mod table;
 pub mod values;
 
 pub use encryption::{Encryption, Key, KeyMode};
 pub use faults::{FAILABLE_VERBS, FailedCalls, Faults};
 pub use limits::{Features, Limits};
+pub use pkeys::PkeyTables;
 pub use table::ALL;
 
 use super::profile::Profile;
@@ -52,6 +54,7 @@ impl std::fmt::Display for Netdev {
 pub struct Settings {
     pub netdev: Vec<Netdev>,
     pub link: Link,
+    pub pkeys: PkeyTables,
     /// Show the Ultra Ethernet GID types to a program that does not use those verbs.
     pub uet_gids: bool,
     pub uet_key_file: Option<PathBuf>,

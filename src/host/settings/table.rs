@@ -1,7 +1,7 @@
 //! Every setting.
 
 use super::values::{bytes, choice, mtu, netdevs, number, switch};
-use super::{KeyMode, Limits, Link, Setting, encryption, faults};
+use super::{KeyMode, Limits, Link, PkeyTables, Setting, encryption, faults};
 use crate::host::log::Level;
 
 /// A setting that lowers one of the [`Limits`].
@@ -47,6 +47,13 @@ pub const ALL: &[Setting] = &[
             let links = [("auto", Link::Auto), ("raw", Link::Raw), ("udp", Link::Udp)];
             choice(text, &links).map(|link| all.link = link)
         },
+    },
+    Setting {
+        option: "pkeys",
+        value_name: "LIST",
+        help: "The port's P_Key table, as in 0xffff,0x8001. A key without bit 0x8000 is a limited \
+               member. In a cluster, hostN= begins that host's own table. Default: 0xffff",
+        apply: |all, text| PkeyTables::parse(text).map(|tables| all.pkeys = tables),
     },
     Setting {
         option: "uet-gids",

@@ -6,8 +6,11 @@ use crate::host::fork::PerProcess;
 use crate::host::interfaces::{self, DeviceInfo};
 use crate::host::sync::Mutex;
 use crate::host::{Error, Result, error};
+use crate::transport::cm::CmRoute;
+use crate::verbs::QpAttr;
 use crate::wire::infiniband::{self, Addressing};
 use crate::wire::ip;
+use crate::wire::roce::Pkey;
 use rustc_hash::FxHashMap;
 use rustix::net;
 use std::io;
@@ -62,9 +65,14 @@ impl DeviceAddr {
         }
     }
 
-    /// `enum ibv_mtu`
-    pub fn mtu(&self) -> u8 {
-        (self.info().active_mtu() / 128).ilog2() as u8
+    /// That of the connections which we ask for, and of our groups.
+    pub fn pkey(&self) -> Pkey {
+        self.info().pkeys[0]
+    }
+
+    pub fn route_to(&self, peer: IpAddr) -> CmRoute {
+        let mtu = QpAttr::mtu_code(self.info().active_mtu()) as u8;
+        CmRoute::new(self.address, peer, self.pkey(), mtu)
     }
 
     pub fn all() -> impl Iterator<Item = Self> {

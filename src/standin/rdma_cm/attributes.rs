@@ -8,7 +8,7 @@ use crate::host::{Result, bail, error};
 use crate::transport::cm::{CmRoute, Terms};
 use crate::verbs::{Access, AttrMask, QpType};
 use crate::wire::infiniband;
-use crate::wire::roce::DEFAULT_PKEY;
+use crate::wire::roce::Pkey;
 
 /// RDMA_UDP_QKEY, which every UD queue pair of an id has.
 pub const QKEY: u32 = 0x0123_4567;
@@ -31,6 +31,10 @@ pub fn vector(device_addr: DeviceAddr, route: &CmRoute) -> ib_uverbs_ah_attr {
     ib_uverbs_ah_attr { grh, dlid, is_global: 1, port_num: PORT, ..Default::default() }
 }
 
+fn pkey_of(id: &Id, device_addr: DeviceAddr) -> Pkey {
+    id.route.map_or(device_addr.pkey(), |route| route.pkey)
+}
+
 pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
     const EXACTLY: u8 = 2;
     let mut out = rdma_ucm_query_route_resp {
@@ -43,7 +47,7 @@ pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
     out.ibdev_index = device_addr.device as u32;
     let path = &mut out.ib_route[0];
     let (sgid, slid) = device_addr.name_of(device_addr.address);
-    (path.sgid, path.slid, path.pkey) = (sgid, slid.to_be(), DEFAULT_PKEY.to_be());
+    (path.sgid, path.slid, path.pkey) = (sgid, slid.to_be(), pkey_of(id, device_addr).0.to_be());
     let Some(route) = id.route else { return out };
     let (dgid, dlid) = device_addr.name_of(route.dst);
     (path.dgid, path.dlid) = (dgid, dlid.to_be());
@@ -71,6 +75,8 @@ pub fn route(id: &Id) -> rdma_ucm_query_route_resp {
 pub fn qp(id: &Id, state: u32) -> Result<ib_uverbs_qp_attr> {
     let device_addr = id.device_addr()?;
     let mut attr = ib_uverbs_qp_attr { qp_state: state, port_num: PORT, ..Default::default() };
+    let (pkey, table) = (pkey_of(id, device_addr), &device_addr.info().pkeys);
+    attr.pkey_index = table.iter().position(|&entry| entry == pkey).unwrap_or(0) as u16;
     let port = AttrMask::PKEY_INDEX | AttrMask::PORT;
     let mask = if id.kind == QpType::Ud {
         attr.qkey = QKEY;

@@ -47,7 +47,7 @@ impl Pending {
             &Self::Joined { group, .. } => {
                 let route = id.device_addr.map(|device_addr| CmRoute {
                     traffic_class: id.options.traffic_class,
-                    ..CmRoute::new(device_addr.address, group, device_addr.mtu())
+                    ..device_addr.route_to(group)
                 });
                 out.param.ud = datagram(id, route, (Qpn::MULTICAST, QKEY), &[]);
                 (MULTICAST_JOIN, 0)

@@ -273,8 +273,7 @@ impl Id {
             local.set_port(binding.port());
             self.binding = Some(Arc::new(binding));
         }
-        (self.device_addr, self.route) =
-            (Some(device_addr), Some(CmRoute::new(src, peer, device_addr.mtu())));
+        (self.device_addr, self.route) = (Some(device_addr), Some(device_addr.route_to(peer)));
         (self.local, self.remote) = (Some(self.scoped(local)), Some(dst));
         self.stage = Stage::AddressResolved;
         Ok(())

@@ -8,7 +8,7 @@ use crate::host::clock::Time;
 use crate::host::{Result, bail, ensure, error};
 use crate::verbs::QpType;
 use crate::wire::cm::*;
-use crate::wire::roce::{DEFAULT_PKEY, Qpn};
+use crate::wire::roce::Qpn;
 use std::time::Duration;
 
 /// A time on the wire.
@@ -136,7 +136,7 @@ impl Connection {
         let (route, private_data) = (self.terms.route, header.emit(&offer.private_data));
         let message = if offer.kind == QpType::Ud {
             check_length(&offer.private_data, SidrReq::PRIVATE_LEN - IpHeader::LEN)?;
-            let (request_id, pkey) = (self.id, DEFAULT_PKEY);
+            let (request_id, pkey) = (self.id, route.pkey);
             Message::SidrReq(SidrReq { request_id, pkey, service, private_data })
         } else {
             check_length(&offer.private_data, Req::PRIVATE_LEN - IpHeader::LEN)?;
@@ -154,7 +154,7 @@ impl Connection {
                 starting_psn: self.terms.receive_psn,
                 local_response_time: RESPONSE_EXPONENT,
                 retry_count: offer.retry_count,
-                pkey: DEFAULT_PKEY,
+                pkey: route.pkey,
                 mtu: route.mtu,
                 rnr_retry_count: offer.rnr_retry_count,
                 max_cm_retries: MAX_RETRIES,
@@ -323,8 +323,7 @@ impl Connection {
                     self.report(Established, Event::Established);
                 }
                 // Linux holds the DREP back until the program disconnects too, if it ever does.
-                let path = self.terms.route.path(self.remote_id);
-                context.outbox.push(path, &disconnect_reply(mad));
+                context.outbox.push(&self.terms.route, self.remote_id, &disconnect_reply(mad));
                 self.lose_peer(false, context.now);
             }
             (Message::Drep(_) | Message::Rej(_), Disconnecting) => {
@@ -404,7 +403,7 @@ impl Connection {
     /// Sends a message that is repeated only if the peer repeats itself.
     fn answer(&mut self, state: State, message: Message, context: &mut Context<'_>) {
         let mad = Mad { transaction: self.transaction, message };
-        context.outbox.push(self.terms.route.path(self.remote_id), &mad);
+        context.outbox.push(&self.terms.route, self.remote_id, &mad);
         self.enter(state, Some(mad));
     }
 
@@ -422,7 +421,7 @@ impl Connection {
 
     fn repeat(&self, context: &mut Context<'_>) {
         if let Some(last) = &self.last {
-            context.outbox.push_again(self.terms.route.path(self.remote_id), last);
+            context.outbox.push_again(&self.terms.route, self.remote_id, last);
         }
     }
 
@@ -435,7 +434,7 @@ impl Connection {
             private_data: Vec::new(),
         });
         let mad = Mad { transaction: self.transaction, message };
-        context.outbox.push(self.terms.route.path(self.remote_id), &mad);
+        context.outbox.push(&self.terms.route, self.remote_id, &mad);
     }
 }
 

@@ -6,7 +6,7 @@ use crate::transport::Form;
 use crate::transport::fuzz::{Peers, Script, meddle};
 use crate::transport::sim::{Datagram, Network};
 use crate::wire::cm::{MAD_LEN, reason};
-use crate::wire::roce::Headers;
+use crate::wire::roce::{Headers, Pkey};
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
@@ -74,7 +74,7 @@ impl Peers for Pair {
         let offer = Offer { qpn: Qpn::new(script.byte().into()), ..Offer::bare(kind, b"data") };
         let latest = self.known.lock().iter().rev().nth(script.below(3)).copied();
         let Some((side, id)) = latest.filter(|_| choice != 0) else {
-            let route = CmRoute::new(address(CLIENT), address(SERVER), 3);
+            let route = CmRoute::new(address(CLIENT), address(SERVER), Pkey::DEFAULT, 3);
             let header = IpHeader { src: (route.src, 40_000).into(), dst: route.dst };
             let client = &mut self.managers[CLIENT];
             let id = client.connect(route, (service, header), &offer, Arc::new(drop), now);
@@ -94,12 +94,12 @@ impl Peers for Pair {
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {
         let Datagram { envelope, bytes, .. } = datagram;
-        if let Some((_, payload)) = Headers::parse(bytes, bytes.len())
+        if let Some((headers, payload)) = Headers::parse(bytes, bytes.len())
             && let Ok(payload) = <&[u8; MAD_LEN]>::try_from(&bytes[payload])
             && let Some(mad) = Mad::parse(payload)
         {
             let side = usize::from(envelope.dst == address(SERVER));
-            self.managers[side].receive(envelope, &mad, network.now);
+            self.managers[side].receive(envelope, headers.pkey, &mad, network.now);
         }
     }
 

@@ -9,10 +9,14 @@ use crate::host::counters::Counter;
 use crate::verbs::QpType;
 use crate::wire::cm::*;
 use crate::wire::ip::Envelope;
+use crate::wire::roce::Pkey;
 
 impl Manager {
-    /// Takes a message that is for this process, or for none that exists.
-    pub fn receive(&mut self, envelope: &Envelope, mad: &Mad, now: Time) {
+    /// Takes a message that is for this process, or for none that exists. `pkey` is the port's
+    /// key that matches its own.
+    pub fn receive(&mut self, envelope: &Envelope, pkey: Pkey, mad: &Mad, now: Time) {
+        // The addresses that the packet really has count, whatever GIDs it names.
+        let route = CmRoute::new(envelope.dst, envelope.src, pkey, 0);
         self.config.counters.increment(Counter::CmRxPackets);
         let id = self.find(envelope, mad);
         let answer = match (&mad.message, id) {
@@ -30,7 +34,7 @@ impl Manager {
                 return;
             }
             (Message::Req(_) | Message::SidrReq(_), None) => {
-                let Some(answer) = self.take_request(envelope, mad, now) else { return };
+                let Some(answer) = self.take_request(envelope, route, mad, now) else { return };
                 answer
             }
             (Message::Rep(rep), None) => {
@@ -40,8 +44,11 @@ impl Manager {
             (Message::Dreq(_), None) => disconnect_reply(mad).message,
             (_, None) => return,
         };
-        let path = CmRoute::new(envelope.dst, envelope.src, 0).path(mad.ids().0);
-        self.outbox.push(path, &Mad { transaction: mad.transaction, message: answer });
+        self.outbox.push(
+            &route,
+            mad.ids().0,
+            &Mad { transaction: mad.transaction, message: answer },
+        );
     }
 
     fn find(&self, envelope: &Envelope, mad: &Mad) -> Option<CommId> {
@@ -55,13 +62,19 @@ impl Manager {
     }
 
     /// Hands a request to its listener, or returns what to answer in its place.
-    fn take_request(&mut self, envelope: &Envelope, mad: &Mad, now: Time) -> Option<Message> {
+    fn take_request(
+        &mut self,
+        envelope: &Envelope,
+        route: CmRoute,
+        mad: &Mad,
+        now: Time,
+    ) -> Option<Message> {
         let origin = Origin::of(envelope, mad);
         let mut ended = self.ended.iter().rev().take_while(|ended| now < ended.forget_at);
         if let Some(ended) = ended.find(|ended| ended.origin == origin) {
             return ended.answer.as_ref().map(|answer| answer.message.clone());
         }
-        let (service, header, route, offer) = match self.examine(envelope, mad) {
+        let (service, header, route, offer) = match self.examine(route, mad) {
             Ok(request) => request,
             Err(reason) => return Some(refusal(mad, reason)),
         };
@@ -86,18 +99,16 @@ impl Manager {
     /// What a request asks of which listener, or the reason to reject it.
     fn examine(
         &self,
-        envelope: &Envelope,
+        route: CmRoute,
         mad: &Mad,
     ) -> Result<(Service, IpHeader, CmRoute, Offer), u16> {
         let find = || {
-            let (service, header) = (Service::of(mad, envelope.dst)?, mad.service()?.1?);
+            let (service, header) = (Service::of(mad, route.src)?, mad.service()?.1?);
             let listener = self.listeners.get(&service)?;
-            let is_allowed = !listener.is_private || envelope.src == envelope.dst;
+            let is_allowed = !listener.is_private || route.src == route.dst;
             is_allowed.then_some((service, header, listener.kind))
         };
         let (service, header, kind) = find().ok_or(reason::INVALID_SERVICE_ID)?;
-        // The addresses that the packet really has count, whatever GIDs it names.
-        let route = CmRoute::new(envelope.dst, envelope.src, 0);
         match (&mad.message, kind) {
             (Message::SidrReq(req), QpType::Ud) => {
                 Ok((service, header, route, Offer::bare(kind, &req.private_data[IpHeader::LEN..])))

@@ -4,7 +4,7 @@ use crate::transport::Path;
 use crate::verbs::QpType;
 use crate::wire::cm::{CommId, IpHeader, Rep, Req};
 use crate::wire::ip::{DEFAULT_HOP_LIMIT, Envelope, Protocol};
-use crate::wire::roce::{Psn, Qpn};
+use crate::wire::roce::{Pkey, Psn, Qpn};
 use std::net::IpAddr;
 
 /// The way from us to the peer.
@@ -12,6 +12,8 @@ use std::net::IpAddr;
 pub struct CmRoute {
     pub src: IpAddr,
     pub dst: IpAddr,
+    /// Our own.
+    pub pkey: Pkey,
     /// `enum ibv_mtu`
     pub mtu: u8,
     pub traffic_class: u8,
@@ -25,9 +27,9 @@ impl CmRoute {
     /// About half a second, as in Linux.
     pub const DEFAULT_ACK_TIMEOUT: u8 = 17;
 
-    pub fn new(src: IpAddr, dst: IpAddr, mtu: u8) -> Self {
+    pub fn new(src: IpAddr, dst: IpAddr, pkey: Pkey, mtu: u8) -> Self {
         let (hop_limit, ack_timeout) = (DEFAULT_HOP_LIMIT, Self::DEFAULT_ACK_TIMEOUT);
-        Self { src, dst, mtu, traffic_class: 0, hop_limit, flow_label: 0, ack_timeout }
+        Self { src, dst, pkey, mtu, traffic_class: 0, hop_limit, flow_label: 0, ack_timeout }
     }
 
     /// Where messages for the connection that the peer calls `id` go.

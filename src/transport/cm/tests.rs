@@ -4,7 +4,7 @@ use super::*;
 use crate::host::sync::Mutex;
 use crate::transport::sim::{Faults, Network};
 use crate::wire::cm::{SidrRep, reason};
-use crate::wire::roce::Headers;
+use crate::wire::roce::{Headers, Pkey};
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
@@ -102,7 +102,8 @@ impl World {
     }
 
     fn connect(&mut self, offer: &Offer) -> (CommId, Log) {
-        let (log, route) = (Log::default(), CmRoute::new(address(CLIENT), address(SERVER), 3));
+        let (log, route) =
+            (Log::default(), CmRoute::new(address(CLIENT), address(SERVER), Pkey::DEFAULT, 3));
         let service = (SERVICE, IpHeader { src: (route.src, 40_000).into(), dst: route.dst });
         let id = self.hosts[CLIENT].connect(route, service, offer, log.owner(), self.network.now);
         (id.unwrap(), log)
@@ -142,7 +143,7 @@ impl World {
                 let (_, payload) = Headers::parse(&datagram.bytes, datagram.bytes.len()).unwrap();
                 let mad = Mad::parse(datagram.bytes[payload].try_into().unwrap()).unwrap();
                 if self.is_up[host] {
-                    self.hosts[host].receive(&datagram.envelope, &mad, now);
+                    self.hosts[host].receive(&datagram.envelope, Pkey::DEFAULT, &mad, now);
                 }
             }
             for (host, _) in self.hosts.iter_mut().zip(self.is_up).filter(|(_, is_up)| *is_up) {
@@ -229,8 +230,10 @@ fn a_new_request_may_have_the_id_of_an_old_one() {
     let mut held = Vec::new();
     // The server has released the first request when the second comes, and holds the second.
     for round in 0..3 {
-        let (asked, route) =
-            (offer(QpType::Rc, 5), CmRoute::new(address(CLIENT), address(SERVER), 3));
+        let (asked, route) = (
+            offer(QpType::Rc, 5),
+            CmRoute::new(address(CLIENT), address(SERVER), Pkey::DEFAULT, 3),
+        );
         let header = IpHeader { src: (route.src, 40_000).into(), dst: route.dst };
         let (client, now) = (&mut world.hosts[CLIENT], world.network.now);
         client
@@ -362,7 +365,7 @@ fn a_peer_that_is_not_ferrule_is_never_probed() {
     let crate::wire::cm::Message::Req(req) = &mut mad.message else { panic!() };
     req.service = SERVICE;
     world.is_up[CLIENT] = false;
-    world.hosts[SERVER].receive(&frame.envelope, &mad, world.network.now);
+    world.hosts[SERVER].receive(&frame.envelope, Pkey::DEFAULT, &mad, world.network.now);
     let id = world.listener.take_requests()[0].0;
     let log = world.accept(id, &offer(QpType::Rc, 6));
     world.hosts[SERVER].establish(id, world.network.now).unwrap();

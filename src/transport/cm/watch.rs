@@ -103,7 +103,7 @@ impl Manager {
 
     fn probe(&mut self, id: CommId) {
         let Connection { terms, remote_id, .. } = self.connections[&id];
-        self.outbox.push(terms.route.path(remote_id), &Mad::probe(id, remote_id));
+        self.outbox.push(&terms.route, remote_id, &Mad::probe(id, remote_id));
     }
 
     fn bury(&mut self, id: CommId, now: Time) {

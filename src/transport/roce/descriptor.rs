@@ -4,8 +4,9 @@ use super::Arrival;
 use crate::memory::Incoming;
 use crate::transport::local::Body;
 use crate::transport::{Form, Packet};
-use crate::wire::local::RoceDescriptor as Descriptor;
-use crate::wire::roce::{Extra, Headers, Opcode, Operation, Position, Psn, Qpn, Service};
+use crate::wire::local::{EXTENDED, RoceDescriptor as Descriptor, RoceExtension};
+use crate::wire::roce::{Extra, Headers, Opcode, Operation, Pkey, Position, Psn, Qpn, Service};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// What a descriptor says beyond the headers.
 #[derive(Clone, Copy, Debug)]
@@ -16,24 +17,38 @@ pub struct Run {
     pub form: Form,
 }
 
+/// A descriptor, and the extension that it may need.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Described(Descriptor, RoceExtension);
+
+impl Described {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        if self.0.dest_qp & EXTENDED == 0 { self.0.as_bytes() } else { self.as_bytes() }
+    }
+}
+
 #[inline]
-pub fn describe(headers: &Headers, Run { mtu, form }: Run) -> Descriptor {
+pub fn describe(headers: &Headers, Run { mtu, form }: Run) -> Described {
     let flag = |is_set: bool, bit: u8| u8::from(is_set) * bit;
     let is_datagram = headers.opcode.service == Service::Ud;
-    Descriptor {
+    let extended = if headers.pkey == Pkey::DEFAULT { 0 } else { EXTENDED };
+    let descriptor = Descriptor {
         opcode: headers.opcode.encode(),
         flags: flag(headers.solicited, Descriptor::SOLICITED)
             | flag(headers.ack_request, Descriptor::ACK_REQUEST)
             | flag(headers.migrated, Descriptor::MIGRATED)
             | flag(form == Form::Loan, Descriptor::TAKES_LOAN),
         mtu: mtu as u16,
-        dest_qp: headers.dest_qp.get(),
+        dest_qp: headers.dest_qp.get() | extended,
         psn: headers.psn.get(),
         word: headers.word,
         address: if is_datagram { headers.source().into() } else { headers.address },
         key: if is_datagram { headers.qkey } else { headers.rkey },
         length: headers.length,
-    }
+    };
+    Described(descriptor, RoceExtension { pkey: headers.pkey.0, reserved: [0; _] })
 }
 
 /// Takes apart a run of a send or a write whose data is here.
@@ -60,7 +75,12 @@ pub fn for_each_packet(arrival: &Arrival<'_>, mut receive: impl FnMut(&Arrival<'
 pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -> T) -> Option<T> {
     let Descriptor { opcode, flags, mtu, dest_qp, psn, word, address, key, length } =
         Descriptor::of(packet.head)?;
-    let (opcode, body) = (Opcode::decode(opcode)?, Body::of(packet, size_of::<Descriptor>())?);
+    let (mut pkey, mut len) = (Pkey::DEFAULT, size_of::<Descriptor>());
+    if dest_qp & EXTENDED != 0 {
+        let (extension, _) = RoceExtension::read_from_prefix(&packet.head[len..]).ok()?;
+        (pkey, len) = (Pkey(extension.pkey), size_of::<Described>());
+    }
+    let (opcode, body) = (Opcode::decode(opcode)?, Body::of(packet, len)?);
     let (payload, mtu, has) = (body.data(), u32::from(mtu), |bit| flags & bit != 0);
     let is_valid = match (opcode.service, opcode.operation) {
         (Service::Rc, Operation::Ack) => payload.is_empty(),
@@ -76,6 +96,7 @@ pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -
         solicited: has(Descriptor::SOLICITED),
         ack_request: has(Descriptor::ACK_REQUEST),
         migrated: has(Descriptor::MIGRATED),
+        pkey,
         addressing,
         src_qp,
         qkey: key,

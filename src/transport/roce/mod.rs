@@ -29,7 +29,7 @@ use crate::verbs::{
 };
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local::RoceDescriptor;
-use crate::wire::roce::{self, Extra, Headers, Opcode, Operation, Psn, Qpn, Service};
+use crate::wire::roce::{self, Extra, Headers, Opcode, Operation, Pkey, Psn, Qpn, Service};
 use descriptor::Run;
 use inbound::Inbound;
 use requester::Requester;
@@ -103,25 +103,44 @@ pub fn handle_without_qp(packet: &Packet<'_>, peers: &Peers, cx: &mut impl Conte
     parsed.unwrap_or_else(|| cx.count(Counter::MalformedPackets));
 }
 
-/// The peer of a connected QP.
+#[inline]
+fn service_of(kind: QpType) -> Service {
+    match kind {
+        QpType::Rc => Service::Rc,
+        QpType::Uc => Service::Uc,
+        _ => Service::Ud,
+    }
+}
+
+/// The peer of a connected QP, or of a datagram.
 #[derive(Clone, Copy, Debug)]
 struct Connection {
     path: Path,
     dest_qp: Qpn,
+    service: Service,
+    pkey: Pkey,
 }
 
 impl Connection {
-    fn new(vector: &AddressVector, local: u32, remote: u32) -> Self {
+    fn new(qp: &Qp, vector: &AddressVector, remote: u32) -> Self {
         let dest_qp = Qpn::new(remote);
         let envelope = Envelope {
             protocol: Protocol::Roce,
             src: vector.src,
             dst: vector.dst,
-            src_port: roce::source_port(vector.flow_label, Qpn::new(local), dest_qp),
+            src_port: roce::source_port(vector.flow_label, Qpn::new(qp.number), dest_qp),
             traffic_class: vector.traffic_class,
             hop_limit: vector.hop_limit,
         };
-        Self { path: Path { envelope, slot: dest_qp.slot() }, dest_qp }
+        let path = Path { envelope, slot: dest_qp.slot() };
+        Self { path, dest_qp, service: service_of(qp.kind), pkey: qp.attr.pkey }
+    }
+
+    /// Of a message of one packet.
+    #[inline]
+    fn headers(&self, operation: Operation, psn: Psn) -> Headers {
+        let opcode = Opcode::only(self.service, operation);
+        Headers { pkey: self.pkey, ..Headers::new(opcode, self.dest_qp, psn) }
     }
 }
 
@@ -141,7 +160,7 @@ pub struct RoceQp {
     starved_since: Option<Time>,
     /// Whether a packet has arrived since RTR.
     established: bool,
-    /// RC only: the ring on which the peer's descriptors come, and the way back.
+    /// Only for RC with the default P_Key: the ring on which the peer's descriptors come, and the way back.
     peer_ring: RingId,
     writer: Option<Arc<dyn ShortWriter>>,
 }
@@ -173,8 +192,8 @@ impl RoceQp {
     /// Carries out what [`Qp::plan`] returned for `mask`.
     pub fn modify(&mut self, plan: (QpAttr, Option<AddressVector>), mask: AttrMask) {
         self.qp.apply(plan);
-        let Qp { number, attr, peer, .. } = self.qp;
-        self.connection = peer.map(|vector| Connection::new(&vector, number, attr.dest_qp_num));
+        let Qp { attr, peer, .. } = self.qp;
+        self.connection = peer.map(|vector| Connection::new(&self.qp, &vector, attr.dest_qp_num));
         if attr.state == QpState::Reset {
             self.qp.faults.renumber(self.sq.tail());
             self.sq.clear();
@@ -262,7 +281,7 @@ impl RoceQp {
             self.qp.count(counter);
         } else {
             let Self { qp, sq, inbound, .. } = self;
-            if qp.kind == QpType::Rc && arrival.run.is_some() {
+            if arrival.run.is_some() && (qp.kind, qp.attr.pkey) == (QpType::Rc, Pkey::DEFAULT) {
                 self.peer_ring = ring;
             }
             match (qp.kind, &self.connection) {
@@ -313,9 +332,8 @@ impl RoceQp {
                 peer.dst
             ),
             (Counter::PkeyViolations, _) => warning!(
-                "QP {number:#x} drops a packet from {src}: its P_Key is {:#x}, ours {:#x}",
-                arrival.headers.pkey,
-                roce::DEFAULT_PKEY
+                "QP {number:#x} drops a packet from {src}: {}",
+                arrival.headers.pkey.why_not(&[self.qp.attr.pkey])
             ),
             // Correct programs cause these, as a connection starts or ends.
             _ => debug!(
@@ -330,16 +348,11 @@ impl RoceQp {
     /// The checks whose failure drops a packet silently (IBTA 9.6.1).
     #[inline]
     fn admit(&mut self, arrival: &Arrival<'_>) -> Result<(), Counter> {
-        let service = match self.qp.kind {
-            QpType::Rc => Service::Rc,
-            QpType::Uc => Service::Uc,
-            _ => Service::Ud,
-        };
+        let service = service_of(self.qp.kind);
         if !self.qp.state().receives() || arrival.headers.opcode.service != service {
             return Err(Counter::UnknownQpPackets);
         }
-        // The top bit tells full from limited membership, and our key has it.
-        if arrival.headers.pkey | 0x8000 != roce::DEFAULT_PKEY {
+        if !arrival.headers.pkey.matches(self.qp.attr.pkey) {
             return Err(Counter::PkeyViolations);
         }
         if let Some(Connection { path: Path { envelope: ours, .. }, .. }) = &self.connection {
@@ -396,13 +409,12 @@ impl Transport for RoceQp {
 
     #[inline(always)]
     fn handle_short(&mut self, mut short: Short<'_>, _: Time) -> Option<Handled> {
-        const ACK: u8 = Opcode::only(Service::Rc, Operation::Ack).encode();
         let Self { qp, sq, inbound, .. } = self;
         let descriptor: RoceDescriptor = short.read()?;
         if (short.ring, descriptor.dest_qp) != (self.peer_ring, qp.number) || !is_working(qp) {
             return None;
         }
-        if descriptor.opcode == ACK {
+        if descriptor.opcode == requester::short::ACK {
             return self
                 .requester
                 .receive_short_ack(qp, sq, Psn::new(descriptor.psn))

@@ -1,4 +1,4 @@
-//! Turning a send request into packets or descriptors, for all three services.
+//! Turning a send request into packets or descriptors, for every service.
 
 use super::Connection;
 use super::descriptor::{Run, describe};
@@ -7,8 +7,7 @@ use crate::memory::{Dest, Loan};
 use crate::transport::{Context, Form, NotSent, Path, local};
 use crate::verbs::exec::WrError;
 use crate::verbs::{Operation, Payload, Qp, SendFlags, SendWqe};
-use crate::wire::roce::{self, Extra, Headers, Opcode, Position, Psn, Service};
-use zerocopy::IntoBytes;
+use crate::wire::roce::{self, Extra, Headers, Position, Psn};
 
 /// How many PSNs a request takes.
 #[inline]
@@ -38,18 +37,11 @@ impl Segment {
     /// The packet that has `psn` and starts `offset` bytes into its request. A read asks for
     /// `span` bytes at most, and anything else carries that many at most.
     #[inline]
-    pub fn new(
-        service: Service,
-        to: &Connection,
-        wqe: &SendWqe,
-        psn: Psn,
-        offset: u32,
-        span: u32,
-    ) -> Self {
+    pub fn new(to: &Connection, wqe: &SendWqe, psn: Psn, offset: u32, span: u32) -> Self {
         use roce::Operation as Wire;
         let mut len = span.min(wqe.len - offset);
         let position = Position::new(offset == 0, offset + len == wqe.len);
-        let mut headers = Headers::new(Opcode::only(service, Wire::Send), to.dest_qp, psn);
+        let mut headers = to.headers(Wire::Send, psn);
         let with_immediate =
             |value: Option<u64>| value.map(|value| (Extra::Immediate, value as u32));
         let (operation, remote, extra) = match wqe.wr.operation {
@@ -126,7 +118,7 @@ impl Segment {
         local::send_loan(
             cx,
             path,
-            describe(&self.headers, run).as_bytes(),
+            describe(&self.headers, run).bytes(),
             (qp, &loan.shortened(self.len)),
         )?;
         qp.count_run(Counter::ShmTxPackets, self.packets(run.mtu));
@@ -171,7 +163,7 @@ impl Segment {
         cx.send_descriptor(
             path,
             Form::Descriptor,
-            describe(&self.headers, run).as_bytes(),
+            describe(&self.headers, run).bytes(),
             len,
             fill,
         )?;

@@ -99,11 +99,7 @@ impl Sender {
             (_, Some(to)) => {
                 let form = cx.best_form(&to.path).min(Form::Descriptor);
                 let span = if form == Form::Packet { mtu } else { MAX_DATA };
-                (
-                    Segment::new(Service::Uc, to, wqe, self.psn, self.sent * mtu, span)
-                        .in_form(form),
-                    to.path,
-                )
+                (Segment::new(to, wqe, self.psn, self.sent * mtu, span).in_form(form), to.path)
             }
             (Target::Datagram { .. }, _) if total > 1 => {
                 let reason =
@@ -115,8 +111,8 @@ impl Sender {
                 return Err(NotSent::Failed(WrError::new(Status::LocalQpOperation, reason)));
             }
             (Target::Datagram { vector, qpn, qkey, .. }, _) => {
-                let to = Connection::new(&vector, qp.number, qpn);
-                let mut segment = Segment::new(Service::Ud, &to, wqe, self.psn, 0, mtu);
+                let to = Connection::new(qp, &vector, qpn);
+                let mut segment = Segment::new(&to, wqe, self.psn, 0, mtu);
                 segment.headers.qkey = if qkey & OWN_QKEY == 0 { qkey } else { qp.attr.qkey };
                 segment.headers.src_qp = Qpn::new(qp.number);
                 segment.headers.addressing = vector.addressing;

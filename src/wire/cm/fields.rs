@@ -2,7 +2,7 @@
 
 use super::{CommId, ServiceId};
 use crate::wire::ip;
-use crate::wire::roce::{Psn, Qpn};
+use crate::wire::roce::{Pkey, Psn, Qpn};
 use std::net::{IpAddr, Ipv6Addr};
 
 #[derive(Clone, Copy)]
@@ -72,6 +72,7 @@ bits! {
     u64: |bits| bits as u64, u128::from;
     Qpn: |bits| Qpn::new(bits as u32), |qpn: Qpn| qpn.get().into();
     Psn: |bits| Psn::new(bits as u32), |psn: Psn| psn.get().into();
+    Pkey: |bits| Pkey(bits as u16), |pkey: Pkey| pkey.0.into();
     CommId: |bits| CommId(bits as u32), |id: CommId| id.0.into();
     ServiceId: |bits| ServiceId(bits as u64), |id: ServiceId| id.0.into();
     Ipv6Addr: Ipv6Addr::from_bits, Ipv6Addr::to_bits;

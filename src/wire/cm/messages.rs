@@ -2,7 +2,7 @@
 
 use super::fields::Field;
 use super::{CommId, DATA_LEN, ServiceId};
-use crate::wire::roce::{Psn, Qpn};
+use crate::wire::roce::{Pkey, Psn, Qpn};
 use std::net::IpAddr;
 
 /// Each field is given by its byte, its first bit in that byte and its width in bits. Private
@@ -79,7 +79,7 @@ messages! {
         starting_psn: Psn = (44, 0, 24),
         local_response_time: u8 = (47, 0, 5),
         retry_count: u8 = (47, 5, 3),
-        pkey: u16 = (48, 0, 16),
+        pkey: Pkey = (48, 0, 16),
         /// `enum ibv_mtu`
         mtu: u8 = (50, 0, 4),
         rnr_retry_count: u8 = (50, 5, 3),
@@ -154,7 +154,7 @@ messages! {
     /// Asks which UD queue pair provides a service.
     SidrReq = 0x17, private data at 16 {
         request_id: CommId = (0, 0, 32),
-        pkey: u16 = (4, 0, 16),
+        pkey: Pkey = (4, 0, 16),
         service: ServiceId = (8, 0, 64),
     }
 

@@ -10,7 +10,7 @@ pub use ip::{IpHeader, ServiceId};
 pub use messages::*;
 
 use super::Slot;
-use super::roce::{Headers, Opcode, Operation, Psn, Qpn, Service};
+use super::roce::{Headers, Opcode, Operation, Pkey, Psn, Qpn, Service};
 use fields::Field;
 
 /// Every management datagram has this length.
@@ -146,7 +146,7 @@ impl Mad {
 }
 
 /// The transport headers in front of a datagram.
-pub fn headers(psn: Psn) -> Headers {
+pub fn headers(pkey: Pkey, psn: Psn) -> Headers {
     let opcode = Opcode::only(Service::Ud, Operation::Send);
-    Headers { qkey: QKEY, src_qp: Qpn::GSI, ..Headers::new(opcode, Qpn::GSI, psn) }
+    Headers { pkey, qkey: QKEY, src_qp: Qpn::GSI, ..Headers::new(opcode, Qpn::GSI, psn) }
 }

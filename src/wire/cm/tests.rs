@@ -16,7 +16,7 @@ fn packets(name: &str) -> Vec<(Headers, Vec<u8>)> {
 /// The messages of a capture, each of which must come out again as Linux sent it.
 fn messages(name: &str) -> Vec<Message> {
     let check = |(seen, payload): (Headers, Vec<u8>)| {
-        assert_eq!(Headers { ack_request: false, ..seen }, headers(seen.psn));
+        assert_eq!(Headers { ack_request: false, ..seen }, headers(Pkey::DEFAULT, seen.psn));
         let mad = Mad::parse(payload.as_slice().try_into().unwrap()).unwrap();
         assert_eq!(mad.emit().as_slice(), payload, "{mad:?}");
         mad.message

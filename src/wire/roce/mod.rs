@@ -3,7 +3,7 @@
 mod numbers;
 mod opcode;
 
-pub use numbers::{Psn, Qpn};
+pub use numbers::{Pkey, Psn, Qpn};
 pub use opcode::{Extra, Opcode, Operation, Position, Service};
 
 use super::infiniband::Addressing;
@@ -13,8 +13,6 @@ pub const BTH_LEN: usize = 12;
 pub const DEST_QP_OFFSET: usize = 5;
 /// The BTH and an AtomicETH.
 pub const MAX_HEADERS_LEN: usize = 40;
-/// Full membership of the default partition, the only one a port has.
-pub const DEFAULT_PKEY: u16 = 0xffff;
 
 const SOLICITED: u32 = 1 << 23;
 const MIGRATED: u32 = 1 << 22;
@@ -73,7 +71,7 @@ pub struct Headers {
     pub solicited: bool,
     pub migrated: bool,
     pub ack_request: bool,
-    pub pkey: u16,
+    pub pkey: Pkey,
     pub dest_qp: Qpn,
     pub psn: Psn,
     /// DETH.
@@ -145,7 +143,7 @@ impl Headers {
             solicited: false,
             migrated: false,
             ack_request: false,
-            pkey: DEFAULT_PKEY,
+            pkey: Pkey::DEFAULT,
             dest_qp,
             psn,
             qkey: 0,
@@ -184,7 +182,7 @@ impl Headers {
             solicited: first & SOLICITED != 0,
             migrated: first & MIGRATED != 0,
             ack_request: third & ACK_REQUEST != 0,
-            pkey: first as u16,
+            pkey: Pkey(first as u16),
             ..Self::new(opcode, Qpn::new(second), Psn::new(third))
         };
         let layout = Layout::of(opcode);
@@ -245,7 +243,7 @@ impl Headers {
                 | flag(self.solicited, SOLICITED)
                 | flag(self.migrated, MIGRATED)
                 | (padding(payload_len) as u32) << PAD_SHIFT
-                | u32::from(self.pkey),
+                | u32::from(self.pkey.0),
         );
         output.u32(self.dest_qp.get());
         let layout = Layout::of(self.opcode);

@@ -1,4 +1,4 @@
-//! The 24-bit numbers of the transport headers.
+//! The numbers of the transport headers.
 
 use crate::wire::Slot;
 
@@ -69,6 +69,54 @@ impl Qpn {
 
     pub const fn get(self) -> u32 {
         self.0
+    }
+}
+
+/// A partition key: 15 bits that name the partition, below one that is set for a full member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pkey(pub u16);
+
+impl Pkey {
+    /// Full membership of the default partition.
+    pub const DEFAULT: Self = Self(0xffff);
+    const FULL: u16 = 1 << 15;
+
+    /// Partition 0 is none.
+    pub const fn partition(self) -> u16 {
+        self.0 & !Self::FULL
+    }
+
+    /// Two limited members cannot talk (IBTA 10.9.3).
+    #[inline]
+    pub const fn matches(self, other: Self) -> bool {
+        self.partition() == other.partition() && (self.0 | other.0) & Self::FULL != 0
+    }
+
+    /// The entry of a port's table that answers this key: a full one, if there is a choice.
+    pub fn best_match(self, table: &[Self]) -> Option<Self> {
+        table.iter().copied().filter(|ours| ours.matches(self)).max_by_key(|ours| ours.0)
+    }
+
+    /// For a message about a key that matches none of `ours`.
+    pub fn why_not(self, ours: &[Self]) -> String {
+        let list = ours.iter().map(Self::to_string).collect::<Vec<_>>().join(", ");
+        let cause = match ours.iter().any(|ours| ours.partition() == self.partition()) {
+            true => "both are limited members, and one needs bit 0x8000",
+            false => "it is of another partition",
+        };
+        format!("its P_Key is {self}, ours {list}: {cause}")
+    }
+}
+
+impl Default for Pkey {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
+
+impl std::fmt::Display for Pkey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:#06x}", self.0)
     }
 }
 

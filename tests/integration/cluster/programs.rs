@@ -35,6 +35,23 @@ fn perftest(kind: Kind) {
 on_each_kind!(perftest);
 
 #[test]
+fn hosts_have_their_own_partitions() {
+    // The server is in host 1's partition as a limited member, or not at all.
+    let line = "ib_write_bw -F -n 100 --pkey_index 1 -u 12";
+    let finished = pair(&machine(), "--pkeys 0xffff,0x0001,host1=0x8002,0x8001", line, "");
+    assert_perftest(&finished, Link::Udp);
+
+    let apart = script(&machine(), "-n 2 --pkeys 0xffff,0x8002,host1=0xffff,0x8001", PAIR);
+    let finished = apart.arg(line).spawn().wait();
+    let reason = "its P_Key is 0x8001, ours 0x8002: it is of another partition";
+    assert!(finished.stderr.contains(reason) && !finished.status.success(), "{finished}");
+    assert!(finished.counters["pkey_violations"] > 0, "{finished}");
+
+    let finished = machine().cluster("-n 2 --pkeys host2=0x8001", "true").spawn().wait();
+    assert!(finished.stderr.contains("names host2, but the last is host1"), "{finished}");
+}
+
+#[test]
 fn raw_sockets_need_no_root() {
     assert_perftest(&pair(&machine(), "--link raw", "ib_write_bw -F -n 100", "host0"), Link::Raw);
 }

@@ -117,6 +117,11 @@ impl Launch {
         let layout = Layout { size: self.hosts, nics: self.nics, loopback: None };
         let netdev = env::var(layout::NETDEV).unwrap_or_default();
         let nics = layout.chosen_nics(&netdev).map_err(|message| Failure { message, status: 2 })?;
+        if let Some(rank) = settings.pkeys.last_rank().filter(|&rank| rank >= self.hosts.into()) {
+            let message =
+                format!("--pkeys names host{rank}, but the last is host{}", self.hosts - 1);
+            return Err(Failure { message, status: 2 });
+        }
         let job = self.job.map(|id| JobPlan::new(id, self.entries, &settings)).transpose()?;
 
         let library = library::find()?;

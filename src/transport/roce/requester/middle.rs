@@ -6,7 +6,6 @@ use crate::transport::roce::{Connection, middle};
 use crate::transport::window::packet_cost;
 use crate::transport::{Context, Form};
 use crate::verbs::{Qp, SendQueue};
-use crate::wire::roce::Service;
 
 impl Requester {
     /// After a step: sends up to `most` packets that further steps would, up to the next that asks for
@@ -31,7 +30,7 @@ impl Requester {
         let count = (psn_count(wqe, mtu) - index - 1)
             .min(self.room_without_ack_request(*allowance, ack_every, mtu) / cost)
             .min(most);
-        let first = Segment::new(Service::Rc, to, wqe, self.next, offset, mtu).headers;
+        let first = Segment::new(to, wqe, self.next, offset, mtu).headers;
         let count = middle::send(&first, (count, mtu), &to.path, cx, |len, take| {
             sq.payload(self.cursor).show(&qp.pd, offset, len, take)
         });

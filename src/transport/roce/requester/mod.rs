@@ -17,7 +17,7 @@ use crate::transport::{Context, Form, NotSent, TURN, Transmit};
 use crate::verbs::exec::{self, WrError};
 use crate::verbs::{Operation, Payload, Qp, QpState, SendFlags, SendQueue, SendWqe};
 use crate::wire::local::MAX_DATA;
-use crate::wire::roce::{Psn, Service};
+use crate::wire::roce::Psn;
 use arrayvec::ArrayVec;
 use std::collections::VecDeque;
 
@@ -369,8 +369,7 @@ impl Requester {
             || form != Form::Packet
             || self.rnr_naks > 0
             || cost > self.room_without_ack_request(*allowance, ack_every, mtu);
-        let mut segment =
-            Segment::new(Service::Rc, to, wqe, self.next, index * mtu, count * mtu).in_form(form);
+        let mut segment = Segment::new(to, wqe, self.next, index * mtu, count * mtu).in_form(form);
         segment.ask_for_ack(asks);
         match loan {
             _ if is_lost => qp.count(Counter::InjectedDrops),
@@ -412,7 +411,7 @@ impl Requester {
     ) -> Result<(), NotSent<WrError>> {
         let (wqe, mtu, index) = (sq.wqe(request), qp.attr.mtu(), psn.since(first));
         let len = self.span(request, wqe, Form::Packet, mtu, index) * mtu;
-        let mut segment = Segment::new(Service::Rc, to, wqe, psn, index * mtu, len);
+        let mut segment = Segment::new(to, wqe, psn, index * mtu, len);
         segment.ask_for_ack(true);
         segment.send(qp, &to.path, sq.payload(request), cx)?;
         qp.count(Counter::Retransmits);

@@ -14,6 +14,7 @@ use crate::wire::roce::{self, Extra, Opcode, Psn, Service};
 /// So many fill a small part of a ring, and fit what is kept for a busy QP.
 pub(super) const MAX_OUTSTANDING: u32 = 1024;
 
+pub const ACK: u8 = opcode(roce::Operation::Ack, Extra::None);
 pub const SEND: u8 = opcode(roce::Operation::Send, Extra::None);
 pub const SEND_IMMEDIATE: u8 = opcode(roce::Operation::Send, Extra::Immediate);
 pub const WRITE: u8 = opcode(roce::Operation::Write, Extra::None);

@@ -14,10 +14,9 @@ use crate::memory::{Dest, Incoming, Loan};
 use crate::transport::{Context, Form, NotSent, TURN, Transmit, local};
 use crate::verbs::exec::{self, Atomic, Range};
 use crate::verbs::{Access, Origin, Qp, Remote};
-use crate::wire::local::{MAX_DATA, RoceDescriptor};
-use crate::wire::roce::{self, Headers, Nak, Opcode, Operation, Position, Psn, Service, Syndrome};
+use crate::wire::local::MAX_DATA;
+use crate::wire::roce::{self, Headers, Nak, Operation, Position, Psn, Syndrome};
 use std::collections::VecDeque;
-use zerocopy::IntoBytes;
 
 /// The most reads and atomics that a requester can have outstanding.
 const DEPTH: usize = Limits::HIGHEST.max_rd_atomic as usize;
@@ -361,8 +360,9 @@ impl Responder {
         let ack = self.owes_ack.then_some((inbound.expected.previous(), Syndrome::Ack));
         if let Some((psn, syndrome)) = self.nak.or(ack) {
             let sent = if syndrome == Syndrome::Ack && cx.best_form(&to.path) != Form::Packet {
-                let ack = describe_ack(to.dest_qp.get(), psn);
-                cx.send_descriptor(&to.path, Form::Descriptor, ack.as_bytes(), 0, |_| Ok(()))
+                let form = Form::Descriptor;
+                let ack = describe(&to.headers(Operation::Ack, psn), Run { mtu: 0, form });
+                cx.send_descriptor(&to.path, form, ack.bytes(), 0, |_| Ok(()))
             } else {
                 send_ack::<()>(syndrome, psn, self.msn, to, cx)
             };
@@ -396,18 +396,12 @@ fn depth_to_tell(qp: &Qp) -> u32 {
 }
 
 #[inline(always)]
-fn describe_ack(dest_qp: u32, psn: Psn) -> RoceDescriptor {
-    let opcode = const { Opcode::only(Service::Rc, Operation::Ack).encode() };
-    RoceDescriptor { opcode, dest_qp, psn: psn.get(), ..Default::default() }
-}
-
-#[inline(always)]
 fn hold_reports(qp: &mut Qp, psn: Psn) {
     qp.hold_reports(Origin { sender: 0, psn: psn.get() });
 }
 
 fn response(operation: Operation, to: &Connection, psn: Psn, msn: u32) -> Headers {
-    Headers { msn, ..Headers::new(Opcode::only(Service::Rc, operation), to.dest_qp, psn) }
+    Headers { msn, ..to.headers(operation, psn) }
 }
 
 /// Sends a response that has no payload.
@@ -493,12 +487,12 @@ impl Queued {
                         cx.send(&to.path, headers.emit(len, &mut buffer), len, fill)
                     }
                     (_, Some(loan)) => {
-                        local::send_loan(cx, &to.path, descriptor().as_bytes(), (qp, &loan))
+                        local::send_loan(cx, &to.path, descriptor().bytes(), (qp, &loan))
                     }
                     _ => cx.send_descriptor(
                         &to.path,
                         Form::Descriptor,
-                        descriptor().as_bytes(),
+                        descriptor().bytes(),
                         len,
                         fill,
                     ),

@@ -1,9 +1,9 @@
 //! Short sends and writes from a process on the same device, while nothing else is going on.
 
-use super::{Responder, Told, describe_ack, hold_reports};
+use super::{Responder, Told, hold_reports};
 use crate::memory::Source;
 use crate::transport::roce::inbound::Inbound;
-use crate::transport::roce::requester::short::{SEND, SEND_IMMEDIATE, WRITE, WRITE_IMMEDIATE};
+use crate::transport::roce::requester::short::{ACK, SEND, SEND_IMMEDIATE, WRITE, WRITE_IMMEDIATE};
 use crate::transport::{Handled, ShortWriter, local};
 use crate::verbs::Qp;
 use crate::verbs::exec::{self, Delivery, Range};
@@ -71,7 +71,8 @@ impl Responder {
             return None;
         }
         if self.owes_ack {
-            let ack = describe_ack(qp.attr.dest_qp_num, inbound.expected.previous());
+            let (dest_qp, psn) = (qp.attr.dest_qp_num, inbound.expected.previous().get());
+            let ack = Descriptor { opcode: ACK, dest_qp, psn, ..Default::default() };
             local::send_bare(writer, ack).then_some(())?;
             self.owes_ack = false;
         }
