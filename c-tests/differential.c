@@ -17,7 +17,7 @@ enum { PROGRAMS = 400, BATCHES = 4, BATCH = 4, FIRST_PSN = 0xffff80 };
 /* A buffer has one area of each kind, and an area has a cell for each request of a batch. */
 enum area { LOCAL, REMOTE, RECEIVES, AREAS };
 
-enum fault { NONE, LKEY, RKEY, RANGE, RIGHTS, RECEIVE_KEY, SHORT_RECEIVE, NO_RECEIVE, FAULTS };
+enum fault { NONE, LKEY, RKEY, RANGE, RIGHTS, RECEIVE_KEY, SHORT_RECEIVE, NO_RECEIVE, SRQ, FAULTS };
 
 struct program {
 	unsigned int random;
@@ -42,7 +42,7 @@ static bool one_in(struct program *p, size_t count)
 
 static bool is_reliable(const struct program *p)
 {
-	return p->type == IBV_QPT_RC || p->type == IBV_QPT_RU;
+	return is_like_rc(p->type) || p->type == IBV_QPT_RU;
 }
 
 static size_t cell_at(const struct program *p, enum area area, size_t index)
@@ -95,13 +95,13 @@ static void post_receive(struct program *p, size_t index, size_t length, enum fa
 	if (fault == RECEIVE_KEY && count > 0)
 		spoil(p, p->to, &sge[below(p, count)], p->forbidden->lkey);
 	/* The id says where the receive is. */
-	if (fault != NO_RECEIVE || p->type != IBV_QPT_RC)
+	if (fault != NO_RECEIVE || !is_like_rc(p->type))
 		printf("receive: %d\n", try_post_recv(p->to, at, sge, count));
 }
 
 static enum ibv_wr_opcode choose_opcode(struct program *p, size_t index)
 {
-	if (p->type == IBV_QPT_RC && one_in(p, 8))
+	if (is_like_rc(p->type) && one_in(p, 8))
 		return one_in(p, 2) ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
 	for (;;) {
 		enum ibv_wr_opcode opcode = DATA_OPCODES[below(p, COUNT(DATA_OPCODES))];
@@ -139,6 +139,8 @@ static struct request prepare(struct program *p, size_t index, enum fault fault)
 	if (fault == RANGE && !is_atomic)
 		request.remote_addr = p->from->peer.buffer + p->to->buffer.length -
 				      below(p, length < MIB ? length + 1 : MIB);
+	if (fault == SRQ)
+		request.srqn ^= 2;
 	if (fault == RIGHTS)
 		request.rkey = remote_key(p->type, p->forbidden);
 
@@ -187,7 +189,7 @@ static void print_completions(struct program *p, struct ibv_cq *cq, struct compl
 static void print_endpoint(struct program *p, struct endpoint *end, struct completions *sends,
 			   struct completions *receives)
 {
-	printf("state %d\n", query_qp(end->qp).qp_state);
+	printf("states %d and %d\n", query_qp(end->qp).qp_state, query_qp(end->recv_qp).qp_state);
 	print_completions(p, end->send_cq, sends);
 	print_completions(p, end->recv_cq, receives);
 	for (struct ibv_async_event event; is_readable(end->context->async_fd, 0);) {
@@ -242,7 +244,7 @@ static void run_batch(struct program *p)
 	for (enum fault fault = NONE; count < wanted && fault == NONE; count++) {
 		fault = one_in(p, 10) ? below(p, FAULTS) : NONE;
 		requests[count] = prepare(p, count, fault);
-		if (p->type == IBV_QPT_RC && count > 0 &&
+		if (is_like_rc(p->type) && count > 0 &&
 		    requests[count - 1].opcode >= IBV_WR_RDMA_READ)
 			requests[count].flags |= IBV_SEND_FENCE;
 	}
@@ -307,8 +309,10 @@ static void open_endpoints(struct program *p)
 
 static void run_program(unsigned int seed)
 {
-	static const enum ibv_qp_type types[] = { IBV_QPT_RC, IBV_QPT_RU, IBV_QPT_RC, IBV_QPT_UC,
-						  IBV_QPT_RC, IBV_QPT_RU, IBV_QPT_UD };
+	static const enum ibv_qp_type types[] = {
+		IBV_QPT_RC, IBV_QPT_RU, IBV_QPT_RC, IBV_QPT_UC,
+		IBV_QPT_RC, IBV_QPT_RU, IBV_QPT_UD, IBV_QPT_XRC_SEND,
+	};
 	struct program p = { .random = seed, .type = types[seed % COUNT(types)] };
 	p.cell = is_reliable(&p) && one_in(&p, 16) ? MIB + 256 * KIB : 96 * KIB;
 	p.is_on_demand = one_in(&p, 4);
@@ -318,7 +322,7 @@ static void run_program(unsigned int seed)
 	for (int i = 0; i < BATCHES; i++) {
 		run_batch(&p);
 		/* One batch is enough to see a QP flush, and none needs to wait for a dead peer. */
-		if (query_qp(p.to->qp).qp_state == IBV_QPS_ERR &&
+		if (query_qp(p.to->recv_qp).qp_state == IBV_QPS_ERR &&
 		    query_qp(p.from->qp).qp_state != IBV_QPS_ERR)
 			break;
 		if (query_qp(p.from->qp).qp_state != IBV_QPS_ERR && one_in(&p, 3)) {

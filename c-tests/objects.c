@@ -38,7 +38,6 @@ TEST(bad_queue_pairs)
 	CHECK_BAD_QP(endpoint, recv_cq, NULL, EINVAL);
 	CHECK_BAD_QP(endpoint, comp_mask, 0, EINVAL);
 	CHECK_BAD_QP(endpoint, qp_type, IBV_QPT_RAW_PACKET, EOPNOTSUPP);
-	CHECK_BAD_QP(endpoint, qp_type, IBV_QPT_XRC_SEND, EOPNOTSUPP);
 	CHECK_BAD_QP(endpoint, comp_mask, IBV_QP_INIT_ATTR_PD | 1u << 25, EOPNOTSUPP);
 	/* This fails if a refused creation kept a hold on anything. */
 	endpoint_close(endpoint);
@@ -85,9 +84,9 @@ TEST(bad_address_handles)
 TEST(absent_features_say_so)
 {
 	struct endpoint *endpoint = rc_endpoint();
-	struct ibv_xrcd_init_attr xrcd = { IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1,
-					   0 };
-	CHECK_REFUSED(ibv_open_xrcd(endpoint->context, &xrcd), EOPNOTSUPP);
+	struct ibv_srq_init_attr_ex tagged = { .comp_mask = IBV_SRQ_INIT_ATTR_TYPE,
+					       .srq_type = IBV_SRQT_TM };
+	CHECK_REFUSED(ibv_create_srq_ex(endpoint->context, &tagged), EOPNOTSUPP);
 	struct ibv_wq_init_attr wq = {
 		.max_wr = 1, .max_sge = 1, .pd = endpoint->pd, .cq = endpoint->recv_cq
 	};

@@ -77,19 +77,22 @@ TEST(capabilities)
 		MESSAGES = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV,
 		FLUSH_AND_ATOMIC_WRITE = 3 << 6,
 	};
-	struct ibv_odp_caps caps = device_attr(device_open(0)).odp_caps;
+	struct ibv_device_attr_ex attr = device_attr(device_open(0));
+	struct ibv_odp_caps caps = attr.odp_caps;
 	CHECK_EQ(caps.general_caps, IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT);
 	CHECK_EQ(caps.per_transport_caps.ud_odp_caps, MESSAGES);
 	CHECK_EQ(caps.per_transport_caps.uc_odp_caps, MESSAGES | IBV_ODP_SUPPORT_WRITE);
 	CHECK_EQ(caps.per_transport_caps.rc_odp_caps,
 		 MESSAGES | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC |
 			 FLUSH_AND_ATOMIC_WRITE);
+	CHECK_EQ(attr.xrc_odp_caps, caps.per_transport_caps.rc_odp_caps & ~IBV_ODP_SUPPORT_RECV);
 }
 
 TEST(explicit_regions)
 {
 	FOR_EACH(type, ALL_TYPES)
 		transfer_in_every_way(pair_on_demand(*type));
+	transfer_in_every_way(pair_on_demand(IBV_QPT_XRC_SEND));
 }
 
 TEST(implicit_regions)

@@ -9,6 +9,8 @@
 enum { DEFAULT, RED, LIMITED_RED, BLUE, LIMITED_DEFAULT, TABLE_LENGTH, LENGTH = 100 };
 static const uint16_t TABLE[] = { 0xffff, 0x8001, 0x0001, 0x8002, 0x7fff };
 
+static const enum ibv_qp_type TYPES[] = { IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND };
+
 static void use_table(void)
 {
 	use_setting("PKEYS", "0xffff,0x8001,0x0001,0x8002,0x7fff");
@@ -80,7 +82,7 @@ TEST(members_talk_if_one_is_full)
 	};
 	static const size_t lengths[] = { 8, 8, KIB, 40 * KIB, 200 * KIB };
 	use_table();
-	FOR_EACH(type, ROCE_TYPES) {
+	FOR_EACH(type, TYPES) {
 		FOR_EACH(indices, pairs) {
 			struct pair pair = pair_in(*type, (*indices)[0], (*indices)[1]);
 			CHECK_EQ(query_qp(pair.a->qp).pkey_index, (*indices)[0]);
@@ -99,7 +101,7 @@ TEST(members_talk_if_one_is_full)
 static void check_dropped(struct pair pair)
 {
 	uint32_t before = violations(pair.b);
-	bool is_reliable = pair.a->options.type == IBV_QPT_RC;
+	bool is_reliable = is_like_rc(pair.a->options.type);
 	fill_pattern(pair.a->buffer.data, LENGTH, 1);
 	fill_blank(pair.b->buffer.data, GRH_SIZE + LENGTH);
 	post_recv(pair.b);
@@ -122,7 +124,7 @@ TEST(others_do_not)
 	};
 	use_table();
 	use_setting("LOG", "off");
-	FOR_EACH(type, ROCE_TYPES) {
+	FOR_EACH(type, TYPES) {
 		FOR_EACH(indices, pairs)
 			check_dropped(pair_in(*type, (*indices)[0], (*indices)[1]));
 	}

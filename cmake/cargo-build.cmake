@@ -48,7 +48,9 @@ foreach(header infiniband/verbs.h ferrule/faults.h ferrule/ultra_ethernet.h)
 endforeach()
 
 # Not among Wireshark's plug-ins, where it would clash with a user's own copy.
-configure_file("${SOURCE}/src/bin/ferrule/dissector/uet.lua" "${STAGE}/share/ferrule/uet.lua" COPYONLY)
+foreach(script uet.lua xrc.lua)
+  configure_file("${SOURCE}/src/bin/ferrule/dissector/${script}" "${STAGE}/share/ferrule/${script}" COPYONLY)
+endforeach()
 
 # The command describes itself.
 function(complete shell to)

@@ -1,5 +1,6 @@
 #include "endpoint.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 
 #include "child.h"
@@ -15,7 +16,13 @@ const char *type_name(enum ibv_qp_type type)
 	return type == IBV_QPT_RC ? "RC" :
 	       type == IBV_QPT_UC ? "UC" :
 	       type == IBV_QPT_UD ? "UD" :
-				    "RU";
+	       type == IBV_QPT_RU ? "RU" :
+				    "XRC";
+}
+
+bool is_like_rc(enum ibv_qp_type type)
+{
+	return type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
 }
 
 size_t mtu_bytes(enum ibv_mtu mtu)
@@ -84,6 +91,7 @@ struct options default_options(enum ibv_qp_type type)
 			  .timeout = 16,
 			  .retry_cnt = 7,
 			  .rnr_retry = 7 },
+		.xrcd_fd = -1,
 		.job_id = 42,
 		.qpn = ANY_QPN,
 	};
@@ -94,7 +102,7 @@ static uint64_t data_send_ops(enum ibv_qp_type type)
 	uint64_t ops = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
 	if (type != IBV_QPT_UD)
 		ops |= IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
-	if (type == IBV_QPT_RC)
+	if (is_like_rc(type))
 		ops |= IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |
 		       IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
 	if (type == IBV_QPT_RU)
@@ -157,11 +165,56 @@ static struct ibv_cq *create_cq(struct endpoint *endpoint, struct ibv_comp_chann
 	return ibv_cq_ex_to_cq(MUST(ibv_create_cq_ex(endpoint->context, &attr)));
 }
 
+struct ibv_xrcd *try_open_xrcd(struct ibv_context *context, int fd, int flags)
+{
+	struct ibv_xrcd_init_attr attr = {
+		.comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS,
+		.fd = fd,
+		.oflags = flags,
+	};
+	return ibv_open_xrcd(context, &attr);
+}
+
+struct ibv_srq_init_attr_ex xrc_srq_attr(const struct endpoint *endpoint)
+{
+	return (struct ibv_srq_init_attr_ex){
+		.attr = { .max_wr = default_options(IBV_QPT_RC).cap.max_recv_wr, .max_sge = MAX_SGE },
+		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD |
+			     IBV_SRQ_INIT_ATTR_CQ,
+		.srq_type = IBV_SRQT_XRC,
+		.pd = endpoint->pd,
+		.xrcd = endpoint->xrcd,
+		.cq = endpoint->recv_cq,
+	};
+}
+
+struct ibv_qp *try_create_recv_qp(struct ibv_xrcd *xrcd)
+{
+	struct ibv_qp_init_attr_ex attr = {
+		.qp_type = IBV_QPT_XRC_RECV,
+		.comp_mask = IBV_QP_INIT_ATTR_XRCD,
+		.xrcd = xrcd,
+	};
+	return ibv_create_qp_ex(xrcd->context, &attr);
+}
+
+struct ibv_qp *try_open_qp(struct ibv_xrcd *xrcd, uint32_t number)
+{
+	struct ibv_qp_open_attr attr = {
+		.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+		.qp_num = number,
+		.xrcd = xrcd,
+		.qp_type = IBV_QPT_XRC_RECV,
+	};
+	return ibv_open_qp(xrcd->context, &attr);
+}
+
 static void create_qp(struct endpoint *endpoint)
 {
 	struct ibv_qp_init_attr_ex attr = qp_init_attr(endpoint);
 	endpoint->qp = MUST(ibv_create_qp_ex(endpoint->context, &attr));
 	endpoint->options.cap = attr.cap;
+	endpoint->recv_qp = endpoint->xrcd ? MUST(try_create_recv_qp(endpoint->xrcd)) : endpoint->qp;
 }
 
 struct endpoint *endpoint_open(const struct options *options)
@@ -175,7 +228,11 @@ struct endpoint *endpoint_open(const struct options *options)
 		endpoint->channel = MUST(ibv_create_comp_channel(endpoint->context));
 	endpoint->send_cq = create_cq(endpoint, NULL);
 	endpoint->recv_cq = create_cq(endpoint, endpoint->channel);
-	if (options->use_srq) {
+	if (options->type == IBV_QPT_XRC_SEND) {
+		endpoint->xrcd = MUST(try_open_xrcd(endpoint->context, options->xrcd_fd, O_CREAT));
+		struct ibv_srq_init_attr_ex attr = xrc_srq_attr(endpoint);
+		endpoint->srq = MUST(ibv_create_srq_ex(endpoint->context, &attr));
+	} else if (options->use_srq) {
 		struct ibv_srq_init_attr attr = {
 			.attr = { .max_wr = options->cap.max_recv_wr, .max_sge = MAX_SGE },
 		};
@@ -203,6 +260,10 @@ void endpoint_close(struct endpoint *endpoint)
 	CHECK_OK(ibv_destroy_qp(endpoint->qp));
 	if (endpoint->srq)
 		CHECK_OK(ibv_destroy_srq(endpoint->srq));
+	if (endpoint->xrcd) {
+		CHECK_OK(ibv_destroy_qp(endpoint->recv_qp));
+		CHECK_OK(ibv_close_xrcd(endpoint->xrcd));
+	}
 	CHECK_OK(ibv_destroy_cq(endpoint->send_cq));
 	CHECK_OK(ibv_destroy_cq(endpoint->recv_cq));
 	CHECK_OK(ibv_dereg_mr(endpoint->buffer.mr));
@@ -226,12 +287,17 @@ uint64_t remote_key(enum ibv_qp_type type, const struct ibv_mr *mr)
 
 struct address endpoint_address(const struct endpoint *endpoint)
 {
-	return (struct address){
+	struct address address = {
 		.gid = device_gid(endpoint->context, endpoint->options.gid_index),
 		.qpn = endpoint->qp->qp_num,
 		.buffer = (uintptr_t)endpoint->buffer.data,
 		.rkey = remote_key(endpoint->options.type, endpoint->buffer.mr),
 	};
+	if (endpoint->xrcd) {
+		address.recv_qpn = endpoint->recv_qp->qp_num;
+		CHECK_OK(ibv_get_srq_num(endpoint->srq, &address.srqn));
+	}
+	return address;
 }
 
 struct ibv_ah_attr path_to(const struct endpoint *endpoint, union ibv_gid gid)
@@ -248,7 +314,7 @@ struct ibv_qp_attr transition_attr(const struct endpoint *endpoint, enum ibv_qp_
 	struct ibv_qp_attr attr = endpoint->options.attr;
 	attr.qp_state = state;
 	attr.port_num = PORT;
-	attr.dest_qp_num = endpoint->peer.qpn;
+	attr.dest_qp_num = endpoint->xrcd ? endpoint->peer.recv_qpn : endpoint->peer.qpn;
 	attr.ah_attr = path_to(endpoint, endpoint->peer.gid);
 	return attr;
 }
@@ -267,7 +333,7 @@ int transition_mask(enum ibv_qp_type type, enum ibv_qp_state state)
 		[IBV_QPT_UD] = { [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
 				 [IBV_QPS_RTS] = IBV_QP_SQ_PSN },
 	};
-	return IBV_QP_STATE | masks[type][state];
+	return IBV_QP_STATE | masks[is_like_rc(type) ? IBV_QPT_RC : type][state];
 }
 
 void advance_to(struct endpoint *endpoint, enum ibv_qp_state state)
@@ -276,6 +342,15 @@ void advance_to(struct endpoint *endpoint, enum ibv_qp_state state)
 		struct ibv_qp_attr attr = transition_attr(endpoint, next);
 		CHECK_OK(ibv_modify_qp(endpoint->qp, &attr,
 				       transition_mask(endpoint->options.type, next)));
+	}
+}
+
+void connect_recv_qp(const struct endpoint *endpoint, struct ibv_qp *qp)
+{
+	for (enum ibv_qp_state next = IBV_QPS_INIT; next <= IBV_QPS_RTR; next++) {
+		struct ibv_qp_attr attr = transition_attr(endpoint, next);
+		attr.dest_qp_num = endpoint->peer.qpn;
+		CHECK_OK(ibv_modify_qp(qp, &attr, transition_mask(IBV_QPT_RC, next)));
 	}
 }
 
@@ -290,6 +365,8 @@ void endpoint_connect(struct endpoint *endpoint, struct address peer)
 		endpoint->ah = MUST(ibv_create_ah_ex(endpoint->pd, &attr));
 	if (endpoint->options.type == IBV_QPT_UD)
 		endpoint->ah = MUST(ibv_create_ah(endpoint->pd, &attr.ah_attr));
+	if (endpoint->xrcd)
+		connect_recv_qp(endpoint, endpoint->recv_qp);
 	advance_to(endpoint, IBV_QPS_RTS);
 }
 

@@ -33,6 +33,8 @@ struct options {
 	bool use_srq;
 	struct ibv_qp_attr attr; /* path_mtu, PSNs, timers, retries and access */
 
+	int xrcd_fd; /* XRC only: the domain's file, or -1 */
+
 	/* RU only. */
 	uint32_t job_id;
 	int64_t qpn; /* ANY_QPN lets the device choose */
@@ -46,6 +48,7 @@ enum { ANY_QPN = -1 };
 struct address {
 	union ibv_gid gid;
 	uint32_t qpn;
+	uint32_t recv_qpn, srqn; /* XRC */
 	/* In place of padding, which would be sent uninitialised. */
 	uint32_t zero;
 	uint64_t buffer;
@@ -60,6 +63,9 @@ struct endpoint {
 	struct ibv_cq *send_cq, *recv_cq;
 	struct ibv_srq *srq;
 	struct ibv_qp *qp;
+	/* The same as `qp`, unless that is of the type IBV_QPT_XRC_SEND. */
+	struct ibv_qp *recv_qp;
+	struct ibv_xrcd *xrcd;
 	struct buffer buffer;
 	struct ibv_job *job;
 	struct ibv_job_key *job_key;
@@ -111,7 +117,16 @@ void pair_close(struct pair pair);
 /* A new connection between the same two protection domains, as after an error. */
 struct pair pair_sibling(struct pair pair);
 
+/* Whether it is RC or XRC. */
+bool is_like_rc(enum ibv_qp_type type);
+
 /* The steps of the above, for cases that vary one of them. */
+struct ibv_xrcd *try_open_xrcd(struct ibv_context *context, int fd, int flags);
+struct ibv_srq_init_attr_ex xrc_srq_attr(const struct endpoint *endpoint);
+struct ibv_qp *try_create_recv_qp(struct ibv_xrcd *xrcd);
+struct ibv_qp *try_open_qp(struct ibv_xrcd *xrcd, uint32_t number);
+/* Takes a receive QP to RTR, for the send QP of the endpoint's peer. */
+void connect_recv_qp(const struct endpoint *endpoint, struct ibv_qp *qp);
 struct ibv_qp_init_attr_ex qp_init_attr(const struct endpoint *endpoint);
 struct ibv_ah_attr path_to(const struct endpoint *endpoint, union ibv_gid gid);
 struct ibv_qp_attr transition_attr(const struct endpoint *endpoint, enum ibv_qp_state state);

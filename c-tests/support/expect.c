@@ -133,7 +133,7 @@ static struct ibv_wc check_responder(struct pair pair, enum ibv_wr_opcode opcode
 {
 	struct ibv_wc wc = EXPECT_OK(pair.b->recv_cq);
 	bool is_datagram = pair.b->options.type == IBV_QPT_UD;
-	CHECK_EQ(wc.qp_num, pair.b->qp->qp_num);
+	CHECK_EQ(wc.qp_num, (pair.b->xrcd ? pair.b->recv_qp : pair.b->qp)->qp_num);
 	CHECK_EQ(wc.opcode,
 		 opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV);
 	CHECK_EQ(wc.byte_len, payload_offset(pair.b) + length);

@@ -25,7 +25,7 @@ static bool is_atomic(enum ibv_wr_opcode opcode)
 
 bool supports(enum ibv_qp_type type, enum ibv_wr_opcode opcode)
 {
-	if (is_send(opcode) || type == IBV_QPT_RC)
+	if (is_send(opcode) || is_like_rc(type))
 		return true;
 	if (opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
 		return type != IBV_QPT_UD;
@@ -57,6 +57,7 @@ struct request request_new(const struct endpoint *from, enum ibv_wr_opcode opcod
 		.num_sge = length > 0,
 		.remote_addr = from->peer.buffer,
 		.rkey = from->peer.rkey,
+		.srqn = from->peer.srqn,
 		.qkey = QKEY,
 		.ah = from->ah,
 		.jkey = from->job_key ? from->job_key->jkey : 0,
@@ -81,6 +82,7 @@ struct ibv_send_wr to_send_wr(const struct endpoint *from, const struct request 
 		.sg_list = (struct ibv_sge *)request->sge,
 		.num_sge = request->num_sge,
 		.imm_data = htonl(IMMEDIATE),
+		.qp_type.xrc.remote_srqn = request->srqn,
 	};
 	if (request->opcode == IBV_WR_SEND_WITH_INV || request->opcode == IBV_WR_LOCAL_INV)
 		wr.invalidate_rkey = request->rkey;
@@ -185,6 +187,8 @@ void build(struct endpoint *from, const struct request *request)
 	if (request->opcode != IBV_WR_LOCAL_INV)
 		build_data(qp, request);
 
+	if (from->xrcd)
+		ibv_wr_set_xrc_srqn(qp, request->srqn);
 	if (from->options.type == IBV_QPT_UD)
 		ibv_wr_set_ud_addr(qp, request->ah, from->peer.qpn, request->qkey);
 	if (from->options.type == IBV_QPT_RU) {

@@ -14,6 +14,8 @@ struct request {
 	uint64_t remote_addr;
 	uint64_t rkey; /* also the key that an invalidation names */
 	uint64_t compare_add, swap;
+	/* XRC */
+	uint32_t srqn;
 	/* UD */
 	uint32_t qkey;
 	/* RU */

@@ -40,7 +40,7 @@ pub fn functions() -> ibv_cq_ex {
             it.timestamp
         ))),
         read_imm64_data: reader!(u64, |it| it.immediate.to_be()),
-        read_job_id: reader!(u32, |it| it.job_id),
+        read_job_id: reader!(u32, |it| it.job()),
         read_src_id: reader!(u32, |it| it.src_qp),
         ..Default::default()
     }

@@ -36,6 +36,7 @@ const CAPABILITIES: &[(&str, u64, Features)] = named![
     IBV_DEVICE_RC_RNR_NAK_GEN,
     IBV_DEVICE_SRQ_RESIZE if SRQ_RESIZE,
     IBV_DEVICE_MEM_WINDOW if WINDOWS,
+    IBV_DEVICE_XRC if XRC,
     IBV_DEVICE_MEM_MGT_EXTENSIONS,
     IBV_DEVICE_MEM_WINDOW_TYPE_2B if WINDOWS,
     IBV_DEVICE_FLUSH_GLOBAL if FLUSH,
@@ -76,7 +77,8 @@ fn on_demand_operations(limits: &Limits, kind: QpType) -> u32 {
         (ATOMIC_WRITE, Operation::AtomicWrite { remote }),
     ];
     let sends = sends.into_iter().filter(|(_, operation)| operation.is_valid_on(kind));
-    let receives = [(IBV_ODP_SUPPORT_RECV, none), (IBV_ODP_SUPPORT_SRQ_RECV, Features::SRQS)];
+    let own_queue = (!kind.is_xrc()).then_some((IBV_ODP_SUPPORT_RECV, none));
+    let receives = own_queue.into_iter().chain([(IBV_ODP_SUPPORT_SRQ_RECV, Features::SRQS)]);
     (sends.map(|(bit, operation)| (bit, operation.feature().unwrap_or(none))).chain(receives))
         .filter(|&(_, needed)| limits.has(Features::ON_DEMAND | kind.feature() | needed))
         .fold(0, |all, (bit, _)| all | bit)
@@ -146,6 +148,7 @@ pub fn device_attr(info: &DeviceInfo, limits: &Limits) -> ibv_device_attr_ex {
     ibv_device_attr_ex {
         orig_attr,
         odp_caps: odp_caps(limits),
+        xrc_odp_caps: on_demand_operations(limits, QpType::XrcSend),
         completion_timestamp_mask: if has_clock { u64::MAX } else { 0 },
         hca_core_clock: if has_clock { CLOCK_KHZ } else { 0 },
         device_cap_flags_ex: capabilities,

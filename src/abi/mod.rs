@@ -42,6 +42,7 @@ mod srq;
 pub mod sys;
 mod users;
 mod vtable;
+mod xrc;
 
 pub(crate) use context::Context;
 pub use library::PRIVATE_ABIS;

@@ -14,6 +14,7 @@ use crate::memory::Source;
 use crate::verbs::{
     Data, MwKind, Operation, Qp, QpType, Remote, RuAddress, SendFlags, SendWr, Sge, Srq, Target,
 };
+use crate::wire::roce::Srqn;
 use arrayvec::ArrayVec;
 use std::ffi::c_int;
 
@@ -133,7 +134,9 @@ unsafe fn request(wr: &ibv_send_wr, kind: QpType) -> Result<SendWr> {
             opcode => bail!(EINVAL, "opcode {opcode} is not supported"),
         };
         let target = match kind {
-            QpType::Rc | QpType::Uc => Target::Connected,
+            QpType::Rc | QpType::Uc | QpType::XrcRecv => Target::Connected,
+            QpType::XrcSend if operation.is_local() => Target::Connected,
+            QpType::XrcSend => Target::Srq(Srqn::new(wr.qp_type.xrc.remote_srqn)),
             // The union holds no address then, and the QP will refuse the operation.
             _ if !operation.is_valid_on(kind) => Target::Connected,
             QpType::Ud => datagram_target(wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey)?,

@@ -4,7 +4,7 @@ use super::context::{self, Context};
 use super::library::{self, Library};
 use super::sys::*;
 use super::vtable::{self, Layout};
-use super::{ah, cq, dm, dmah, entry, mr, mw, pd, plain, post, qp, sanitized, srq};
+use super::{ah, cq, dm, dmah, entry, mr, mw, pd, plain, post, qp, sanitized, srq, xrc};
 use crate::host::fd::Fd;
 use crate::host::{Error, Result, error, interfaces, sanitizer};
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -27,7 +27,8 @@ const FUNCTIONS: &[(&str, *const ())] = {
         mw: alloc_mw bind_mw dealloc_mw;
         ah: create_ah destroy_ah;
         cq: create_cq create_cq_ex poll_cq req_notify_cq cq_event resize_cq destroy_cq;
-        srq: create_srq create_srq_ex modify_srq query_srq destroy_srq;
+        srq: create_srq create_srq_ex modify_srq query_srq get_srq_num destroy_srq;
+        xrc: open_xrcd close_xrcd open_qp;
         qp: create_qp create_qp_ex modify_qp query_qp attach_mcast detach_mcast destroy_qp;
         post: post_send post_recv post_srq_recv;
     }

@@ -12,6 +12,7 @@ use super::section::Section;
 use super::srq::SharedQueue;
 use super::sys::*;
 use super::users::Description;
+use super::xrc::{self, DomainUse};
 use super::{qp_attr, ru};
 use crate::engine;
 use crate::host::{Result, ensure};
@@ -24,8 +25,28 @@ pub struct QueuePair {
     pub kind: QpType,
     /// Present if it was created with `send_ops_flags`.
     pub builder: Option<Section<Builder>>,
-    events: Arc<Subject>,
-    _domain: Hold,
+    pub events: Arc<Subject>,
+    pub _domain: Hold,
+    /// Of an XRC receive QP, which uses nothing else.
+    pub xrcd: Option<DomainUse>,
+}
+
+impl QueuePair {
+    /// Gives it to the program. `public` has what the program has said of it, and its state.
+    pub fn publish_as(self, owner: &Context, public: ibv_qp) -> *mut ibv_qp_ex {
+        let qp_base = ibv_qp {
+            handle: next_number(),
+            qp_num: self.qp.number(),
+            qp_type: self.kind as u32,
+            mutex: libc::PTHREAD_MUTEX_INITIALIZER,
+            cond: libc::PTHREAD_COND_INITIALIZER,
+            ..public
+        };
+        let events = self.events.clone();
+        let public = self.publish(owner, ibv_qp_ex { qp_base, ..Default::default() });
+        events.begin(public);
+        public
+    }
 }
 
 impl Object for QueuePair {
@@ -36,7 +57,10 @@ impl Object for QueuePair {
         // SAFETY: the caller's promise.
         let ibv_qp { pd, send_cq, recv_cq, srq, .. } = unsafe { public.cast::<ibv_qp>().read() };
         description.name = format!("QP {:#x}", self.qp.number());
-        description.uses = vec![pd.addr(), send_cq.addr(), recv_cq.addr(), srq.addr()];
+        description.uses = match &self.xrcd {
+            Some(xrcd) => vec![xrcd.address],
+            None => vec![pd.addr(), send_cq.addr(), recv_cq.addr(), srq.addr()],
+        };
     }
 
     unsafe fn abandon_events(&self, public: *mut ibv_qp_ex) -> u32 {
@@ -58,8 +82,18 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
         let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
             *input(init.cast(), "qp_init_attr")?;
         let (kind, mask) = (qp_attr::qp_type(qp_type)?, (*init).comp_mask);
-        let is_ru = kind == QpType::Ru;
-        only("comp_mask", mask, if is_ru { STOCK_MASK | ru::INIT_MASK } else { STOCK_MASK })?;
+        let (is_ru, mut recv_cq, mut srq) = (kind == QpType::Ru, recv_cq, srq);
+        let own_mask = match kind {
+            QpType::XrcRecv => return xrc::create_qp(context, init),
+            // Programs describe both halves of XRC alike.
+            QpType::XrcSend => {
+                (recv_cq, srq) = (std::ptr::null_mut(), std::ptr::null_mut());
+                IBV_QP_INIT_ATTR_XRCD
+            }
+            QpType::Ru => ru::INIT_MASK,
+            _ => 0,
+        };
+        only("comp_mask", mask, STOCK_MASK | own_mask)?;
         ensure!(mask & IBV_QP_INIT_ATTR_PD != 0, EINVAL, "comp_mask lacks PD");
         let flags =
             if mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 { (*init).create_flags } else { 0 };
@@ -80,12 +114,16 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
             needed.try_for_each(|feature| owner.adapter().require(feature))?;
         }
         let shared = (!srq.is_null()).then(|| SharedQueue::within(context, srq)).transpose()?;
+        let is_xrc_srq = shared.is_some_and(|shared| shared.xrc.is_some());
+        ensure!(!is_xrc_srq, EINVAL, "an XRC SRQ belongs to its domain, and to no QP");
         let events = Subject::new(&owner.async_events);
         let common = QpInit {
             kind,
             pd: domain.pd.clone(),
             send_cq: Queue::within(context, send_cq)?.cq.clone(),
-            recv_cq: Queue::within(context, recv_cq)?.cq.clone(),
+            recv_cq: Queue::within(context, if kind.is_xrc() { send_cq } else { recv_cq })?
+                .cq
+                .clone(),
             srq: shared.map(|shared| shared.srq.clone()),
             caps: cap.into(),
             signal_all: sq_sig_all != 0,
@@ -107,20 +145,14 @@ unsafe fn create(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> R
             send_cq,
             recv_cq,
             srq,
-            handle: next_number(),
-            qp_num: qp.number(),
             state: state as u32,
-            qp_type,
-            mutex: libc::PTHREAD_MUTEX_INITIALIZER,
-            cond: libc::PTHREAD_COND_INITIALIZER,
-            events_completed: 0,
+            ..Default::default()
         };
-        let pair = QueuePair { qp, kind, builder, events: events.clone(), _domain: domain.hold() };
-        let public = pair.publish(owner, ibv_qp_ex { qp_base, ..Default::default() });
+        let pair = QueuePair { qp, kind, builder, events, _domain: domain.hold(), xrcd: None };
+        let public = pair.publish_as(owner, qp_base);
         if is_extended {
             builder::install(public, library.qp_flags_offset);
         }
-        events.begin(public);
         (*init).cap = caps.into();
         Ok(public.cast())
     }

@@ -9,11 +9,13 @@ pub fn qp_type(number: ibv_qp_type) -> Result<QpType> {
         IBV_QPT_RC => QpType::Rc,
         IBV_QPT_UC => QpType::Uc,
         IBV_QPT_UD => QpType::Ud,
+        IBV_QPT_XRC_SEND => QpType::XrcSend,
+        IBV_QPT_XRC_RECV => QpType::XrcRecv,
         IBV_QPT_RU => QpType::Ru,
-        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
             return Err(error!(
                 EOPNOTSUPP,
-                "qp_type is {number}; the device has RC, UC, UD and RU"
+                "qp_type is {number}; the device has RC, UC, UD, XRC and RU"
             )
             .expected());
         }

@@ -171,7 +171,8 @@ impl Found {
                 self.mrs.insert(handle, mr);
             }
             let mut srq_users = FxHashMap::<usize, Vec<u32>>::default();
-            for qp in of_kind(QueuePair::NAME).map(|address| address as *const ibv_qp) {
+            let qps = of_kind(QueuePair::NAME).map(|address| address as *const ibv_qp);
+            for qp in qps.filter(|&qp| QueuePair::trusted(qp).xrcd.is_none()) {
                 let (number, pd) = ((*qp).qp_num, add_user(&mut self.pds, (*qp).pd.addr()));
                 self.qp_pds.extend(pd.map(|pd| (number.into(), pd)));
                 add_user(&mut self.cqs, (*qp).send_cq.addr());
@@ -181,7 +182,10 @@ impl Found {
             for srq in of_kind(SharedQueue::NAME).map(|address| address as *const ibv_srq) {
                 let (handle, pd) = ((*srq).handle, add_user(&mut self.pds, (*srq).pd.addr()));
                 let qps = srq_users.remove(&srq.addr()).unwrap_or_default();
-                let srq = json!({ "handle": handle, "pd": pd, "type": "BASIC", "qps": qps });
+                let xrc = SharedQueue::trusted(srq).xrc.as_ref();
+                xrc.inspect(|xrc| _ = add_user(&mut self.cqs, xrc.cq));
+                let kind = if xrc.is_some() { "XRC" } else { "BASIC" };
+                let srq = json!({ "handle": handle, "pd": pd, "type": kind, "qps": qps });
                 self.srqs.insert(handle, srq);
             }
             for address in of_kind(Address::NAME) {

@@ -1,12 +1,15 @@
 //! Shared receive queues.
 
 use super::context::Context;
+use super::cq::Queue;
 use super::entry::{self, input, only, output};
 use super::events::{Subject, acks};
 use super::handle::{Object, next_number};
 use super::pd::{Domain, Hold};
 use super::sys::*;
 use super::users::{Description, ensure_unused};
+use super::xrc::{DomainUse, XrcDomain};
+use crate::engine::XrcQueue;
 use crate::host::{Result, ensure, error};
 use crate::verbs::{Srq, SrqAttr};
 use std::ffi::{c_int, c_void};
@@ -14,8 +17,17 @@ use std::sync::Arc;
 
 pub struct SharedQueue {
     pub srq: Arc<Srq>,
+    pub xrc: Option<XrcPlace>,
     events: Arc<Subject>,
     _domain: Hold,
+}
+
+/// What an XRC SRQ has beyond a basic one.
+pub struct XrcPlace {
+    queue: XrcQueue,
+    xrcd: DomainUse,
+    /// The address of its CQ.
+    pub cq: usize,
 }
 
 impl Object for SharedQueue {
@@ -26,6 +38,7 @@ impl Object for SharedQueue {
         // SAFETY: the caller's promise.
         let pd = unsafe { (*public).pd };
         description.uses = vec![pd.addr()];
+        description.uses.extend(self.xrc.iter().flat_map(|xrc| [xrc.xrcd.address, xrc.cq]));
     }
 
     unsafe fn abandon_events(&self, public: *mut ibv_srq) -> u32 {
@@ -43,11 +56,20 @@ unsafe fn create(
     pd: *mut ibv_pd,
     srq_context: *mut c_void,
     attr: &mut ibv_srq_attr,
+    xrc: Option<(*mut ibv_xrcd, *mut ibv_cq)>,
 ) -> Result<*mut ibv_srq> {
     // SAFETY: the caller's promise.
     let (owner, domain) = unsafe { (Context::of(context)?, Domain::within(context, pd)?) };
     let events = Subject::new(&owner.async_events);
     let srq = Srq::new(&domain.pd, attr.max_wr, attr.max_sge, events.notifier())?;
+    let place = |(xrcd, cq): (*mut ibv_xrcd, *mut ibv_cq)| -> Result<_> {
+        // SAFETY: the caller's promise.
+        let (domain, queue) =
+            unsafe { (XrcDomain::within(context, xrcd)?, Queue::within(context, cq)?) };
+        let queue = domain.domain.add_srq(&srq, &queue.cq)?;
+        Ok(XrcPlace { queue, xrcd: domain.hold(xrcd), cq: cq.addr() })
+    };
+    let xrc = xrc.map(place).transpose()?;
     SrqAttr { max_wr: attr.max_wr, max_sge: attr.max_sge, .. } = srq.query();
     let public = ibv_srq {
         context,
@@ -58,8 +80,8 @@ unsafe fn create(
         cond: libc::PTHREAD_COND_INITIALIZER,
         events_completed: 0,
     };
-    let public =
-        SharedQueue { srq, events: events.clone(), _domain: domain.hold() }.publish(owner, public);
+    let public = SharedQueue { srq, xrc, events: events.clone(), _domain: domain.hold() }
+        .publish(owner, public);
     events.begin(public);
     Ok(public)
 }
@@ -68,7 +90,7 @@ pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_att
     // SAFETY: the verb's contract.
     entry::object("ibv_create_srq", || unsafe {
         let init = output(init, "srq_init_attr")?;
-        create((*pd).context, pd, init.srq_context, &mut init.attr)
+        create((*pd).context, pd, init.srq_context, &mut init.attr, None)
     })
 }
 
@@ -79,14 +101,28 @@ pub unsafe extern "C" fn create_srq_ex(
     // SAFETY: the verb's contract.
     entry::object("ibv_create_srq_ex", || unsafe {
         let init = output(init, "srq_init_attr_ex")?;
-        if init.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && init.srq_type != IBV_SRQT_BASIC {
-            return Err(error!(EOPNOTSUPP, "there is no XRC and no tag matching").expected());
+        let has = |bits| init.comp_mask & bits == bits;
+        let kind = if has(IBV_SRQ_INIT_ATTR_TYPE) { init.srq_type } else { IBV_SRQT_BASIC };
+        if !matches!(kind, IBV_SRQT_BASIC | IBV_SRQT_XRC) {
+            return Err(error!(EOPNOTSUPP, "there is no tag matching").expected());
         }
-        // A basic queue has no use for the CQ.
-        let supported = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ;
-        only("comp_mask", init.comp_mask, supported)?;
-        ensure!(init.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0, EINVAL, "comp_mask lacks PD");
-        create(context, init.pd, init.srq_context, &mut init.attr)
+        // A basic queue has no use for these.
+        let of_xrc = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+        only("comp_mask", init.comp_mask, IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | of_xrc)?;
+        ensure!(has(IBV_SRQ_INIT_ATTR_PD), EINVAL, "comp_mask lacks PD");
+        ensure!(kind == IBV_SRQT_BASIC || has(of_xrc), EINVAL, "an XRC SRQ needs XRCD and CQ");
+        let xrc = (kind == IBV_SRQT_XRC).then_some((init.xrcd, init.cq));
+        create(context, init.pd, init.srq_context, &mut init.attr, xrc)
+    })
+}
+
+pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
+    // SAFETY: the verb's contract.
+    entry::status("ibv_get_srq_num", || unsafe {
+        let xrc = SharedQueue::usable(srq)?.xrc.as_ref();
+        let xrc = xrc.ok_or_else(|| error!(EOPNOTSUPP, "only an XRC SRQ has a number"))?;
+        *output(number, "srq_num")? = xrc.queue.number.get();
+        Ok(())
     })
 }
 
@@ -119,7 +155,9 @@ pub unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the verb's contract; `create` has initialised the mutex and the condition.
     entry::status(VERB, || unsafe {
         SharedQueue::destroy(srq, |queue| {
-            ensure_unused::<SharedQueue, _>(srq, &queue.srq, SharedQueue::NAME)?;
+            if queue.xrc.is_none() {
+                ensure_unused::<SharedQueue, _>(srq, &queue.srq, SharedQueue::NAME)?;
+            }
             queue.events.retire(VERB, &acks!(srq, events_completed));
             Ok(())
         })

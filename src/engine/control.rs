@@ -10,8 +10,10 @@ use crate::host::{Result, counters, settings};
 use crate::link::Links;
 use crate::link::fault::{self, Injection};
 use crate::transport::roce::RoceQp;
+use crate::transport::roce::xrc::Receiver;
 use crate::transport::uet;
-use crate::verbs::{JobListing, PeerAttr, Qp, QpState, RuQp};
+use crate::verbs::xrc::ReceiveQp;
+use crate::verbs::{AddressVector, JobListing, PeerAttr, Qp, QpAttr, QpState, QpType, RuQp};
 use serde_json::{Map, Value, json};
 use std::sync::OnceLock;
 
@@ -27,6 +29,7 @@ const MAX_LISTED_PEERS: usize = 4096;
 
 pub(super) type Roce = Endpoint<RoceQp, Host>;
 pub(super) type Ru = Endpoint<uet::Endpoint, Host>;
+pub(super) type Xrc = Endpoint<Receiver, Host>;
 
 impl Engine<Host> {
     pub(super) fn answer_requests(&self) {
@@ -84,9 +87,24 @@ impl Engine<Host> {
 
     fn describe_roce(&self, roce: &mut RoceQp) -> Value {
         roce.refresh_attr();
-        let (mut qp, attr) = (describe_qp(&roce.qp, roce.outstanding_sends()), roce.qp.attr);
+        let qp = describe_qp(&roce.qp, roce.outstanding_sends());
+        self.with_connection(qp, &roce.qp.attr, roce.qp.peer)
+    }
+
+    /// The receive QPs that the program has open.
+    fn describe_xrc(&self, receiver: &Receiver) -> Vec<Value> {
+        receiver.publish_messages();
+        let find = |number| self.xrc.get()?.table.find(number);
+        let describe = |ReceiveQp { number, attr, peer, .. }| {
+            let qp = describe_queues((number, QpType::XrcRecv, attr.state), 0, None);
+            self.with_connection(qp, &attr, peer)
+        };
+        receiver.opened().into_iter().filter_map(find).map(describe).collect()
+    }
+
+    fn with_connection(&self, mut qp: Value, attr: &QpAttr, peer: Option<AddressVector>) -> Value {
         (qp["sq_psn"], qp["rq_psn"]) = (attr.sq_psn.into(), attr.rq_psn.into());
-        if let Some(peer) = roce.qp.peer {
+        if let Some(peer) = peer {
             (qp["peer"], qp["peer_qp"]) = (peer.dst.to_string().into(), attr.dest_qp_num.into());
             qp["link"] = self.links.name_of_link(Some(peer.dst)).into();
             qp["path_mtu"] = attr.mtu().into();
@@ -151,6 +169,8 @@ impl Engine<Host> {
                 EndpointId::Ru(_) => self.with_endpoint(id, |it: &mut Ru| {
                     qps.extend(it.transport.qps().map(|(_, ru)| describe_ru(ru)))
                 }),
+                EndpointId::Xrc => self
+                    .with_endpoint(id, |it: &mut Xrc| qps.extend(self.describe_xrc(&it.transport))),
                 EndpointId::Cm | EndpointId::Stray => continue,
             };
         }
@@ -185,12 +205,20 @@ fn describe_ru(ru: &RuQp) -> Value {
 /// It also brings the QP's part of the counters up to date.
 fn describe_qp(qp: &Qp, sends: u64) -> Value {
     qp.publish_messages();
+    describe_queues((qp.number, qp.kind, qp.state()), sends, qp.posted_receives())
+}
+
+fn describe_queues(
+    (number, kind, state): (u32, QpType, QpState),
+    sends: u64,
+    receives: Option<u64>,
+) -> Value {
     json!({
-        "number": qp.number,
-        "type": format!("{:?}", qp.kind).to_uppercase(),
-        "state": state_name(qp.state()),
+        "number": number,
+        "type": kind.name(),
+        "state": state_name(state),
         "sends": sends,
-        "receives": qp.posted_receives(),
+        "receives": receives,
     })
 }
 

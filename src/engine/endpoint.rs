@@ -31,6 +31,8 @@ pub enum EndpointId {
     Qp(u32),
     /// The RU queue pairs of a PD, which share their PDCs, by PIDonFEP.
     Ru(u16),
+    /// The receiving side of XRC.
+    Xrc,
     Cm,
     /// Takes the packets that are for no other.
     Stray,
@@ -38,7 +40,8 @@ pub enum EndpointId {
 
 impl EndpointId {
     const FIRST_RU: usize = Qpn::PER_SLOT as usize;
-    const CM: usize = Self::FIRST_RU + RuNumber::PIDS as usize;
+    const XRC: usize = Self::FIRST_RU + RuNumber::PIDS as usize;
+    const CM: usize = Self::XRC + 1;
     pub const COUNT: usize = Self::CM + 2;
 
     #[inline(always)]
@@ -46,6 +49,7 @@ impl EndpointId {
         match self {
             Self::Qp(number) => (number % Qpn::PER_SLOT) as usize,
             Self::Ru(pid_on_fep) => Self::FIRST_RU + usize::from(pid_on_fep),
+            Self::Xrc => Self::XRC,
             Self::Cm => Self::CM,
             Self::Stray => Self::CM + 1,
         }
@@ -53,7 +57,9 @@ impl EndpointId {
 
     /// Of a descriptor's [`local::addressee`].
     pub fn of_descriptor(addressee: u32) -> Self {
-        if addressee & local::RU == 0 {
+        if addressee & local::XRC_REQUEST != 0 {
+            Self::Xrc
+        } else if addressee & local::RU == 0 {
             Self::Qp(Qpn::new(addressee).get())
         } else {
             Self::Ru(addressee as u16 % RuNumber::PIDS)
@@ -69,7 +75,8 @@ impl EndpointId {
     pub fn from_index(index: usize, slot: Slot) -> Self {
         match index {
             ..Self::FIRST_RU => Self::Qp(u32::from(slot.number()) * Qpn::PER_SLOT + index as u32),
-            Self::FIRST_RU..Self::CM => Self::Ru((index - Self::FIRST_RU) as u16),
+            Self::FIRST_RU..Self::XRC => Self::Ru((index - Self::FIRST_RU) as u16),
+            Self::XRC => Self::Xrc,
             Self::CM => Self::Cm,
             _ => Self::Stray,
         }
@@ -508,6 +515,10 @@ impl<P: Platform, S: PacketSink> Context for EndpointContext<'_, P, S> {
             // Out of descriptors, we do without.
             Err(_) => Some(Box::new(())),
         }
+    }
+
+    fn wake_process(&self, slot: Slot) {
+        self.engine.links.wake_process(slot);
     }
 
     fn relay(&mut self, slot: Slot, packet: &Packet<'_>) {

@@ -1,6 +1,6 @@
 //! Carrying out the faults that a process or its host is given while it runs.
 
-use super::control::{Roce, Ru, state_name};
+use super::control::{Roce, Ru, Xrc, state_name};
 use super::endpoint::{Endpoint, EndpointId};
 use super::host::Host;
 use super::{Device, Engine, QueuePair};
@@ -83,9 +83,13 @@ impl Engine<Host> {
         standing.for_new_qps.retain(|earlier| !fault.replaces(earlier));
         match *fault {
             Fault::Port { is_down } => self.hold_port_down(is_down, why),
-            Fault::FailQp(Qps::One(number)) => self.with_qp(number, |qp| qp.fail(why))?,
+            Fault::FailQp(Qps::One(number)) => {
+                if !self.fail_xrc_qps(|open| open == number, why)? {
+                    self.with_qp(number, |qp| qp.fail(why))?;
+                }
+            }
             Fault::FailQp(_) => {
-                let mut has_failed = false;
+                let mut has_failed = self.fail_xrc_qps(|_| true, why)?;
                 self.with_each_qp(|qp| has_failed |= qp.fail(why).is_ok())?;
                 ensure!(has_failed, ENOENT, "{} has no QP in use", self.adapter.info.name);
             }
@@ -129,6 +133,22 @@ impl Engine<Host> {
         Ok(())
     }
 
+    /// Of the receive QPs that the program has open. Returns whether any was in use.
+    fn fail_xrc_qps(&self, is_meant: impl Fn(u32) -> bool, why: &str) -> Result<bool> {
+        let mut has_failed = false;
+        self.patiently(EndpointId::Xrc, |it: &mut Xrc| {
+            it.change(self, |receiver, _| {
+                for number in receiver.opened().into_iter().filter(|&number| is_meant(number)) {
+                    if receiver.fail_qp(number, Some(Event::QpFatal)) {
+                        warning!("QP {number:#x} fails, {why}");
+                        has_failed = true;
+                    }
+                }
+            })
+        })?;
+        Ok(has_failed)
+    }
+
     /// Like `with_endpoint`, but outwaits a thread that has only lost its CPU inside the QP.
     fn patiently<T: 'static, R>(
         &self,
@@ -147,6 +167,11 @@ impl Engine<Host> {
     /// What has been posted leaves before `action`, and what that causes after it.
     fn with_qp(&self, number: u32, mut action: impl FnMut(AnyQp<'_>) -> Result<()>) -> Result<()> {
         let absent = || error!(ENOENT, "{} has no QP {number:#x}", self.adapter.info.name);
+        ensure!(
+            !self.knows_xrc_qp(number),
+            EINVAL,
+            "QP {number:#x} is an XRC receive QP, which can only be failed, by a user, while it is in use"
+        );
         let on_roce = |it: &mut Roce| it.change(self, |roce, _| action(AnyQp::Roce(roce)));
         if let Some(outcome) = self.patiently(EndpointId::Qp(number), on_roce)? {
             return outcome;
@@ -168,7 +193,7 @@ impl Engine<Host> {
             EndpointId::Qp(_) => self.patiently(id, |it: &mut Roce| {
                 it.change(self, |roce, _| action(AnyQp::Roce(roce)))
             }),
-            EndpointId::Cm | EndpointId::Stray => Ok(None),
+            EndpointId::Xrc | EndpointId::Cm | EndpointId::Stray => Ok(None),
             EndpointId::Ru(_) => self.patiently(id, |it: &mut Ru| {
                 it.change(self, |ru, _| {
                     let keys: Vec<_> = ru.qps().map(|(key, _)| key).collect();

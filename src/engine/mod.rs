@@ -33,6 +33,7 @@ mod sim;
 mod table;
 mod wait;
 mod worker;
+mod xrc;
 
 pub use control::{CM_IDS, OBJECTS};
 pub use device::Device;
@@ -40,6 +41,7 @@ pub use exit::at_exit;
 pub use faults::inject_here;
 pub use port_state::Subscription;
 pub use qp::{QueuePair, SendBatch};
+pub use xrc::{DomainFile, XrcDomain, XrcQueue};
 
 use crate::host::clock::Time;
 use crate::host::settings::Settings;
@@ -52,7 +54,7 @@ use crate::transport::uet::Directory;
 use crate::verbs::{Adapter, RuNumber};
 use backoff::PollBackoff;
 use endpoint::{Endpoint, EndpointId, Shared};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 /// The machine that an engine runs on, real or simulated. Its claims and counters come with the
@@ -113,6 +115,8 @@ pub struct Engine<P: Platform> {
     last_holders: Box<[AtomicU8]>,
     groups: multicast::Groups,
     cm: Shared<cm::CmState, P>,
+    /// From the first XRC domain on.
+    xrc: OnceLock<xrc::Membership<P>>,
     port: port_state::PortState,
     addresses: addresses::Addresses,
     shutdown: exit::Shutdown,
@@ -146,6 +150,7 @@ impl<P: Platform> Engine<P> {
                 peers: Default::default(),
                 last_holders: (0..RuNumber::PIDS).map(|_| AtomicU8::new(0)).collect(),
                 groups: Default::default(),
+                xrc: OnceLock::new(),
                 port: Default::default(),
                 addresses: Default::default(),
                 shutdown: Default::default(),

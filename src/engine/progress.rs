@@ -113,6 +113,7 @@ impl<P: Platform> Engine<P> {
             let has_more = self.work(scope, &mut lingers_from);
             self.links.serve(control, self);
             P::serve(self);
+            self.look_for_xrc_news();
             self.answer_exit();
 
             let (sleep, timeout) = self.plan_sleep(has_more);

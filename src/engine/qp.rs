@@ -2,6 +2,7 @@
 
 use super::endpoint::{Endpoint, EndpointId, Shared};
 use super::host::Host;
+use super::xrc::SharedQp;
 use super::{Device, Engine, Platform};
 use crate::host::log::debug;
 use crate::host::sync::Mutex;
@@ -11,6 +12,7 @@ use crate::link::Links;
 use crate::transport::roce::RoceQp;
 use crate::transport::uet::{self, QpKey};
 use crate::transport::{Path, packet_cost};
+use crate::verbs::xrc::is_receive_qp;
 use crate::verbs::{
     AttrMask, Data, Mr, Qp, QpAttr, QpInit, QpState, QpType, RequestFault, RuInit, RuNumber, RuQp,
     SendWr, Sge,
@@ -31,6 +33,8 @@ pub struct QueuePair<P: Platform = Host> {
     number: u32,
     /// Whether it has ever been in RTR.
     has_received: AtomicBool,
+    /// An XRC receive QP is there, and its driver never runs.
+    shared: Option<SharedQp<P>>,
 }
 
 enum Driver<P: Platform> {
@@ -86,19 +90,22 @@ impl<P: Platform> Device<P> {
     pub fn create_qp(self: &Arc<Self>, init: QpInit) -> Result<QueuePair<P>> {
         let engine = &self.engine;
         engine.ensure_working()?;
-        ensure!(init.kind != QpType::Ru, EINVAL, "an RU queue pair is not a RoCE one");
+        let is_apart = matches!(init.kind, QpType::Ru | QpType::XrcRecv);
+        ensure!(!is_apart, EINVAL, "{} needs more than a PD and CQs", init.kind.name());
         if init.kind == QpType::Ud {
             engine.listen_everywhere(Protocol::Roce)?;
         }
         let mut roce = RoceQp::new(Qp::new(init)?)?;
         // Numbers go round, so that a new QP does not get the last one's late packets. `max_qp`
-        // leaves a third of them free.
+        // leaves a fifth of them free.
         let numbers = std::iter::repeat_with(|| {
             Qpn::in_slot(engine.links.slot(), engine.next_qp.fetch_add(1, Relaxed))
         });
         let number = (numbers.flatten().map(Qpn::get))
             .find(|&number| {
-                number as u16 % RuNumber::PIDS >= LOW_PIDS && roce.qp.take_number(number)
+                number as u16 % RuNumber::PIDS >= LOW_PIDS
+                    && !is_receive_qp(number)
+                    && roce.qp.take_number(number)
             })
             .expect("it is endless");
         let id = EndpointId::Qp(number);
@@ -176,9 +183,29 @@ impl<P: Platform> Engine<P> {
 
 impl<P: Platform> QueuePair<P> {
     fn new(device: &Arc<Device<P>>, driver: Driver<P>, number: u32) -> Self {
-        let qp = Self { device: device.clone(), driver, number, has_received: false.into() };
+        let qp = Self {
+            device: device.clone(),
+            driver,
+            number,
+            has_received: false.into(),
+            shared: None,
+        };
         P::after_creating(&qp);
         qp
+    }
+
+    pub(super) fn of_xrc(device: &Arc<Device<P>>, roce: RoceQp, shared: SharedQp<P>) -> Self {
+        let (number, engine) = (roce.qp.number, &device.engine.this);
+        let driver =
+            Driver::Roce(Arc::new(Mutex::new(Endpoint::new(roce, EndpointId::Stray, engine))));
+        // Another user may have connected it before.
+        Self {
+            device: device.clone(),
+            driver,
+            number,
+            has_received: true.into(),
+            shared: Some(shared),
+        }
     }
 
     pub fn number(&self) -> u32 {
@@ -205,6 +232,9 @@ impl<P: Platform> QueuePair<P> {
                 return endpoint.lock().change(engine, |ru, _| ru.modify_qp(*key, attr, mask));
             }
         };
+        if let Some(shared) = &self.shared {
+            return shared.modify(endpoint, attr, mask);
+        }
         // Sockets are opened without the QP's lock, since that can take a while.
         let (_, peer) = endpoint.lock().transport.qp.plan(attr, mask)?;
         if let Some(peer) = peer.filter(|_| mask.contains(AttrMask::AV)) {
@@ -227,7 +257,10 @@ impl<P: Platform> QueuePair<P> {
         match &self.driver {
             Driver::Roce(endpoint) => {
                 let roce = &mut endpoint.lock().transport;
-                roce.refresh_attr();
+                match &self.shared {
+                    Some(shared) => _ = shared.refresh(&mut roce.qp),
+                    None => roce.refresh_attr(),
+                }
                 look(&roce.qp)
             }
             Driver::Ru(endpoint, key) => look(&endpoint.lock().transport.qp(*key).qp),
@@ -314,6 +347,7 @@ impl<P: Platform> Drop for QueuePair<P> {
     fn drop(&mut self) {
         let (engine, now) = (self.engine(), self.engine().platform.now());
         match &self.driver {
+            _ if self.shared.is_some() => return,
             Driver::Roce(endpoint) => {
                 for group in engine.groups.of(self.number) {
                     let _ = engine.detach(group, self.number);

@@ -15,7 +15,7 @@ use crate::transport::{self, Form, Handled, Packet, PacketSink, RingId, uet};
 use crate::wire::Slot;
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local;
-use crate::wire::roce::{self, Qpn, Service};
+use crate::wire::roce::{self, Qpn, Service, XrcEth};
 use crate::wire::uet::Owner;
 use crate::wire::uet::tss::{Header, SDI};
 
@@ -125,7 +125,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
         let slot_of = |it: &Packet<'_>| link::slot_of(it.envelope.protocol, it.head);
         let owner = match packet.was_relayed {
             true => None,
-            false => slot_of(packet).or_else(|| self.owner_without_pdc(packet)),
+            false => slot_of(packet).or_else(|| self.unnamed_owner(packet)),
         };
         let Some(owner) = owner.filter(|&owner| owner != links.slot()) else { return true };
         if slot_of(came).is_some() || !links.reaches_all(came) {
@@ -178,17 +178,18 @@ impl<'a, P: Platform> RxBatch<'a, P> {
         }
         let owner = link::slot_of(protocol, packet.head).or_else(|| match protocol {
             Protocol::Roce => super::cm::owner_of(&self.engine.adapter, packet),
-            Protocol::UetUdp | Protocol::UetIp => self.owner_without_pdc(packet),
+            Protocol::UetUdp | Protocol::UetIp => self.unnamed_owner(packet),
         });
         if let Some(owner) = owner.filter(|&owner| owner != links.slot()) {
             links.relay(owner, packet);
         }
     }
 
+    /// For a packet that names no slot. The CM finds the owners of its own.
     #[cold]
-    fn owner_without_pdc(&self, packet: &Packet<'_>) -> Option<Slot> {
+    fn unnamed_owner(&self, packet: &Packet<'_>) -> Option<Slot> {
         if packet.envelope.protocol == Protocol::Roce {
-            return None;
+            return self.engine.xrc_member_for(XrcEth::of(packet.head)?.srq());
         }
         let claims = &self.engine.adapter.claims;
         uet::syn_claim(packet).and_then(|name| claims.holder(&name, 0)).or_else(|| match Owner::of(
@@ -206,6 +207,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
         }
         match roce::dest_qp(packet.head) {
             Some(Qpn::GSI) => EndpointId::Cm,
+            _ if roce::is_xrc_request(packet.head) => EndpointId::Xrc,
             Some(number) if !roce::is_plain_notification(packet.head) => {
                 EndpointId::Qp(number.get())
             }
@@ -219,6 +221,7 @@ impl<'a, P: Platform> RxBatch<'a, P> {
         let id = match packet.envelope.protocol {
             Protocol::Roce => {
                 match roce::dest_qp(packet.head).filter(|number| number.slot().is_some()) {
+                    Some(number) if self.engine.knows_xrc_qp(number.get()) => return true,
                     Some(number) => EndpointId::Qp(number.get()),
                     None => return true,
                 }

@@ -222,6 +222,7 @@ impl<P: Platform> Receiver<Inbox<P>> for Engine<P> {
         match addressee {
             Addressee::Qp(number) => {
                 self.worker.lock().endpoints.get(EndpointId::Qp(number)).is_some()
+                    || self.knows_xrc_qp(number)
             }
             Addressee::Connection(id) => self.cm.lock().transport.manager.has(id),
             Addressee::Pdc { id, peer, peer_id } => {

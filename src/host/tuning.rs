@@ -100,6 +100,8 @@ pub const LONGEST_RESEND_WAIT: Duration = ms(250);
 pub const WINDOW_LEASE: Duration = ms(2);
 /// The default of `--peer-timeout`: longer than any scheduler starves a process.
 pub const PEER_TIMEOUT: Duration = seconds(10);
+/// How long a user of an XRC receive QP counts as alive once it was seen. Its end takes longer.
+pub const XRC_USER_SEEN: Duration = us(100);
 
 // Ultra Ethernet, whose verbs have no time-outs or retry counts
 

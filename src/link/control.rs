@@ -50,7 +50,7 @@ impl HostLinks {
     /// Queues a request that came to our socket on `address`, or turns it down.
     pub(super) fn admit_request(&self, socket: &LocalSocket, address: IpAddr, text: &[u8]) {
         let Ok((pid, _)) = socket.peer() else { return };
-        let status = if self.addresses.iter().next().is_none_or(|first| first.address != address) {
+        let status = if self.first_address() != address {
             Status::Elsewhere
         } else if !local_peer::is_trusted(socket) {
             Status::Forbidden

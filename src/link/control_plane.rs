@@ -370,6 +370,10 @@ impl Caller {
                 links.admit_request(&self.socket, self.address, text);
                 false
             }
+            Ok(Message::WantXrcTable) => {
+                links.give_xrc_table(&self.socket);
+                false
+            }
             Ok(Message::WantGroup { protocol, interface }) => {
                 let port = links.port(protocol, self.address);
                 let group = port.as_deref().and_then(|port| port.group_for(interface));

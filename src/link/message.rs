@@ -14,8 +14,8 @@ use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use zerocopy::{FromBytes, IntoBytes};
 
-/// Of these messages and of the ring's layout.
-pub const VERSION: u8 = 4;
+/// Of these messages, and of the layouts of the rings and of the table of XRC receive QPs.
+pub const VERSION: u8 = 5;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -59,6 +59,9 @@ pub enum Message<'a> {
         addressee: Addressee,
         is_present: bool,
     },
+    WantXrcTable,
+    /// The answer, if we may have it; it comes with the table's memfd.
+    XrcTable,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -91,6 +94,8 @@ impl<'a> Message<'a> {
             }
             Self::Group { other_user } => vec![VERSION, 4, other_user.into()],
             Self::Probe => vec![VERSION, 6],
+            Self::WantXrcTable => vec![VERSION, 11],
+            Self::XrcTable => vec![VERSION, 12],
             Self::Request(text) => [&[VERSION, 7], text].concat(),
             Self::Answer(status) => vec![VERSION, 8, status as u8],
             Self::WantPresence(addressee) => [vec![VERSION, 9], encode(addressee)].concat(),
@@ -157,6 +162,8 @@ impl<'a> Message<'a> {
             [10, yes, ref rest @ ..] => {
                 Self::Presence { addressee: decode(rest)?, is_present: yes != 0 }
             }
+            [11] => Self::WantXrcTable,
+            [12] => Self::XrcTable,
             _ => return None,
         })
     }

@@ -12,6 +12,7 @@ mod inbox;
 mod local_peer;
 mod message;
 mod probe;
+mod question;
 mod ring;
 mod route;
 pub mod selftest;
@@ -22,6 +23,7 @@ pub mod survey;
 mod tap;
 mod transmitter;
 pub mod tss;
+mod xrc_table;
 
 pub use addressee::Addressee;
 pub use control_plane::ControlPlane;
@@ -51,8 +53,8 @@ use crate::host::timer::TimerFd;
 use crate::host::{Result, ensure, interfaces};
 use crate::memory::Copier;
 use crate::transport::{Packet, PacketSink, Path, Short};
-use crate::wire::Slot;
 use crate::wire::ip::Protocol;
+use crate::wire::{Slot, SlotSet};
 use std::net::IpAddr;
 use std::ops::DerefMut;
 use std::sync::Arc;
@@ -143,6 +145,18 @@ pub trait Links: Send + Sync + 'static {
     /// Wakes the peers that nap while our packets wait for them. A caller that `keeps_polling` will
     /// call again, so it spares those that are reading.
     fn wake_napping_peers(&self, keeps_polling: bool);
+
+    /// The `len` bytes that a user's `members` share, or new ones if there is no member. From then on
+    /// we pass them on too. `None` if the members have left, or are silent until `deadline`.
+    fn share_xrc_table(
+        &self,
+        members: (u32, SlotSet),
+        len: usize,
+        deadline: Time,
+    ) -> Result<Option<Arc<Mapping>>>;
+
+    /// The same as `wake`, for another process on the device.
+    fn wake_process(&self, slot: Slot);
 
     /// Ends the progress thread's `wait`, or its next one.
     fn wake(&self);
@@ -244,6 +258,7 @@ pub struct HostLinks {
     opening: Mutex<Vec<(Protocol, IpAddr)>>,
     routes: route::Routes,
     spare_batches: socket::SpareBatches,
+    xrc_table: Mutex<Option<xrc_table::OfferedTable>>,
 }
 
 impl HostLinks {
@@ -288,6 +303,7 @@ impl HostLinks {
             opening: Mutex::default(),
             routes: route::Routes::default(),
             spare_batches: Default::default(),
+            xrc_table: Mutex::default(),
         })
     }
 
@@ -510,6 +526,19 @@ impl Links for HostLinks {
 
     fn wake_napping_peers(&self, keeps_polling: bool) {
         self.routes.wake_napping_peers(keeps_polling);
+    }
+
+    fn share_xrc_table(
+        &self,
+        members: (u32, SlotSet),
+        len: usize,
+        deadline: Time,
+    ) -> Result<Option<Arc<Mapping>>> {
+        Ok(self.find_xrc_table(members, len, deadline)?.map(Arc::new))
+    }
+
+    fn wake_process(&self, slot: Slot) {
+        drop(local_peer::call(self.first_address(), slot));
     }
 
     fn wake(&self) {

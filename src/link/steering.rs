@@ -8,17 +8,19 @@ use libc::{
     BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGT, BPF_JMP,
 };
 use libc::{
-    BPF_JSET, BPF_LD, BPF_LSH, BPF_MISC, BPF_RET, BPF_RSH, BPF_TAX, BPF_W, BPF_X, sock_filter,
+    BPF_JGE, BPF_JSET, BPF_LD, BPF_LSH, BPF_MISC, BPF_RET, BPF_RSH, BPF_TAX, BPF_W, BPF_X,
+    sock_filter,
 };
 
 const PDS_TYPE_SHIFT: u32 = 3;
 const PDS_DEST_PDC: usize = 10;
 
-/// The slot that a packet's numbers name. Packets for QP 1, for a multicast group or for a PDC
+/// The slot that a packet's numbers name: for an XRC request, that of its SRQ. Packets for QP 1, for a multicast group or for a PDC
 /// that does not exist yet name none.
 #[inline]
 pub fn slot_of(protocol: Protocol, packet: &[u8]) -> Option<Slot> {
     match protocol {
+        Protocol::Roce if roce::is_xrc_request(packet) => slot_of_srq(packet),
         Protocol::Roce => roce::dest_qp(packet)?.slot(),
         Protocol::UetUdp | Protocol::UetIp => {
             pds::named_pdc(packet).map(Slot::of_pdc).or_else(|| {
@@ -29,6 +31,11 @@ pub fn slot_of(protocol: Protocol, packet: &[u8]) -> Option<Slot> {
             })
         }
     }
+}
+
+#[inline(never)]
+fn slot_of_srq(packet: &[u8]) -> Option<Slot> {
+    roce::dest_qp(packet)?.slot().and(roce::XrcEth::of(packet)?.slot())
 }
 
 /// A socket's place in its `SO_REUSEPORT` group. Place 0 is the common socket.
@@ -55,6 +62,17 @@ fn find_place(protocol: Protocol, at: u32, unnamed: u32) -> Vec<sock_filter> {
             step(BPF_ALU | BPF_AND, roce::Qpn::MULTICAST.get()),
             jump(BPF_JMP | BPF_JGT, roce::Qpn::GSI.get(), 1, 0),
             step(BPF_RET, unnamed),
+            byte(0),
+            jump(BPF_JMP | BPF_JGE, (*roce::XRC_OPCODES.start()).into(), 0, 8),
+            jump(BPF_JMP | BPF_JGT, (*roce::XRC_OPCODES.end()).into(), 7, 0),
+            jump(BPF_JMP | BPF_JGE, (*roce::XRC_RESPONSES.start()).into(), 0, 1),
+            jump(BPF_JMP | BPF_JGT, (*roce::XRC_RESPONSES.end()).into(), 0, 5),
+            // It has an XRCETH.
+            byte(roce::BTH_LEN),
+            jump(BPF_JMP | BPF_JSET, roce::UNSTEERED.into(), 0, 1),
+            step(BPF_RET, unnamed),
+            byte(roce::BTH_LEN + 1),
+            step(BPF_JMP | BPF_JA, 1),
             byte(roce::DEST_QP_OFFSET),
         ],
         Protocol::UetUdp | Protocol::UetIp => vec![

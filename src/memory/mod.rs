@@ -28,6 +28,8 @@ pub use copier::{Copier, CopyThread};
 pub use folds::Folds;
 pub use loan::{Borrowed, Guard, Incoming, Lender, Loan, Recalled, Stamp};
 pub use on_demand::Hole;
+#[cfg(any(test, fuzzing))]
+pub use on_demand::Paged;
 pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};
 pub use shortcut::{CopyRun, ReadShortcut, WriteShortcut};

@@ -54,3 +54,25 @@ pub(super) fn fault_in(range: Range<usize>, is_write: bool) -> Result<(), Hole> 
     }
     Err(Hole { page: present - present % page_size(), is_write })
 }
+
+/// Memory for simulations, in which a page can be taken away. It must outlive the use of its region.
+#[cfg(any(test, fuzzing))]
+pub struct Paged(crate::host::mapping::Mapping);
+
+#[cfg(any(test, fuzzing))]
+impl Paged {
+    pub fn new(len: usize) -> (Self, super::Region) {
+        let memory = crate::host::mapping::Mapping::private(len).unwrap();
+        // SAFETY: only `set_hole` changes the mapping, and no simulated thread stops inside a copy.
+        let region = unsafe { super::Region::on_demand(memory.words().as_ptr().addr(), len) };
+        (Self(memory), region.and_then(|it| it.to_writable()).unwrap())
+    }
+
+    /// For the page that has `offset`.
+    pub fn set_hole(&self, offset: usize, is_hole: bool) {
+        let page = self.0.words()[offset / page_size() * page_size() / 8].as_ptr();
+        let rights = if is_hole { libc::PROT_NONE } else { libc::PROT_READ | libc::PROT_WRITE };
+        // SAFETY: the page is ours, and nothing but the region reaches it.
+        assert_eq!(unsafe { libc::mprotect(page.cast(), page_size(), rights) }, 0);
+    }
+}

@@ -155,14 +155,19 @@ impl Guarded {
     const OPEN: usize = Self::PART;
     const READ_ONLY: usize = 2 * Self::PART;
     const LEN: usize = 4 * Self::PART;
+    /// In an on-demand region, this page comes and goes.
+    const HOLE: usize = Self::OPEN + Self::PART - 1;
     const GUARD: u8 = 0xa5;
     const RECEIVE_ID: u64 = u64::MAX;
 
-    pub fn new(best_form: Form) -> Self {
-        let host = Host::new(claim::unused_address(), Self::LEN);
+    /// The end of the `input` says whether its memory is on demand.
+    pub fn new(best_form: Form, input: &[u8]) -> Self {
+        let is_on_demand = input.last().is_some_and(|byte| byte % 8 == 1);
+        let host = Host::on(&Host::adapter(claim::unused_address()), Self::LEN, is_on_demand);
         host.write(0, &vec![Self::GUARD; Self::LEN]);
         host.write(Self::OPEN, &vec![0; Self::PART]);
-        let register = |at: usize, access| {
+        let register = |at: usize, mut access: Access| {
+            access.set(Access::ON_DEMAND, is_on_demand);
             let memory = host.memory.part(at as u64, Self::PART as u64).unwrap();
             Mr::new(&host.pd, MrSpec { memory, iova: at as u64, access }).unwrap()
         };
@@ -203,6 +208,9 @@ impl Guarded {
 
     /// The id, the operation and the memory of a send, which may not suit the QP.
     pub fn send(&self, script: &mut Script<'_>) -> (u64, Operation, Sge) {
+        if let Some(paged) = &self.host.paged {
+            paged.set_hole(Self::HOLE, script.below(4) == 1);
+        }
         let kind = script.below(13);
         let len = match script.below(4) {
             _ if kind > 9 => 8,
@@ -240,6 +248,7 @@ impl Guarded {
     }
 
     pub fn check(mut self) {
+        self.host.paged.iter().for_each(|paged| paged.set_hole(Self::HOLE, false));
         self.take_completions();
         assert!(self.pending.is_empty(), "sends {:?} never completed", self.pending);
         for at in (0..Self::LEN).step_by(Self::PART).filter(|&at| at != Self::OPEN) {

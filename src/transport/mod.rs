@@ -38,7 +38,8 @@ use std::time::Duration;
 /// How many requests, or responses, a transport sends before others have their turn.
 const TURN: u32 = 256;
 
-/// What the engine drives: a RoCE QP, the RU QPs of a PD, or the connection manager.
+/// What the engine drives: a RoCE QP, the RU QPs of a PD, XRC's receiving side, or the connection
+/// manager.
 ///
 /// [`Transport::poll_transmit`] follows every other call that changes it, and every post, but one
 /// may serve a run of packets.
@@ -143,6 +144,9 @@ pub trait Context: PacketSink {
     fn claim(&self, _name: &str) -> Option<AnyClaim> {
         Some(Box::new(()))
     }
+
+    /// Has another process on this device look for news in the table of XRC receive QPs.
+    fn wake_process(&self, _slot: Slot) {}
 
     /// Passes a packet to another process on its address.
     fn relay(&mut self, slot: Slot, packet: &Packet<'_>);

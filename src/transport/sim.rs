@@ -9,7 +9,7 @@ use crate::host::counters::Counter;
 use crate::host::interfaces::{DeviceInfo, Interface};
 use crate::host::settings::Limits;
 use crate::host::sync::Mutex;
-use crate::memory::{Chunks, Dest, Lender, Region};
+use crate::memory::{Chunks, Dest, Lender, Paged, Region};
 use crate::verbs::*;
 use crate::wire::Slot;
 use crate::wire::{self, ip::Envelope, ip::Protocol};
@@ -305,11 +305,17 @@ pub struct Host {
     pub mr: Mr,
     pub memory: Region,
     pub events: Arc<Mutex<Vec<Event>>>,
+    /// If the region is on demand.
+    pub paged: Option<Paged>,
 }
 
 impl Host {
     pub fn new(address: IpAddr, memory_len: usize) -> Self {
-        Self::on(&Adapter::new(Self::device(address), Limits::default()), memory_len)
+        Self::on(&Self::adapter(address), memory_len, false)
+    }
+
+    pub fn adapter(address: IpAddr) -> Arc<Adapter> {
+        Adapter::new(Self::device(address), Limits::default())
     }
 
     pub fn device(address: IpAddr) -> DeviceInfo {
@@ -322,9 +328,12 @@ impl Host {
         DeviceInfo::new(0, interface, true)
     }
 
-    pub fn on(adapter: &Arc<Adapter>, memory_len: usize) -> Self {
-        let (pd, memory) = (Pd::new(adapter).unwrap(), Region::allocate(memory_len));
-        let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_CHANGE;
+    pub fn on(adapter: &Arc<Adapter>, memory_len: usize, is_on_demand: bool) -> Self {
+        let (paged, memory) = is_on_demand.then(|| Paged::new(memory_len)).unzip();
+        let (pd, memory) =
+            (Pd::new(adapter).unwrap(), memory.unwrap_or_else(|| Region::allocate(memory_len)));
+        let mut access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_CHANGE;
+        access.set(Access::ON_DEMAND, is_on_demand);
         Self {
             address: adapter.info.primary(),
             cq: Cq::new(adapter, 1 << 14, CqOptions::default(), Box::new(drop)).unwrap(),
@@ -332,6 +341,7 @@ impl Host {
             pd,
             memory,
             events: Arc::default(),
+            paged,
         }
     }
 

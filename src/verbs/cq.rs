@@ -11,6 +11,7 @@ use crate::host::sync::atomic::{
 };
 use crate::host::sync::{SpinGuard, SpinLock};
 use crate::host::{Result, check, clock, ensure, error};
+use crate::wire::roce::Srqn;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -32,6 +33,7 @@ pub enum Status {
     RemoteOperation = 11,
     RetryExceeded = 12,
     RnrRetryExceeded = 13,
+    RemoteInvalidRdRequest = 15,
     General = 21,
 }
 
@@ -51,6 +53,7 @@ impl std::fmt::Display for Status {
             Self::RemoteOperation => "REM_OP_ERR",
             Self::RetryExceeded => "RETRY_EXC_ERR",
             Self::RnrRetryExceeded => "RNR_RETRY_EXC_ERR",
+            Self::RemoteInvalidRdRequest => "REM_INV_RD_REQ_ERR",
             Self::General => "GENERAL_ERR",
         })
     }
@@ -96,6 +99,7 @@ pub struct Completion {
     pub qp_num: u32,
     /// The sender's QP number, or on RU its source id.
     pub src_qp: u32,
+    /// On XRC, the [`Completion::tag_of`] its SRQ.
     pub job_id: u32,
     pub status: Status,
     pub opcode: CompletionOpcode,
@@ -105,6 +109,25 @@ pub struct Completion {
     /// These are zero unless they are undefined.
     pub pkey_index: u8,
     pub dlid_path_bits: u8,
+}
+
+impl Completion {
+    const XRC: u32 = 1 << 31;
+
+    /// It is neither a job's id nor a QP's number.
+    pub fn tag_of(srq: Srqn) -> u32 {
+        Self::XRC | srq.get()
+    }
+
+    /// Zero unless it is of RU.
+    pub fn job(&self) -> u32 {
+        if self.job_id & Self::XRC == 0 { self.job_id } else { 0 }
+    }
+
+    /// What takes it along as it is destroyed: its XRC SRQ, or else its QP.
+    fn owner(&self) -> u32 {
+        if self.job_id & Self::XRC == 0 { self.qp_num } else { self.job_id }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -146,7 +169,7 @@ struct Queue {
 }
 
 fn is_forgotten(forgotten: &FxHashMap<u32, u64>, completion: &Completion, number: u64) -> bool {
-    forgotten.get(&completion.qp_num).is_some_and(|&end| number < end)
+    forgotten.get(&completion.owner()).is_some_and(|&end| number < end)
 }
 
 pub struct Cq {
@@ -422,11 +445,11 @@ impl Cq {
     }
 
     /// Removes the completions of a QP that is reset or destroyed, as NICs do: their `wr_id`s
-    /// may be dangling by the time they would be polled.
-    pub(super) fn forget(&self, qp_num: u32) {
+    /// may be dangling by the time they would be polled. An XRC SRQ gives its tag.
+    pub(super) fn forget(&self, owner: u32) {
         let mut queue = self.queue.lock();
         if !queue.entries.is_empty() {
-            queue.forgotten.insert(qp_num, self.added.load(Relaxed));
+            queue.forgotten.insert(owner, self.added.load(Relaxed));
         }
         if queue.forgotten.len() > queue.entries.len() {
             self.purge(&mut queue);

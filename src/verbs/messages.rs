@@ -5,7 +5,7 @@
 
 use super::cq::Status;
 use super::qp::Qp;
-use super::send::{Operation, SendWqe};
+use super::send::SendWqe;
 use crate::host::counters::Counter;
 use crate::host::{proof, settings};
 use std::cell::Cell;
@@ -78,9 +78,7 @@ impl Qp {
         wqe: &SendWqe,
         status: Status,
     ) {
-        let is_local =
-            matches!(wqe.wr.operation, Operation::LocalInvalidate { .. } | Operation::Bind(_));
-        if status == Status::Success && !is_local {
+        if status == Status::Success && !wqe.wr.operation.is_local() {
             self.messages.sent.add(wqe.len);
         }
         if self.messages.is_send_observed.get() {

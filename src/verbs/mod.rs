@@ -31,6 +31,7 @@ mod send;
 mod send_queue;
 mod trace;
 mod types;
+pub mod xrc;
 
 pub use access_error::AccessError;
 pub use adapter::{Adapter, PORT, Pd};

@@ -73,7 +73,7 @@ impl Observers {
     /// For a QP that has its number.
     pub fn new(qp: &Qp) -> Option<Box<Self>> {
         let adapter = Some(qp.pd.adapter()).filter(|adapter| adapter.has_observers())?;
-        let name = format!("{} QP {:#x}", format!("{:?}", qp.kind).to_uppercase(), qp.number);
+        let name = format!("{} QP {:#x}", qp.kind.name(), qp.number);
         let trace = || adapter.trace.as_ref().map(|trace| QueueTrace::new(trace, name.clone()));
         let check = || ReceiveCheck::new(&qp.pd, Queue::Qp(qp.number), qp.kind == QpType::Ud);
         Some(Box::new(Self {

@@ -35,8 +35,11 @@ pub struct QpCaps {
 
 impl QpCaps {
     /// What a QP gets that asks for these.
-    fn granted(mut self, limits: &Limits, has_srq: bool) -> Result<Self> {
-        if has_srq {
+    fn granted(mut self, limits: &Limits, kind: QpType, has_srq: bool) -> Result<Self> {
+        if kind == QpType::XrcRecv {
+            return Ok(Self::default());
+        }
+        if has_srq || kind == QpType::XrcSend {
             (self.max_recv_wr, self.max_recv_sge) = (0, 0);
         }
         for (name, asked, limit) in [
@@ -104,6 +107,8 @@ pub struct Qp {
     /// The peer of a connected QP, from RTR on.
     pub peer: Option<AddressVector>,
     pub faults: RequestFaults,
+    /// What its receive completions have for a job, on XRC.
+    pub srq_tag: u32,
     receives: RecvQueue,
     /// Storage for the entries of receives that have several.
     pub(super) spare_lists: Vec<Vec<Sge>>,
@@ -129,6 +134,19 @@ pub struct Qp {
 impl Qp {
     /// It has no number until `take_number`.
     pub fn new(init: QpInit) -> Result<Self> {
+        Self::counted_as(1, init)
+    }
+
+    /// A stand-in for an XRC receive QP, which has been counted and numbered where it was created.
+    pub(super) fn standing_for(number: u32, init: QpInit) -> Result<Self> {
+        let mut qp = Self::counted_as(0, init)?;
+        qp.number = number;
+        qp.observers = Observers::new(&qp);
+        qp.look_for_observers();
+        Ok(qp)
+    }
+
+    fn counted_as(count: u64, init: QpInit) -> Result<Self> {
         let QpInit {
             kind,
             pd,
@@ -146,13 +164,14 @@ impl Qp {
         others.extend(srq.as_ref().map(|srq| srq.pd().adapter()));
         let one_device = others.iter().all(|other| Arc::ptr_eq(other, adapter));
         ensure!(one_device, EINVAL, "a CQ or the SRQ is of another device than the PD");
-        let caps = caps.granted(&adapter.limits, srq.is_some())?;
+        let caps = caps.granted(&adapter.limits, kind, srq.is_some())?;
         Ok(Self {
             attr: Self::initial_attr(kind, &pd),
             receives: RecvQueue::new(&pd, caps.max_recv_wr, caps.max_recv_sge)?,
-            _ticket: adapter.take(Resource::Qp, 1)?,
+            _ticket: adapter.take(Resource::Qp, count)?,
             peer: None,
             faults: RequestFaults::default(),
+            srq_tag: 0,
             flushing: false,
             holding_for: None,
             held: Vec::new(),
@@ -327,7 +346,7 @@ impl Qp {
 
     /// Checks an `ibv_modify_qp` and returns what `apply` needs. Nothing changes yet.
     pub fn plan(&self, new: &QpAttr, mask: AttrMask) -> Result<(QpAttr, Option<AddressVector>)> {
-        let from = self.state();
+        let (from, mask) = (self.state(), mask.applicable_to(self.kind));
         let to = if mask.contains(AttrMask::STATE) { new.state } else { from };
         if mask.contains(AttrMask::CUR_STATE) {
             let assumed = new.cur_state;
@@ -466,6 +485,7 @@ impl Qp {
 
     pub fn post_receive(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let number = self.number;
+        ensure!(!self.kind.is_xrc(), EINVAL, "QP {number:#x} is XRC, which has no receive queue");
         ensure!(self.srq.is_none(), EINVAL, "QP {number:#x} takes its receives from an SRQ");
         let is_reset = self.state() == QpState::Reset;
         ensure!(!is_reset, EINVAL, "QP {number:#x} is in Reset; move it to Init");
@@ -510,9 +530,9 @@ impl Qp {
         self.srq.as_ref().map_or(self.receives.len() > 0, |srq| !srq.is_empty())
     }
 
-    /// How many receives wait in its own queue; `None` if it uses an SRQ.
+    /// How many receives wait in its own queue; `None` if it has none.
     pub fn posted_receives(&self) -> Option<u64> {
-        self.srq.is_none().then(|| self.receives.len() as u64)
+        (self.srq.is_none() && !self.kind.is_xrc()).then(|| self.receives.len() as u64)
     }
 
     /// The domain of the keys in its receives.
@@ -554,11 +574,14 @@ impl Qp {
     }
 
     pub(super) fn fail_receive(&mut self, wr_id: u64, status: Status) {
-        let opcode = CompletionOpcode::Receive;
+        let (opcode, job_id) = (CompletionOpcode::Receive, self.srq_tag);
         if status == Status::Flushed {
             self.observers.iter().for_each(|observers| observers.on_receive_flushed());
         }
-        self.complete_receive(Completion { wr_id, status, opcode, ..Completion::default() }, false);
+        self.complete_receive(
+            Completion { wr_id, status, opcode, job_id, ..Completion::default() },
+            false,
+        );
     }
 
     #[inline(always)]

@@ -75,6 +75,20 @@ pub struct QpAttr {
     pub rnr_retry: u8,
 }
 
+impl AttrMask {
+    const RETRIES: Self = Self::RETRY_CNT.union(Self::RNR_RETRY).union(Self::MAX_QP_RD_ATOMIC);
+    const RESPONDER: Self = Self::MAX_DEST_RD_ATOMIC.union(Self::MIN_RNR_TIMER);
+
+    /// Without those of the half that an XRC QP lacks. Linux ignores them, and programs rely on that.
+    pub fn applicable_to(self, kind: QpType) -> Self {
+        match kind {
+            QpType::XrcSend => self - Self::RESPONDER,
+            QpType::XrcRecv => self - Self::RETRIES,
+            _ => self,
+        }
+    }
+}
+
 /// The attributes that a state change needs and those that it also allows, besides the state.
 /// `None` if there is no such change.
 fn transition(kind: QpType, from: QpState, to: QpState) -> Option<(AttrMask, AttrMask)> {
@@ -83,8 +97,7 @@ fn transition(kind: QpType, from: QpState, to: QpState) -> Option<(AttrMask, Att
     let port = M::PKEY_INDEX | M::PORT;
     let migration = M::ALT_PATH | M::PATH_MIG_STATE;
     let connection = M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN;
-    let requester = M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC;
-    let responder = M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER;
+    let (requester, responder) = (M::TIMEOUT | M::RETRIES, M::RESPONDER);
     let running = M::CUR_STATE | M::QKEY | M::ACCESS_FLAGS | M::MIN_RNR_TIMER | migration;
     let (needed, allowed) = match (from, to) {
         (_, Reset | Error) => (none, none),
@@ -96,7 +109,7 @@ fn transition(kind: QpType, from: QpState, to: QpState) -> Option<(AttrMask, Att
         (Rtr, Rts) => (M::SQ_PSN | requester, running),
         (Rts | Sqd, Rts) => (none, running),
         (Rts, Sqd) => (none, M::EN_SQD_ASYNC_NOTIFY),
-        (Sqd, Sqd) if kind == QpType::Rc => {
+        (Sqd, Sqd) if kind == QpType::Rc || kind.is_xrc() => {
             (none, port | M::AV | M::ACCESS_FLAGS | requester | responder | migration)
         }
         (Sqd, Sqd) => (none, M::PKEY_INDEX | M::QKEY | M::AV | M::ACCESS_FLAGS | migration),
@@ -108,7 +121,7 @@ fn transition(kind: QpType, from: QpState, to: QpState) -> Option<(AttrMask, Att
         QpType::Uc => M::QKEY | requester | responder,
         _ => M::QKEY,
     };
-    Some((needed - foreign, allowed - foreign))
+    Some(((needed - foreign).applicable_to(kind), allowed - foreign))
 }
 
 /// Checks that `mask` suits a RoCE QP's change of state.

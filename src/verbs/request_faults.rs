@@ -23,7 +23,7 @@ impl RequestFault {
     /// that it accepts.
     pub fn ending_with(text: &str) -> Result<Self, String> {
         use Status::*;
-        const ERRORS: [Status; 13] = [
+        const ERRORS: [Status; 14] = [
             LocalLength,
             LocalQpOperation,
             LocalProtection,
@@ -36,6 +36,7 @@ impl RequestFault {
             RemoteOperation,
             RetryExceeded,
             RnrRetryExceeded,
+            RemoteInvalidRdRequest,
             General,
         ];
         let text = text.trim().to_uppercase();

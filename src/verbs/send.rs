@@ -11,6 +11,7 @@ use super::types::{Access, QpType, Sge};
 use crate::host::settings::Features;
 use crate::host::{Result, ensure, error};
 use crate::memory::{CopyRun, Dest, Incoming, Loan, Source};
+use crate::wire::roce::Srqn;
 
 bitflags::bitflags! {
     /// `enum ibv_send_flags`
@@ -93,12 +94,18 @@ impl Operation {
     #[inline(always)]
     pub fn is_valid_on(&self, kind: QpType) -> bool {
         match self {
-            Self::Send { .. } => true,
-            Self::Write { .. } => kind != QpType::Ud,
-            Self::Read { .. } => matches!(kind, QpType::Rc | QpType::Ru),
-            Self::LocalInvalidate { .. } | Self::Bind(_) => matches!(kind, QpType::Rc | QpType::Uc),
-            _ => kind == QpType::Rc,
+            _ if kind.sends_as_rc() => true,
+            Self::Send { .. } => kind != QpType::XrcRecv,
+            Self::Write { .. } => matches!(kind, QpType::Uc | QpType::Ru),
+            Self::Read { .. } => kind == QpType::Ru,
+            _ => self.is_local() && kind == QpType::Uc,
         }
+    }
+
+    /// Whether it sends nothing.
+    #[inline(always)]
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::LocalInvalidate { .. } | Self::Bind(_))
     }
 
     /// What a NIC must have for it, beyond its type of QP.
@@ -137,6 +144,8 @@ impl Operation {
 pub enum Target {
     /// The peer of an RC or UC QP.
     Connected,
+    /// The SRQ that a request on XRC is for.
+    Srq(Srqn),
     Datagram {
         vector: AddressVector,
         /// The [`Pd::id`] of the address handle.

@@ -39,6 +39,8 @@ pub enum QpType {
     Rc = 2,
     Uc = 3,
     Ud = 4,
+    XrcSend = 9,
+    XrcRecv = 10,
     Ru = 11,
 }
 
@@ -49,8 +51,32 @@ impl QpType {
             Self::Rc => Features::empty(),
             Self::Uc => Features::UC,
             Self::Ud => Features::UD,
+            Self::XrcSend | Self::XrcRecv => Features::XRC,
             Self::Ru => Features::RU,
         }
+    }
+
+    /// As in `IBV_QPT_*`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+            Self::XrcSend => "XRC_SEND",
+            Self::XrcRecv => "XRC_RECV",
+            Self::Ru => "RU",
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_xrc(self) -> bool {
+        matches!(self, Self::XrcSend | Self::XrcRecv)
+    }
+
+    /// Whether it has the requester of RC.
+    #[inline(always)]
+    pub fn sends_as_rc(self) -> bool {
+        matches!(self, Self::Rc | Self::XrcSend)
     }
 }
 

@@ -11,19 +11,20 @@ pub const MAX_DATA: u32 = 16 << 10;
 pub const MAX_SHORT_DATA: u32 = 256;
 
 /// Where every descriptor has its *addressee*: [`RU`] and a PIDonFEP, or a QP number that may have
-/// [`EXTENDED`] with it.
+/// [`EXTENDED`] and [`XRC_REQUEST`] with it.
 pub const ADDRESSEE_OFFSET: usize = 4;
 
 pub const RU: u32 = 1 << 24;
 /// A [`RoceExtension`] follows the descriptor, which is therefore never a short one.
 pub const EXTENDED: u32 = 2 << 24;
+pub const XRC_REQUEST: u32 = 4 << 24;
 
 #[inline(always)]
 pub fn addressee(head: &[u8]) -> Option<u32> {
     head.get(ADDRESSEE_OFFSET..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
-/// Stands for a run of RC, UC or UD packets: consecutive ones of one message.
+/// Stands for a run of RoCE packets: consecutive ones of one message.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RoceDescriptor {
@@ -62,8 +63,9 @@ impl RoceDescriptor {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RoceExtension {
+    pub srq: u32,
     pub pkey: u16,
-    pub reserved: [u8; 6],
+    pub reserved: u16,
 }
 
 /// Stands for a run of packets of one RU message, or answers such descriptors. Those of a PDC are

@@ -13,7 +13,7 @@ pub mod roce;
 mod slot;
 pub mod uet;
 
-pub use slot::Slot;
+pub use slot::{Slot, SlotSet};
 
 /// The longest run of transport headers that any packet we accept can have.
 pub const MAX_HEADER: usize = 96;

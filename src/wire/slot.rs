@@ -29,6 +29,35 @@ impl Slot {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SlotSet(pub u128);
+
+impl SlotSet {
+    pub fn of(slot: Slot) -> Self {
+        Self(1 << slot.0)
+    }
+
+    pub fn contains(self, slot: Slot) -> bool {
+        self.0 & Self::of(slot).0 != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn iter(mut self) -> impl Iterator<Item = Slot> {
+        std::iter::from_fn(move || {
+            Slot::new(self.0.trailing_zeros() as usize).inspect(|_| self.0 &= self.0 - 1)
+        })
+    }
+}
+
+impl FromIterator<Slot> for SlotSet {
+    fn from_iter<I: IntoIterator<Item = Slot>>(slots: I) -> Self {
+        Self(slots.into_iter().fold(0, |all, slot| all | Self::of(slot).0))
+    }
+}
+
 impl std::fmt::Display for Slot {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)

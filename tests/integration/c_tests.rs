@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::harness::{Finished, Host, Link, Run, both_cores, c_program, on_each_link, variants};
 use crate::{
     discovery, encryption, engine, given_up, local, networks, profiles, ru_succession, sockets,
-    survival,
+    survival, xrc,
 };
 
 /// `cases` are topics or single cases, as `verbs-tests --list` names them.
@@ -96,6 +96,7 @@ fn every_topic_is_run() {
         ru_succession::TOPICS,
         sockets::TOPICS,
         survival::TOPICS,
+        xrc::TOPICS,
     ];
     assert_eq!(found, run.concat().into_iter().collect());
 }

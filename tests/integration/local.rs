@@ -23,7 +23,9 @@ fn random_programs_see_the_same_on_every_path() {
         finished
     };
     let wire = run(Link::Udp, "");
-    for outcome in ["RNR retry", "transport retry", "bad response", "local length", "event: "] {
+    for outcome in
+        ["RNR retry", "transport retry", "bad response", "local length", "invalid RD", "event: "]
+    {
         assert!(wire.stdout.contains(outcome), "no program ends with {outcome}");
     }
     assert!(wire.counters["on_demand_accesses"] > 1000, "{:?}", wire.counters);

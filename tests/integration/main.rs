@@ -45,3 +45,4 @@ mod sockets;
 mod soft_roce;
 mod survival;
 mod uet_peer;
+mod xrc;

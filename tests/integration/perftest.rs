@@ -3,6 +3,7 @@
 use crate::harness::{
     Finished, Host, Network, TCP_PORT, c_program, on_each_ipv6_network, on_each_network, variants,
 };
+use crate::xrc::remove_domain_files;
 
 const ITERATIONS: u64 = 200;
 
@@ -76,6 +77,12 @@ fn on_demand(network: &Network) {
     run(network, "write_bw read_bw send_lat", "--odp");
 }
 
+fn xrc(network: &Network) {
+    remove_domain_files();
+    run(network, "send_bw write_bw read_lat atomic_lat", "-c XRC");
+    remove_domain_files();
+}
+
 on_each_network!(
     defaults,
     all_sizes,
@@ -86,6 +93,7 @@ on_each_network!(
     unreliable_connected,
     unreliable_datagram,
     on_demand,
+    xrc,
 );
 
 fn all_but_the_sizes(network: &Network) {
@@ -101,6 +109,7 @@ fn all_but_the_sizes(network: &Network) {
     unreliable_connected(network);
     unreliable_datagram(network);
     on_demand(network);
+    xrc(network);
 }
 variants!(all_but_the_sizes {
     checked: &Network::loopback(Link::Auto).checked(),

@@ -59,6 +59,13 @@ fn rping(network: &Network) {
 }
 on_each_network!(rping);
 
+fn rdma_xserver(network: &Network) {
+    let server = listening(network, "rdma_xserver -c x", EXAMPLE_PORT);
+    let client = run(network, server, "rdma_xclient -c x -s SERVER", 5);
+    assert_eq!(client.counters["tx_messages"], 1, "{client}");
+}
+near_and_far!(rdma_xserver);
+
 #[test]
 fn rping_checked() {
     rping(&Network::loopback(Link::Auto).checked());

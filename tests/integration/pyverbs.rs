@@ -7,8 +7,7 @@ use std::time::Duration;
 use crate::harness::{Family, Link, Network, Run, User, checkout, on_each_link, tools};
 
 /// Words of each reason for a skip, and the absent feature that `docs/verbs.md` must list for it.
-const ABSENT: [(&str, &str); 11] = [
-    ("XRCD", "XRC"),
+const ABSENT: [(&str, &str); 10] = [
     ("huge pages", "huge pages"),
     ("QP type 8", "Raw packet QPs"),
     ("Raw Packet QP", "Raw packet QPs"),
@@ -71,7 +70,7 @@ fn check_suite(link: Link, add_python: impl FnOnce(Run) -> Run) {
             .filter(|(name, (result, _))| name.starts_with(prefix) && *result == "pass")
             .count()
     };
-    assert!(passes("tests.") >= 110, "{finished}");
+    assert!(passes("tests.") >= 138, "{finished}");
     assert!(passes("tests.test_rdmacm.") >= 10, "{finished}");
 
     let soft_roce = fs::read_to_string(tools.join("rxe-pyverbs-results.tsv")).unwrap();

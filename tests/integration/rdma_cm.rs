@@ -37,7 +37,7 @@ fn run(host: &Host, cases: &str) -> Finished {
     finished
 }
 
-const IN_ONE_RUN: &str = "addresses channels connections datagrams pkeys ports stalls";
+const IN_ONE_RUN: &str = "addresses channels connections datagrams pkeys ports stalls xrc";
 
 fn calls(link: Link) {
     run(&Host::new(link), IN_ONE_RUN);

@@ -5,7 +5,7 @@
 
 use crate::engine::SendBatch;
 use crate::host::check::Rule;
-use crate::host::{Error, Result, ensure, error};
+use crate::host::{Error, Result, bail, ensure, error};
 use crate::memory::Source;
 use crate::verbs::{
     Data, Operation, Payload, QpCaps, QpType, RuAddress, SendFlags, SendSlots, SendWr, Sge, Target,
@@ -78,8 +78,8 @@ impl Builder {
     }
 
     #[inline]
-    pub fn set_datagram_target(&mut self, target: Target) -> Result<()> {
-        self.ensure_kind(QpType::Ud)?;
+    pub fn set_target(&mut self, kind: QpType, target: Target) -> Result<()> {
+        self.ensure_kind(kind)?;
         current(&mut self.requests).map(|request| request.wr.target = target)
     }
 
@@ -110,8 +110,15 @@ impl Builder {
             if let (Some(address), Some(jkey)) = (*address, *jkey) {
                 wr.target = Target::Job { address, jkey };
             }
-            let lacks_address = self.kind == QpType::Ud && matches!(wr.target, Target::Connected);
-            ensure!(!lacks_address, EINVAL, "wr_id {:#x} lacks ibv_wr_set_ud_addr", wr.wr_id);
+            match (self.kind, wr.target) {
+                (QpType::Ud, Target::Connected) => {
+                    bail!(EINVAL, "wr_id {:#x} lacks ibv_wr_set_ud_addr", wr.wr_id)
+                }
+                (QpType::XrcSend, Target::Connected) if !wr.operation.is_local() => {
+                    bail!(EINVAL, "wr_id {:#x} lacks ibv_wr_set_xrc_srqn", wr.wr_id)
+                }
+                _ => {}
+            }
             let inline;
             let data = match place.map_or(Payload::Sges(&[]), |place| self.data.payload(place)) {
                 Payload::Sges(list) => Data::Sges(list),

@@ -14,7 +14,8 @@ use super::{entry, mw, provider, sanitized};
 use crate::host::settings::Features;
 use crate::host::{Result, ensure, error, sanitizer};
 use crate::memory::Source;
-use crate::verbs::{Data, MwKind, Operation, QpType, Remote, Sge};
+use crate::verbs::{Data, MwKind, Operation, QpType, Remote, Sge, Target};
+use crate::wire::roce::Srqn;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -36,7 +37,8 @@ pub fn operations(kind: QpType) -> u32 {
     match kind {
         QpType::Ud => send,
         QpType::Uc => send | write | windows,
-        QpType::Rc => send | write | windows | IBV_QP_EX_WITH_RDMA_READ | rc_only,
+        QpType::XrcRecv => 0,
+        QpType::Rc | QpType::XrcSend => send | write | windows | IBV_QP_EX_WITH_RDMA_READ | rc_only,
         QpType::Ru => send | write | IBV_QP_EX_WITH_RDMA_READ | wide,
     }
 }
@@ -102,6 +104,7 @@ pub unsafe fn install(qp: *mut ibv_qp_ex, flags_offset: usize) {
             wr_set_inline_data: Some(set_inline_data),
             wr_set_inline_data_list: Some(set_inline_data_list),
             wr_set_ud_addr: Some(set_ud_addr),
+            wr_set_xrc_srqn: Some(set_xrc_srqn),
             wr_set_ru_addr: Some(set_ru_addr),
             wr_set_job_key: Some(set_job_key),
             ..Default::default()
@@ -325,7 +328,12 @@ unsafe extern "C" fn set_inline_data_list(
 
 unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
     // SAFETY: the verb's contract.
-    unsafe { step(qp, |builder| builder.set_datagram_target(datagram_target(ah, qpn, qkey)?)) }
+    unsafe { step(qp, |builder| builder.set_target(QpType::Ud, datagram_target(ah, qpn, qkey)?)) }
+}
+
+unsafe extern "C" fn set_xrc_srqn(qp: *mut ibv_qp_ex, srq: u32) {
+    // SAFETY: the verb's contract.
+    unsafe { step(qp, |builder| builder.set_target(QpType::XrcSend, Target::Srq(Srqn::new(srq)))) }
 }
 
 unsafe extern "C" fn set_ru_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah_ex, index: c_uint) {

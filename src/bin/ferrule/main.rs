@@ -55,11 +55,11 @@ enum Command {
     Perf(perf::Perf),
     /// Show the live processes with their queue pairs, jobs and counters, or sum up a --stats-dir
     Stats(stats::Stats),
-    /// Print a Lua script with which Wireshark and tshark decode Ultra Ethernet Transport
+    /// Print a Lua script with which Wireshark and tshark decode Ultra Ethernet Transport or XRC
     ///
-    /// Save it as uet.lua in ~/.local/lib/wireshark/plugins, or anywhere else for
-    /// `tshark -X lua_script:uet.lua`. The protocol's name in filters is `uet`.
-    Dissector,
+    /// Save it as uet.lua or xrc.lua in ~/.local/lib/wireshark/plugins, or anywhere else for
+    /// `tshark -X lua_script:uet.lua`. The protocols' names in filters are `uet` and `xrc`.
+    Dissector(dissector::Dissector),
     /// While programs run: lose packets, fail ports, queue pairs and requests, part or kill hosts
     Fault(fault::Fault),
     /// Try libibverbs, the links and the offloads on loopback, and say how to cure what fails
@@ -106,7 +106,7 @@ fn main() -> ExitCode {
         Command::Job(job) => job.execute(),
         Command::Perf(perf) => perf.execute(),
         Command::Stats(stats) => stats.execute(),
-        Command::Dissector => dissector::execute(),
+        Command::Dissector(dissector) => dissector.execute(),
         Command::Fault(fault) => fault.execute(),
         Command::Doctor(doctor) => doctor.execute(),
         Command::Provider(provider) => provider.execute(),

@@ -1,8 +1,9 @@
 //! Simulated links: a full socket drops a packet, and a full ring refuses it until it has long gone unread.
 
-use super::scheduler::{self, ThreadId, now, point, random};
+use super::scheduler::{self, ThreadId, any_time, now, one_in, one_of, point, random};
 use crate::host::Result;
 use crate::host::clock::Time;
+use crate::host::mapping::Mapping;
 use crate::host::tuning::STOPPED;
 use crate::link::{Links, Receiver, Scope, ShortReader, Sleep};
 use crate::memory::Dest;
@@ -12,7 +13,7 @@ use crate::transport::{
     packet_cost,
 };
 use crate::wire::ip::Protocol;
-use crate::wire::{Slot, local, roce, uet};
+use crate::wire::{Slot, SlotSet, local, roce, uet};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -34,6 +35,26 @@ pub struct Conditions {
     pub loss: f64,
     pub duplication: f64,
     pub reordering: f64,
+}
+
+impl Conditions {
+    pub fn any() -> Self {
+        let rate = || one_of(&[0.0, 0.0, 0.01, 0.05]);
+        let is_ring = one_in(2);
+        let mut conditions =
+            Self { is_ring, capacity: one_of(&[12 << 10, 48 << 10, 1 << 20]), ..Self::default() };
+        if !is_ring || one_in(4) {
+            conditions.delay = any_time(Duration::from_millis(20));
+            (conditions.loss, conditions.duplication, conditions.reordering) =
+                (rate(), rate(), rate());
+        } else {
+            conditions.best_form =
+                one_of(&[Form::Packet, Form::Descriptor, Form::Loan, Form::Loan]);
+            // As when a port is down for a moment.
+            conditions.loss = if conditions.best_form == Form::Packet { 0.0 } else { rate() };
+        }
+        conditions
+    }
 }
 
 struct Queued {
@@ -75,6 +96,7 @@ pub struct Network {
     pub ports: Vec<Port>,
     /// Descriptors that their ring's reader cannot see yet.
     pub unshown: Vec<(Slot, Datagram)>,
+    pub xrc_table: Option<Arc<Mapping>>,
 }
 
 thread_local! {
@@ -425,6 +447,24 @@ impl Links for SimLinks {
             };
             ports.iter_mut().filter(|_| conditions.is_ring).filter(is_napping).for_each(Port::wake);
         });
+    }
+
+    fn share_xrc_table(
+        &self,
+        (_, members): (u32, SlotSet),
+        len: usize,
+        _: Time,
+    ) -> Result<Option<Arc<Mapping>>> {
+        network(|network| {
+            if members.is_empty() {
+                network.xrc_table = Some(Mapping::private(len)?.into());
+            }
+            Ok(network.xrc_table.clone())
+        })
+    }
+
+    fn wake_process(&self, slot: Slot) {
+        SimLinks(slot).wake();
     }
 
     fn wake(&self) {

@@ -3,11 +3,13 @@
 //! A seed decides a schedule: the processes, their links and faults, their programs, and where each
 //! thread is preempted. `scripts/simulate` runs many, or one again.
 
+mod holes;
 mod links;
 mod process;
 mod scenarios;
 mod scheduler;
 mod traffic;
+mod xrc;
 
 use crate::host::thread;
 use std::ops::Range;

@@ -3,15 +3,17 @@
 use super::links::{Conditions, Network, Port, SimLinks, network};
 use super::scheduler::{self, ThreadId, now, point, random};
 use crate::engine::backoff::PollBackoff;
-use crate::engine::{Device, Engine, Platform, QueuePair};
+use crate::engine::{Device, DomainFile, Engine, Platform, QueuePair, XrcDomain, XrcQueue};
 use crate::host::claim::{AnyClaim, Claims, IsHeld};
 use crate::host::clock::Time;
 use crate::host::counters::{Counter, Counters};
 use crate::host::settings::Settings;
 use crate::link::Links;
 use crate::transport::sim::Host;
+use crate::verbs::xrc::DomainId;
 use crate::verbs::*;
 use crate::wire::Slot;
+use crate::wire::roce::Pkey;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
@@ -22,6 +24,8 @@ use std::time::Duration;
 
 const ADDRESS: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
 const MAX_PROCESSES: usize = 4;
+/// A full member of the default partition, and both kinds of another.
+const PKEYS: [Pkey; 3] = [Pkey::DEFAULT, Pkey(0x8001), Pkey(0x0001)];
 pub const MEMORY: usize = 256 << 10;
 pub const DEPTH: u32 = 64;
 pub const MTU: u32 = 1024;
@@ -114,18 +118,18 @@ pub fn with_processes<const N: usize>(
     settings: &Settings,
     play: impl FnOnce(&[Rc<Process>; N]),
 ) {
-    with_processes_of(MEMORY, conditions, settings, play);
+    with_processes_of((MEMORY, false), conditions, settings, play);
 }
 
-/// Each has `memory` bytes.
+/// Each has so many bytes of `memory`, on demand or not.
 pub fn with_processes_of<const N: usize>(
-    memory: usize,
+    memory: (usize, bool),
     conditions: Conditions,
     settings: &Settings,
     play: impl FnOnce(&[Rc<Process>; N]),
 ) {
     let ports = (0..N).map(|_| Port::default()).collect();
-    network(|network| *network = Network { conditions, ports, unshown: Vec::new() });
+    network(|network| *network = Network { conditions, ports, ..Network::default() });
     CLAIMS.take();
     let processes = std::array::from_fn(|number| Rc::new(Process::start(number, memory, settings)));
     play(&processes);
@@ -139,11 +143,13 @@ pub fn with_processes_of<const N: usize>(
 }
 
 impl Process {
-    fn start(number: usize, memory: usize, settings: &Settings) -> Self {
+    fn start(number: usize, (len, is_on_demand): (usize, bool), settings: &Settings) -> Self {
         let counters = COUNTERS.with(|&all| &all[number]);
         counters.reset();
+        let mut device = Host::device(ADDRESS);
+        device.pkeys = PKEYS.into();
         let adapter = Adapter::with(
-            Host::device(ADDRESS),
+            device,
             settings.limits,
             Arc::new(SimClaims(number)),
             counters,
@@ -151,7 +157,7 @@ impl Process {
         );
         let engine =
             Engine::new(Sim, SimLinks(Slot::new(number).unwrap()), adapter.clone(), settings);
-        let (host, its_engine) = (Host::on(&adapter, memory), engine.clone());
+        let (host, its_engine) = (Host::on(&adapter, len, is_on_demand), engine.clone());
         let events = host.events.clone();
         engine.port.subscribe(Arc::new(Box::new(move |event| events.lock().push(event))));
         let device =
@@ -182,6 +188,13 @@ impl Process {
         network(|network| action(&mut network.ports[self.number]))
     }
 
+    /// The one that all share.
+    pub fn xrc_domain(&self) -> Arc<XrcDomain<Sim>> {
+        let file =
+            DomainFile { id: DomainId([1, 1]), inode: None, may_be_new: true, must_be_new: false };
+        self.device.open_xrc_domain(Some(file)).unwrap()
+    }
+
     /// A job lives in the kernel, where other tests have theirs.
     fn job_key(&self) -> Arc<JobKey> {
         let new_job = |_| {
@@ -205,26 +218,42 @@ pub struct End {
     pub qp: QueuePair<Sim>,
     pub cq: Arc<Cq>,
     pub process: Rc<Process>,
+    pub xrc: Option<XrcEnd>,
     target: Target,
     peer_key: u64,
+}
+
+/// What receives beside an XRC send QP.
+pub struct XrcEnd {
+    qp: QueuePair<Sim>,
+    srq: Arc<Srq>,
+    queue: XrcQueue<Sim>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Rc,
+    Xrc,
     Ru,
     OrderedRu,
     Ud,
 }
 
+impl Kind {
+    pub fn is_like_rc(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
+}
+
 impl End {
-    fn new(kind: Kind, process: &Rc<Process>) -> Self {
+    pub fn new(kind: Kind, process: &Rc<Process>) -> Self {
         let Process { device, host, number, next_ru_index, .. } = &**process;
         let cq = Cq::new(device.adapter(), 255, CqOptions::default(), Box::new(drop)).unwrap();
         let init =
             |kind| QpInit { send_cq: cq.clone(), recv_cq: cq.clone(), ..host.qp_init(kind, DEPTH) };
         let qp = match kind {
             Kind::Rc => device.create_qp(init(QpType::Rc)),
+            Kind::Xrc => device.create_qp(init(QpType::XrcSend)),
             Kind::Ud => device.create_qp(init(QpType::Ud)),
             Kind::Ru | Kind::OrderedRu => {
                 let order = if kind == Kind::Ru { Order::empty() } else { Order::all() };
@@ -242,8 +271,15 @@ impl End {
                 )
             }
         };
+        let xrc = (kind == Kind::Xrc).then(|| {
+            let (domain, srq) =
+                (process.xrc_domain(), Srq::new(&host.pd, DEPTH, 1, Box::new(drop)).unwrap());
+            let (qp, queue) = (domain.create_qp(Box::new(drop)), domain.add_srq(&srq, &cq));
+            XrcEnd { qp: qp.unwrap(), srq, queue: queue.unwrap() }
+        });
         Self {
             qp: qp.unwrap(),
+            xrc,
             cq,
             process: process.clone(),
             target: Target::Connected,
@@ -251,13 +287,29 @@ impl End {
         }
     }
 
-    fn connect(&mut self, kind: Kind, peer: &Self, psn: u32) {
+    /// Its next requests are for the peer's memory and, on XRC, for its SRQ.
+    pub fn aim_at(&mut self, peer: &Self) {
+        self.peer_key = peer.process.host.mr.key().into();
+        self.target = peer.xrc.as_ref().map_or(self.target, |xrc| Target::Srq(xrc.queue.number));
+    }
+
+    /// On XRC.
+    pub fn receive_qp(&self) -> Option<&QueuePair<Sim>> {
+        self.xrc.as_ref().map(|xrc| &xrc.qp)
+    }
+
+    pub fn set_receive_state(&self, state: QpState) {
+        let attr = QpAttr { state, ..QpAttr::default() };
+        self.receive_qp().unwrap().modify(&attr, AttrMask::STATE).unwrap();
+    }
+
+    fn connect(&mut self, kind: Kind, peer: &Self, (psn, pkey_index): (u32, u16)) {
         use AttrMask as M;
+        self.aim_at(peer);
         let (Process { host, device, .. }, qpn) = (&*self.process, peer.qp.number());
         let ah = host.ah_attr(ADDRESS);
-        self.peer_key = peer.process.host.mr.key().into();
         let masks = match kind {
-            Kind::Rc => [
+            Kind::Rc | Kind::Xrc => [
                 M::ACCESS_FLAGS,
                 M::AV
                     | M::PATH_MTU
@@ -285,6 +337,7 @@ impl End {
         let attr = QpAttr {
             ah,
             port_num: 1,
+            pkey_index,
             path_mtu: QpAttr::mtu_code(MTU),
             dest_qp_num: qpn,
             rq_psn: psn,
@@ -304,17 +357,25 @@ impl End {
             (QpState::Rts, M::SQ_PSN),
         ];
         for ((state, always), mask) in steps.into_iter().zip(masks) {
-            self.qp.modify(&QpAttr { state, ..attr }, M::STATE | always | mask).unwrap();
+            let (attr, mask) = (QpAttr { state, ..attr }, M::STATE | always | mask);
+            self.receive_qp().inspect(|qp| qp.modify(&attr, mask).unwrap());
+            let dest_qp_num = peer.receive_qp().map_or(qpn, QueuePair::number);
+            self.qp.modify(&QpAttr { dest_qp_num, ..attr }, mask).unwrap();
         }
     }
 
     pub fn pair(kind: Kind, processes: [&Rc<Process>; 2]) -> [Self; 2] {
+        Self::pair_with_pkeys(kind, processes, [0, 0])
+    }
+
+    /// With indices into [`PKEYS`].
+    pub fn pair_with_pkeys(kind: Kind, processes: [&Rc<Process>; 2], pkeys: [u16; 2]) -> [Self; 2] {
         let ([mut a, mut b], psn) = (
             processes.map(|process| Self::new(kind, process)),
             0xff_ffff - random(|random| random.u32(..100)),
         );
-        a.connect(kind, &b, psn);
-        b.connect(kind, &a, psn);
+        a.connect(kind, &b, (psn, pkeys[0]));
+        b.connect(kind, &a, (psn, pkeys[1]));
         [a, b]
     }
 
@@ -348,11 +409,11 @@ impl End {
 
     /// A receive whose id is its offset.
     pub fn post_receive(&self, offset: usize, len: usize) {
-        self.qp
-            .post_receive(|qp| {
-                qp.post_receive(offset as u64, &[self.process.host.sge(offset, len)])
-            })
-            .unwrap();
+        let (wr_id, sges) = (offset as u64, &[self.process.host.sge(offset, len)]);
+        match &self.xrc {
+            Some(xrc) => xrc.srq.post(wr_id, sges).unwrap(),
+            None => self.qp.post_receive(|qp| qp.post_receive(wr_id, sges)).unwrap(),
+        }
     }
 
     pub fn poll(&self) -> Option<Completion> {

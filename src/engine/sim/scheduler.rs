@@ -178,6 +178,15 @@ pub fn one_of<T: Copy>(choices: &[T]) -> T {
     choices[random(|random| random.usize(..choices.len()))]
 }
 
+pub fn one_in(count: u32) -> bool {
+    random(|random| random.u32(..count) == 0)
+}
+
+/// Times of every order of magnitude up to `longest`.
+pub fn any_time(longest: Duration) -> Duration {
+    random(|random| longest.mul_f64(random.f64()) / (1 << random.u32(..16)))
+}
+
 pub fn set_preemption(preemption: Option<Preemption>) {
     with(|it| it.preemption = preemption);
 }

@@ -5,7 +5,7 @@
 
 use super::links::Conditions;
 use super::process::{End, Kind, MEMORY, MTU, Process, with_processes_of};
-use super::scheduler::{self, Preemption, now, one_of, random};
+use super::scheduler::{self, Preemption, any_time, now, one_in, one_of, random};
 use crate::host::settings::Settings;
 use crate::transport::Form;
 use crate::verbs::{Completion, CompletionOpcode, Operation, Status};
@@ -39,23 +39,15 @@ struct Stream {
     fatal_receive: Option<usize>,
 }
 
-fn one_in(count: u32) -> bool {
-    random(|random| random.u32(..count) == 0)
-}
-
-/// Times of every order of magnitude up to `longest`.
-fn any_time(longest: Duration) -> Duration {
-    random(|random| longest.mul_f64(random.f64()) / (1 << random.u32(..16)))
-}
-
 impl Stream {
     fn new(index: usize, processes: [&Rc<Process>; 2]) -> Self {
         let cell = processes[0].host.memory.len() as usize / STREAMS / (2 * REQUESTS + 1) / 8 * 8;
         let (kind, base) = (
-            one_of(&[Kind::Rc, Kind::Rc, Kind::Ru, Kind::OrderedRu]),
+            one_of(&[Kind::Rc, Kind::Rc, Kind::Xrc, Kind::Ru, Kind::OrderedRu]),
             index * (2 * REQUESTS + 1) * cell,
         );
-        let (ends, mut count) = (End::pair(kind, processes), 0u64);
+        let pkeys = one_of(&[[0, 0], [0, 0], [0, 0], [0, 0], [1, 2], [2, 1]]);
+        let (ends, mut count) = (End::pair_with_pkeys(kind, processes, pkeys), 0u64);
         let request = |id: usize| {
             let (offset, immediate) = (base + id * cell, Some(id as u64));
             let mut data =
@@ -66,7 +58,7 @@ impl Stream {
                 0 => Operation::Write { remote, immediate },
                 1 => Operation::Write { remote, immediate: None },
                 2 => Operation::Read { remote },
-                3 if kind == Kind::Rc => Operation::FetchAdd {
+                3 if kind.is_like_rc() => Operation::FetchAdd {
                     remote: ends[0].remote(base + 2 * REQUESTS * cell),
                     add: 1,
                 },
@@ -93,7 +85,7 @@ impl Stream {
                 "{wr_id} completes twice"
             );
             assert!(
-                self.kind != Kind::Rc || last.replace(wr_id) < Some(wr_id),
+                !self.kind.is_like_rc() || last.replace(wr_id) < Some(wr_id),
                 "{wr_id} is out of order"
             );
         };
@@ -151,7 +143,7 @@ impl Stream {
             let (status, what) =
                 (status.get(), format!("{:?} request {id}, {operation:?}", self.kind));
             // On RC, an earlier read that has lost its data flushes what follows.
-            let follows_failure = self.kind == Kind::Rc
+            let follows_failure = self.kind.is_like_rc()
                 && self.requests[..id].iter().any(|it| it.status.get() != Some(Status::Success));
             let must_succeed =
                 !has_killed || seen_at.get().is_some() && !loses_acks && !follows_failure;
@@ -181,70 +173,64 @@ fn is_dead(end: &End) -> bool {
 }
 
 pub fn scenario() {
-    let rate = || one_of(&[0.0, 0.0, 0.01, 0.05]);
-    let is_ring = one_in(2);
-    let mut conditions = Conditions {
-        is_ring,
-        capacity: one_of(&[12 << 10, 48 << 10, 1 << 20]),
-        ..Conditions::default()
-    };
-    if !is_ring || one_in(4) {
-        conditions.delay = any_time(Duration::from_millis(20));
-        (conditions.loss, conditions.duplication, conditions.reordering) = (rate(), rate(), rate());
-    } else {
-        conditions.best_form = one_of(&[Form::Packet, Form::Descriptor, Form::Loan, Form::Loan]);
-        // As when a port is down for a moment.
-        conditions.loss = if conditions.best_form == Form::Packet { 0.0 } else { rate() };
-    }
+    let conditions = Conditions::any();
     let memory =
         if conditions.best_form != Form::Packet && one_in(8) { MUCH_MEMORY } else { MEMORY };
-    with_processes_of(memory, conditions, &Settings::default(), |processes: &[_; 3]| {
-        processes.iter().for_each(|it| it.port(|port| port.has_busy_rings = is_ring && one_in(3)));
-        // Process 2 only responds, so that it can be killed. Others may send to themselves.
-        let stream = |index| {
-            Stream::new(index, [&processes[one_of(&[0, 1])], &processes[one_of(&[0, 1, 2, 2])]])
-        };
-        let mut streams: Vec<_> = (0..one_of(&[1, 2, STREAMS])).map(stream).collect();
-        let (victim, kills) = (&processes[2], one_in(4));
-        for stream in
-            streams.iter_mut().filter(|stream| kills && stream.ends[1].process.number == 2)
-        {
-            stream.fatal_receive = Some(one_of(&[1, 2, 3]));
-        }
-        let (often, micros) =
-            one_of(&[(10, 50), (300, 50), (30, 5_000), (1000, 5_000), (1000, 900_000)]);
-        scheduler::set_preemption(Some(Preemption {
-            one_in: often,
-            longest: Duration::from_micros(micros),
-        }));
+    with_processes_of(
+        (memory, one_in(8)),
+        conditions,
+        &Settings::default(),
+        |processes: &[_; 3]| {
+            processes.iter().for_each(|it| {
+                it.port(|port| port.has_busy_rings = conditions.is_ring && one_in(3))
+            });
+            // Process 2 only responds, so that it can be killed. Others may send to themselves.
+            let stream = |index| {
+                Stream::new(index, [&processes[one_of(&[0, 1])], &processes[one_of(&[0, 1, 2, 2])]])
+            };
+            let mut streams: Vec<_> = (0..one_of(&[1, 2, STREAMS])).map(stream).collect();
+            let (victim, kills) = (&processes[2], one_in(4));
+            for stream in
+                streams.iter_mut().filter(|stream| kills && stream.ends[1].process.number == 2)
+            {
+                stream.fatal_receive = Some(one_of(&[1, 2, 3]));
+            }
+            let (often, micros) =
+                one_of(&[(10, 50), (300, 50), (30, 5_000), (1000, 5_000), (1000, 900_000)]);
+            scheduler::set_preemption(Some(Preemption {
+                one_in: often,
+                longest: Duration::from_micros(micros),
+            }));
 
-        let (streams, is_over): (Rc<[_]>, _) = (streams.into(), Rc::new(Cell::new(false)));
-        let (mut requesters, mut responders) = (Vec::new(), Vec::new());
-        for (index, stream) in streams.iter().enumerate() {
-            let (ours, theirs, is_over) = (streams.clone(), streams.clone(), is_over.clone());
-            requesters.push(stream.ends[0].process.spawn(move || ours[index].request()));
-            responders.push(stream.ends[1].process.spawn(move || theirs[index].respond(&is_over)));
-        }
-        scheduler::sleep(any_time(Duration::from_millis(5)));
-        if kills && one_in(2) {
-            victim.kill();
-        } else if !kills && one_in(3) {
-            // Far longer than RC's retries. A responder that is stopped for longer posts no receive in time.
-            processes[one_of(&[0, 1, 2])]
-                .stop_for(one_of(&[Duration::from_millis(20), Duration::from_secs(3)]));
-        }
-        requesters.into_iter().for_each(scheduler::join);
-        scheduler::set_preemption(None);
-        scheduler::sleep(Duration::from_micros(micros));
-        is_over.set(true);
-        // A killed process runs to its end too, unseen.
-        victim.stop_for(Duration::ZERO);
-        responders.into_iter().for_each(scheduler::join);
-        let loses_acks = conditions.loss > 0.0
-            || conditions.reordering > 0.0
-            || processes.iter().any(|it| it.port(|port| port.overflows > 0));
-        streams.iter().for_each(|stream| stream.check(is_dead(&stream.ends[1]), loses_acks));
-    });
+            let (streams, is_over): (Rc<[_]>, _) = (streams.into(), Rc::new(Cell::new(false)));
+            let (mut requesters, mut responders) = (Vec::new(), Vec::new());
+            for (index, stream) in streams.iter().enumerate() {
+                let (ours, theirs, is_over) = (streams.clone(), streams.clone(), is_over.clone());
+                requesters.push(stream.ends[0].process.spawn(move || ours[index].request()));
+                responders
+                    .push(stream.ends[1].process.spawn(move || theirs[index].respond(&is_over)));
+            }
+            scheduler::sleep(any_time(Duration::from_millis(5)));
+            if kills && one_in(2) {
+                victim.kill();
+            } else if !kills && one_in(3) {
+                // Far longer than RC's retries. A responder that is stopped for longer posts no receive in time.
+                processes[one_of(&[0, 1, 2])]
+                    .stop_for(one_of(&[Duration::from_millis(20), Duration::from_secs(3)]));
+            }
+            requesters.into_iter().for_each(scheduler::join);
+            scheduler::set_preemption(None);
+            scheduler::sleep(Duration::from_micros(micros));
+            is_over.set(true);
+            // A killed process runs to its end too, unseen.
+            victim.stop_for(Duration::ZERO);
+            responders.into_iter().for_each(scheduler::join);
+            let loses_acks = conditions.loss > 0.0
+                || conditions.reordering > 0.0
+                || processes.iter().any(|it| it.port(|port| port.overflows > 0));
+            streams.iter().for_each(|stream| stream.check(is_dead(&stream.ends[1]), loses_acks));
+        },
+    );
 }
 
 #[test]

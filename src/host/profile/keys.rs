@@ -102,6 +102,7 @@ pub const ALL: &[Key] = &[
     feature!("parent_domains", PARENT_DOMAINS),
     feature!("null_mr", NULL_MR),
     feature!("rereg_mr", REREG_MR),
+    feature!("xrc", XRC),
     feature!("odp", ON_DEMAND),
     feature!("dma_handles", DMA_HANDLES),
     key!("gids", "length", |it, value| table(it).len = number(value, 4..=MAX_GID_TABLE_LEN)?),

@@ -42,15 +42,16 @@ pub struct FailedCalls {
 
 /// The verbs that reach Ferrule once for each call, and can tell their caller of a failure.
 pub const FAILABLE_VERBS: &str = "\
-    ibv_alloc_dm ibv_alloc_job ibv_alloc_mw ibv_alloc_null_mr ibv_alloc_parent_domain \
-    ibv_alloc_pd ibv_alloc_td ibv_attach_mcast ibv_attach_mr ibv_bind_mw ibv_create_ah \
-    ibv_create_ah_ex ibv_create_comp_channel ibv_create_cq ibv_create_cq_ex ibv_create_jkey \
-    ibv_create_qp ibv_create_qp_ex ibv_create_srq ibv_create_srq_ex ibv_dealloc_job \
-    ibv_dealloc_mw ibv_dealloc_pd ibv_dealloc_td ibv_dereg_mr ibv_destroy_ah ibv_destroy_cq \
-    ibv_destroy_jkey ibv_destroy_qp ibv_destroy_srq ibv_detach_mcast ibv_detach_mr ibv_export_job \
-    ibv_free_dm ibv_import_job ibv_insert_addr ibv_memcpy_from_dm ibv_memcpy_to_dm ibv_modify_qp \
-    ibv_modify_srq ibv_open_device ibv_poll_cq ibv_post_recv ibv_post_recv64 ibv_post_send \
-    ibv_post_srq_recv ibv_query_addr ibv_query_device ibv_query_job ibv_query_port ibv_query_qp \
+    ibv_advise_mr ibv_alloc_dm ibv_alloc_job ibv_alloc_mw ibv_alloc_null_mr \
+    ibv_alloc_parent_domain ibv_alloc_pd ibv_alloc_td ibv_attach_mcast ibv_attach_mr ibv_bind_mw \
+    ibv_close_xrcd ibv_create_ah ibv_create_ah_ex ibv_create_comp_channel ibv_create_cq \
+    ibv_create_cq_ex ibv_create_jkey ibv_create_qp ibv_create_qp_ex ibv_create_srq \
+    ibv_create_srq_ex ibv_dealloc_job ibv_dealloc_mw ibv_dealloc_pd ibv_dealloc_td ibv_dereg_mr \
+    ibv_destroy_ah ibv_destroy_cq ibv_destroy_jkey ibv_destroy_qp ibv_destroy_srq \
+    ibv_detach_mcast ibv_detach_mr ibv_export_job ibv_free_dm ibv_import_job ibv_insert_addr \
+    ibv_memcpy_from_dm ibv_memcpy_to_dm ibv_modify_qp ibv_modify_srq ibv_open_device ibv_open_qp \
+    ibv_open_xrcd ibv_poll_cq ibv_post_recv ibv_post_recv64 ibv_post_send ibv_post_srq_recv \
+    ibv_query_addr ibv_query_device ibv_query_job ibv_query_port ibv_query_qp \
     ibv_query_qp_semantics ibv_query_srq ibv_reg_dm_mr ibv_reg_mr ibv_reg_mr_ex ibv_remove_addr \
     ibv_req_notify_cq ibv_rereg_mr ibv_resize_cq ibv_wr_complete rdma_accept rdma_connect \
     rdma_disconnect rdma_join_multicast rdma_listen rdma_reject rdma_resolve_addr \

@@ -18,6 +18,7 @@ bitflags::bitflags! {
         const REREG_MR = 1 << 11;
         const ON_DEMAND = 1 << 16;
         const DMA_HANDLES = 1 << 17;
+        const XRC = 1 << 18;
         // A limit of 0 takes these away.
         const SRQS = 1 << 12;
         const WINDOWS = 1 << 13;
@@ -44,6 +45,7 @@ impl Features {
             Self::REREG_MR => "re-registration",
             Self::ON_DEMAND => "on-demand paging",
             Self::DMA_HANDLES => "DMA handles",
+            Self::XRC => "XRC",
             Self::SRQS => "SRQs",
             Self::WINDOWS => "memory windows",
             Self::DEVICE_MEMORY => "device memory",
@@ -141,6 +143,7 @@ impl Limits {
     fn reconcile(&mut self) {
         if self.max_srq == 0 || self.max_srq_wr == 0 || self.max_srq_sge == 0 {
             (self.max_srq, self.max_srq_wr, self.max_srq_sge) = (0, 0, 0);
+            self.features -= Features::XRC;
             self.features -= Features::SRQS | Features::SRQ_RESIZE;
         }
         if self.max_mcast_grp == 0 || self.max_mcast_qp_attach == 0 || !self.has(Features::UD) {

@@ -10,10 +10,11 @@ use super::{Config, sys};
 use crate::host::claim;
 use crate::host::fd::{self, Fd};
 use crate::host::local::LocalSocket;
-use crate::host::tuning::{SETUP_RETRY, SETUP_SILENCE, SETUP_TIMEOUT};
+use crate::host::tuning::{SETUP_RETRY, SETUP_TIMEOUT};
 use crate::host::{Error, Result, bail, clock, probes, thread};
 use crate::link::local_peer;
 use crate::link::message::Message;
+use crate::link::question::Question;
 use crate::link::steering;
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
@@ -172,29 +173,23 @@ impl Group {
         bail!(ETIMEDOUT, "a process has stopped while it set up {address} port {port}")
     }
 
-    /// Asks ever more local peers at once, since some may be stopped, until one is a member.
+    /// Asks local peers until one is a member.
     fn ask_members(&self, ours: Slot) -> Result<Option<[LocalSocket; 2]>> {
         let Self { protocol, address, interface, .. } = *self;
-        let ask = |slot| {
-            let socket = local_peer::call(address, slot).ok()?;
-            Message::WantGroup { protocol, interface }.send(&socket, &[]).ok().map(|()| socket)
-        };
-        let mut calls = Slot::all().filter(|&slot| slot != ours).filter_map(ask);
-        let (mut asked, deadline) = (Vec::new(), clock::now() + SETUP_TIMEOUT);
-        for round in 0.. {
-            asked.extend(calls.by_ref().take(1 << round.min(7)));
-            if asked.is_empty() || clock::now() > deadline {
-                break;
-            }
-            let mut fds: Vec<_> = asked.iter().map(|socket| socket.fd().readable()).collect();
-            fd::poll(&mut fds, Some(SETUP_SILENCE));
-            let Some(ready) = fds.iter().position(|fd| fd.revents != 0) else {
-                match asked.iter().find_map(|call| self.copy_parking(call)) {
+        let (others, deadline) =
+            (Slot::all().filter(|&it| it != ours), clock::now() + SETUP_TIMEOUT);
+        let mut question =
+            Question::new(address, others, Message::WantGroup { protocol, interface });
+        while clock::now() <= deadline
+            && let Some(answered) = question.next()
+        {
+            let Some(member) = answered else {
+                match question.silent.iter().find_map(|call| self.copy_parking(call)) {
                     None => continue,
                     parking => return Ok(parking),
                 }
             };
-            let (member, mut buffer) = (asked.swap_remove(ready), [0; 8]);
+            let mut buffer = [0; 8];
             let Ok((len, parking)) = member.receive(&mut buffer) else { continue };
             // A member that was root when it opened its device still shows as root here.
             if Message::parse(&buffer[..len], address) == Ok(Message::Group { other_user: true })

@@ -41,7 +41,8 @@ struct Kind {
 }
 
 /// Linux has no number for RU, which is thus the driver's own type.
-const QP_TYPES: Format = Named(&[("RC", 2), ("UC", 3), ("UD", 4), ("RU", 0xff)]);
+const QP_TYPES: Format =
+    Named(&[("RC", 2), ("UC", 3), ("UD", 4), ("XRC_SEND", 9), ("XRC_RECV", 10), ("RU", 0xff)]);
 const QP_STATES: Format =
     Named(&[("RESET", 0), ("INIT", 1), ("RTR", 2), ("RTS", 3), ("SQD", 4), ("SQE", 5), ("ERR", 6)]);
 const CM_STATES: Format = Named(&[
@@ -153,7 +154,7 @@ const KINDS: [Kind; 7] = [
         entries_per_message: 1,
         members: &[
             ("handle", RES_SRQN, Handle),
-            ("type", RES_TYPE, Named(&[("BASIC", 0)])),
+            ("type", RES_TYPE, Named(&[("BASIC", 0), ("XRC", 1)])),
             ("qps", RES_QP, QpNumbers),
             ("pd", RES_PDN, Handle),
         ],

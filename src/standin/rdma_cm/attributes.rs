@@ -134,5 +134,9 @@ fn connected(
         }
         state => bail!(EINVAL, "qp_state is {state}, and not INIT, RTR or RTS"),
     };
-    Ok(if terms.kind == QpType::Rc { always | if_reliable } else { always })
+    Ok(if terms.kind == QpType::Uc {
+        always
+    } else {
+        always | if_reliable.applicable_to(terms.kind)
+    })
 }

@@ -124,7 +124,9 @@ impl Call<'_> {
             (RDMA_PS_TCP, _) | (RDMA_PS_IB, IBV_QPT_RC) => QpType::Rc,
             (RDMA_PS_UDP | RDMA_PS_IPOIB, _) | (RDMA_PS_IB, IBV_QPT_UD) => QpType::Ud,
             (RDMA_PS_IB, IBV_QPT_UC) => QpType::Uc,
-            (RDMA_PS_IB, other) => bail!(EOPNOTSUPP, "qp_type is {other}, and not RC, UC or UD"),
+            (RDMA_PS_IB, IBV_QPT_XRC_SEND) => QpType::XrcSend,
+            (RDMA_PS_IB, IBV_QPT_XRC_RECV) => QpType::XrcRecv,
+            (RDMA_PS_IB, other) => bail!(EOPNOTSUPP, "qp_type is {other}, not RC, UC, UD or XRC"),
             (other, _) => bail!(EINVAL, "{other:#x} is not a port space"),
         };
         let id = self.table.ids.vacant_key() as u32;
@@ -254,7 +256,7 @@ impl Call<'_> {
             }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
                 let timeout: u8 = request.option()?;
-                ensure!(id.kind == QpType::Rc, EINVAL, "only RC has an ACK time-out");
+                ensure!(id.kind.sends_as_rc(), EINVAL, "only RC and XRC_SEND have an ACK time-out");
                 ensure!(timeout < 32, EINVAL, "the ACK time-out is {timeout}; the most is 31");
                 id.options.ack_timeout = Some(timeout);
             }

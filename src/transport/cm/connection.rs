@@ -113,9 +113,10 @@ impl Connection {
         }
     }
 
-    /// Whether it is up, with a Ferrule process at the other end.
+    /// Whether it is up, with a Ferrule process at the other end. An XRC receive QP may outlive that.
     pub fn is_watched(&self) -> bool {
         matches!(self.state, State::Established | State::Disconnecting)
+            && self.terms.kind != QpType::XrcSend
             && self.terms.peer.is_some_and(|(_, psn)| psn == starting_psn(self.remote_id))
     }
 
@@ -140,7 +141,12 @@ impl Connection {
             Message::SidrReq(SidrReq { request_id, pkey, service, private_data })
         } else {
             check_length(&offer.private_data, Req::PRIVATE_LEN - IpHeader::LEN)?;
-            let is_reliable = offer.kind == QpType::Rc;
+            let (transport, extended_transport) = match offer.kind {
+                QpType::Rc => Req::TRANSPORT_RC,
+                QpType::Uc => Req::TRANSPORT_UC,
+                QpType::XrcSend => Req::TRANSPORT_XRC,
+                kind => bail!(EINVAL, "an id for {} cannot connect", kind.name()),
+            };
             Message::Req(Req {
                 local_id: self.id,
                 service,
@@ -149,7 +155,7 @@ impl Connection {
                 responder_resources: offer.responder_resources,
                 initiator_depth: offer.initiator_depth,
                 remote_response_time: RESPONSE_EXPONENT,
-                transport: if is_reliable { Req::TRANSPORT_RC } else { Req::TRANSPORT_UC },
+                transport,
                 flow_control: offer.flow_control,
                 starting_psn: self.terms.receive_psn,
                 local_response_time: RESPONSE_EXPONENT,
@@ -159,7 +165,7 @@ impl Connection {
                 rnr_retry_count: offer.rnr_retry_count,
                 max_cm_retries: MAX_RETRIES,
                 srq: offer.srq,
-                extended_transport: 0,
+                extended_transport,
                 local_lid: Req::PERMISSIVE_LID,
                 remote_lid: Req::PERMISSIVE_LID,
                 local_gid: route.src,
@@ -190,17 +196,20 @@ impl Connection {
         (self.qpn, self.owner) = (offer.qpn, Some(owner));
         self.terms.responder_resources = offer.responder_resources;
         self.terms.initiator_depth = offer.initiator_depth;
+        let (is_xrc, none) = (self.terms.kind == QpType::XrcRecv, Qpn::default());
+        let (qpn, xrc_qpn) = if is_xrc { (none, offer.qpn) } else { (offer.qpn, none) };
         let rep = Rep {
             local_id: self.id,
             remote_id: self.remote_id,
-            qpn: offer.qpn,
+            qpn,
+            xrc_qpn,
             starting_psn: self.terms.receive_psn,
             responder_resources: offer.responder_resources,
             initiator_depth: offer.initiator_depth,
             ack_delay: ACK_DELAY_EXPONENT,
             flow_control: offer.flow_control,
             rnr_retry_count: offer.rnr_retry_count,
-            srq: offer.srq,
+            srq: offer.srq || is_xrc,
             guid: context.guid,
             private_data: offer.private_data.clone(),
         };
@@ -278,7 +287,9 @@ impl Connection {
             State::Requesting => reason::TIMEOUT,
             _ => reason::CONSUMER,
         };
-        if self.reject(reason, &[], context).is_err() {
+        // As in Linux, an XRC receive QP stays connected for its other users.
+        let stays = (self.terms.kind, self.state) == (QpType::XrcRecv, State::Established);
+        if !stays && self.reject(reason, &[], context).is_err() {
             self.disconnect(context);
         }
     }

@@ -114,8 +114,10 @@ impl Manager {
                 Ok((service, header, route, Offer::bare(kind, &req.private_data[IpHeader::LEN..])))
             }
             (Message::Req(req), _) => {
-                match (req.transport, req.extended_transport, kind) {
-                    (Req::TRANSPORT_RC, 0, QpType::Rc) | (Req::TRANSPORT_UC, 0, QpType::Uc) => {}
+                match ((req.transport, req.extended_transport), kind) {
+                    (Req::TRANSPORT_RC, QpType::Rc)
+                    | (Req::TRANSPORT_UC, QpType::Uc)
+                    | (Req::TRANSPORT_XRC, QpType::XrcRecv) => {}
                     _ => return Err(reason::INVALID_TRANSPORT),
                 }
                 if !(1..=5).contains(&req.mtu) {

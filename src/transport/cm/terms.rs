@@ -98,7 +98,7 @@ impl Offer {
 
     pub(super) fn of_reply(kind: QpType, rep: &Rep) -> Self {
         Self {
-            qpn: rep.qpn,
+            qpn: if kind == QpType::XrcSend { rep.xrc_qpn } else { rep.qpn },
             responder_resources: rep.initiator_depth,
             initiator_depth: rep.responder_resources,
             flow_control: rep.flow_control,

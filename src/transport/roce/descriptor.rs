@@ -4,8 +4,10 @@ use super::Arrival;
 use crate::memory::Incoming;
 use crate::transport::local::Body;
 use crate::transport::{Form, Packet};
-use crate::wire::local::{EXTENDED, RoceDescriptor as Descriptor, RoceExtension};
-use crate::wire::roce::{Extra, Headers, Opcode, Operation, Pkey, Position, Psn, Qpn, Service};
+use crate::wire::local::{EXTENDED, RoceDescriptor as Descriptor, RoceExtension, XRC_REQUEST};
+use crate::wire::roce::{
+    Extra, Headers, Opcode, Operation, Pkey, Position, Psn, Qpn, Service, Srqn, XrcEth,
+};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// What a descriptor says beyond the headers.
@@ -33,7 +35,11 @@ impl Described {
 pub fn describe(headers: &Headers, Run { mtu, form }: Run) -> Described {
     let flag = |is_set: bool, bit: u8| u8::from(is_set) * bit;
     let is_datagram = headers.opcode.service == Service::Ud;
-    let extended = if headers.pkey == Pkey::DEFAULT { 0 } else { EXTENDED };
+    let extended = match headers.pkey {
+        _ if headers.opcode.names_srq() => EXTENDED | XRC_REQUEST,
+        Pkey::DEFAULT => 0,
+        _ => EXTENDED,
+    };
     let descriptor = Descriptor {
         opcode: headers.opcode.encode(),
         flags: flag(headers.solicited, Descriptor::SOLICITED)
@@ -48,7 +54,8 @@ pub fn describe(headers: &Headers, Run { mtu, form }: Run) -> Described {
         key: if is_datagram { headers.qkey } else { headers.rkey },
         length: headers.length,
     };
-    Described(descriptor, RoceExtension { pkey: headers.pkey.0, reserved: [0; _] })
+    let (srq, pkey) = (headers.xrc.srq().get(), headers.pkey.0);
+    Described(descriptor, RoceExtension { srq, pkey, reserved: 0 })
 }
 
 /// Takes apart a run of a send or a write whose data is here.
@@ -75,18 +82,22 @@ pub fn for_each_packet(arrival: &Arrival<'_>, mut receive: impl FnMut(&Arrival<'
 pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -> T) -> Option<T> {
     let Descriptor { opcode, flags, mtu, dest_qp, psn, word, address, key, length } =
         Descriptor::of(packet.head)?;
-    let (mut pkey, mut len) = (Pkey::DEFAULT, size_of::<Descriptor>());
+    let (mut pkey, mut xrc, mut len) = (Pkey::DEFAULT, XrcEth::default(), size_of::<Descriptor>());
     if dest_qp & EXTENDED != 0 {
         let (extension, _) = RoceExtension::read_from_prefix(&packet.head[len..]).ok()?;
-        (pkey, len) = (Pkey(extension.pkey), size_of::<Described>());
+        (pkey, xrc, len) =
+            (Pkey(extension.pkey), XrcEth::new(Srqn::new(extension.srq)), size_of::<Described>());
     }
     let (opcode, body) = (Opcode::decode(opcode)?, Body::of(packet, len)?);
     let (payload, mtu, has) = (body.data(), u32::from(mtu), |bit| flags & bit != 0);
     let is_valid = match (opcode.service, opcode.operation) {
-        (Service::Rc, Operation::Ack) => payload.is_empty(),
+        (Service::Rc | Service::Xrc, Operation::Ack) => payload.is_empty(),
         _ if !(mtu.is_power_of_two() && (256..=4096).contains(&mtu)) => false,
-        (Service::Rc, Operation::Read) => payload.is_empty(),
-        (Service::Rc, Operation::Send | Operation::Write | Operation::ReadResponse) => true,
+        (Service::Rc | Service::Xrc, Operation::Read) => payload.is_empty(),
+        (
+            Service::Rc | Service::Xrc,
+            Operation::Send | Operation::Write | Operation::ReadResponse,
+        ) => true,
         (Service::Uc, _) => packet.form == Form::Descriptor,
         (Service::Ud, _) => packet.form == Form::Descriptor && payload.len() <= mtu as usize,
         _ => false,
@@ -97,6 +108,7 @@ pub fn with_arrival<T>(packet: &Packet<'_>, receive: impl FnOnce(&Arrival<'_>) -
         ack_request: has(Descriptor::ACK_REQUEST),
         migrated: has(Descriptor::MIGRATED),
         pkey,
+        xrc,
         addressing,
         src_qp,
         qkey: key,

@@ -8,7 +8,7 @@ use crate::transport::sim::{Datagram, Network};
 use crate::verbs::{Access, AddressVector, AttrMask, Data, Qp, QpAttr, QpState, QpType};
 use crate::verbs::{SendFlags, SendWr, Target};
 use crate::wire::local;
-use crate::wire::roce::{self, Qpn};
+use crate::wire::roce::{self, Pkey, Qpn};
 
 const FIRST_QP: u32 = 10;
 
@@ -29,7 +29,7 @@ pub fn run_local(input: &[u8]) {
 }
 
 fn run_with(best_form: Form, input: &[u8]) {
-    let (script, memory) = (&mut Script(input), Guarded::new(best_form));
+    let (script, memory) = (&mut Script(input), Guarded::new(best_form, input));
     let host = &memory.host;
     let kind = [QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud][script.below(4)];
     let vector = host.ah_attr(host.address).resolve(host.pd.adapter()).unwrap();
@@ -37,21 +37,7 @@ fn run_with(best_form: Form, input: &[u8]) {
     let qps = [0, 1].map(|side| {
         let mut qp = RoceQp::new(Qp::new(host.qp_init(kind, 16)).unwrap()).unwrap();
         assert!(qp.qp.take_number(FIRST_QP + side));
-        let attr = QpAttr {
-            state: QpState::Rts,
-            path_mtu: QpAttr::mtu_code(if script.below(16) == 1 { 512 } else { 256 }),
-            dest_qp_num: FIRST_QP + 1 - side,
-            rq_psn: psn,
-            sq_psn: psn,
-            access: Access::REMOTE_READ | Access::REMOTE_CHANGE | Access::FLUSH_GLOBAL,
-            max_rd_atomic: 4,
-            max_dest_rd_atomic: 4,
-            min_rnr_timer: 1,
-            timeout: 18,
-            retry_cnt: 7,
-            rnr_retry: 6,
-            ..QpAttr::default()
-        };
+        let attr = connected_attr(FIRST_QP + 1 - side, psn, script);
         let peer = (kind != QpType::Ud).then_some(vector);
         qp.modify((attr, peer), AttrMask::RQ_PSN | AttrMask::SQ_PSN);
         qp
@@ -59,6 +45,40 @@ fn run_with(best_form: Form, input: &[u8]) {
     let mut pair = Pair { qps, vector, memory };
     meddle(&mut pair, best_form, script);
     pair.memory.check();
+}
+
+pub(super) fn connected_attr(dest_qp_num: u32, psn: u32, script: &mut Script<'_>) -> QpAttr {
+    QpAttr {
+        state: QpState::Rts,
+        path_mtu: QpAttr::mtu_code(if script.below(16) == 1 { 512 } else { 256 }),
+        // A limited member needs extended descriptors, and two cannot talk.
+        pkey: if script.below(8) == 1 { Pkey(0x7fff) } else { Pkey::DEFAULT },
+        dest_qp_num,
+        rq_psn: psn,
+        sq_psn: psn,
+        access: Access::REMOTE_READ | Access::REMOTE_CHANGE | Access::FLUSH_GLOBAL,
+        max_rd_atomic: 4,
+        max_dest_rd_atomic: 4,
+        min_rnr_timer: 1,
+        timeout: 18,
+        retry_cnt: 7,
+        rnr_retry: 6,
+        ..QpAttr::default()
+    }
+}
+
+pub(super) fn post_any(
+    qp: &mut RoceQp,
+    target: Target,
+    memory: &mut Guarded,
+    script: &mut Script<'_>,
+) {
+    let flags = if script.below(8) == 1 { SendFlags::FENCE } else { SendFlags::empty() };
+    let (wr_id, operation, sge) = memory.send(script);
+    if qp.post(&SendWr { wr_id, flags, operation, target }, Data::Sges(&[sge])).is_ok() {
+        memory.note_posted();
+        qp.posted(0);
+    }
 }
 
 impl Peers for Pair {
@@ -78,12 +98,7 @@ impl Peers for Pair {
             }
             _ => Target::Connected,
         };
-        let flags = if script.below(8) == 1 { SendFlags::FENCE } else { SendFlags::empty() };
-        let (wr_id, operation, sge) = self.memory.send(script);
-        if qp.post(&SendWr { wr_id, flags, operation, target }, Data::Sges(&[sge])).is_ok() {
-            self.memory.note_posted();
-            qp.posted(0);
-        }
+        post_any(qp, target, &mut self.memory, script);
     }
 
     fn receive(&mut self, datagram: &Datagram, network: &mut Network) {

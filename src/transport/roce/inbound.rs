@@ -7,7 +7,7 @@ use crate::memory::Incoming;
 use crate::verbs::check::stale;
 use crate::verbs::exec::{self, Delivery, Range, Receive};
 use crate::verbs::{Event, Qp, Status};
-use crate::wire::roce::{Extra, Headers, Nak, Operation, Position, Psn};
+use crate::wire::roce::{Extra, Headers, Nak, Operation, Position, Psn, Srqn};
 use std::fmt::Display;
 use std::net::IpAddr;
 
@@ -45,6 +45,12 @@ impl Refusal {
 
     pub fn invalid(reason: impl Display) -> Self {
         Self::new(Nak::InvalidRequest, None, reason)
+    }
+
+    #[cold]
+    pub fn foreign_srq(srq: Srqn) -> Self {
+        let reason = format_args!("its XRC domain has no SRQ {:#x}", srq.get());
+        Self::new(Nak::InvalidRdRequest, None, reason)
     }
 }
 
@@ -145,7 +151,8 @@ impl Inbound {
         self.open = None;
         qp.count_message(placed);
         if opcode.operation == Operation::Send || opcode.extra == Extra::Immediate {
-            self.receive.complete(qp, delivery(arrival.headers, placed, qp.attr.dest_qp_num));
+            let delivery = delivery(arrival.headers, placed, qp.attr.dest_qp_num);
+            self.receive.complete(qp, Delivery { job_id: qp.srq_tag, ..delivery });
         }
         Ok(())
     }
@@ -197,7 +204,7 @@ impl Inbound {
         let Violation { nak, status, reason, .. } = violation;
         violation.count(qp, from);
         qp.enter_error();
-        let is_access = *nak == Nak::RemoteAccess;
+        let is_access = matches!(nak, Nak::RemoteAccess | Nak::InvalidRdRequest);
         if self.receive.is_claimed() {
             let otherwise =
                 if is_access { Status::LocalAccess } else { Status::RemoteInvalidRequest };

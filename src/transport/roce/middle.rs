@@ -4,7 +4,7 @@
 
 use crate::memory::Source;
 use crate::transport::{PacketSink, Path};
-use crate::wire::roce::{self, Headers};
+use crate::wire::roce::{self, BTH_LEN, Headers, Psn, XRCETH_LEN};
 
 /// Sends up to `count` packets like `first`, and returns how many. `read` shows that many bytes to
 /// its second argument. If it cannot, nothing is sent, and single packets find out why.
@@ -21,12 +21,34 @@ pub fn send(
     }
     let (mtu, mut buffer) = (mtu as usize, [0; roce::MAX_HEADERS_LEN]);
     let template = first.emit(mtu, &mut buffer);
-    let mut bth: [u8; roce::BTH_LEN] = template.try_into().expect("it has no other header");
+    match template.len() {
+        BTH_LEN => send_from::<BTH_LEN>(template, first.psn, (count, mtu), path, sink, read),
+        _ => send_from::<{ BTH_LEN + XRCETH_LEN }>(
+            template,
+            first.psn,
+            (count, mtu),
+            path,
+            sink,
+            read,
+        ),
+    }
+}
+
+#[inline]
+fn send_from<const LEN: usize>(
+    template: &[u8],
+    psn: Psn,
+    (count, mtu): (u32, usize),
+    path: &Path,
+    sink: &mut impl PacketSink,
+    read: impl FnOnce(u32, &mut dyn FnMut(Source<'_>)) -> bool,
+) -> u32 {
+    let mut header: [u8; LEN] = template.try_into().expect("it has no other header");
     sink.send_run(path, template, mtu, count, |mut packets| {
         read((packets.len() * mtu) as u32, &mut |data| {
             for (index, mut packet) in packets.by_ref().enumerate() {
-                roce::set_psn(&mut bth, first.psn + index as u32);
-                packet.take(bth.len()).copy_from(bth[..].into());
+                roce::set_psn(&mut header, psn + index as u32);
+                packet.take(LEN).copy_from(header[..].into());
                 packet.take(mtu).copy_from(data.slice(index * mtu..(index + 1) * mtu));
             }
         })

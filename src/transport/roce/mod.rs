@@ -1,4 +1,4 @@
-//! RoCEv2 queue pairs: the RC, UC and UD services of InfiniBand (IBTA chapter 9).
+//! RoCEv2 queue pairs: the RC, XRC, UC and UD services of InfiniBand (IBTA chapter 9).
 
 mod descriptor;
 #[cfg(any(test, fuzzing))]
@@ -13,6 +13,7 @@ mod responder;
 mod tests;
 mod timeouts;
 mod unreliable;
+pub mod xrc;
 
 use super::{
     Context, Form, Handled, Packet, Path, Peers, RingId, Short, ShortWriter, Transmit, Transport,
@@ -29,7 +30,9 @@ use crate::verbs::{
 };
 use crate::wire::ip::{Envelope, Protocol};
 use crate::wire::local::RoceDescriptor;
-use crate::wire::roce::{self, Extra, Headers, Opcode, Operation, Pkey, Psn, Qpn, Service};
+use crate::wire::roce::{
+    self, Extra, Headers, Opcode, Operation, Pkey, Psn, Qpn, Service, Srqn, XrcEth,
+};
 use descriptor::Run;
 use inbound::Inbound;
 use requester::Requester;
@@ -108,7 +111,8 @@ fn service_of(kind: QpType) -> Service {
     match kind {
         QpType::Rc => Service::Rc,
         QpType::Uc => Service::Uc,
-        _ => Service::Ud,
+        QpType::XrcSend | QpType::XrcRecv => Service::Xrc,
+        QpType::Ud | QpType::Ru => Service::Ud,
     }
 }
 
@@ -119,6 +123,8 @@ struct Connection {
     dest_qp: Qpn,
     service: Service,
     pkey: Pkey,
+    /// On an XRC send QP, that of the outstanding requests.
+    srq: Srqn,
 }
 
 impl Connection {
@@ -133,14 +139,20 @@ impl Connection {
             hop_limit: vector.hop_limit,
         };
         let path = Path { envelope, slot: dest_qp.slot() };
-        Self { path, dest_qp, service: service_of(qp.kind), pkey: qp.attr.pkey }
+        Self { path, dest_qp, service: service_of(qp.kind), pkey: qp.attr.pkey, srq: Srqn::new(0) }
+    }
+
+    /// XRC requests go to the process that has their SRQ.
+    fn aim_at(&mut self, srq: Srqn) {
+        (self.srq, self.path.slot) = (srq, Some(srq.slot()));
     }
 
     /// Of a message of one packet.
     #[inline]
     fn headers(&self, operation: Operation, psn: Psn) -> Headers {
         let opcode = Opcode::only(self.service, operation);
-        Headers { pkey: self.pkey, ..Headers::new(opcode, self.dest_qp, psn) }
+        let xrc = XrcEth::new(self.srq);
+        Headers { pkey: self.pkey, xrc, ..Headers::new(opcode, self.dest_qp, psn) }
     }
 }
 
@@ -150,7 +162,7 @@ pub struct RoceQp {
     sq: SendQueue,
     connection: Option<Connection>,
     inbound: Inbound,
-    /// RC only.
+    /// RC and XRC only.
     requester: Requester,
     responder: Responder,
     /// UC and UD only.
@@ -193,7 +205,11 @@ impl RoceQp {
     pub fn modify(&mut self, plan: (QpAttr, Option<AddressVector>), mask: AttrMask) {
         self.qp.apply(plan);
         let Qp { attr, peer, .. } = self.qp;
+        let srq = self.connection.map(|old| old.srq).unwrap_or_default();
         self.connection = peer.map(|vector| Connection::new(&self.qp, &vector, attr.dest_qp_num));
+        if let (QpType::XrcSend, Some(to)) = (self.qp.kind, &mut self.connection) {
+            to.aim_at(srq);
+        }
         if attr.state == QpState::Reset {
             self.qp.faults.renumber(self.sq.tail());
             self.sq.clear();
@@ -220,7 +236,7 @@ impl RoceQp {
 
     /// Brings the PSNs in the attributes up to date, for a query.
     pub fn refresh_attr(&mut self) {
-        let is_rc = self.qp.kind == QpType::Rc;
+        let is_rc = self.qp.kind.sends_as_rc();
         let next = if is_rc { self.requester.next_new_psn() } else { self.sender.next_psn() };
         (self.qp.attr.sq_psn, self.qp.attr.rq_psn) = (next.get(), self.inbound.expected.get());
     }
@@ -259,6 +275,7 @@ impl RoceQp {
         (self.sq.tail() - mark) as u32
     }
 
+    #[inline(always)]
     fn receive(
         &mut self,
         arrival: &Arrival<'_>,
@@ -272,7 +289,7 @@ impl RoceQp {
             self.marks.answer(arrival, src_qp, cx);
             return Handled::Done;
         }
-        if opcode.service != Service::Rc && self.waits_for_program(arrival, now) {
+        if !opcode.service.is_reliable() && self.waits_for_program(arrival, now) {
             return Handled::Later;
         }
         self.qp.count_run(Counter::ShmRxPackets, arrival.packets());
@@ -285,12 +302,16 @@ impl RoceQp {
                 self.peer_ring = ring;
             }
             match (qp.kind, &self.connection) {
-                (QpType::Rc, Some(to)) if opcode.is_response() => {
+                (QpType::Rc | QpType::XrcSend, Some(to)) if opcode.is_response() => {
                     self.requester.receive(qp, sq, to, arrival, now)
                 }
-                (QpType::Rc, Some(to)) => self.responder.receive(qp, inbound, to, arrival, cx),
+                (QpType::Rc | QpType::XrcRecv, Some(to)) if !opcode.is_response() => {
+                    self.responder.receive(qp, inbound, to, arrival, cx)
+                }
                 (QpType::Uc, _) => unreliable::receive_connected(qp, inbound, arrival),
-                _ => unreliable::receive_datagram(qp, inbound, arrival),
+                (QpType::Ud, _) => unreliable::receive_datagram(qp, inbound, arrival),
+                // It is for the half that an XRC QP lacks.
+                _ => qp.count(Counter::UnknownQpPackets),
             }
             self.apply_state();
         }
@@ -432,7 +453,7 @@ impl Transport for RoceQp {
     fn transmit_short(&mut self, now: impl Clock) -> Option<Time> {
         let Self { qp, sq, inbound, writer: Some(writer), .. } = self else { return None };
         self.responder.transmit_short(qp, inbound, &**writer)?;
-        is_working(qp).then(|| self.requester.transmit_short(qp, sq, &**writer, now))?
+        if is_working(qp) { self.requester.transmit_short(qp, sq, &**writer, now) } else { None }
     }
 
     fn handle_timeout(&mut self, now: Time, cx: &mut impl Context) {
@@ -447,14 +468,19 @@ impl Transport for RoceQp {
     #[inline]
     fn poll_transmit(&mut self, now: Time, cx: &mut impl Context) -> Transmit {
         let Self { qp, sq, inbound, responder, .. } = self;
-        let outcome = match (qp.kind, &self.connection) {
-            (QpType::Rc, Some(to)) => {
+        let outcome = match (qp.kind, &mut self.connection) {
+            (kind @ (QpType::Rc | QpType::XrcSend), Some(to)) => {
+                if kind == QpType::XrcSend {
+                    self.requester.follow_srq(sq, to);
+                }
                 self.writer.take_if(|writer| writer.is_gone());
                 if self.peer_ring != RingId::NONE && self.writer.is_none() {
                     self.writer = cx.short_writer(&to.path);
                 }
                 let responses = responder.transmit(qp, inbound, to, cx);
-                responses.max(self.requester.transmit(qp, sq, to, now, cx))
+                let outcome = responses.max(self.requester.transmit(qp, sq, to, now, cx));
+                let can_turn = kind == QpType::XrcSend && self.requester.next_srq(sq, to).is_some();
+                if can_turn { Transmit::More } else { outcome }
             }
             (_, to) => {
                 let answers = self.marks.transmit(cx);

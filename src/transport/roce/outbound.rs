@@ -13,7 +13,7 @@ use crate::wire::roce::{self, Extra, Headers, Position, Psn};
 #[inline]
 pub fn psn_count(wqe: &SendWqe, mtu: u32) -> u32 {
     match wqe.wr.operation {
-        Operation::Bind(_) | Operation::LocalInvalidate { .. } => 0,
+        _ if wqe.wr.operation.is_local() => 0,
         Operation::Flush { .. } => 1,
         _ => packet_count(wqe.len, mtu),
     }

@@ -58,7 +58,7 @@ pub fn run_foreign(input: &[u8]) {
 }
 
 fn run_with(best_form: Form, (habits, is_encrypted): (Habits, bool), input: &[u8]) {
-    let (script, memory) = (&mut Script(input), Guarded::new(best_form));
+    let (script, memory) = (&mut Script(input), Guarded::new(best_form, input));
     let host = &memory.host;
     let attr = JobAttr { id: 42, max_addr_entries: 1, ..JobAttr::default() };
     let key = JobKey::new(&host.pd, &Job::new(host.pd.adapter(), &attr).unwrap()).unwrap();

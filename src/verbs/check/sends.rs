@@ -104,7 +104,7 @@ impl SendCheck {
         if let Some(remote) = operation.remote().filter(|_| operation.fetches()) {
             self.fetches += 1;
             let first = self.add_fetch(lists, (request, wqe, remote), sges);
-            if qp.kind == QpType::Rc {
+            if qp.kind.sends_as_rc() {
                 portable::check_fetch(qp, request, operation, sges);
                 let in_flight = self.fetches - self.fenced_fetches.max(first - 1);
                 self.depth.on_post(qp, request, remote, in_flight);

@@ -121,6 +121,8 @@ messages! {
         local_id: CommId = (0, 0, 32),
         remote_id: CommId = (4, 0, 32),
         qpn: Qpn = (12, 0, 24),
+        /// In the place of the EE context. On XRC the QP number is here, and not above.
+        xrc_qpn: Qpn = (16, 0, 24),
         /// The first PSN that the sender expects to receive.
         starting_psn: Psn = (20, 0, 24),
         responder_resources: u8 = (24, 0, 8),
@@ -169,8 +171,10 @@ messages! {
 }
 
 impl Req {
-    pub const TRANSPORT_RC: u8 = 0;
-    pub const TRANSPORT_UC: u8 = 1;
+    /// Each with its extended transport.
+    pub const TRANSPORT_RC: (u8, u8) = (0, 0);
+    pub const TRANSPORT_UC: (u8, u8) = (1, 0);
+    pub const TRANSPORT_XRC: (u8, u8) = (3, 1);
     /// RoCE has no LIDs.
     pub const PERMISSIVE_LID: u16 = 0xffff;
 }

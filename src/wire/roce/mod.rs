@@ -1,18 +1,23 @@
 //! The InfiniBand transport headers that RoCEv2 carries (IBTA 9.2 and 9.3).
 
+mod layout;
 mod numbers;
 mod opcode;
 
-pub use numbers::{Pkey, Psn, Qpn};
-pub use opcode::{Extra, Opcode, Operation, Position, Service};
+pub use numbers::{Pkey, Psn, Qpn, Srqn};
+pub use opcode::{Extra, Opcode, Operation, Position, Service, XRC_OPCODES, XRC_RESPONSES};
 
 use super::infiniband::Addressing;
+use layout::Layout;
 
 pub const BTH_LEN: usize = 12;
 /// Where the BTH keeps the three bytes of the destination QP number.
 pub const DEST_QP_OFFSET: usize = 5;
-/// The BTH and an AtomicETH.
-pub const MAX_HEADERS_LEN: usize = 40;
+pub const XRCETH_LEN: usize = 4;
+/// In the XRCETH's reserved first byte: see [`XrcEth::unsteered`].
+pub const UNSTEERED: u8 = 1;
+/// The BTH, an XRCETH and an AtomicETH.
+pub const MAX_HEADERS_LEN: usize = 44;
 
 const SOLICITED: u32 = 1 << 23;
 const MIGRATED: u32 = 1 << 22;
@@ -30,6 +35,8 @@ pub enum Nak {
     InvalidRequest = 1,
     RemoteAccess = 2,
     RemoteOperation = 3,
+    /// On XRC: the SRQ is not of the QP's domain.
+    InvalidRdRequest = 4,
 }
 
 /// The first byte of an AETH.
@@ -51,6 +58,7 @@ impl Syndrome {
             0x61 => Self::Nak(Nak::InvalidRequest),
             0x62 => Self::Nak(Nak::RemoteAccess),
             0x63 => Self::Nak(Nak::RemoteOperation),
+            0x64 => Self::Nak(Nak::InvalidRdRequest),
             _ => return None,
         })
     }
@@ -64,6 +72,37 @@ impl Syndrome {
     }
 }
 
+/// What follows the BTH of each XRC request (IBTA 9.3.2).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct XrcEth(u32);
+
+impl XrcEth {
+    #[inline]
+    pub fn new(srq: Srqn) -> Self {
+        Self(srq.get())
+    }
+
+    /// Of a copy for any process that can answer, in case none has the SRQ's slot.
+    pub fn unsteered(self) -> Self {
+        Self(self.0 | u32::from(UNSTEERED) << 24)
+    }
+
+    /// That of a packet that has not been parsed, if it has one.
+    pub fn of(packet: &[u8]) -> Option<Self> {
+        Reader(packet.get(BTH_LEN..).filter(|_| is_xrc_request(packet))?).u32().map(Self)
+    }
+
+    #[inline]
+    pub fn srq(self) -> Srqn {
+        Srqn::new(self.0)
+    }
+
+    /// The process that its packet goes to.
+    pub fn slot(self) -> Option<super::Slot> {
+        (self != self.unsteered()).then_some(self.srq().slot())
+    }
+}
+
 /// All headers of one packet. The opcode says which fields are on the wire; the others are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Headers {
@@ -74,6 +113,7 @@ pub struct Headers {
     pub pkey: Pkey,
     pub dest_qp: Qpn,
     pub psn: Psn,
+    pub xrc: XrcEth,
     /// DETH.
     pub qkey: u32,
     pub addressing: Addressing,
@@ -91,37 +131,6 @@ pub struct Headers {
     /// ImmDt, IETH or FETH. Beside an AETH it is the BTH's reserved bits, in which a responder under
     /// `ferrule check` gives its `max_dest_rd_atomic`.
     pub word: u32,
-}
-
-/// The extension headers, in the order in which they follow the BTH.
-struct Layout {
-    deth: bool,
-    feth: bool,
-    reth: bool,
-    atomic_eth: bool,
-    aeth: bool,
-    atomic_ack_eth: bool,
-    extra: bool,
-    /// A notification's 16 reserved bytes. A marked one has its sender's QP number in the last four.
-    reserved: bool,
-}
-
-impl Layout {
-    #[inline(always)]
-    fn of(opcode: Opcode) -> Self {
-        use Operation::*;
-        let Opcode { service, operation, position, extra } = opcode;
-        Self {
-            deth: service == Service::Ud,
-            feth: operation == Flush,
-            reth: matches!(operation, Write | Read | Flush | AtomicWrite) && position.is_first(),
-            atomic_eth: matches!(operation, CompareSwap | FetchAdd),
-            aeth: opcode.is_response() && position != Position::Middle,
-            atomic_ack_eth: operation == AtomicAck,
-            extra: extra != Extra::None,
-            reserved: operation == Notification,
-        }
-    }
 }
 
 impl Headers {
@@ -146,6 +155,7 @@ impl Headers {
             pkey: Pkey::DEFAULT,
             dest_qp,
             psn,
+            xrc: XrcEth::default(),
             qkey: 0,
             addressing: Addressing::empty(),
             src_qp: Qpn::new(0),
@@ -163,7 +173,7 @@ impl Headers {
     /// Whether it is an unreliable packet whose sender wants to hear that it was read.
     #[inline]
     pub fn is_marked(&self) -> bool {
-        self.migrated && self.ack_request && self.opcode.service != Service::Rc
+        self.migrated && self.ack_request && !self.opcode.service.is_reliable()
     }
 
     #[inline]
@@ -185,36 +195,39 @@ impl Headers {
             pkey: Pkey(first as u16),
             ..Self::new(opcode, Qpn::new(second), Psn::new(third))
         };
-        let layout = Layout::of(opcode);
-        if layout.deth {
+        let layout = Layout::of((first >> 24) as u8);
+        if layout.contains(Layout::XRCETH) {
+            headers.xrc = XrcEth(input.u32()?);
+        }
+        if layout.contains(Layout::DETH) {
             headers.qkey = input.u32()?;
             (headers.addressing, headers.src_qp) = Self::split_source(input.u32()?);
         }
-        if layout.feth {
+        if layout.contains(Layout::FETH) {
             headers.word = input.u32()?;
         }
-        if layout.reth || layout.atomic_eth {
+        if layout.intersects(Layout::RETH | Layout::ATOMIC_ETH) {
             (headers.address, headers.rkey) = (input.u64()?, input.u32()?);
         }
-        if layout.reth {
+        if layout.contains(Layout::RETH) {
             headers.length = input.u32()?;
         }
-        if layout.atomic_eth {
+        if layout.contains(Layout::ATOMIC_ETH) {
             (headers.operand, headers.compare) = (input.u64()?, input.u64()?);
         }
-        if layout.aeth {
+        if layout.contains(Layout::AETH) {
             let word = input.u32()?;
             headers.syndrome = Syndrome::decode((word >> 24) as u8)?;
             headers.msn = word & 0x00ff_ffff;
             headers.word = third >> RESERVED_SHIFT & u32::from(RESERVED_MAX);
         }
-        if layout.atomic_ack_eth {
+        if layout.contains(Layout::ATOMIC_ACK_ETH) {
             headers.operand = input.u64()?;
         }
-        if layout.extra {
+        if layout.contains(Layout::EXTRA) {
             headers.word = input.u32()?;
         }
-        if layout.reserved {
+        if layout.contains(Layout::RESERVED) {
             input.take::<12>()?;
             headers.src_qp = Qpn::new(input.u32()?);
         }
@@ -237,40 +250,44 @@ impl Headers {
     #[inline(always)]
     pub fn emit<'a>(&self, payload_len: usize, buffer: &'a mut [u8; MAX_HEADERS_LEN]) -> &'a [u8] {
         let flag = |set: bool, bit: u32| u32::from(set) * bit;
-        let mut output = Writer { buffer, len: 0 };
+        let (mut output, code) = (Writer { buffer, len: 0 }, self.opcode.encode());
         output.u32(
-            u32::from(self.opcode.encode()) << 24
+            u32::from(code) << 24
                 | flag(self.solicited, SOLICITED)
                 | flag(self.migrated, MIGRATED)
                 | (padding(payload_len) as u32) << PAD_SHIFT
                 | u32::from(self.pkey.0),
         );
         output.u32(self.dest_qp.get());
-        let layout = Layout::of(self.opcode);
-        let reserved = flag(layout.aeth, self.word & u32::from(RESERVED_MAX)) << RESERVED_SHIFT;
+        let layout = Layout::of(code);
+        let reserved = flag(layout.contains(Layout::AETH), self.word & u32::from(RESERVED_MAX))
+            << RESERVED_SHIFT;
         output.u32(flag(self.ack_request, ACK_REQUEST) | reserved | self.psn.get());
-        if layout.deth {
+        if layout.contains(Layout::XRCETH) {
+            output.u32(self.xrc.0);
+        }
+        if layout.contains(Layout::DETH) {
             output.u32(self.qkey).u32(self.source());
         }
-        if layout.feth {
+        if layout.contains(Layout::FETH) {
             output.u32(self.word);
         }
-        if layout.reth {
+        if layout.contains(Layout::RETH) {
             output.u64(self.address).u32(self.rkey).u32(self.length);
         }
-        if layout.atomic_eth {
+        if layout.contains(Layout::ATOMIC_ETH) {
             output.u64(self.address).u32(self.rkey).u64(self.operand).u64(self.compare);
         }
-        if layout.aeth {
+        if layout.contains(Layout::AETH) {
             output.u32(u32::from(self.syndrome.encode()) << 24 | (self.msn & 0x00ff_ffff));
         }
-        if layout.atomic_ack_eth {
+        if layout.contains(Layout::ATOMIC_ACK_ETH) {
             output.u64(self.operand);
         }
-        if layout.extra {
+        if layout.contains(Layout::EXTRA) {
             output.u32(self.word);
         }
-        if layout.reserved {
+        if layout.contains(Layout::RESERVED) {
             output.u64(0).u64(self.src_qp.get().into());
         }
         let len = output.len;
@@ -311,6 +328,16 @@ pub fn is_notification(packet: &[u8]) -> bool {
 pub fn is_plain_notification(packet: &[u8]) -> bool {
     is_notification(packet)
         && Headers::parse(packet, packet.len()).is_none_or(|(headers, _)| !headers.is_marked())
+}
+
+/// Whether a packet that has not been parsed should have an XRCETH.
+#[inline(always)]
+pub fn is_xrc_request(packet: &[u8]) -> bool {
+    #[cold]
+    fn is_request(code: u8) -> bool {
+        XRC_OPCODES.contains(&code) && !XRC_RESPONSES.contains(&code)
+    }
+    matches!(packet, &[code, ..] if code >= *XRC_OPCODES.start() && is_request(code))
 }
 
 /// The UDP source port that Linux gives a flow: a fold of its flow label or, without one, of its
@@ -406,10 +433,12 @@ mod tests {
         #[test]
         fn whatever_parses_survives_a_round_trip(
             mut packet in prop::collection::vec(any::<u8>(), 2..64),
-            opcode in 0..0x82u8,
+            opcode in 0..0xc0u8,
         ) {
             (packet[0], packet[1]) = (opcode, packet[1] & 0xf0);
             if let Some((headers, payload)) = Headers::parse(&packet, packet.len()) {
+                let xrc = headers.opcode.names_srq().then_some(headers.xrc);
+                prop_assert_eq!(XrcEth::of(&packet), xrc);
                 let mut buffer = [0; MAX_HEADERS_LEN];
                 let written = headers.emit(payload.len(), &mut buffer);
                 prop_assert_eq!(Headers::parse(written, packet.len()), Some((headers, payload)));

@@ -72,6 +72,24 @@ impl Qpn {
     }
 }
 
+/// The number of an XRC SRQ. Like a QP's, it has the slot of its process in its top bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Srqn(u32);
+
+impl Srqn {
+    pub const fn new(value: u32) -> Self {
+        Self(value & MASK)
+    }
+
+    pub const fn slot(self) -> Slot {
+        Slot::from_top_byte((self.0 >> 16) as u8)
+    }
+
+    pub const fn get(self) -> u32 {
+        self.0
+    }
+}
+
 /// A partition key: 15 bits that name the partition, below one that is set for a full member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pkey(pub u16);

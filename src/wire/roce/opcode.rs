@@ -1,5 +1,7 @@
 //! The BTH opcode (IBTA 9.2.1): a service in the top three bits, an operation in the rest.
 
+use std::ops::RangeInclusive;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     Rc = 0x00,
@@ -7,6 +9,14 @@ pub enum Service {
     Ud = 0x60,
     /// Congestion notification (annex A17.9.3).
     Cnp = 0x80,
+    Xrc = 0xa0,
+}
+
+impl Service {
+    #[inline]
+    pub const fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,8 +79,12 @@ pub struct Opcode {
 }
 
 pub(super) const CNP: u8 = 0x81;
+/// The opcodes of XRC, and those among them that have no XRCETH.
+pub const XRC_OPCODES: RangeInclusive<u8> = 0xa0..=0xbf;
+pub const XRC_RESPONSES: RangeInclusive<u8> = 0xad..=0xb2;
 
-/// Every operation with its low five bits. UC has those below 0x0c, UD has 0x04 and 0x05.
+/// Every operation with its low five bits. UC has those below 0x0c, UD has 0x04 and 0x05, and XRC
+/// has all.
 const TABLE: [(u8, Operation, Position, Extra); 25] = {
     use {Extra::*, Operation::*, Position::*};
     [
@@ -116,6 +130,8 @@ static LOOKUP: ([Option<Opcode>; 256], [u8; 256]) = {
         let opcode = Opcode { service: Service::Rc, operation, position, extra };
         encode[index(operation, position, extra)] = code;
         decode[code as usize] = Some(opcode);
+        decode[Service::Xrc as usize + code as usize] =
+            Some(Opcode { service: Service::Xrc, ..opcode });
         if code < 0x0c {
             decode[Service::Uc as usize + code as usize] =
                 Some(Opcode { service: Service::Uc, ..opcode });
@@ -138,8 +154,8 @@ impl Opcode {
     }
 
     #[inline]
-    pub fn decode(byte: u8) -> Option<Self> {
-        LOOKUP.0[usize::from(byte)]
+    pub const fn decode(byte: u8) -> Option<Self> {
+        LOOKUP.0[byte as usize]
     }
 
     #[inline]
@@ -150,6 +166,12 @@ impl Opcode {
     /// Whether a responder sends it.
     pub const fn is_response(self) -> bool {
         matches!(self.operation, Operation::ReadResponse | Operation::Ack | Operation::AtomicAck)
+    }
+
+    /// Whether it has an XRCETH.
+    #[inline]
+    pub const fn names_srq(self) -> bool {
+        matches!(self.service, Service::Xrc) && !self.is_response()
     }
 
     pub const fn has_payload(self) -> bool {

@@ -5,7 +5,7 @@ mod captured;
 mod examples;
 mod frame;
 mod parsed;
-mod tshark;
+pub mod tshark;
 
 use std::fs;
 use std::path::Path;

@@ -1,7 +1,27 @@
-//! `ferrule dissector`: the Lua script with which Wireshark decodes Ultra Ethernet Transport.
+//! `ferrule dissector`: the Lua scripts with which Wireshark decodes what it does not know.
 
 use crate::Failure;
 
-pub fn execute() -> Result<(), Failure> {
-    crate::print(include_str!("uet.lua")).map(drop)
+#[derive(clap::Args)]
+pub struct Dissector {
+    #[arg(value_enum, default_value = "uet")]
+    protocol: Protocol,
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum Protocol {
+    /// Ultra Ethernet Transport
+    Uet,
+    /// The headers that follow the BTH of an XRC packet
+    Xrc,
+}
+
+impl Dissector {
+    pub fn execute(self) -> Result<(), Failure> {
+        let script = match self.protocol {
+            Protocol::Uet => include_str!("uet.lua"),
+            Protocol::Xrc => include_str!("xrc.lua"),
+        };
+        crate::print(script).map(drop)
+    }
 }

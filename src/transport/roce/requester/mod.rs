@@ -1,9 +1,10 @@
-//! The RC requester (IBTA 9.7.6 to 9.7.8): sends requests in order, matches responses to them,
-//! and goes back to the oldest unacknowledged packet after a loss.
+//! The RC and XRC requester (IBTA 9.7.6 to 9.7.8): sends requests in order, matches responses to
+//! them, and goes back to the oldest unacknowledged packet after a loss.
 
 mod middle;
 mod responses;
 pub mod short;
+mod xrc;
 
 use super::outbound::{Segment, packet_count, psn_count};
 use super::{Connection, timeouts};
@@ -163,7 +164,7 @@ impl Requester {
             turn -= 1;
             let (request, sent) = if let Some(&probe) = self.probes.last() {
                 (probe.request, self.send_probe(qp, sq, to, probe, cx))
-            } else if !self.may_send(qp, sq) {
+            } else if !self.may_send(qp, sq, to) {
                 outcome = Transmit::Done;
                 break;
             } else if let cost = self.next_cost(qp, sq, size)
@@ -287,7 +288,7 @@ impl Requester {
 
     /// Whether the protocol allows the next step.
     #[inline]
-    fn may_send(&self, qp: &Qp, sq: &SendQueue) -> bool {
+    fn may_send(&self, qp: &Qp, sq: &SendQueue, to: &Connection) -> bool {
         let is_new = self.cursor == self.begun;
 
         if self.cursor == sq.tail()
@@ -301,6 +302,7 @@ impl Requester {
         let wqe = sq.wqe(self.cursor);
         let takes_loan = wqe.wr.operation.fetches() && self.form_of(wqe) == Form::Loan;
         if self.is_borrowing() && !takes_loan
+            || xrc::other_srq(wqe, to).is_some()
             || self.form != Form::Packet && self.cursor - sq.head() >= short::MAX_OUTSTANDING.into()
         {
             return false;
@@ -415,6 +417,9 @@ impl Requester {
         segment.ask_for_ack(true);
         segment.send(qp, &to.path, sq.payload(request), cx)?;
         qp.count(Counter::Retransmits);
+        if segment.headers.opcode.names_srq() && psn == self.unacked {
+            xrc::send_unsteered(segment, qp, to, sq.payload(request), cx);
+        }
         self.probes.pop();
         Ok(())
     }

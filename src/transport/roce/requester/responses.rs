@@ -63,6 +63,10 @@ impl Requester {
                 Status::RemoteAccess,
                 format_args!("refused the rkey, the range or the rights"),
             ),
+            Syndrome::Nak(Nak::InvalidRdRequest) => refused(
+                Status::RemoteInvalidRdRequest,
+                format_args!("has no SRQ {:#x} in its XRC domain", to.srq.get()),
+            ),
             Syndrome::Nak(Nak::RemoteOperation) => {
                 refused(Status::RemoteOperation, format_args!("could not use its posted receive"))
             }

@@ -1,5 +1,5 @@
-//! The RC responder (IBTA 9.7.4 and 9.7.5): executes requests in PSN order, each once, and
-//! answers them.
+//! The RC and XRC responder (IBTA 9.7.4 and 9.7.5): executes requests in PSN order, each once,
+//! and answers them.
 
 mod short;
 
@@ -15,7 +15,7 @@ use crate::transport::{Context, Form, NotSent, TURN, Transmit, local};
 use crate::verbs::exec::{self, Atomic, Range};
 use crate::verbs::{Access, Origin, Qp, Remote};
 use crate::wire::local::MAX_DATA;
-use crate::wire::roce::{self, Headers, Nak, Operation, Position, Psn, Syndrome};
+use crate::wire::roce::{self, Headers, Nak, Operation, Position, Psn, Service, Syndrome};
 use std::collections::VecDeque;
 
 /// The most reads and atomics that a requester can have outstanding.
@@ -73,7 +73,7 @@ pub struct Responder {
     /// The packets at hand have made it send a whole turn of replies.
     has_had_turn: bool,
     /// How many messages were executed.
-    msn: u32,
+    pub msn: u32,
     /// In PSN order. An ACK or a NAK waits behind them.
     replies: VecDeque<Queued>,
     /// The last reply of this turn, which has acknowledged all before it.
@@ -116,12 +116,18 @@ impl Responder {
             qp.count(Counter::OutOfSequencePackets);
             self.report_gap(inbound.expected, psn);
         }
-        if self.nak.is_some() || self.replies.len() >= DEPTH {
+        // On XRC the other processes have to learn of this request before its sender does.
+        if (self.nak.is_some() || self.replies.len() >= DEPTH) && to.service != Service::Xrc {
             self.reply_early(qp, inbound, to, cx);
         } else if self.owes_read() && is_adversarial(qp) {
             // A receive says nothing of earlier reads, unless its send had a fence.
             qp.release_reports();
         }
+    }
+
+    /// Another process of an XRC domain has executed what came before `expected`.
+    pub fn catch_up(&mut self, inbound: &mut Inbound, expected: Psn, msn: u32) {
+        (inbound.expected, self.msn, self.told, self.nak) = (expected, msn, Told::Nothing, None);
     }
 
     fn reply_early(
@@ -164,6 +170,9 @@ impl Responder {
     ) -> Result<(), Refusal> {
         let headers = arrival.headers;
         let mut psns = arrival.packets();
+        if headers.opcode.service == Service::Xrc && qp.srq.is_none() {
+            return Err(Refusal::foreign_srq(headers.xrc.srq()));
+        }
         if matches!(headers.opcode.operation, Operation::Send | Operation::Write) {
             inbound.accept(qp, arrival)?;
             self.owes_ack |= headers.ack_request || headers.opcode.position.is_last();
