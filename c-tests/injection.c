@@ -398,6 +398,21 @@ TEST(ports_and_queue_pairs_fail_by_call)
 	CHECK_STATE(other.b, IBV_QPS_ERR);
 }
 
+TEST(an_xrc_receive_qp_can_only_be_failed)
+{
+	use_setting("LOG", "off");
+	struct pair pair = warm_pair(IBV_QPT_XRC_SEND);
+	struct ibv_qp *qp = pair.b->recv_qp;
+	shell("ferrule stats %d | grep -q '%#x *XRC_RECV *RTR'", getpid(), qp->qp_num);
+	CHECK_EQ(counter(getpid(), "rx_messages"), 20);
+	CHECK_EQ(ferrule_qp_fault_packets(qp, "drop=1"), EINVAL);
+	CHECK_OK(ferrule_qp_fault(qp));
+	EXPECT_EVENT(pair.b->context, IBV_EVENT_COMM_EST);
+	CHECK(EXPECT_EVENT(pair.b->context, IBV_EVENT_QP_FATAL).element.qp == qp);
+	CHECK_EQ(query_qp(qp).qp_state, IBV_QPS_ERR);
+	CHECK_EQ(ferrule_qp_fault(qp), EINVAL);
+}
+
 #define CHECK_FAULT_REFUSED(call, error, message) \
 	do {                                      \
 		CHECK_EQ(call, error);            \

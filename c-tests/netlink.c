@@ -215,3 +215,14 @@ TEST(objects_are_listed)
 	CHECK_OK(ibv_dereg_mr(mr));
 	CHECK_LISTED("show", "pd 1 cq 2 qp %d cm_id 0 mr 1 ctx 1 srq 1", MORE_QPS + 1);
 }
+
+TEST(those_of_xrc_too)
+{
+	struct endpoint *end = pair_of(IBV_QPT_XRC_SEND).a;
+	int pid = getpid(), sender = end->qp->qp_num, receiver = end->recv_qp->qp_num;
+	CHECK_LISTED("show qp link ferrule0/1 lqpn %d", "type XRC_INI state RTS ", sender);
+	CHECK_LISTED("show qp link ferrule0/1 lqpn %d", "rqpn %d type XRC_TGT state RTR ", receiver,
+		     end->peer.qpn);
+	CHECK_LISTED("show srq", "type XRC .*pdn %d pid %d ", end->pd->handle, pid);
+	CHECK_LISTED("show cq", "cqn %d .* users 1 ", end->recv_cq->handle);
+}

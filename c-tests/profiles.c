@@ -304,6 +304,12 @@ TEST(an_e810_refuses_what_it_lacks)
 	CHECK_REFUSED(ibv_create_cq_ex(a->context, &cq), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_alloc_mw(a->pd, IBV_MW_TYPE_1), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_alloc_null_mr(a->pd), EOPNOTSUPP);
+	CHECK_REFUSED(try_open_xrcd(a->context, -1, 0), EOPNOTSUPP);
+	CHECK_BAD_QP(a, qp_type, IBV_QPT_XRC_SEND, EOPNOTSUPP);
+	CHECK_REFUSED(ibv_reg_mr(a->pd, a->buffer.data, 8, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
+	CHECK_EQ(attr.odp_caps.general_caps | attr.odp_caps.per_transport_caps.rc_odp_caps |
+			 attr.xrc_odp_caps | (attr.device_cap_flags_ex & IBV_DEVICE_XRC),
+		 0);
 	struct ibv_mr_init_attr chosen = {
 		.comp_mask = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_RKEY,
 		.addr = a->buffer.data,

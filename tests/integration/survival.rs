@@ -189,5 +189,11 @@ variants!(under_valgrind {
          forks.a_child_can_destroy_what_it_inherited_and_not_use_it \
          interruptions.no_verb_is_a_cancellation_point"
     ),
+    xrc: (
+        Link::Udp,
+        "verbs-tests",
+        "xrc.one_batch_for_several_srqs xrc.completions_go_with_their_srq xrc.what_each_half_lacks \
+         on_demand.an_atomic_and_a_window"
+    ),
     rdma_cm: (Link::Udp, "cm-tests", "addresses channels connections datagrams"),
 });

@@ -17,7 +17,7 @@ fn our_own_suite_passes() {
     /// It tests the very kindness that an adversarial device does without.
     const KIND: &str = "events.a_completion_between_an_empty_poll_and_the_request_notifies";
     let host = Host::new(Link::Auto).adversarial();
-    let cases = verbs_tests(&host, "--list").args(ON_EACH_LINK).run().stdout;
+    let cases = verbs_tests(&host, "--list").args(ON_EACH_LINK).arg("xrc").run().stdout;
     let command = verbs_tests(&host, "").args(cases.lines().filter(|case| *case != KIND));
     let _cores = both_cores();
     command.run().counters.assert_only(Link::Auto);
