@@ -9,6 +9,8 @@ from measures import MIB, Network, Tools
 Measure = Callable[[], float]
 # The units in which less is better, and how they are printed.
 COSTS = {"us": "µs", "ns": "ns", "instructions": "instructions"}
+# What perftest can do in place of plain RC, with its option for it.
+OTHER_WAYS = [("XRC", "-c XRC"), ("on demand", "--odp")]
 BY_RING = "--single-copy off"
 SMALL_BUFFER = "--socket-buffer 212992"
 
@@ -38,6 +40,8 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
     send = partial(perftest, "send_lat", 8, 50000)
     ucx = partial(tools.ucx, "posix", "tag_lat", 8, 100000)
     yield row("ib_send_lat 8 B", "us", send, "UCX posix", ucx, 2.5)
+    for name, option in OTHER_WAYS:
+        yield row(f"ib_send_lat 8 B, {name}", "us", partial(send, option), "RC", send, None)
     libfabric = partial(tools.libfabric, "shm", 8, 100000)
     yield row("ib_send_lat 8 B", "us", send, "libfabric shm", libfabric, 1)
     write, floor = partial(perftest, "write_lat", 8, 50000), "cross-memory-lat"
@@ -58,6 +62,9 @@ def shared_memory(tools: Tools) -> Iterator[Row]:
         yield row(name, "GB/s", shared, "UCX posix,cma", unpinned_ucx, None)
         by_ring = partial(ours, options=BY_RING)
         yield row(f"ib_{test} 1 MiB, by the ring", "GB/s", by_ring, "one copy", ours, None)
+    write = partial(perftest, "write_bw", MIB, 5000)
+    for name, option in OTHER_WAYS:
+        yield row(f"ib_write_bw 1 MiB, {name}", "GB/s", partial(write, option), "RC", write, None)
     for way, options in (("", ""), (", by the ring", BY_RING)):
         writes = partial(tools.many_to_one, "auto", options, 1, 1, 1024)
         fresh = partial(writes, is_fresh=True)
