@@ -113,12 +113,16 @@ fn write_bindings(stock_dir: Option<&Path>, out: &Path) -> Result {
 /// Compiles every C file of the hooks, against cbindgen's declarations of the Rust that they call.
 fn compile_hooks(sysroot: Option<&str>, out: &Path) -> Result<Vec<PathBuf>> {
     const EDGE: &str = "src/standin/edge";
-    /// Has a structure that the hooks keep for Rust.
+    /// These have structures that the hooks keep for Rust.
     const MAPPINGS: &str = "src/memory/mappings.rs";
-    for input in [EDGE, MAPPINGS, HOOKS] {
+    const UNMAPPING: &str = "src/memory/unmapping.rs";
+    for input in [EDGE, MAPPINGS, UNMAPPING, HOOKS] {
         println!("cargo::rerun-if-changed={input}");
     }
-    let sources = cbindgen::Builder::new().with_src(format!("{EDGE}/mod.rs")).with_src(MAPPINGS);
+    let sources = cbindgen::Builder::new()
+        .with_src(format!("{EDGE}/mod.rs"))
+        .with_src(MAPPINGS)
+        .with_src(UNMAPPING);
     let declarations = sources.with_config(cbindgen::Config {
         language: cbindgen::Language::C,
         no_includes: true,

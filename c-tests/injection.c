@@ -16,18 +16,6 @@ static const char *pid_text(pid_t pid)
 	return text;
 }
 
-static int64_t counter(pid_t pid, const char *name)
-{
-	char command[128];
-	long count = 0;
-	snprintf(command, sizeof(command), "ferrule stats %d | awk '$1 == \"%s\" { print $2 }'", pid,
-		 name);
-	FILE *output = MUST(popen(command, "r"));
-	bool is_listed = fscanf(output, "%ld", &count) == 1;
-	CHECK_OK(pclose(output));
-	return is_listed ? count : 0;
-}
-
 static bool is_reliable(enum ibv_qp_type type)
 {
 	return type == IBV_QPT_RC || type == IBV_QPT_RU;

@@ -169,6 +169,38 @@ TEST(a_stopped_receiver_never_sees_what_replaced_the_message)
 	}
 }
 
+static void send_and_unmap_other_pages(int channel, int rank)
+{
+	struct endpoint *self = connect_as(rank);
+	self->buffer.mr = MUST(ibv_reg_mr(self->pd, NULL, SIZE_MAX, IBV_ACCESS_ON_DEMAND));
+	hear_done(channel);
+	post_new(self, IBV_WR_SEND, LENGTH);
+	CHECK_OK(munmap(memory_new(LENGTH), LENGTH));
+	pause_for_parent(channel);
+}
+
+static void pull_late(int channel, int rank)
+{
+	struct endpoint *self = connect_as(rank);
+	pause_for_parent(channel);
+	EXPECT_OK(self->recv_cq);
+	CHECK_PATTERN(self->buffer.data, LENGTH, MESSAGE);
+	CHECK_EQ(counter(getpid(), "pulled_bytes"), LENGTH);
+}
+
+TEST(an_implicit_region_keeps_its_loans_when_other_pages_go)
+{
+	plan.type = IBV_QPT_RC;
+	start(send_and_unmap_other_pages, pull_late);
+	await(BORROWER);
+	child_stop(children[BORROWER]);
+	let_go(LENDER);
+	await(LENDER);
+	child_continue(children[BORROWER]);
+	let_go(BORROWER);
+	join();
+}
+
 static void serve_and_take_back(int channel, int rank)
 {
 	struct endpoint *self = connect_as(rank);

@@ -2,9 +2,11 @@
 #include <malloc.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "support/outside.h"
+#include "support/stall.h"
 #include "support/stress.h"
 
 enum { PAGE = 4 * KIB, SIZE = 256 * KIB, READ_WRITE = PROT_READ | PROT_WRITE };
@@ -370,6 +372,15 @@ TEST(advice)
 	}
 }
 
+TEST(advice_goes_on_after_a_hole)
+{
+	struct ibv_mr *mr = implicit(MUST(ibv_alloc_pd(device_open(0))));
+	uint8_t *data = map(NULL, PAGE, READ_WRITE);
+	struct ibv_sge list[] = { { 0, PAGE, mr->lkey }, { (uintptr_t)data, PAGE, mr->lkey } };
+	CHECK_OK(ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, 0, list, COUNT(list)));
+	CHECK_EQ(resident_pages(data, PAGE), 1);
+}
+
 TEST(bad_advice)
 {
 	enum ibv_advise_mr_advice prefetch = IBV_ADVISE_MR_ADVICE_PREFETCH;
@@ -437,4 +448,41 @@ TEST(pages_go_in_the_middle_of_a_stream)
 	}
 	stop_repeating(reader);
 	transfer(pair, IBV_WR_RDMA_WRITE, KIB);
+}
+
+static struct pair bystanders;
+
+static void use_bystanders(void)
+{
+	transfer_in_every_way(bystanders);
+}
+
+TEST(a_slow_call_holds_up_no_copy_of_other_pages)
+{
+	enum { UNUSUAL = 77 * PAGE };
+	bystanders = pair_on_demand(IBV_QPT_RC);
+	use(bystanders.b, bystanders.a, implicit(bystanders.b->pd), bystanders.b->buffer.data);
+	uint8_t *other = map(NULL, UNUSUAL, READ_WRITE);
+	stall_in_call(SYS_munmap, 1, UNUSUAL, use_bystanders);
+	munmap(other, UNUSUAL);
+	check_stalled();
+}
+
+static void free_a_block(void)
+{
+	/* One that waits for a copy gives up after 5 s. */
+	int64_t start = now_ms();
+	void *volatile block = malloc(3 * KIB);
+	free(block);
+	CHECK(now_ms() - start < 5000);
+}
+
+/* The thread that serves a userfaultfd may need to. */
+TEST(a_slow_page_fault_holds_up_no_free)
+{
+	struct pair pair = pair_on_demand(IBV_QPT_RC);
+	transfer(pair, IBV_WR_RDMA_WRITE, 8);
+	stall_in_call(SYS_madvise, 2, MADV_POPULATE_READ, free_a_block);
+	COMPLETE_NEW(pair.a, IBV_WR_RDMA_WRITE, 8, IBV_WC_SUCCESS);
+	check_stalled();
 }

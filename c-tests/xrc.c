@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "support/outside.h"
@@ -363,4 +364,13 @@ TEST(as_many_receive_qps_as_the_limit)
 	pair = pair_sibling(pair);
 	CHECK(pair.a->recv_qp->qp_num != number && pair.b->recv_qp->qp_num != number);
 	transfer(pair, IBV_WR_SEND, LENGTH);
+}
+
+TEST(a_receive_qp_can_be_changed_with_no_descriptor_to_spare)
+{
+	struct pair pair = pair_of(XRC);
+	CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, 0 }));
+	CHECK_OK(set_state(pair.b->recv_qp, IBV_QPS_ERR));
+	CHECK_OK(set_state(pair.b->recv_qp, IBV_QPS_RESET));
+	CHECK_EQ(query_qp(pair.b->recv_qp).qp_state, IBV_QPS_RESET);
 }

@@ -10,7 +10,7 @@
 enum { LENGTH = 3000, CELL = 96 * KIB, CELLS = 8 };
 
 /* What a member can be told to do. Each has one argument and one answer. */
-enum command { CONNECT, OPEN, DESTROY, STATE, SET_STATE, POST, RECEIVE, EVENT, EXIT };
+enum command { CONNECT, OPEN, DESTROY, STATE, SET_STATE, POST, RECEIVE, EVENT, FAIL, EXIT };
 
 struct member {
 	struct child child;
@@ -55,6 +55,10 @@ static int obey(struct endpoint *self, enum command command, uint32_t argument)
 		return wc.status == IBV_WC_SUCCESS ? (int)wc.byte_len : -(int)wc.status;
 	case EVENT:
 		return EXPECT_EVENT(self->context, argument).element.qp != self->recv_qp;
+	case FAIL:
+		/* This process has no descriptor above them but the device's. */
+		closefrom(self->context->async_fd + 1);
+		return 0;
 	default:
 		exit(EXIT_SUCCESS);
 	}
@@ -229,6 +233,19 @@ TEST(and_its_creators_death)
 	outlive_creator(kill_member);
 }
 
+static void fail_device(struct member *member)
+{
+	CHECK_OK(ask(member, FAIL, 0));
+	CHECK_SOON(ask(member, STATE, 0), IBV_QPS_ERR);
+	CHECK_OK(ask(member, SET_STATE, IBV_QPS_RESET));
+	CHECK_OK(ask(member, DESTROY, 0));
+}
+
+TEST(and_the_failure_of_its_creators_device)
+{
+	outlive_creator(fail_device);
+}
+
 static void end_with_last_user(void (*leave)(struct member *))
 {
 	begin();
@@ -256,6 +273,11 @@ TEST(or_exits)
 TEST(or_is_killed)
 {
 	end_with_last_user(kill_member);
+}
+
+TEST(or_its_device_fails)
+{
+	end_with_last_user(fail_device);
 }
 
 TEST(at_once)
@@ -367,4 +389,36 @@ TEST(the_qps_of_the_killed_make_room)
 	for (int i = 0; i < 10000; i++)
 		MUST(try_create_recv_qp(self->xrcd));
 	transfer(pair_connect(self, endpoint_in(-1)), IBV_WR_SEND, LENGTH);
+}
+
+static void write_through_new_qps(int channel, int domain)
+{
+	struct address target;
+	HEAR(channel, target);
+	struct endpoint *first = endpoint_in(domain);
+	for (int i = 0; i < 100; i++) {
+		struct endpoint *self = endpoint_sibling(first);
+		target.qpn = self->qp->qp_num;
+		target.recv_qpn = self->recv_qp->qp_num;
+		endpoint_connect(self, target);
+		COMPLETE_NEW(self, IBV_WR_RDMA_WRITE, 8, IBV_WC_SUCCESS);
+	}
+}
+
+TEST(an_srqs_process_forgets_the_qps_of_those_that_have_exited)
+{
+	struct child creators[12];
+	int domain = memfd_create("domain", 0);
+	FOR_EACH(child, creators)
+		*child = child_start(write_through_new_qps, domain);
+	struct address address = endpoint_address(endpoint_in(domain));
+	int64_t warm = 0;
+	FOR_EACH(child, creators) {
+		if (child == creators + 6)
+			warm = heap_bytes();
+		TELL(child->channel, address);
+		child_join(*child);
+	}
+	/* A QP takes 6 KiB. */
+	CHECK(heap_bytes() - warm < MIB);
 }

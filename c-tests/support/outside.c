@@ -35,6 +35,18 @@ void shell(const char *format, ...)
 		FAIL("`%s` failed", command);
 }
 
+int64_t counter(pid_t pid, const char *name)
+{
+	char command[128];
+	long count = 0;
+	snprintf(command, sizeof(command), "ferrule stats %d | awk '$1 == \"%s\" { print $2 }'", pid,
+		 name);
+	FILE *output = MUST(popen(command, "r"));
+	bool is_listed = fscanf(output, "%ld", &count) == 1;
+	CHECK_OK(pclose(output));
+	return is_listed ? count : 0;
+}
+
 int connect_to_first_slot(void)
 {
 	struct sockaddr_un slot = { AF_UNIX, "\0ferrule/127.0.0.1/slot/0" };

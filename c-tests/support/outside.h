@@ -1,6 +1,8 @@
 /* What a user does beside a running program: choosing settings, typing commands, reading stderr. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "check.h"
 
 /* Sets FERRULE_<name>. It counts only before the process first lists the devices. */
@@ -8,6 +10,9 @@ void use_setting(const char *name, const char *value);
 
 /* Runs a shell command, with `ferrule` and `ip` on its path. It must succeed. */
 __attribute__((format(printf, 1, 2))) void shell(const char *format, ...);
+
+/* What `ferrule stats` shows. */
+int64_t counter(pid_t pid, const char *name);
 
 /* Connects as a local peer does, to the first process on 127.0.0.1. */
 int connect_to_first_slot(void);

@@ -1,7 +1,10 @@
 #include "stall.h"
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -30,6 +33,32 @@ void stall_at(void *page, void (*meanwhile)(void))
 	faults = 0;
 	CHECK_OK(sigaction(SIGSEGV, &(struct sigaction){ .sa_handler = on_fault }, NULL));
 	protect(PROT_NONE);
+}
+
+static void on_call(int number)
+{
+	(void)number;
+	if (faults == 0)
+		work();
+	faults = 1;
+}
+
+void stall_in_call(int number, int argument, uint32_t value, void (*meanwhile)(void))
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 3),
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[argument])),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	work = meanwhile;
+	faults = 0;
+	CHECK_OK(sigaction(SIGSYS, &(struct sigaction){ .sa_handler = on_call }, NULL));
+	CHECK_OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+	CHECK_OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+		       &((struct sock_fprog){ COUNT(code), code })));
 }
 
 void check_stalled(void)

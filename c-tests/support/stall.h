@@ -6,6 +6,9 @@
 
 /* The next access to the page does `meanwhile` first. */
 void stall_at(void *page, void (*meanwhile)(void));
+/* This thread's next system call with that number and argument does `meanwhile`. Neither it nor any
+ * later one like it is made. */
+void stall_in_call(int number, int argument, uint32_t value, void (*meanwhile)(void));
 /* Checks that it has happened. */
 void check_stalled(void);
 

@@ -99,6 +99,19 @@ unsafe fn publish(pd: *mut ibv_pd, mr: Mr, backing: Backing) -> Result<*mut ibv_
 
 /// # Safety
 /// That of [`Region::of_application`].
+unsafe fn memory_for(access: Access, address: *mut c_void, len: usize) -> Result<Region> {
+    let start = address as usize;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match access.contains(Access::ON_DEMAND) {
+            true => Region::on_demand(start, len),
+            false => Region::of_application(start, len, access.contains(Access::LOCAL_WRITE)),
+        }
+    }
+}
+
+/// # Safety
+/// That of [`Region::of_application`].
 unsafe fn spec(
     pd: &Pd,
     address: *mut c_void,
@@ -106,15 +119,10 @@ unsafe fn spec(
     iova: u64,
     access: c_int,
 ) -> Result<MrSpec> {
-    let (start, access) = (address as usize, Access::from_bits_retain(access as u32));
+    let access = Access::from_bits_retain(access as u32);
     MrSpec::check_access(pd.adapter(), access)?;
     // SAFETY: the caller's promise.
-    let memory = unsafe {
-        match access.contains(Access::ON_DEMAND) {
-            true => Region::on_demand(start, len),
-            false => Region::of_application(start, len, access.contains(Access::LOCAL_WRITE)),
-        }
-    }?;
+    let memory = unsafe { memory_for(access, address, len) }?;
     Ok(MrSpec { memory, iova, access }).inspect(portable::check_region)
 }
 
@@ -252,14 +260,15 @@ pub unsafe extern "C" fn rereg_mr(
         let state = Registration::usable(mr)?;
         let domain = changes(IBV_REREG_MR_CHANGE_PD).then(|| Domain::within((*mr).context, pd));
         let domain = domain.transpose()?;
-        // The access flags, old or new, then say whether it has to be there.
+        let mut mr = state.lock();
+        let access =
+            changes(IBV_REREG_MR_CHANGE_ACCESS).then(|| Access::from_bits_retain(access as u32));
         let memory = changes(IBV_REREG_MR_CHANGE_TRANSLATION)
-            .then(|| Region::on_demand(address as usize, len));
-        state.lock().change(MrChange {
+            .then(|| memory_for(access.unwrap_or_else(|| mr.access()), address, len));
+        mr.change(MrChange {
             pd: domain.map(|domain| domain.pd.clone()),
             memory: memory.transpose()?,
-            access: changes(IBV_REREG_MR_CHANGE_ACCESS)
-                .then(|| Access::from_bits_retain(access as u32)),
+            access,
         })?;
         if let Some(domain) = domain {
             *state.domain.lock() = domain.hold();

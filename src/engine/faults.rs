@@ -139,7 +139,7 @@ impl Engine<Host> {
         self.patiently(EndpointId::Xrc, |it: &mut Xrc| {
             it.change(self, |receiver, _| {
                 for number in receiver.opened().into_iter().filter(|&number| is_meant(number)) {
-                    if receiver.fail_qp(number, Some(Event::QpFatal)) {
+                    if receiver.fail_qp(number) {
                         warning!("QP {number:#x} fails, {why}");
                         has_failed = true;
                     }

@@ -13,7 +13,7 @@ use crate::link::Links;
 use crate::transport::roce::RoceQp;
 use crate::transport::roce::xrc::Receiver;
 use crate::verbs::xrc::{DomainId, Members, Placeholders, ReceiveQp, Table};
-use crate::verbs::{AttrMask, Cq, Notify, Qp, QpAttr, Srq};
+use crate::verbs::{AttrMask, Cq, Notify, Qp, QpAttr, QpState, Srq};
 use crate::wire::Slot;
 use crate::wire::ip::Protocol;
 use crate::wire::roce::Srqn;
@@ -243,30 +243,40 @@ pub(super) struct SharedQp<P: Platform> {
 }
 
 impl<P: Platform> SharedQp<P> {
-    /// Gives the handle's QP the attributes that the table has.
-    pub fn refresh(&self, qp: &mut Qp) -> ReceiveQp {
+    /// Gives the handle's QP the attributes that the table has. `None` once our device has failed.
+    pub fn refresh(&self, qp: &mut Qp) -> Option<ReceiveQp> {
         let Membership { table, receiver, .. } = self.domain.membership();
         // As with any QP, a request that this process has begun to answer comes first.
         drop(receiver.lock());
+        if table.has_left() {
+            qp.attr.state = QpState::Error;
+            return None;
+        }
         let (shared, _) = table.entry(self.number).load();
         (qp.attr, qp.peer) = (shared.attr, shared.peer);
-        shared
+        Some(shared)
     }
 
     pub fn modify(&self, own: &Shared<RoceQp, P>, new: &QpAttr, mask: AttrMask) -> Result<()> {
-        let (_lock, table) = (self.domain.lock()?, &self.domain.membership().table);
-        let roce = &mut own.lock().transport;
+        let table = &self.domain.membership().table;
+        let entry = table.entry(self.number);
+        let lock = |_| Ok((table.has_left() || entry.try_lock()).then_some(()));
+        self.domain.device.engine.await_members(lock)?;
+        let outcome = self.modify_locked(&mut own.lock().transport, new, mask);
+        if !table.has_left() {
+            entry.unlock();
+        }
+        outcome
+    }
+
+    fn modify_locked(&self, own: &mut RoceQp, new: &QpAttr, mask: AttrMask) -> Result<()> {
         // A request can take it to the error state at any time.
         loop {
-            let old = self.refresh(&mut roce.qp);
-            roce.modify(roce.qp.plan(new, mask)?, mask);
-            let (from, Qp { attr, peer, .. }) = (old.attr.state, &roce.qp);
-            let qp = ReceiveQp { attr: *attr, peer: *peer, ..old };
-            let has_changed = self.domain.change(|receiver| {
-                let has_changed = table.entry(self.number).replace(from, &qp);
-                has_changed.then(|| receiver.modified(self.number, from, attr.state)).is_some()
-            });
-            if has_changed {
+            let old = self.refresh(&mut own.qp);
+            own.modify(own.qp.plan(new, mask)?, mask);
+            let Some(old) = old else { return Ok(()) };
+            let qp = ReceiveQp { attr: own.qp.attr, peer: own.qp.peer, ..old };
+            if self.domain.change(|receiver| receiver.replace(old.attr.state, &qp)) {
                 return Ok(());
             }
         }

@@ -10,6 +10,7 @@
 use super::mappings::{Change, Effect};
 use super::pages::{Call, Loss, Pages};
 use super::registry::{self, Class, Registry};
+use super::unmapping::Unmapping;
 use crate::host::address_space::{self, page_size, pages_of};
 use crate::host::fork;
 use std::ops::Range;
@@ -189,13 +190,14 @@ fn program_break() -> usize {
 }
 
 fn without_copies(classes: &[Class], act: impl FnOnce()) {
-    let on_demand = Some(Class::OnDemand).filter(|&class| registry::has(class));
-    let gates = || classes.iter().chain(&on_demand).filter_map(|class| class.gate());
+    let gates = || classes.iter().filter_map(|class| class.gate());
     for gate in gates() {
         gate.let_copies_go_first();
         gate.begin_call();
     }
+    let unmapping = Unmapping::anywhere();
     act();
+    unmapping.end();
     gates().for_each(|gate| gate.end_call());
 }
 

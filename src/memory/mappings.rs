@@ -2,6 +2,7 @@
 
 use super::pages::{Call, Pages};
 use super::registry::{self, Class, Registry};
+use super::unmapping::Unmapping;
 use crate::host::address_space::{self, pages_of};
 use std::ops::Range;
 
@@ -11,10 +12,11 @@ use std::ops::Range;
 pub struct Change {
     start: usize,
     end: usize,
-    /// The registry's time when it began, or 0 if it concerns no registration. One that is made
+    /// The registry's time when it began, or 0 if it concerns no pinned region. One that is made
     /// meanwhile is of the new pages.
     began: u64,
     stops_copies: bool,
+    unmapping: Unmapping,
 }
 
 /// What a call has done.
@@ -42,34 +44,33 @@ impl Change {
     /// With `stops_copies`, the device keeps off the pages until the end.
     pub fn begin(range: Range<usize>, stops_copies: bool) -> Self {
         let range = if range.is_empty() { 0..0 } else { pages_of(&range) };
-        let mut change = Self { start: range.start, end: range.end, began: 0, stops_copies };
-        if registry::may_overlap(&range) {
+        let unmapping = if stops_copies { Unmapping::of(&range) } else { Unmapping::UNWATCHED };
+        let mut change =
+            Self { start: range.start, end: range.end, began: 0, stops_copies, unmapping };
+        if registry::may_overlap(&Class::PINNED, &range) {
             let registry = Registry::lock();
             change.began = registry.now();
             if stops_copies {
-                registry.for_each(&Class::ALL, &range, |node, _| node.value.begin_call());
+                registry.for_each(&Class::PINNED, &range, |node, _| node.value.begin_call());
             }
         }
         change
     }
 
     pub fn concerns_a_region(&self) -> bool {
-        self.began != 0
+        self.began != 0 || self.unmapping != Unmapping::UNWATCHED
     }
 
     pub fn end(self, effect: Effect, call: Call) {
-        if !self.concerns_a_region() {
+        self.unmapping.end();
+        if self.began == 0 {
             return;
         }
-        let range = self.start..self.end;
-        // An on-demand region has nothing to lose.
-        let is_pinned = registry::may_overlap_in(&Class::PINNED, &range);
-        let effect = if is_pinned { effect } else { Effect::Nothing };
         let loss = match effect {
             Effect::Nothing | Effect::Protected { .. } => call.unseen(),
             _ => call.here(),
         };
-        let registry = Registry::lock();
+        let (registry, range) = (Registry::lock(), self.start..self.end);
         let lose =
             |part: Range<usize>| self.mark(&registry, &part, |pages| pages.lose(&part, loss));
         let protect = |part: Range<usize>, rights| {
@@ -99,7 +100,7 @@ impl Change {
             }
         }
         if self.stops_copies {
-            registry.for_each(&Class::ALL, &range, |node, _| {
+            registry.for_each(&Class::PINNED, &range, |node, _| {
                 if node.serial() < self.began {
                     node.value.gate.end_call();
                 }
@@ -120,7 +121,7 @@ impl Change {
 /// The length of the System V segment that is attached at `start`, if it may have been registered.
 pub fn attached_length(start: usize) -> usize {
     let (above, mut end, mut segment) = (start..usize::MAX, start, None);
-    if registry::may_overlap(&above) {
+    if registry::may_overlap(&Class::PINNED, &above) || registry::has(Class::OnDemand) {
         // Parts of it may have been unmapped, or given other rights.
         let _ = address_space::for_each_area(&above, |area| {
             if *segment.get_or_insert(area.inode) == area.inode

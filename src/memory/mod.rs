@@ -23,6 +23,7 @@ mod registry;
 mod shortcut;
 mod span;
 mod stack;
+mod unmapping;
 
 pub use copier::{Copier, CopyThread};
 pub use folds::Folds;

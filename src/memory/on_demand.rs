@@ -1,15 +1,20 @@
 //! On-demand paging: regions that have whatever the program has mapped at the time of an access.
 //!
-//! Nothing is kept for a page. Each access asks the kernel to fault its pages in, inside the gates
-//! that hold off the calls which could take them away again.
+//! Nothing is kept for a page. Each access asks the kernel to fault its pages in, and holds off the
+//! calls that could take them away again.
+//!
+//! The kernel does not make the copy, though it would then report every hole itself: it may store a
+//! word byte by byte, so that a program sees half a flag, and it has no atomics.
 
+use super::gate::Copying;
+use super::{Unreachable, unmapping};
 use crate::host::address_space::{is_mapped, page_size, populate};
 use crate::host::counters::{Counter, PROCESS};
 use std::io::ErrorKind;
 use std::ops::Range;
 
-/// A request that is refused within so many bytes stores none, however it is cut into packets. To
-/// look further ahead would not be a bounded step.
+/// A request's first part looks for holes so far ahead, so that what a refused one stores does not
+/// depend on the size of its packets. To look further would not be a bounded step.
 const LOOK_AHEAD: usize = 1 << 20;
 
 /// The first page that cannot be read or, for a write, written.
@@ -27,9 +32,23 @@ impl std::fmt::Display for Hole {
 }
 
 /// Before a `part` of a `whole` request is copied.
-pub(super) fn prepare(whole: &Range<usize>, part: Range<usize>, write: bool) -> Result<(), Hole> {
+pub(super) fn begin_copy(
+    whole: &Range<usize>,
+    part: Range<usize>,
+    write: bool,
+) -> Result<Option<Copying<'static>>, Unreachable> {
     let ahead = if part.start == whole.start { whole.len().min(LOOK_AHEAD) } else { 0 };
-    fault_in(part.start..part.end.max(part.start + ahead), write)
+    let calls = unmapping::calls_ended();
+    // No call is held off yet: a fault can be slow, or be served by a thread that makes one.
+    fault_in(part.start..part.end.max(part.start + ahead), write).map_err(Unreachable::Hole)?;
+    if part.is_empty() {
+        return Ok(None);
+    }
+    let copying = unmapping::begin_copy(&part).ok_or(Unreachable::Changing)?;
+    if unmapping::calls_ended() != calls {
+        fault_in(part, write).map_err(Unreachable::Hole)?;
+    }
+    Ok(Some(copying))
 }
 
 /// It allocates nothing.

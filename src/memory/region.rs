@@ -219,7 +219,7 @@ impl Region {
     pub fn lend(&self, offset: u64, len: u64, guard: &Guard) -> Option<Loan> {
         let start = self.locate(offset, len)?;
         let bytes = start..start + len as usize;
-        let _copying = self.begin_copy(bytes.clone(), bytes.clone(), false).ok()?;
+        let _copying = self.begin_copy(bytes.clone(), start..start, false).ok()?;
         let is_freed = !matches!(self.class(), Class::InUse | Class::OnDemand);
         (!is_freed).then(|| Loan::new(bytes, [self.guard().stamp(), guard.stamp()]))
     }
@@ -284,16 +284,15 @@ fn check_pages<'a>(
     write: bool,
 ) -> Result<[Option<Copying<'a>>; 2], Unreachable> {
     let (entry, mut copying) = (registration.entry(), [None, Some(copying)]);
+    if entry.class() == Class::OnDemand {
+        drop(copying);
+        return Ok([on_demand::begin_copy(&range, part, write)?, None]);
+    }
     if let Some(heap) = entry.class().gate() {
         // A heap's gate comes before a registration's.
         drop(copying);
         let enter = |gate: &'a Gate| gate.begin_copy().ok_or(Unreachable::Changing);
         copying = [Some(enter(heap)?), Some(enter(&entry.gate)?)];
-        if entry.class() == Class::OnDemand {
-            return on_demand::prepare(&range, part, write)
-                .map(|()| copying)
-                .map_err(Unreachable::Hole);
-        }
         heap::look_for_unseen_trim(entry.class(), registration.pages(), &range);
     }
     registration.pages().check(&range, write).map_err(Unreachable::Lost)?;

@@ -4,6 +4,7 @@ use super::gate::Gate;
 use super::intervals::{self, Tree};
 use super::loan::Guard;
 use super::pages::Pages;
+use super::unmapping;
 use crate::host::fork::{self, Generation};
 use crate::host::thread::{self, NoSignals};
 use crate::host::tuning::SIGNALS_BLOCKED;
@@ -27,13 +28,12 @@ pub enum Class {
 
 impl Class {
     pub const PINNED: [Self; 3] = [Self::InUse, Self::FreedInMainHeap, Self::FreedInThreadHeap];
-    pub const ALL: [Self; 4] =
-        [Self::InUse, Self::FreedInMainHeap, Self::FreedInThreadHeap, Self::OnDemand];
+    const COUNT: usize = Self::OnDemand as usize + 1;
 
     /// What every `free` in the class's heaps passes, since any may trim them.
     #[inline]
     pub fn gate(self) -> Option<&'static Gate> {
-        (self as usize).checked_sub(1).map(|index| &HEAP_GATES[index])
+        (self as usize).checked_sub(1).and_then(|index| HEAP_GATES.get(index))
     }
 }
 
@@ -79,8 +79,8 @@ pub type Node = intervals::Node<Entry>;
 /// and `realloc` read it.
 #[unsafe(export_name = "standin_registry_version")]
 static VERSION: AtomicU64 = AtomicU64::new(0);
-static TREES: [Tree<Entry>; Class::ALL.len()] = [const { Tree::new() }; Class::ALL.len()];
-static HEAP_GATES: [Gate; Class::ALL.len() - 1] = [const { Gate::new() }; _];
+static TREES: [Tree<Entry>; Class::COUNT] = [const { Tree::new() }; _];
+static HEAP_GATES: [Gate; Class::PINNED.len() - 1] = [const { Gate::new() }; _];
 static SPARE: Tree<Entry> = Tree::new();
 static IS_LOCKED: AtomicBool = AtomicBool::new(false);
 
@@ -91,24 +91,16 @@ pub fn has(class: Class) -> bool {
 
 /// Reads the trees without the lock; gives the answer and the version for which it holds.
 #[inline]
-pub fn peek<T>(
-    read: impl FnOnce(&[Tree<Entry>; Class::ALL.len()]) -> Option<T>,
-) -> Option<(T, u64)> {
+pub fn peek<T>(read: impl FnOnce(&[Tree<Entry>; Class::COUNT]) -> Option<T>) -> Option<(T, u64)> {
     let version = VERSION.load(Acquire); // pairs with the end of `change`
     let answer = read(&TREES).filter(|_| version.is_multiple_of(2))?;
     fence(Acquire); // pairs with the fence in `change`
     (VERSION.load(Relaxed) == version).then_some((answer, version))
 }
 
-/// False if no registration overlaps `range`.
+/// False if no registration of these classes overlaps `range`.
 #[inline]
-pub fn may_overlap(range: &Range<usize>) -> bool {
-    may_overlap_in(&Class::ALL, range)
-}
-
-/// The same for some classes.
-#[inline]
-pub fn may_overlap_in(classes: &[Class], range: &Range<usize>) -> bool {
+pub fn may_overlap(classes: &[Class], range: &Range<usize>) -> bool {
     let is_clear = |tree: &Tree<Entry>| tree.gap_around(range).is_some();
     !range.is_empty()
         && !fork::is_early_in_child()
@@ -268,6 +260,7 @@ impl std::fmt::Debug for Registration {
 extern "C" fn forget_all() {
     TREES.iter().chain([&SPARE]).for_each(Tree::clear);
     HEAP_GATES.iter().for_each(Gate::reset);
+    unmapping::forget_calls();
     VERSION.store((VERSION.load(Relaxed) | 1) + 1, Relaxed);
     IS_LOCKED.store(false, Relaxed);
 }

@@ -36,8 +36,10 @@ extern "C" fn thread_ends(round: *mut c_void) {
     if round.addr() < ROUNDS {
         return await_round(round.addr() + 1);
     }
-    let Some(stack) = own_stack().filter(registry::may_overlap) else { return };
-    Registry::lock().for_each(&Class::ALL, &stack, |node, pages| {
+    let Some(stack) = own_stack().filter(|it| registry::may_overlap(&Class::PINNED, it)) else {
+        return;
+    };
+    Registry::lock().for_each(&Class::PINNED, &stack, |node, pages| {
         // One that reaches beyond it is of memory from which the program makes stacks.
         if stack.start <= node.range().start && node.range().end <= stack.end {
             node.value.begin_call();

@@ -28,10 +28,10 @@ impl Pd {
         if advice == Advice::PrefetchNoFault {
             return Ok(());
         }
-        match parts.iter().try_for_each(|part| part.prefetch(write)) {
-            Err(hole) if awaits => bail!(EFAULT, "{hole}"),
-            _ => Ok(()),
+        for hole in parts.iter().filter_map(|part| part.prefetch(write).err()) {
+            ensure!(!awaits, EFAULT, "{hole}");
         }
+        Ok(())
     }
 
     fn advised_part(&self, sge: &Sge, write: bool) -> Result<Region> {

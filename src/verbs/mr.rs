@@ -199,6 +199,12 @@ impl Mr {
         self.chosen_rkey.unwrap_or(self.key64())
     }
 
+    pub fn access(&self) -> Access {
+        let keys = self.pd.keys();
+        let mr_entry = keys.find(self.key().into()).and_then(|entry| entry.mr_entry.as_ref());
+        mr_entry.map_or(Access::empty(), |it| it.access)
+    }
+
     fn attached_qp(&self) -> Option<u32> {
         self.pd.keys().find(self.key().into())?.mr_entry.as_ref()?.qp
     }

@@ -22,7 +22,7 @@ impl Members {
         Self { user, claims: adapter.claims.clone(), prefix }
     }
 
-    /// Joining, opening and changing need the lock. Executing requests and letting go do not.
+    /// Joining, creating and opening need the lock. Executing requests and letting go do not.
     pub fn try_lock(&self) -> Result<Option<AnyClaim>> {
         Ok(self.claims.take(&format!("{}/lock", self.prefix))?)
     }

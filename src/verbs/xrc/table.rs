@@ -6,6 +6,7 @@
 use super::{DomainId, Members, ReceiveQp, stored};
 use crate::host::claim::AnyClaim;
 use crate::host::mapping::Mapping;
+use crate::host::sync::Mutex;
 use crate::host::{Result, error};
 use crate::verbs::{Event, QpAttr, QpState};
 use crate::wire::roce::{Psn, Qpn};
@@ -29,25 +30,33 @@ const PROGRESS: usize = 0;
 const MSN: usize = 1;
 const USERS: usize = 2;
 const WATCHERS: usize = 4;
-const EVENTS: usize = 6;
+/// The slot of the process that is changing its attributes, plus one.
+const MODIFIER: usize = 6;
+const EVENTS: usize = 7;
 const ATTRIBUTES: usize = EVENTS + Entry::EVENTS.len();
 const ENTRY: usize = ATTRIBUTES + 2 * stored::WORDS;
 
 /// These bits are set in the number of a receive QP, and in that of no other RoCE QP. The others are
 /// the entry's index and, above it, random ones.
 const MARK: u32 = 0xe00;
+const BELOW_MARK: u32 = MARK.trailing_zeros();
+const ABOVE_MARK: u32 = BELOW_MARK + MARK.count_ones();
 
 pub fn is_receive_qp(number: u32) -> bool {
     number & MARK == MARK
 }
 
 fn index_of(number: u32) -> usize {
-    (number >> 12 << 9 | number & 0x1ff) as usize % ENTRIES
+    (number >> ABOVE_MARK << BELOW_MARK | (number % (1 << BELOW_MARK))) as usize % ENTRIES
 }
 
 fn number_of(index: usize, random: u64) -> u32 {
-    let bits = (random as usize % Slot::COUNT * ENTRIES + index) as u32;
-    bits >> 9 << 12 | MARK | bits & 0x1ff
+    let bits = (random as usize).wrapping_mul(ENTRIES) as u32 | index as u32;
+    Qpn::new(bits >> BELOW_MARK << ABOVE_MARK | MARK | (bits % (1 << BELOW_MARK))).get()
+}
+
+fn modifier(slot: Slot) -> u64 {
+    u64::from(slot.number()) + 1
 }
 
 /// All of a receive QP that changes with its traffic, in one word.
@@ -88,7 +97,7 @@ pub struct Table {
     pub members: Members,
     pub slot: Slot,
     memory: Arc<Mapping>,
-    _membership: AnyClaim,
+    membership: Mutex<Option<AnyClaim>>,
 }
 
 impl Table {
@@ -99,10 +108,20 @@ impl Table {
         if size_of_val(memory.words()) != Self::BYTES {
             return Err(error!(EPROTO, "another process's table of XRC QPs has the wrong size"));
         }
-        let mut table = Self { members, slot, memory, _membership: Box::new(()) };
+        let table = Self { members, slot, memory, membership: Mutex::default() };
         table.keep_only(SlotSet(!SlotSet::of(slot).0));
-        table._membership = table.members.join(slot)?;
+        (0..table.used()).for_each(|index| table.at(index).unlock());
+        *table.membership.lock() = Some(table.members.join(slot)?);
         Ok(table)
+    }
+
+    /// To the others it is as if this process had been killed. It must change nothing afterwards.
+    pub fn leave(&self) {
+        self.membership.lock().take();
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.membership.lock().is_none()
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
@@ -163,6 +182,8 @@ impl Table {
         let qp = ReceiveQp { number, domain, attr, peer: None };
         while !entry.replace(entry.progress().state, &qp) {}
         entry.set_user(true);
+        // If the last QP's users were killed, nobody has said that it has ended.
+        self.leave_news(entry.slots(WATCHERS));
         Ok(number)
     }
 
@@ -173,6 +194,10 @@ impl Table {
 
     pub fn take_news(&self) -> bool {
         self.has_news() && self.news(self.slot).swap(0, SeqCst) != 0
+    }
+
+    fn leave_news(&self, slots: SlotSet) {
+        slots.iter().for_each(|slot| self.news(slot).store(1, SeqCst));
     }
 
     fn news(&self, slot: Slot) -> &AtomicU64 {
@@ -223,7 +248,21 @@ impl Entry<'_> {
         }
     }
 
-    /// Gives it new attributes, unless it has left the state `from`. It needs the lock.
+    /// Keeps other users from changing its attributes. Unlike the table's lock, this takes no descriptor.
+    pub fn try_lock(self) -> bool {
+        let (word, ours) = (self.words[MODIFIER].load(SeqCst), modifier(self.table.slot));
+        let holder = Slot::all().find(|&slot| modifier(slot) == word);
+        !holder.is_some_and(|slot| self.table.members.has_any(SlotSet::of(slot)))
+            && self.words[MODIFIER].compare_exchange(word, ours, SeqCst, SeqCst).is_ok()
+    }
+
+    /// Does nothing unless our slot has the lock.
+    pub fn unlock(self) {
+        let _ = self.words[MODIFIER].compare_exchange(modifier(self.table.slot), 0, SeqCst, SeqCst);
+    }
+
+    /// Gives it new attributes, unless it has left the state `from`. It needs the entry's lock or, if
+    /// that has no user, the table's.
     pub fn replace(self, from: QpState, qp: &ReceiveQp) -> bool {
         let (version, state) = (self.progress().version.wrapping_add(1), qp.attr.state);
         let places = self.attributes(version).iter();
@@ -317,7 +356,7 @@ impl Entry<'_> {
     pub fn announce(self) -> SlotSet {
         let others =
             SlotSet((self.users().0 | self.slots(WATCHERS).0) & !SlotSet::of(self.table.slot).0);
-        others.iter().for_each(|slot| self.table.news(slot).store(1, SeqCst));
+        self.table.leave_news(others);
         others
     }
 }

@@ -61,11 +61,9 @@ impl Domain {
     fn move_through(&mut self, states: &[QpState]) {
         let (receiver, mut qp) = (&mut self.receivers[0], self.qp);
         for &state in states {
-            let entry = receiver.table.entry(qp.number);
-            let from = entry.progress().state;
+            let from = receiver.table.entry(qp.number).progress().state;
             qp.attr.state = state;
-            assert!(entry.replace(from, &qp));
-            receiver.modified(qp.number, from, state);
+            assert!(receiver.replace(from, &qp));
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::host::log::debug;
 use crate::host::tuning::XRC_USER_SEEN;
 use crate::host::{Result, ensure};
 use crate::transport::{Context, Handled, Packet, Transmit, Transport};
-use crate::verbs::xrc::{DomainId, Entry, Placeholders, Table, XrcSrq, is_receive_qp};
+use crate::verbs::xrc::{DomainId, Entry, Placeholders, ReceiveQp, Table, XrcSrq, is_receive_qp};
 use crate::verbs::{Cq, Event, Notify, QpState, Srq};
 use crate::wire::SlotSet;
 use crate::wire::roce::{Qpn, Srqn};
@@ -104,25 +104,33 @@ impl Receiver {
         self.follow(number);
     }
 
-    /// The program has changed a receive QP. Other processes see new attributes with its next packet, but
-    /// have to hear of its connection's end.
-    pub fn modified(&mut self, number: u32, from: QpState, to: QpState) {
-        if to == QpState::Error && from != to {
-            self.table.entry(number).raise(Event::LastWqeReached);
+    /// See [`Entry::replace`]. Other processes see new attributes with the QP's next packet, but have to
+    /// hear of its connection's end.
+    pub fn replace(&mut self, from: QpState, qp: &ReceiveQp) -> bool {
+        let (number, to) = (qp.number, qp.attr.state);
+        if !self.qps.contains_key(&number) || !self.table.entry(number).replace(from, qp) {
+            return false;
         }
-        if matches!(to, QpState::Reset | QpState::Error) {
-            self.announce(number);
-            self.follow(number);
+        match to {
+            QpState::Error if from != to => self.end_connection(number, &[Event::LastWqeReached]),
+            QpState::Reset => self.end_connection(number, &[]),
+            _ => {}
         }
+        true
     }
 
-    /// Fails a receive QP as a NIC does after an internal error. Returns false if it is not in use.
-    pub fn fail_qp(&mut self, number: u32, event: Option<Event>) -> bool {
+    fn end_connection(&mut self, number: u32, events: &[Event]) {
+        events.iter().for_each(|&event| self.table.entry(number).raise(event));
+        self.announce(number);
+        self.follow(number);
+    }
+
+    /// Fails one of [`Self::opened`] as a NIC does after an internal error. Returns false if it is not in use.
+    pub fn fail_qp(&mut self, number: u32) -> bool {
         let entry = self.table.entry(number);
         let has_failed = entry.fail(entry.progress().epoch);
         if has_failed {
-            event.inspect(|&event| entry.raise(event));
-            self.modified(number, QpState::Rtr, QpState::Error);
+            self.end_connection(number, &[Event::QpFatal, Event::LastWqeReached]);
         }
         has_failed
     }
@@ -146,10 +154,8 @@ impl Receiver {
     fn follow(&mut self, number: u32) {
         let hash_map::Entry::Occupied(mut place) = self.qps.entry(number) else { return };
         let (Share { users, responders, .. }, entry) = (place.get_mut(), self.table.entry(number));
-        responders.retain(|&srq, responder| {
-            // One that has failed has its NAK to send.
-            let is_leaving = responder.qp().has_failed() && self.active.contains(&(number, srq));
-            let goes_on = is_leaving || responder.follow(entry);
+        responders.retain(|_, responder| {
+            let goes_on = responder.owes_nak() || responder.follow(entry);
             if !goes_on {
                 responder.end();
             }
@@ -157,10 +163,11 @@ impl Receiver {
         });
         let counts = entry.event_counts();
         for (_, User { notify, told }) in users.iter_mut() {
-            let events = Entry::EVENTS.into_iter().zip(std::mem::replace(told, counts)).zip(counts);
-            events
-                .filter(|((_, told), count)| told != count)
-                .for_each(|((event, _), _)| notify(event));
+            for (index, event) in Entry::EVENTS.into_iter().enumerate() {
+                if std::mem::replace(&mut told[index], counts[index]) != counts[index] {
+                    notify(event);
+                }
+            }
         }
         if users.is_empty() && responders.is_empty() {
             place.remove();
@@ -188,7 +195,7 @@ impl Receiver {
         self.follow(number);
         let (table, entry) = (&*self.table, self.table.entry(number));
         let seen @ (qp, progress) = entry.load();
-        if qp.number != number || !progress.state.receives() {
+        if qp.number != number || !progress.state.receives() || table.has_left() {
             return None;
         }
         if !entry.has_live_user() {
@@ -238,17 +245,14 @@ impl Receiver {
     }
 
     /// A turn for a responder that is not among the active ones.
-    fn transmit(&mut self, key @ (number, srq): Key, cx: &mut impl Context) -> Transmit {
+    fn transmit(&mut self, (number, srq): Key, cx: &mut impl Context) -> Transmit {
         let responder = self.qps.get_mut(&number).and_then(|it| it.responders.get_mut(&srq));
         let Some(responder) = responder else { return Transmit::Done };
         let entry = self.table.entry(number);
         let outcome = responder.transmit(entry, cx);
         if responder.share_events(entry) || responder.qp().has_failed() {
             self.announce(number);
-            // So that it stays while its NAK waits.
-            self.active.extend((outcome != Transmit::Done).then_some(key));
             self.follow(number);
-            self.active.pop_if(|last| *last == key);
         }
         outcome
     }
@@ -283,10 +287,11 @@ impl Transport for Receiver {
         Time::NEVER
     }
 
+    /// The receive QPs go on for their other users.
     fn fail(&mut self) {
-        self.opened().into_iter().for_each(|number| _ = self.fail_qp(number, None));
-        for share in self.qps.values_mut() {
-            share.responders.drain().for_each(|(_, mut responder)| responder.end());
+        self.table.leave();
+        for (_, mut share) in self.qps.drain() {
+            share.responders.values_mut().for_each(SrqResponder::end);
         }
     }
 }

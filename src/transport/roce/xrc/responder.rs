@@ -18,6 +18,12 @@ pub struct SrqResponder {
     raised: Arc<AtomicU32>,
     /// We have taken the QP to the error state, and not yet said that its last receive has ended.
     owes_last_event: bool,
+    /// It has had a request since it last sent all that it had to.
+    may_owe_answer: bool,
+}
+
+fn bit_of(event: Event) -> u32 {
+    1 << event as u32
 }
 
 impl SrqResponder {
@@ -28,9 +34,9 @@ impl SrqResponder {
     ) -> Result<Self> {
         let raised = Arc::<AtomicU32>::default();
         let bits = raised.clone();
-        let notify = Box::new(move |event| _ = bits.fetch_or(1 << event as u32, Relaxed));
-        let mut new =
-            Self { roce: RoceQp::new(make_qp(notify)?)?, known, raised, owes_last_event: false };
+        let notify = Box::new(move |event| _ = bits.fetch_or(bit_of(event), Relaxed));
+        let roce = RoceQp::new(make_qp(notify)?)?;
+        let mut new = Self { roce, known, raised, owes_last_event: false, may_owe_answer: false };
         new.take_attributes(qp);
         new.roce.responder.catch_up(&mut new.roce.inbound, known.psn, entry.msn());
         Ok(new)
@@ -38,6 +44,11 @@ impl SrqResponder {
 
     pub fn qp(&self) -> &Qp {
         &self.roce.qp
+    }
+
+    /// If so it must stay, though its connection has ended.
+    pub fn owes_nak(&self) -> bool {
+        self.may_owe_answer && self.qp().has_failed()
     }
 
     fn take_attributes(&mut self, ReceiveQp { attr, peer, .. }: ReceiveQp) {
@@ -75,6 +86,7 @@ impl SrqResponder {
         cx: &mut impl Context,
     ) -> Handled {
         let handled = self.roce.receive(arrival, RingId::NONE, now, cx);
+        self.may_owe_answer = true;
         let (known, psn) = (&mut self.known, self.roce.inbound.expected);
         if self.roce.established && !known.is_established {
             entry.establish(known.epoch);
@@ -92,6 +104,7 @@ impl SrqResponder {
             connection.map_or(Transmit::Done, |to| responder.transmit(qp, inbound, &to, cx));
         responder.release_reports(qp, cx);
         self.roce.apply_state();
+        self.may_owe_answer = outcome != Transmit::Done;
         self.share_failure(entry);
         outcome
     }
@@ -102,19 +115,18 @@ impl SrqResponder {
 
     /// Passes its events on to all users. Returns whether there were any.
     pub fn share_events(&mut self, entry: Entry<'_>) -> bool {
-        const LAST: u32 = 1 << Event::LastWqeReached as u32;
-        let is_last_due = self.owes_last_event && self.qp().held_reports() == 0;
-        if self.raised.load(Relaxed) & !LAST == 0 && !is_last_due {
-            return false;
+        // Each of a QP's responders raises the last one, but only that which has failed it tells.
+        let mut raised = self.raised.swap(0, Relaxed) & !bit_of(Event::LastWqeReached);
+        if self.owes_last_event && self.qp().held_reports() == 0 {
+            self.owes_last_event = false;
+            raised |= bit_of(Event::LastWqeReached);
         }
-        self.owes_last_event &= !is_last_due;
-        let raised = self.raised.swap(0, Relaxed) & !LAST | if is_last_due { LAST } else { 0 };
         // The entry may be another connection's by now.
-        if entry.progress().epoch == self.known.epoch {
-            let events = Entry::EVENTS.into_iter().filter(|&event| raised & 1 << event as u32 != 0);
+        if raised != 0 && entry.progress().epoch == self.known.epoch {
+            let events = Entry::EVENTS.into_iter().filter(|&event| raised & bit_of(event) != 0);
             events.for_each(|event| entry.raise(event));
         }
-        true
+        raised != 0
     }
 
     /// Flushes the receive of a message that has begun.
