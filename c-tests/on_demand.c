@@ -1,5 +1,6 @@
 /* On-demand regions, which follow the process's mappings. */
 #include <malloc.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -448,6 +449,43 @@ TEST(pages_go_in_the_middle_of_a_stream)
 	}
 	stop_repeating(reader);
 	transfer(pair, IBV_WR_RDMA_WRITE, KIB);
+}
+
+static struct repeater *held_up;
+
+static void check_held_up(void)
+{
+	long steps = held_up->steps;
+	sleep_ms(QUIET_MS);
+	/* One may have been past its copy. */
+	CHECK(held_up->steps <= steps + 1);
+}
+
+TEST(no_copy_runs_while_a_call_may_take_its_pages)
+{
+	enum { UNUSUAL = 7 * PAGE };
+	struct pair pair = pair_on_demand(IBV_QPT_RU);
+	uint8_t *data = pair.b->buffer.data;
+	int file = memfd_create("file", 0);
+	char path[32];
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
+	CHECK_OK(ftruncate(file, SIZE));
+	CHECK(mmap(data, SIZE, READ_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == data);
+	held_up = repeat(access_step, &(struct stream){ pair.a, data, 0 });
+
+	static const int calls[] = { SYS_munmap, SYS_ftruncate, SYS_truncate };
+	FOR_EACH(call, calls) {
+		note("system call %d", *call);
+		await_step(held_up);
+		stall_in_call(*call, 1, UNUSUAL, check_held_up);
+		if (*call == SYS_munmap)
+			munmap(data, UNUSUAL);
+		else if (*call == SYS_ftruncate ? ftruncate(file, UNUSUAL) : truncate(path, UNUSUAL))
+			CHECK_EQ(lseek(file, 0, SEEK_END), SIZE);
+		check_stalled();
+	}
+	await_step(held_up);
+	stop_repeating(held_up);
 }
 
 static struct pair bystanders;

@@ -118,6 +118,20 @@ impl Change {
     }
 }
 
+/// Keeps copies off the mappings of a file that may be cut short. That helps only on-demand regions,
+/// which find out afterwards what has gone.
+pub fn begin_truncating(inode: impl FnOnce() -> Option<u64>) -> Unmapping {
+    let (mut start, mut end) = (usize::MAX, 0);
+    if let Some(inode) = registry::has(Class::OnDemand).then(inode).flatten() {
+        let _ = address_space::for_each_area(&(0..usize::MAX), |area| {
+            if area.inode == inode {
+                (start, end) = (start.min(area.range.start), area.range.end);
+            }
+        });
+    }
+    Unmapping::of(&(start..end))
+}
+
 /// The length of the System V segment that is attached at `start`, if it may have been registered.
 pub fn attached_length(start: usize) -> usize {
     let (above, mut end, mut segment) = (start..usize::MAX, start, None);

@@ -35,3 +35,4 @@ pub use pages::{Call, LostPage};
 pub use region::{Region, Unreachable};
 pub use shortcut::{CopyRun, ReadShortcut, WriteShortcut};
 pub use span::{Chunks, Dest, Source};
+pub use unmapping::Unmapping;

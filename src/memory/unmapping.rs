@@ -54,7 +54,7 @@ impl Unmapping {
         Self::AT_GATE
     }
 
-    pub(super) fn end(self) {
+    pub fn end(self) {
         if self != Self::UNWATCHED {
             ENDED.fetch_add(1, SeqCst);
             match RANGES.get(self.place) {

@@ -1,9 +1,10 @@
 //! What the hooks of the mapping calls and of the allocator call. None of it can panic.
 
+use crate::host::fd::syscall;
 use crate::host::fork;
-use crate::memory::Call;
 use crate::memory::heap::{self, Block};
 use crate::memory::mappings::{self, Change, Effect};
+use crate::memory::{Call, Unmapping};
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 /// The program is about to make a call on these pages. One of the next five functions must follow.
@@ -52,6 +53,22 @@ unsafe fn end(change: Change, call: *const c_char, effect: Effect) {
         let call = Call::named(unsafe { CStr::from_ptr(call) }.to_bytes());
         change.end(effect, call.unwrap_or(Call::Munmap));
     }
+}
+
+/// The program is about to truncate the file that `fstatat` would find. `standin_file_truncated` must follow.
+#[unsafe(no_mangle)]
+extern "C" fn standin_truncate_file(fd: c_int, path: *const c_char) -> Unmapping {
+    // SAFETY: zero is a valid `stat`, which is all that the kernel writes. It checks the path itself.
+    mappings::begin_truncating(|| unsafe {
+        let mut status: libc::stat = std::mem::zeroed();
+        syscall!(SYS_newfstatat, fd, path, &raw mut status, libc::AT_EMPTY_PATH).ok()?;
+        (status.st_size > 0).then_some(status.st_ino)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standin_file_truncated(call: Unmapping) {
+    call.end();
 }
 
 /// The length of the System V segment at `start`, or 0 if no region can be in it.

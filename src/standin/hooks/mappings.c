@@ -1,4 +1,5 @@
 /* The calls that unmap, replace, drop or protect pages, which may be registered. */
+#include <fcntl.h>
 #include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -160,6 +161,21 @@ HOOK(int, shmdt, const void *start)
 	replaced(change, "shmdt", result == 0);
 	return result;
 }
+
+#define TRUNCATE_HOOK(name, type, fd, path)                                                        \
+	HOOK(int, name, type file, off_t length)                                                   \
+	{                                                                                          \
+		struct Unmapping call = IN_RUST(standin_truncate_file(fd, path));                  \
+		int result = CALL_NEXT(name, -1, file, length);                                    \
+                                                                                                   \
+		DO_IN_RUST(standin_file_truncated(call));                                          \
+		return result;                                                                     \
+	}
+
+TRUNCATE_HOOK(ftruncate, int, file, "")
+TRUNCATE_HOOK(ftruncate64, int, file, "")
+TRUNCATE_HOOK(truncate, const char *, AT_FDCWD, file)
+TRUNCATE_HOOK(truncate64, const char *, AT_FDCWD, file)
 
 extern char *__curbrk;
 
