@@ -183,7 +183,7 @@ impl Headers {
 
     /// Parses the start of a packet that is `len` bytes long without its ICRC. Returns the
     /// headers and where the payload lies.
-    #[inline]
+    #[inline(always)]
     pub fn parse(start: &[u8], len: usize) -> Option<(Self, std::ops::Range<usize>)> {
         let mut input = Reader(start);
         let (first, second, third) = (input.u32()?, input.u32()?, input.u32()?);

@@ -159,15 +159,16 @@ impl Requester {
             self.window.as_mut().map_or(0, |window| window.allowance(demand, &mut self.timer, now));
         let (ack_every, mut refused) = (size / 4, None);
         let mut outcome = Transmit::More;
-        let mut turn = TURN;
+        let (mut turn, mut first_cost) = (TURN, Some(demand.next_cost));
         while turn > 0 {
             turn -= 1;
+            let known_cost = first_cost.take();
             let (request, sent) = if let Some(&probe) = self.probes.last() {
                 (probe.request, self.send_probe(qp, sq, to, probe, cx))
             } else if !self.may_send(qp, sq, to) {
                 outcome = Transmit::Done;
                 break;
-            } else if let cost = self.next_cost(qp, sq, size)
+            } else if let cost = known_cost.unwrap_or_else(|| self.next_cost(qp, sq, size))
                 && cost > allowance
             {
                 (outcome, refused) = (Transmit::Done, Some(cost));

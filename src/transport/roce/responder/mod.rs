@@ -85,6 +85,7 @@ pub struct Responder {
 }
 
 impl Responder {
+    #[inline(always)]
     pub fn receive(
         &mut self,
         qp: &mut Qp,
@@ -119,7 +120,7 @@ impl Responder {
         // On XRC the other processes have to learn of this request before its sender does.
         if (self.nak.is_some() || self.replies.len() >= DEPTH) && to.service != Service::Xrc {
             self.reply_early(qp, inbound, to, cx);
-        } else if self.owes_read() && is_adversarial(qp) {
+        } else if is_adversarial(qp) && self.owes_read() {
             // A receive says nothing of earlier reads, unless its send had a fence.
             qp.release_reports();
         }
@@ -161,7 +162,7 @@ impl Responder {
         self.replies.iter().any(|queued| matches!(queued.reply, Reply::Read { .. }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn execute(
         &mut self,
         qp: &mut Qp,
@@ -314,7 +315,7 @@ impl Responder {
     }
 
     /// Lets the program see its completions and events, if their ACK or NAK has been sent.
-    #[inline]
+    #[inline(always)]
     pub fn release_reports(&mut self, qp: &mut Qp, cx: &mut impl Context) {
         let replied = self.replied.take();
         if !self.owes_ack && self.nak.is_none() {
@@ -328,7 +329,7 @@ impl Responder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transmit(
         &mut self,
         qp: &mut Qp,
@@ -337,6 +338,18 @@ impl Responder {
         cx: &mut impl Context,
     ) -> Transmit {
         self.has_had_turn = false;
+        if !self.replies.is_empty()
+            && let outcome = self.send_replies(qp, to, cx)
+            && outcome != Transmit::Done
+        {
+            return outcome;
+        }
+        let ack = self.owes_ack.then_some((inbound.expected.previous(), Syndrome::Ack));
+        self.nak.or(ack).map_or(Transmit::Done, |answer| self.acknowledge(answer, to, cx))
+    }
+
+    #[inline(never)]
+    fn send_replies(&mut self, qp: &mut Qp, to: &Connection, cx: &mut impl Context) -> Transmit {
         let mut turn = TURN;
         while let Some(&queued @ Queued { psn, .. }) = self.replies.front() {
             if turn == 0 {
@@ -366,20 +379,27 @@ impl Responder {
                 Err(NotSent::Blocked) => return Transmit::Blocked,
             }
         }
-        let ack = self.owes_ack.then_some((inbound.expected.previous(), Syndrome::Ack));
-        if let Some((psn, syndrome)) = self.nak.or(ack) {
-            let sent = if syndrome == Syndrome::Ack && cx.best_form(&to.path) != Form::Packet {
-                let form = Form::Descriptor;
-                let ack = describe(&to.headers(Operation::Ack, psn), Run { mtu: 0, form });
-                cx.send_descriptor(&to.path, form, ack.bytes(), 0, |_| Ok(()))
-            } else {
-                send_ack::<()>(syndrome, psn, self.msn, to, cx)
-            };
-            if sent.is_err() {
-                return Transmit::Blocked;
-            }
-            (self.nak, self.owes_ack) = (None, false);
+        Transmit::Done
+    }
+
+    #[inline(never)]
+    fn acknowledge(
+        &mut self,
+        (psn, syndrome): (Psn, Syndrome),
+        to: &Connection,
+        cx: &mut impl Context,
+    ) -> Transmit {
+        let sent = if syndrome == Syndrome::Ack && cx.best_form(&to.path) != Form::Packet {
+            let form = Form::Descriptor;
+            let ack = describe(&to.headers(Operation::Ack, psn), Run { mtu: 0, form });
+            cx.send_descriptor(&to.path, form, ack.bytes(), 0, |_| Ok(()))
+        } else {
+            send_ack::<()>(syndrome, psn, self.msn, to, cx)
+        };
+        if sent.is_err() {
+            return Transmit::Blocked;
         }
+        (self.nak, self.owes_ack) = (None, false);
         Transmit::Done
     }
 }
