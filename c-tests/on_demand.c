@@ -453,6 +453,13 @@ TEST(pages_go_in_the_middle_of_a_stream)
 
 static struct repeater *held_up;
 
+/* A long read would be lent, and copied by the kernel. */
+static void read_a_word(void *argument)
+{
+	struct endpoint *from = argument;
+	COMPLETE_NEW(from, IBV_WR_RDMA_READ, 8, IBV_WC_SUCCESS);
+}
+
 static void check_held_up(void)
 {
 	long steps = held_up->steps;
@@ -471,7 +478,7 @@ TEST(no_copy_runs_while_a_call_may_take_its_pages)
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
 	CHECK_OK(ftruncate(file, SIZE));
 	CHECK(mmap(data, SIZE, READ_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == data);
-	held_up = repeat(access_step, &(struct stream){ pair.a, data, 0 });
+	held_up = repeat(read_a_word, pair.a);
 
 	static const int calls[] = { SYS_munmap, SYS_ftruncate, SYS_truncate };
 	FOR_EACH(call, calls) {

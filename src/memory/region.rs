@@ -219,7 +219,9 @@ impl Region {
     pub fn lend(&self, offset: u64, len: u64, guard: &Guard) -> Option<Loan> {
         let start = self.locate(offset, len)?;
         let bytes = start..start + len as usize;
-        let _copying = self.begin_copy(bytes.clone(), start..start, false).ok()?;
+        // The pull itself finds a hole in an on-demand region.
+        let checked = if self.is_on_demand() { start..start } else { bytes.clone() };
+        let _copying = self.begin_copy(checked, start..start, false).ok()?;
         let is_freed = !matches!(self.class(), Class::InUse | Class::OnDemand);
         (!is_freed).then(|| Loan::new(bytes, [self.guard().stamp(), guard.stamp()]))
     }
