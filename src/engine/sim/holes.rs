@@ -33,8 +33,9 @@ fn a_transfer_ends_whole_or_with_the_error_of_the_side_that_has_the_hole() {
             } else if side == 0 {
                 assert_eq!(status, Status::LocalProtection);
             } else {
-                // A QP that has failed does not repeat a NAK that is lost.
-                let may_be_lost = conditions.loss > 0.0 || a.port(|port| port.overflows > 0);
+                // A QP that has failed repeats no NAK, nor a response that was lost or overtaken.
+                let may_be_lost = conditions.loss + conditions.reordering > 0.0
+                    || a.port(|port| port.overflows > 0);
                 let is_lost = may_be_lost && status == Status::RetryExceeded;
                 assert!(status == Status::RemoteAccess || is_lost, "{status}");
             }
