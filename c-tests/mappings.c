@@ -117,6 +117,23 @@ TEST(detached)
 	check_unreachable(watched, "given up by shmdt");
 }
 
+TEST(beyond_a_gap_in_a_detached_segment)
+{
+	struct watched *watched = watched_new();
+	int segment = shmget(IPC_PRIVATE, 3 * PIECE, 0600);
+	uint8_t *data = shmat(segment, NULL, 0);
+	CHECK_OK(shmctl(segment, IPC_RMID, NULL));
+	watch(watched, data + 2 * PIECE);
+	CHECK(mmap(data + PIECE, PIECE, PROT_READ | PROT_WRITE,
+		   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == data + PIECE);
+	struct pair other = pair_of(IBV_QPT_RC);
+	other.a->buffer.data = data + PIECE;
+	other.a->buffer.mr = MUST(ibv_reg_mr(other.a->pd, data + PIECE, PIECE, FULL_ACCESS));
+	CHECK_OK(shmdt(data));
+	check_unreachable(watched, "given up by shmdt");
+	COMPLETE_NEW(other.a, IBV_WR_RDMA_READ, KIB, IBV_WC_SUCCESS);
+}
+
 TEST(above_the_break)
 {
 	struct watched *watched = watched_new();

@@ -468,6 +468,29 @@ static void check_held_up(void)
 	CHECK(held_up->steps <= steps + 1);
 }
 
+static int late_file;
+
+static void map_file_and_check_held_up(void)
+{
+	void *data = (void *)((struct endpoint *)held_up->argument)->peer.buffer;
+	CHECK(mmap(data, SIZE, READ_WRITE, MAP_SHARED | MAP_FIXED, late_file, 0) == data);
+	check_held_up();
+}
+
+TEST(a_file_is_mapped_while_it_is_cut_short)
+{
+	late_file = memfd_create("file", 0);
+	CHECK_OK(ftruncate(late_file, SIZE));
+	held_up = repeat(read_a_word, pair_on_demand(IBV_QPT_RU).a);
+	await_step(held_up);
+	stall_in_call(SYS_ftruncate, 1, PAGE, map_file_and_check_held_up);
+	if (ftruncate(late_file, PAGE) != 0)
+		CHECK_EQ(lseek(late_file, 0, SEEK_END), SIZE);
+	check_stalled();
+	await_step(held_up);
+	stop_repeating(held_up);
+}
+
 TEST(no_copy_runs_while_a_call_may_take_its_pages)
 {
 	enum { UNUSUAL = 7 * PAGE };
@@ -510,6 +533,14 @@ TEST(a_slow_call_holds_up_no_copy_of_other_pages)
 	uint8_t *other = map(NULL, UNUSUAL, READ_WRITE);
 	stall_in_call(SYS_munmap, 1, UNUSUAL, use_bystanders);
 	munmap(other, UNUSUAL);
+	check_stalled();
+
+	int file = memfd_create("file", 0);
+	CHECK_OK(ftruncate(file, 2 * UNUSUAL));
+	CHECK(mmap(other, UNUSUAL, READ_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == other);
+	stall_in_call(SYS_ftruncate, 1, UNUSUAL, use_bystanders);
+	if (ftruncate(file, UNUSUAL) != 0)
+		CHECK_EQ(lseek(file, 0, SEEK_END), 2 * UNUSUAL);
 	check_stalled();
 }
 

@@ -1,9 +1,11 @@
 /* XRC in one process: its objects, and the SRQ that a request names. */
 #include <fcntl.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "support/outside.h"
@@ -373,4 +375,35 @@ TEST(a_receive_qp_can_be_changed_with_no_descriptor_to_spare)
 	CHECK_OK(set_state(pair.b->recv_qp, IBV_QPS_ERR));
 	CHECK_OK(set_state(pair.b->recv_qp, IBV_QPS_RESET));
 	CHECK_EQ(query_qp(pair.b->recv_qp).qp_state, IBV_QPS_RESET);
+}
+
+static bool has_in_name(int fd, const char *part)
+{
+	char name[128];
+	socklen_t length = sizeof(name);
+	return getsockname(fd, (struct sockaddr *)name, &length) == 0 &&
+	       length > sizeof(sa_family_t) && memmem(name, length, part, strlen(part));
+}
+
+/* If it `frees_slot`, the next device gets that while the claims of XRC are still open. */
+static void close_sockets_and_reopen(int channel, int frees_slot)
+{
+	(void)channel;
+	struct options options = default_options(XRC);
+	options.xrcd_fd = memfd_create("domain", 0);
+	struct endpoint *end = pair_open(&options).b;
+	for (int fd = options.xrcd_fd; fd < 100; fd++) {
+		if (has_in_name(fd, frees_slot ? "" : "/version/") && !has_in_name(fd, "/xrc/"))
+			close(fd);
+	}
+	EXPECT_EVENT(end->context, IBV_EVENT_DEVICE_FATAL);
+	CHECK(EXPECT_EVENT(end->context, IBV_EVENT_QP_LAST_WQE_REACHED).element.qp == end->recv_qp);
+	transfer(pair_open(&options), IBV_WR_SEND, LENGTH);
+}
+
+TEST(a_device_that_has_failed_can_be_opened_again)
+{
+	use_setting("LOG", "off");
+	for (int frees_slot = 0; frees_slot < 2; frees_slot++)
+		child_join(child_start(close_sockets_and_reopen, frees_slot));
 }

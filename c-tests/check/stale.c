@@ -145,6 +145,18 @@ TEST(innocent_if_it_is_on_demand)
 	COMPLETE(pair.a, &request, IBV_WC_LOC_PROT_ERR);
 }
 
+TEST(looking_for_it_faults_no_page_in)
+{
+	struct endpoint *end = chosen_pair().b;
+	uint8_t *data = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	int access = FULL_ACCESS | IBV_ACCESS_ON_DEMAND;
+	end->buffer = (struct buffer){ data, SIZE, MUST(ibv_reg_mr(end->pd, data, SIZE, access)) };
+	post_recv(end);
+	unsigned char is_resident;
+	CHECK_OK(mincore(data, 1, &is_resident));
+	CHECK_EQ(is_resident & 1, 0);
+}
+
 TEST(innocent_use_of_the_pages_that_are_left)
 {
 	struct pair pair = chosen_pair();

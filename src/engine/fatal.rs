@@ -62,6 +62,7 @@ impl<P: Platform> Engine<P> {
             warning!("{name} stops working after an internal error{panic}; please report it");
         }
         self.set_port_down(true);
+        self.leave_xrc_domains();
         let _ = thread::catch_panic(|| self.port.raise(Event::DeviceFatal));
         for (_, endpoint) in self.worker.lock().endpoints.iter() {
             let _ = thread::catch_panic(|| endpoint.lock().fail());

@@ -93,6 +93,11 @@ impl<P: Platform> Engine<P> {
         }
     }
 
+    /// Once the device has failed. Another may get its slot.
+    pub(super) fn leave_xrc_domains(&self) {
+        self.xrc.get().inspect(|xrc| xrc.domains.lock().clear());
+    }
+
     pub(super) fn knows_xrc_qp(&self, number: u32) -> bool {
         self.xrc.get().is_some_and(|xrc| xrc.table.find(number).is_some())
     }

@@ -61,6 +61,8 @@ pub struct Area {
     pub is_readable: bool,
     pub is_writable: bool,
     pub is_shared: bool,
+    /// Of its mapping's start, in the file.
+    pub offset: u64,
     pub inode: u64,
 }
 
@@ -75,7 +77,8 @@ impl Area {
             is_readable: rights.contains('r'),
             is_writable: rights.contains('w'),
             is_shared: rights.contains('s'),
-            inode: fields.nth(2)??.parse().ok()?,
+            offset: u64::from_str_radix(fields.next()??, 16).ok()?,
+            inode: fields.nth(1)??.parse().ok()?,
         })
     }
 }
@@ -159,6 +162,7 @@ mod tests {
     fn an_area_is_read_whatever_its_path() {
         let area = Area::parse(b"7f00-8f00 r--s 00001000 fe:01 42    /a b\xff").unwrap();
         let rights = (area.is_readable, area.is_writable, area.is_shared);
+        assert_eq!(area.offset, 0x1000);
         assert_eq!((area.range, rights, area.inode), (0x7f00..0x8f00, (true, false, true), 42));
     }
 }

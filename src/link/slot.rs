@@ -112,11 +112,15 @@ fn refuse_other_releases(address: IpAddr) -> Result<()> {
     };
     for slot in Slot::all() {
         let Some(call) = call_if_other(slot) else { continue };
+        let pid = call.peer().map_or(0, |(pid, _)| pid);
+        // A device of ours that has failed, because the program closed its other claim.
+        if pid == std::process::id() {
+            continue;
+        }
         // It hangs up whether it cannot read this, or is one of ours in the middle of its exit.
         if Message::Probe.send(&call, &[]).is_ok() {
             fd::poll(&mut [call.fd().readable()], Some(SETUP_TIMEOUT));
         }
-        let pid = call.peer().map_or(0, |(pid, _)| pid);
         ensure!(
             call_if_other(slot).is_none(),
             EBUSY,

@@ -118,30 +118,14 @@ impl Change {
     }
 }
 
-/// Keeps copies off the mappings of a file that may be cut short. That helps only on-demand regions,
-/// which find out afterwards what has gone.
-pub fn begin_truncating(inode: impl FnOnce() -> Option<u64>) -> Unmapping {
-    let (mut start, mut end) = (usize::MAX, 0);
-    if let Some(inode) = registry::has(Class::OnDemand).then(inode).flatten() {
-        let _ = address_space::for_each_area(&(0..usize::MAX), |area| {
-            if area.inode == inode {
-                (start, end) = (start.min(area.range.start), area.range.end);
-            }
-        });
-    }
-    Unmapping::of(&(start..end))
-}
-
-/// The length of the System V segment that is attached at `start`, if it may have been registered.
+/// How far the System V segment that is attached at `start` reaches, if it may have been registered.
 pub fn attached_length(start: usize) -> usize {
-    let (above, mut end, mut segment) = (start..usize::MAX, start, None);
+    let (above, mut end) = (start..usize::MAX, start);
     if registry::may_overlap(&Class::PINNED, &above) || registry::has(Class::OnDemand) {
-        // Parts of it may have been unmapped, or given other rights.
+        // Parts of it may have been unmapped, or given other rights. The kernel knows the rest by
+        // their offsets.
         let _ = address_space::for_each_area(&above, |area| {
-            if *segment.get_or_insert(area.inode) == area.inode
-                && area.is_shared
-                && area.range.start == end
-            {
+            if area.is_shared && area.offset == (area.range.start - start) as u64 {
                 end = area.range.end;
             }
         });

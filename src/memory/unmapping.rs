@@ -6,12 +6,14 @@
 
 use super::gate::{Copying, Gate};
 use super::registry::{self, Class};
-use crate::host::thread;
 use crate::host::tuning::GATE_WAIT;
+use crate::host::{address_space, thread};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 const PLACES: usize = 64;
+/// In place of an end: the call is on a file, and the start is its inode. It may be mapped meanwhile.
+const FILE: usize = usize::MAX;
 
 static GATE: Gate = Gate::new();
 /// The starts and ends of calls in progress. An end of 0 marks a free place. They are filled in at the gate.
@@ -35,10 +37,20 @@ impl Unmapping {
         if !registry::may_overlap(&[Class::OnDemand], pages) {
             return Self::UNWATCHED;
         }
+        Self::with_place(pages.start, pages.end)
+    }
+
+    /// For a call that cuts a file short, if `inode` says so. That is asked only if there is a region.
+    pub fn of_file(inode: impl FnOnce() -> Option<u64>) -> Self {
+        let inode = registry::has(Class::OnDemand).then(inode).flatten();
+        inode.map_or(Self::UNWATCHED, |inode| Self::with_place(inode as usize, FILE))
+    }
+
+    fn with_place(start: usize, end: usize) -> Self {
         let call = Self::stop_copies();
-        let take = |[_, end]: &[AtomicUsize; 2]| end.compare_exchange(0, pages.end, SeqCst, SeqCst);
+        let take = |range: &[AtomicUsize; 2]| range[1].compare_exchange(0, end, SeqCst, SeqCst);
         let Some(place) = RANGES.iter().position(|range| take(range).is_ok()) else { return call };
-        RANGES[place][0].store(pages.start, SeqCst);
+        RANGES[place][0].store(start, SeqCst);
         GATE.end_call();
         Self { place }
     }
@@ -72,8 +84,9 @@ pub(super) fn calls_ended() -> u64 {
 
 /// Holds off the calls on `bytes`. `None` if one does not end.
 pub(super) fn begin_copy(bytes: &Range<usize>) -> Option<Copying<'static>> {
-    let overlaps = |[start, end]: &[AtomicUsize; 2]| {
-        bytes.start < end.load(SeqCst) && start.load(SeqCst) < bytes.end
+    let overlaps = |[start, end]: &[AtomicUsize; 2]| match end.load(SeqCst) {
+        FILE => may_map(bytes, start.load(SeqCst) as u64),
+        end => bytes.start < end && start.load(SeqCst) < bytes.end,
     };
     let mut copying = None;
     // It waits outside the gate, since one call may have to pass that twice, as `mremap` does.
@@ -83,6 +96,12 @@ pub(super) fn begin_copy(bytes: &Range<usize>) -> Option<Copying<'static>> {
         copying.is_some()
     });
     copying
+}
+
+#[cold]
+fn may_map(bytes: &Range<usize>, inode: u64) -> bool {
+    let mut is_found = false;
+    address_space::for_each_area(bytes, |area| is_found |= area.inode == inode).is_err() || is_found
 }
 
 /// In a forked child.

@@ -241,18 +241,25 @@ impl Keys {
         Ok(Some((&mr_entry.memory, mr_entry.admit(key, start, address, len.into(), needed)?)))
     }
 
-    /// Shows a whole entry to `read`, and gives its virtual address too. `None` stands for the null region.
+    /// Checks that an entry's pinned pages are still there, and gives its virtual address. `None` stands
+    /// for the null region.
+    pub(super) fn locate_local(&self, sge: &Sge) -> Result<Option<u64>, AccessError> {
+        let Some((memory, start)) = self.local(sge, Access::empty())? else { return Ok(None) };
+        if !memory.is_on_demand() {
+            self.inspect_local(sge, |_| ())?;
+        }
+        Ok(Some(memory.address() + start))
+    }
+
+    /// Shows a whole entry to `read`. `None` stands for the null region.
     pub(super) fn inspect_local<T>(
         &self,
         sge: &Sge,
         read: impl FnOnce(Source<'_>) -> T,
-    ) -> Result<Option<(u64, T)>, AccessError> {
+    ) -> Result<Option<T>, AccessError> {
         let Some((memory, start)) = self.local(sge, Access::empty())? else { return Ok(None) };
         let value = memory.read(start, sge.len.into(), read);
-        Ok(Some((
-            memory.address() + start,
-            value.map_err(|it| AccessError::of(sge.key, memory, it))?,
-        )))
+        value.map(Some).map_err(|why| AccessError::of(sge.key, memory, why))
     }
 
     /// The virtual address of an entry.

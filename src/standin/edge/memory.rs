@@ -57,12 +57,12 @@ unsafe fn end(change: Change, call: *const c_char, effect: Effect) {
 
 /// The program is about to truncate the file that `fstatat` would find. `standin_file_truncated` must follow.
 #[unsafe(no_mangle)]
-extern "C" fn standin_truncate_file(fd: c_int, path: *const c_char) -> Unmapping {
+extern "C" fn standin_truncate_file(fd: c_int, path: *const c_char, len: i64) -> Unmapping {
     // SAFETY: zero is a valid `stat`, which is all that the kernel writes. It checks the path itself.
-    mappings::begin_truncating(|| unsafe {
+    Unmapping::of_file(|| unsafe {
         let mut status: libc::stat = std::mem::zeroed();
         syscall!(SYS_newfstatat, fd, path, &raw mut status, libc::AT_EMPTY_PATH).ok()?;
-        (status.st_size > 0).then_some(status.st_ino)
+        (len < status.st_size).then_some(status.st_ino)
     })
 }
 

@@ -158,14 +158,15 @@ HOOK(int, shmdt, const void *start)
 	struct Change change = stop_copies(start, IN_RUST(standin_attached_length(start)));
 	int result = CALL_NEXT(shmdt, -1, start);
 
-	replaced(change, "shmdt", result == 0);
+	/* Other mappings may lie in the segment's gaps. */
+	DO_IN_RUST(standin_pages_unknown(change, "shmdt", false));
 	return result;
 }
 
 #define TRUNCATE_HOOK(name, type, fd, path)                                                        \
 	HOOK(int, name, type file, off_t length)                                                   \
 	{                                                                                          \
-		struct Unmapping call = IN_RUST(standin_truncate_file(fd, path));                  \
+		struct Unmapping call = IN_RUST(standin_truncate_file(fd, path, length));          \
 		int result = CALL_NEXT(name, -1, file, length);                                    \
                                                                                                    \
 		DO_IN_RUST(standin_file_truncated(call));                                          \

@@ -1,9 +1,11 @@
 //! Finding and reading the memory that a request's entries name.
 
 use super::{Bytes, Posted, stale};
-use crate::memory::{CopyRun, ReadShortcut, Source};
+use crate::host::sync::RwLockReadGuard;
+use crate::memory::{CopyRun, ReadShortcut};
+use crate::verbs::keys::Keys;
 use crate::verbs::last_key::LastKey;
-use crate::verbs::{AccessError, Pd, Sge};
+use crate::verbs::{Pd, Sge};
 use std::sync::Arc;
 
 /// One entry of a request's list, and the memory that it names.
@@ -43,8 +45,8 @@ impl Buffers {
 
     #[inline(never)]
     fn search(&self, request: Posted, sge: &Sge) -> Option<u64> {
-        let found = self.look_up(sge, |_| ());
-        Some(found.inspect_err(|error| stale::on_use(request, sge, error)).ok()??.0)
+        let found = self.keys_for(sge).locate_local(sge);
+        found.inspect_err(|error| stale::on_use(request, sge, error)).ok()?
     }
 
     /// `None` if the program has deregistered it, or given it up.
@@ -53,18 +55,14 @@ impl Buffers {
         let sge = &buffer.sge();
         self.last_key.show(sge, run, |bytes| bytes.checksum()).or_else(|| {
             run.end();
-            Some(self.look_up(sge, |bytes| bytes.checksum()).ok()??.1)
+            self.keys_for(sge).inspect_local(sge, |bytes| bytes.checksum()).ok()?
         })
     }
 
     #[inline(never)]
-    fn look_up<T>(
-        &self,
-        sge: &Sge,
-        read: impl FnOnce(Source<'_>) -> T,
-    ) -> Result<Option<(u64, T)>, AccessError> {
+    fn keys_for(&self, sge: &Sge) -> RwLockReadGuard<'_, Keys> {
         let keys = self.pd.keys();
         self.last_key.set(keys.known_send(sge.key));
-        keys.inspect_local(sge, read)
+        keys
     }
 }

@@ -73,6 +73,10 @@ pub struct Progress {
 }
 
 impl Progress {
+    pub fn can_fail(self) -> bool {
+        !matches!(self.state, QpState::Reset | QpState::Error)
+    }
+
     fn unpack(word: u64) -> Self {
         Self {
             psn: Psn::new(word as u32),
@@ -299,8 +303,8 @@ impl Entry<'_> {
     /// Returns whether it is this call that has taken it to the error state.
     pub fn fail(self, epoch: u32) -> bool {
         self.update(|old| {
-            let can_fail = !matches!(old.state, QpState::Reset | QpState::Error);
-            (old.epoch == epoch && can_fail).then_some(Progress { state: QpState::Error, ..old })
+            (old.epoch == epoch && old.can_fail())
+                .then_some(Progress { state: QpState::Error, ..old })
         })
     }
 

@@ -289,9 +289,13 @@ impl Transport for Receiver {
 
     /// The receive QPs go on for their other users.
     fn fail(&mut self) {
+        self.opened().into_iter().for_each(|number| self.follow(number));
         self.table.leave();
-        for (_, mut share) in self.qps.drain() {
+        for (number, mut share) in self.qps.drain() {
             share.responders.values_mut().for_each(SrqResponder::end);
+            if self.table.entry(number).progress().can_fail() {
+                share.users.iter().for_each(|(_, user)| (user.notify)(Event::LastWqeReached));
+            }
         }
     }
 }
