@@ -289,7 +289,8 @@ static void open_endpoints(struct program *p)
 	far.attr.pkey_index *= 1 + below(p, 2);
 	p->is_misconnected = p->type != IBV_QPT_UD && p->type != IBV_QPT_RU && one_in(p, 5);
 	if (p->is_misconnected && one_in(p, 3)) {
-		far.attr.rq_psn += one_in(p, 2) ? 100 : -100;
+		/* If it lay within the message, the outcome would depend on the window. */
+		far.attr.rq_psn += one_in(p, 2) ? 10000 : -100;
 		near.attr.timeout = far.attr.timeout = 8;
 	} else if (p->is_misconnected) {
 		far.attr.path_mtu = IBV_MTU_256 + below(p, 5);

@@ -391,7 +391,7 @@ TEST(an_xrc_receive_qp_can_only_be_failed)
 	use_setting("LOG", "off");
 	struct pair pair = warm_pair(IBV_QPT_XRC_SEND);
 	struct ibv_qp *qp = pair.b->recv_qp;
-	shell("ferrule stats %d | grep -q '%#x *XRC_RECV *RTR'", getpid(), qp->qp_num);
+	shell("ferrule stats %d | grep -q '%#08x *XRC_RECV *RTR'", getpid(), qp->qp_num);
 	CHECK_EQ(counter(getpid(), "rx_messages"), 20);
 	CHECK_EQ(ferrule_qp_fault_packets(qp, "drop=1"), EINVAL);
 	CHECK_OK(ferrule_qp_fault(qp));

@@ -125,7 +125,7 @@ TEST(every_truncation)
 /* Hands a packet to slot 0 as a local peer would that had received it from `source`. */
 static void relay(struct packet packet, const char *source)
 {
-	enum { VERSION = 4, RELAY = 2, SOURCE_AT = 7, PACKET_AT = 23 };
+	enum { VERSION = 5, RELAY = 2, SOURCE_AT = 7, PACKET_AT = 23 };
 	uint8_t message[PACKET_AT + sizeof(packet.bytes)] = { VERSION, RELAY };
 	CHECK_EQ(inet_pton(AF_INET6, source, message + SOURCE_AT), 1);
 	memcpy(message + PACKET_AT, packet.bytes, packet.length);

@@ -1,6 +1,7 @@
 //! The local transport: that programs cannot tell it from the wire, and when it is chosen.
 
 use crate::c_tests::verbs_tests;
+use crate::debugging;
 use crate::harness::{Finished, Host, Link, Network, Run, TCP_PORT, User};
 use crate::harness::{both_cores, has_other_users, scratch_dir};
 use crate::ru_tools::tool;
@@ -44,7 +45,7 @@ fn random_programs_see_the_same_on_every_path() {
 
 #[test]
 fn loans_can_be_taken_back() {
-    let finished = run_in_turn(verbs_tests(&Host::new(Link::Auto), "lending"));
+    let finished = run_in_turn(debugging::cases(&Host::new(Link::Auto), "lending"));
     finished.counters.assert_only(Link::Auto);
     assert!(finished.counters["pulled_bytes"] > 50 << 20, "{finished}");
     assert!(finished.counters["copy_thread_bytes"] > 0 || !has_two_cpus(), "{finished}");
