@@ -45,7 +45,7 @@ fn glibc_sysroot() -> Option<String> {
     env::var("GLIBC_SYSROOT").ok().filter(|sysroot| !sysroot.is_empty())
 }
 
-/// No dependency has C code, so unlike `RUSTFLAGS` this compiles none of them again.
+/// Unlike `RUSTFLAGS`, this compiles no dependency again.
 fn link_with_glibc(sysroot: &str) {
     println!("cargo::rustc-link-arg=--sysroot={sysroot}");
     // Debian's GCC would look among the system's libraries first.

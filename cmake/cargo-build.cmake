@@ -15,6 +15,11 @@ else()
 endif()
 # An empty value unsets it.
 set(ENV{GLIBC_SYSROOT} "${GLIBC_SYSROOT}")
+if(GLIBC_SYSROOT)
+  # For the C of dependencies. From glibc 2.38 on, the headers rename `sscanf` and `strtol`.
+  set(ENV{CFLAGS} "$ENV{CFLAGS} '--sysroot=${GLIBC_SYSROOT}'")
+  set(ENV{CC_SHELL_ESCAPED_FLAGS} 1)
+endif()
 
 file(MAKE_DIRECTORY "${STAGE}/bin" "${STAGE}/lib")
 execute_process(
