@@ -1,5 +1,9 @@
 //! What queue pairs of every type have: attributes, a state, receives and completions.
 
+mod reports;
+
+pub use reports::Origin;
+
 use super::adapter::{NumberLease, PORT, Pd, Resource, Ticket};
 use super::address::AddressVector;
 use super::cq::{Completion, CompletionOpcode, Cq, Status};
@@ -18,10 +22,10 @@ use crate::host::log::warning;
 use crate::host::settings::Limits;
 use crate::host::{Result, bail, ensure, error};
 use crate::memory::{Guard, Source};
+use reports::Report;
 use std::cell::OnceCell;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 
 /// `struct ibv_qp_cap`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,21 +78,6 @@ pub struct QpInit {
     /// `IBV_QP_CREATE_BLOCK_SELF_MCAST_LB`
     pub blocks_own_multicast: bool,
     pub notify: Notify,
-}
-
-/// What the program is told of a peer's request.
-#[derive(Clone, Copy)]
-enum Report {
-    Receive { completion: Completion, solicited: bool },
-    Event(Event),
-}
-
-/// The request that a report tells of.
-#[derive(Clone, Copy, Default)]
-pub struct Origin {
-    /// Which of the QP's peers, in the transport's terms. The reports of each keep their order.
-    pub sender: u32,
-    pub psn: u32,
 }
 
 /// The send queue belongs to the transport, which flushes it when it finds the state changed.
@@ -248,102 +237,6 @@ impl Qp {
         self.loan_guard.get().inspect(|guard| guard.recall());
     }
 
-    pub fn raise(&mut self, event: Event) {
-        self.report(Report::Event(event));
-    }
-
-    /// Keeps receive completions and events from the program until `release_reports`. It may end at
-    /// once when it sees one, so the peer's ACK or NAK has to leave first. Returns whether this is new.
-    #[inline]
-    pub fn hold_reports(&mut self, origin: Origin) -> bool {
-        self.holding_for.replace(origin).is_none()
-    }
-
-    #[inline]
-    pub fn held_reports(&self) -> usize {
-        self.held.len()
-    }
-
-    /// This can overrun the CQ, and so lead to the error state.
-    #[inline(always)]
-    pub fn release_reports(&mut self) {
-        self.holding_for = None;
-        if !self.held.is_empty() {
-            self.release_all();
-        }
-    }
-
-    #[inline(never)]
-    fn release_all(&mut self) {
-        let mut index = 0;
-        while let Some((_, report)) = self.held.get(index) {
-            match report {
-                Report::Event(event) => (self.notify)(*event),
-                Report::Receive { completion, solicited } => {
-                    let number = self.recv_cq.push(completion, *solicited);
-                    self.after_push(completion.status, number);
-                }
-            }
-            index += 1;
-        }
-        self.held.clear();
-        self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
-    }
-
-    /// For when some answers are blocked: releases the reports whose own have left, and holds on.
-    #[cold]
-    pub fn release_answered(&mut self, is_answered: impl Fn(Origin) -> bool) {
-        // Flushed receives and the last event come after all that succeeded.
-        let has_failed = self.state() == QpState::Error;
-        let (holding_for, mut waiting) =
-            (self.holding_for.take(), std::mem::take(&mut self.waiting));
-        self.release(|origin| {
-            if waiting.iter().any(|&sender| has_failed || sender == origin.sender) {
-                return false;
-            }
-            let is_answered = is_answered(origin);
-            waiting.extend((!is_answered).then_some(origin.sender));
-            is_answered
-        });
-        waiting.clear();
-        (self.holding_for, self.waiting) = (holding_for, waiting);
-    }
-
-    fn release(&mut self, mut may_go: impl FnMut(Origin) -> bool) {
-        if !self.held.is_empty() {
-            let mut held = std::mem::take(&mut self.held);
-            for (_, report) in held.extract_if(.., |&mut (origin, _)| may_go(origin)) {
-                self.show(report);
-            }
-            if held.is_empty() {
-                self.recv_cq.holders.fetch_sub(1, Release); // pairs with `expects_completion`
-            }
-            self.held = held;
-        }
-    }
-
-    #[inline(always)]
-    fn report(&mut self, report: Report) {
-        if let Some(origin) = self.holding_for {
-            if self.held.is_empty() {
-                self.recv_cq.holders.fetch_add(1, Release);
-            }
-            return self.held.push((origin, report));
-        }
-        self.show(report);
-    }
-
-    #[inline(never)]
-    fn show(&mut self, report: Report) {
-        match report {
-            Report::Event(event) => (self.notify)(event),
-            Report::Receive { completion, solicited } => {
-                let number = self.recv_cq.push(&completion, solicited);
-                self.after_push(completion.status, number);
-            }
-        }
-    }
-
     /// Checks an `ibv_modify_qp` and returns what `apply` needs. Nothing changes yet.
     pub fn plan(&self, new: &QpAttr, mask: AttrMask) -> Result<(QpAttr, Option<AddressVector>)> {
         let (from, mask) = (self.state(), mask.applicable_to(self.kind));
@@ -402,9 +295,7 @@ impl Qp {
         self.receives.clear();
         self.publish_messages();
         self.observers.iter().for_each(|observers| observers.on_queues_cleared(self));
-        if !std::mem::take(&mut self.held).is_empty() {
-            self.recv_cq.holders.fetch_sub(1, Release);
-        }
+        self.discard_reports();
         if self.lease.is_some() {
             self.send_cq.forget(self.number);
             self.recv_cq.forget(self.number);
