@@ -246,7 +246,8 @@ impl Keys {
     pub(super) fn locate_local(&self, sge: &Sge) -> Result<Option<u64>, AccessError> {
         let Some((memory, start)) = self.local(sge, Access::empty())? else { return Ok(None) };
         if !memory.is_on_demand() {
-            self.inspect_local(sge, |_| ())?;
+            let checked = memory.read(start, sge.len.into(), |_| ());
+            checked.map_err(|why| AccessError::of(sge.key, memory, why))?;
         }
         Ok(Some(memory.address() + start))
     }
