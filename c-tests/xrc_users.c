@@ -5,20 +5,13 @@
 #include "support/outside.h"
 #include "support/stress.h"
 
-static struct endpoint *endpoint_in(int domain)
-{
-	struct options options = default_options(IBV_QPT_XRC_SEND);
-	options.xrcd_fd = domain;
-	return endpoint_open(&options);
-}
-
 static void be_nobody(int channel, int domain)
 {
 	uint32_t number;
 	HEAR(channel, number);
 	become_nobody();
 	CHECK_REFUSED(try_open_xrcd(device_open(0), domain, 0), EAGAIN);
-	struct endpoint *self = endpoint_in(domain);
+	struct endpoint *self = xrc_endpoint(domain);
 	CHECK_REFUSED(try_open_qp(self->xrcd, number), EINVAL);
 
 	connect_over(channel, self);
@@ -33,7 +26,7 @@ TEST(they_share_no_domain_and_can_still_talk)
 	use_setting("LOG", "off");
 	int domain = memfd_create("domain", 0);
 	struct child child = child_start(be_nobody, domain);
-	struct endpoint *self = endpoint_in(domain);
+	struct endpoint *self = xrc_endpoint(domain);
 	TELL(child.channel, self->recv_qp->qp_num);
 	connect_over(child.channel, self);
 	tell_done(child.channel);

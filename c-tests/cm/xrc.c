@@ -24,14 +24,6 @@ static struct rdma_cm_id *id_of_type(enum ibv_qp_type type, int flags, int port)
 	return id;
 }
 
-/* Its SRQ and its buffer are all that is used of it. */
-static struct endpoint *receiver_in(int domain)
-{
-	struct options options = default_options(IBV_QPT_XRC_SEND);
-	options.xrcd_fd = domain;
-	return endpoint_open(&options);
-}
-
 /* Accepts one connection, and ends when told to. */
 static void accept_and_leave(int channel, int domain)
 {
@@ -80,7 +72,8 @@ TEST(a_connection_outlives_the_process_that_accepted_it)
 	struct rdma_conn_param answer = AWAIT(id, ESTABLISHED).is.param.conn;
 	CHECK(answer.srq);
 
-	struct endpoint *receiver = receiver_in(domain);
+	/* Its SRQ and its buffer are all that is used of it. */
+	struct endpoint *receiver = xrc_endpoint(domain);
 	struct ibv_qp *qp = MUST(try_open_qp(receiver->xrcd, answer.qp_num));
 	CHECK_EQ(query_qp(qp).dest_qp_num, id->qp->qp_num);
 	check_send(id, receiver, 1);

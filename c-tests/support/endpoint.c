@@ -255,6 +255,13 @@ struct endpoint *endpoint_sibling(const struct endpoint *endpoint)
 	return sibling;
 }
 
+struct endpoint *xrc_endpoint(int domain)
+{
+	struct options options = default_options(IBV_QPT_XRC_SEND);
+	options.xrcd_fd = domain;
+	return endpoint_open(&options);
+}
+
 void endpoint_close(struct endpoint *endpoint)
 {
 	CHECK_OK(ibv_destroy_qp(endpoint->qp));

@@ -95,6 +95,8 @@ struct options default_options(enum ibv_qp_type type);
 
 /* Opens a context of its own. The queue pair is in RESET, or in RTS if it is RU. */
 struct endpoint *endpoint_open(const struct options *options);
+/* With default options, in the domain of that file. */
+struct endpoint *xrc_endpoint(int domain);
 /* Another queue pair that shares everything else with `endpoint`. */
 struct endpoint *endpoint_sibling(const struct endpoint *endpoint);
 /* Destroys everything, and checks that each step succeeds. */

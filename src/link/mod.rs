@@ -311,6 +311,10 @@ impl HostLinks {
         self.config.counters
     }
 
+    fn first_address(&self) -> IpAddr {
+        self.addresses.iter().next().expect("a device has an address").address
+    }
+
     /// What encrypts the packets of a protocol, if anything does.
     #[inline]
     fn sealer(&self, protocol: Protocol) -> Option<&Arc<tss::Sealer>> {

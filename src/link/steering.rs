@@ -15,8 +15,8 @@ use libc::{
 const PDS_TYPE_SHIFT: u32 = 3;
 const PDS_DEST_PDC: usize = 10;
 
-/// The slot that a packet's numbers name: for an XRC request, that of its SRQ. Packets for QP 1, for a multicast group or for a PDC
-/// that does not exist yet name none.
+/// The slot that a packet's numbers name: for an XRC request, that of its SRQ. Packets for QP 1,
+/// for a multicast group or for a PDC that does not exist yet name none.
 #[inline]
 pub fn slot_of(protocol: Protocol, packet: &[u8]) -> Option<Slot> {
     match protocol {

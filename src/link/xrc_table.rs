@@ -10,7 +10,6 @@ use crate::host::local::LocalSocket;
 use crate::host::mapping::Mapping;
 use crate::host::{Error, Result};
 use crate::wire::SlotSet;
-use std::net::IpAddr;
 
 /// What we give to the other processes of the same user.
 pub struct OfferedTable {
@@ -19,10 +18,6 @@ pub struct OfferedTable {
 }
 
 impl HostLinks {
-    pub(super) fn first_address(&self) -> IpAddr {
-        self.addresses.iter().next().expect("a device has an address").address
-    }
-
     /// See [`super::Links::share_xrc_table`].
     pub(super) fn find_xrc_table(
         &self,

@@ -176,61 +176,56 @@ pub fn scenario() {
     let conditions = Conditions::any();
     let memory =
         if conditions.best_form != Form::Packet && one_in(8) { MUCH_MEMORY } else { MEMORY };
-    with_processes_of(
-        (memory, one_in(8)),
-        conditions,
-        &Settings::default(),
-        |processes: &[_; 3]| {
-            processes.iter().for_each(|it| {
-                it.port(|port| port.has_busy_rings = conditions.is_ring && one_in(3))
-            });
-            // Process 2 only responds, so that it can be killed. Others may send to themselves.
-            let stream = |index| {
-                Stream::new(index, [&processes[one_of(&[0, 1])], &processes[one_of(&[0, 1, 2, 2])]])
-            };
-            let mut streams: Vec<_> = (0..one_of(&[1, 2, STREAMS])).map(stream).collect();
-            let (victim, kills) = (&processes[2], one_in(4));
-            for stream in
-                streams.iter_mut().filter(|stream| kills && stream.ends[1].process.number == 2)
-            {
-                stream.fatal_receive = Some(one_of(&[1, 2, 3]));
-            }
-            let (often, micros) =
-                one_of(&[(10, 50), (300, 50), (30, 5_000), (1000, 5_000), (1000, 900_000)]);
-            scheduler::set_preemption(Some(Preemption {
-                one_in: often,
-                longest: Duration::from_micros(micros),
-            }));
+    let (is_on_demand, settings) = (one_in(8), Settings::default());
+    with_processes_of((memory, is_on_demand), conditions, &settings, |processes: &[_; 3]| {
+        processes
+            .iter()
+            .for_each(|it| it.port(|port| port.has_busy_rings = conditions.is_ring && one_in(3)));
+        // Process 2 only responds, so that it can be killed. Others may send to themselves.
+        let stream = |index| {
+            Stream::new(index, [&processes[one_of(&[0, 1])], &processes[one_of(&[0, 1, 2, 2])]])
+        };
+        let mut streams: Vec<_> = (0..one_of(&[1, 2, STREAMS])).map(stream).collect();
+        let (victim, kills) = (&processes[2], one_in(4));
+        for stream in
+            streams.iter_mut().filter(|stream| kills && stream.ends[1].process.number == 2)
+        {
+            stream.fatal_receive = Some(one_of(&[1, 2, 3]));
+        }
+        let (often, micros) =
+            one_of(&[(10, 50), (300, 50), (30, 5_000), (1000, 5_000), (1000, 900_000)]);
+        scheduler::set_preemption(Some(Preemption {
+            one_in: often,
+            longest: Duration::from_micros(micros),
+        }));
 
-            let (streams, is_over): (Rc<[_]>, _) = (streams.into(), Rc::new(Cell::new(false)));
-            let (mut requesters, mut responders) = (Vec::new(), Vec::new());
-            for (index, stream) in streams.iter().enumerate() {
-                let (ours, theirs, is_over) = (streams.clone(), streams.clone(), is_over.clone());
-                requesters.push(stream.ends[0].process.spawn(move || ours[index].request()));
-                responders
-                    .push(stream.ends[1].process.spawn(move || theirs[index].respond(&is_over)));
-            }
-            scheduler::sleep(any_time(Duration::from_millis(5)));
-            if kills && one_in(2) {
-                victim.kill();
-            } else if !kills && one_in(3) {
-                // Far longer than RC's retries. A responder that is stopped for longer posts no receive in time.
-                processes[one_of(&[0, 1, 2])]
-                    .stop_for(one_of(&[Duration::from_millis(20), Duration::from_secs(3)]));
-            }
-            requesters.into_iter().for_each(scheduler::join);
-            scheduler::set_preemption(None);
-            scheduler::sleep(Duration::from_micros(micros));
-            is_over.set(true);
-            // A killed process runs to its end too, unseen.
-            victim.stop_for(Duration::ZERO);
-            responders.into_iter().for_each(scheduler::join);
-            let loses_acks = conditions.loss > 0.0
-                || conditions.reordering > 0.0
-                || processes.iter().any(|it| it.port(|port| port.overflows > 0));
-            streams.iter().for_each(|stream| stream.check(is_dead(&stream.ends[1]), loses_acks));
-        },
-    );
+        let (streams, is_over): (Rc<[_]>, _) = (streams.into(), Rc::new(Cell::new(false)));
+        let (mut requesters, mut responders) = (Vec::new(), Vec::new());
+        for (index, stream) in streams.iter().enumerate() {
+            let (ours, theirs, is_over) = (streams.clone(), streams.clone(), is_over.clone());
+            requesters.push(stream.ends[0].process.spawn(move || ours[index].request()));
+            responders.push(stream.ends[1].process.spawn(move || theirs[index].respond(&is_over)));
+        }
+        scheduler::sleep(any_time(Duration::from_millis(5)));
+        if kills && one_in(2) {
+            victim.kill();
+        } else if !kills && one_in(3) {
+            // Far longer than RC's retries. A responder that is stopped for longer posts no receive in time.
+            processes[one_of(&[0, 1, 2])]
+                .stop_for(one_of(&[Duration::from_millis(20), Duration::from_secs(3)]));
+        }
+        requesters.into_iter().for_each(scheduler::join);
+        scheduler::set_preemption(None);
+        scheduler::sleep(Duration::from_micros(micros));
+        is_over.set(true);
+        // A killed process runs to its end too, unseen.
+        victim.stop_for(Duration::ZERO);
+        responders.into_iter().for_each(scheduler::join);
+        let loses_acks = conditions.loss > 0.0
+            || conditions.reordering > 0.0
+            || processes.iter().any(|it| it.port(|port| port.overflows > 0));
+        streams.iter().for_each(|stream| stream.check(is_dead(&stream.ends[1]), loses_acks));
+    });
 }
 
 #[test]

@@ -143,8 +143,7 @@ impl Limits {
     fn reconcile(&mut self) {
         if self.max_srq == 0 || self.max_srq_wr == 0 || self.max_srq_sge == 0 {
             (self.max_srq, self.max_srq_wr, self.max_srq_sge) = (0, 0, 0);
-            self.features -= Features::XRC;
-            self.features -= Features::SRQS | Features::SRQ_RESIZE;
+            self.features -= Features::SRQS | Features::SRQ_RESIZE | Features::XRC;
         }
         if self.max_mcast_grp == 0 || self.max_mcast_qp_attach == 0 || !self.has(Features::UD) {
             (self.max_mcast_grp, self.max_mcast_qp_attach) = (0, 0);

@@ -28,19 +28,19 @@ impl Members {
     }
 
     pub(super) fn join(&self, slot: Slot) -> Result<AnyClaim> {
-        let name = format!("{}/{slot}", self.prefix);
+        let name = self.member_name(slot);
         self.claims.take(&name)?.ok_or_else(|| error!(EBUSY, "{name} is taken"))
     }
 
     pub fn all(&self) -> Result<SlotSet> {
         let is_held = self.claims.prober()?;
-        Ok(Slot::all().filter(|slot| is_held(&format!("{}/{slot}", self.prefix))).collect())
+        Ok(Slot::all().filter(|slot| is_held(&self.member_name(*slot))).collect())
     }
 
     /// Without a descriptor to ask with, a process is taken to be there.
     pub fn has_any(&self, slots: SlotSet) -> bool {
         self.claims.prober().map_or(!slots.is_empty(), |is_held| {
-            slots.iter().any(|slot| is_held(&format!("{}/{slot}", self.prefix)))
+            slots.iter().any(|slot| is_held(&self.member_name(slot)))
         })
     }
 
@@ -53,6 +53,10 @@ impl Members {
     pub fn has_domain(&self, domain: DomainId) -> Result<bool> {
         let is_held = self.claims.prober()?;
         Ok(Slot::all().any(|slot| is_held(&self.domain_name(domain, slot))))
+    }
+
+    fn member_name(&self, slot: Slot) -> String {
+        format!("{}/{slot}", self.prefix)
     }
 
     fn domain_name(&self, DomainId([device, inode]): DomainId, slot: Slot) -> String {
